@@ -1,0 +1,22 @@
+"""The stability gap on the UCI digits, which need no download.
+
+jaxcl run --config digits
+"""
+
+from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream
+
+VARIANTS = {
+    "online": {"methods": ("er", "er_ed", "er_mt_ed")},
+}
+
+
+def get_config() -> Config:
+    return Config(
+        data=Data(source="digits"),
+        stream=Stream(tasks=5, epochs=20, batch_size=32),
+        model=Model(name="mlp", width=128),
+        memory=Memory(size=100),
+        optimizer=Optimizer(learning_rate=0.05, momentum=0.9),
+        seeds=(0, 1, 2),
+        methods=("finetune", "er", "er_lwf", "er_ed"),
+    )

@@ -1,0 +1,41 @@
+"""Continual learning in JAX, evaluated after every step.
+
+    config = jaxcl.load_config("digits:online", {"memory.size": 50})
+    trace = jaxcl.run(config).trace(method="er", seed=0)
+
+These names, and those that `jaxcl.config` and `jaxcl.methods` export, are the public interface.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxcl.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxcl.config.loading import load_config
+    from jaxcl.results import Results, load
+    from jaxcl.runner import run
+    from jaxcl.trace import Trace
+
+__all__ = ["InputError", "Results", "Trace", "load", "load_config", "run"]
+
+# Imported on first use, so that `jaxcl --help` and `jaxcl.load` need not wait for JAX.
+_HOMES = {
+    "load_config": "config.loading",
+    "Results": "results",
+    "load": "results",
+    "run": "runner",
+    "Trace": "trace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("config", "methods"):
+        return importlib.import_module(f"jaxcl.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxcl.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'jaxcl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "config", "methods"]

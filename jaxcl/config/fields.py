@@ -1,0 +1,132 @@
+"""A config as a tree with dotted paths: reading, overriding and checking its values."""
+
+import dataclasses
+import functools
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from jaxcl.config.schema import Config, method_named
+from jaxcl.errors import InputError, unknown
+from jaxcl.methods.base import Method
+
+_MOST_SEEDS = 1_000_000
+
+
+def override(config: Config, path: str, value: Any) -> Config:
+    """`config` with one field changed. Text is converted to the field's type."""
+    keys = path.split(".")
+    if keys[0] == "recipes" and len(keys) > 1:
+        name, *rest = keys[1:]
+        if rest:
+            value = _set(method_named(config.recipes, name), f"recipes.{name}.", rest, value)
+        return dataclasses.replace(config, recipes={**config.recipes, name: value})
+    if keys[0] == "recipes":
+        return dataclasses.replace(config, recipes=value)
+    return _set(config, "", keys, value)
+
+
+def converted(node: Any, prefix: str = "") -> Any:
+    """`node` with every value held to its field's type and bounds."""
+    for key, value in _children(node).items():
+        node = _set(node, prefix, [key], value)
+    return node
+
+
+def as_dict(node: Any) -> Any:
+    """Plain values for JSON. A method's parts and its teacher also give their class."""
+    if isinstance(node, Mapping):
+        return {key: as_dict(value) for key, value in node.items()}
+    if not dataclasses.is_dataclass(node):
+        return list(node) if isinstance(node, tuple) else node
+    plain = as_dict(_children(node))
+    if isinstance(node, Config):
+        plain["recipes"] = as_dict(node.recipes)
+    if isinstance(node, Method):
+        for key, piece in [("teacher", node.teacher), *((p.name, p) for p in node.parts)]:
+            plain[key] = {"kind": type(piece).__name__, **plain[key]}
+    return plain
+
+
+def _children(node: Any) -> dict[str, Any]:
+    """A node's fields. A method's parts count as fields; the recipes are handled apart."""
+    children = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    if isinstance(node, Config):
+        del children["recipes"]
+    if isinstance(node, Method):
+        children |= {part.name: part for part in children.pop("parts")}
+    return children
+
+
+def _paths(node: Any, prefix: str) -> Iterator[str]:
+    for key, value in _children(node).items():
+        if dataclasses.is_dataclass(value):
+            yield from _paths(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+def _set(node: Any, prefix: str, keys: list[str], value: Any) -> Any:
+    (key, *rest), children = keys, _children(node)
+    if key not in children or (rest and not dataclasses.is_dataclass(children[key])):
+        raise unknown("field", prefix + ".".join(keys), _paths(node, prefix))
+    if rest:
+        value = _set(children[key], f"{prefix}{key}.", rest, value)
+    hints = _hints(type(node))  # type: ignore[arg-type]
+    value = _convert(prefix + key, hints.get(key, type(children[key])), value)
+    if key in hints:
+        return dataclasses.replace(node, **{key: value})
+    return node.replace(parts=tuple(value if part.name == key else part for part in node.parts))
+
+
+@functools.cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind, include_extras=True)
+
+
+@functools.cache
+def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(annotation)
+
+
+def _convert(path: str, annotation: Any, given: Any) -> Any:
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        if not isinstance(given, annotation):
+            fields = ", ".join(f"{path}.{field.name}" for field in dataclasses.fields(annotation))
+            remedy = f" Set one of its fields: {fields}." if fields else ""
+            raise InputError(f"{path} must be a {annotation.__name__}, not {given!r}.{remedy}")
+        return converted(given, f"{path}.")
+    value = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    if isinstance(value, str) and typing.get_origin(annotation) is tuple:
+        value = _seeds(value) if path == "seeds" else names(value)
+    elif isinstance(value, str) and type(None) in typing.get_args(annotation):
+        value = None if value.lower() in ("none", "null") else value
+    if isinstance(value, bool) and annotation is not bool:
+        raise InputError(f"{path} cannot be {value}: it is not a switch.")
+    try:
+        return _adapter(annotation).validate_python(value)
+    except pydantic.ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input should", "it should")
+        raise InputError(f"{path} cannot be {given!r}: {reason}.") from None
+
+
+def names(text: str) -> list[str]:
+    """The items of a list with commas."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for item in names(text):
+        match = re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", item)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
+            raise InputError(f"seeds cannot be {text!r}: write a range (0-5) or a list (0,3,7).")
+        if len(span) > _MOST_SEEDS:
+            raise InputError(f"seeds cannot be {text!r}: that is over {_MOST_SEEDS:,} runs.")
+        seeds += span
+    return seeds

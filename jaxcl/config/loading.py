@@ -1,0 +1,94 @@
+"""Experiment files: a `get_config()`, and optionally `VARIANTS`, each a set of overrides."""
+
+import os
+import sys
+import traceback
+import types
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxcl.config.checks import checked
+from jaxcl.config.fields import names, override
+from jaxcl.config.schema import Config
+from jaxcl.errors import InputError, unknown
+
+_EVERY_EXPERIMENT_HAS = {"online": {"stream.online": True}}
+
+
+def load_config(
+    experiment: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """The config of `FILE[:VARIANT,...]`, where FILE may be the name of a shipped experiment.
+
+    `overrides` maps dotted paths to values, and is applied after the variants:
+
+        load_config("split_mnist:online", {"memory.size": 500})
+    """
+    name, chosen = _split(os.fspath(experiment))
+    config, variants = _execute(_locate(name))
+    for variant in chosen:
+        if variant not in variants:
+            raise unknown("variant", variant, variants)
+    for changes in [*(variants[variant] for variant in chosen), overrides or {}]:
+        for path, value in changes.items():
+            config = override(config, path, value)
+    return checked(config)
+
+
+def shipped() -> dict[str, Path]:
+    """The experiments lie in the package once it is installed, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package if (package / "experiments").is_dir() else package.parent
+    return {path.stem: path for path in sorted(folder.glob("experiments/*.py"))}
+
+
+def _split(experiment: str) -> tuple[str, list[str]]:
+    name, colon, variants = experiment.rpartition(":")
+    if not colon or os.path.isfile(experiment) or variants.endswith(".py"):
+        return experiment, []
+    return name, names(variants)
+
+
+def _locate(name: str) -> Path:
+    if name in shipped():
+        return shipped()[name]
+    path = Path(name).expanduser()
+    if os.path.isfile(path):
+        return path
+    if path.suffix or len(path.parts) > 1:
+        raise InputError(
+            f"There is no experiment file {path.absolute()}. "
+            f"The shipped experiments go by their bare names: {', '.join(shipped())}."
+        )
+    raise unknown("experiment", name, shipped())
+
+
+def _execute(path: Path) -> tuple[Config, dict[str, Mapping[str, Any]]]:
+    # Not imported: cached bytecode would miss an edit made within the same second.
+    module = types.ModuleType(f"jaxcl_experiment_{uuid.uuid4().hex}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        config = module.get_config() if hasattr(module, "get_config") else None
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        where = f"{path}{lines[-1] if lines else ''}"
+        raise InputError(f"{where}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, Config):
+        raise InputError(
+            f"{path} needs a function get_config() that returns a jaxcl.config.Config."
+        )
+    variants = getattr(module, "VARIANTS", {})
+    if not isinstance(variants, Mapping) or not all(
+        isinstance(changes, Mapping) for changes in variants.values()
+    ):
+        raise InputError(f'In {path}, VARIANTS must look like {{"small": {{"stream.epochs": 3}}}}.')
+    # A file's own "online" adds to the built-in one, and so cannot forget to switch it on.
+    return config, {
+        name: {**_EVERY_EXPERIMENT_HAS.get(name, {}), **variants.get(name, {})}
+        for name in {**_EVERY_EXPERIMENT_HAS, **variants}
+    }

@@ -1,0 +1,68 @@
+"""Mini-ImageNet from Ravi and Larochelle's three CSV files and a folder of images."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from jaxcl.data.dataset import Dataset, Split
+from jaxcl.data.files import find, reading
+from jaxcl.data.tables import read_columns
+from jaxcl.errors import InputError
+
+SIZE = 84
+
+
+def load(folder: Path, classes: int | None = None) -> Dataset:
+    """Merge the three few-shot splits; the last sixth of each class is then its test set.
+
+    Classes and files are sorted by name, so the order of the rows does not matter. Only the first
+    `classes` are decoded.
+    """
+    files = _files_by_class(folder)
+    names = sorted(files)[:classes]
+    train, test = [], []
+    for label, name in enumerate(names):
+        rows = [(file, label) for file in sorted(files[name])]
+        if len(rows) < 6:
+            raise InputError(
+                f"The CSV files in {folder} list only {len(rows)} images of class {name!r}, "
+                f"such as {rows[0][0]}. A class needs at least 6. Is the label misspelt?"
+            )
+        cut = len(rows) - len(rows) // 6
+        train += rows[:cut]
+        test += rows[cut:]
+    return Dataset(_decode(folder, train), _decode(folder, test), tuple(names))
+
+
+def _files_by_class(folder: Path) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {}
+    listed: dict[str, str] = {}
+    for path in [find(folder, f"{split}.csv") for split in ("train", "val", "test")]:
+        rows = read_columns(path, "filename", "label")
+        if not rows:
+            raise InputError(f"{path} lists no images.")
+        for line, (file, label) in rows:
+            where = f"{path}, line {line}"
+            if "/" in file or "\\" in file:
+                raise InputError(f"{where}: {file!r} must be the bare name of a file in images/.")
+            if file in listed:
+                raise InputError(f"{where}: {file} is already listed in {listed[file]}.")
+            listed[file] = where
+            files.setdefault(label, []).append(file)
+    return files
+
+
+def _decode(folder: Path, rows: list[tuple[str, int]]) -> Split:
+    paths = [find(folder, f"images/{file}") for file, _ in rows]
+    x = np.empty((len(rows), SIZE, SIZE, 3), np.uint8)
+    with ThreadPoolExecutor() as pool:
+        for row, image in enumerate(pool.map(_read_image, paths)):
+            x[row] = image
+    return Split(x, np.array([label for _, label in rows], np.int32))
+
+
+def _read_image(path: Path) -> np.ndarray:
+    with reading(path), Image.open(path) as image:
+        return np.asarray(image.convert("RGB").resize((SIZE, SIZE), Image.Resampling.BILINEAR))

@@ -1,0 +1,16 @@
+"""The one error that means "the input is wrong", as opposed to a fault in jaxcl."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A config, flag, data set or work directory cannot be used. The message says why."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

@@ -1,0 +1,107 @@
+"""A config joined with its data: the stream, the network, the runs and their identity."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxcl.config.checks import checked
+from jaxcl.config.fields import as_dict
+from jaxcl.config.schema import Config, method_named
+from jaxcl.data import sources
+from jaxcl.data.stream import Stream
+from jaxcl.engine import Run
+from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.models.network import ARCHITECTURES, Network
+from jaxcl.trace import Record
+from jaxcl.workdir import identity
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    config: Config
+    stream: Stream
+    network: Network
+
+    @classmethod
+    def prepare(cls, config: Config, data_dir: str | os.PathLike[str] | None = None) -> Self:
+        """Check the config and read its data. Raises `InputError` if either is wrong."""
+        config = checked(config)
+        data, model = config.data, config.model
+        dataset = sources.load(data.source, data_dir, data.classes, data.train_per_class)
+        stream = Stream(dataset, **dataclasses.asdict(config.stream))
+        architecture, (mean, std) = ARCHITECTURES[model.name], dataset.normalisation
+        network = Network(architecture, dataset.shape, dataset.classes, model.width, mean, std)
+        return cls(config, stream, network)
+
+    def run(self, method: str, seed: int) -> Run:
+        config, recipe = self.config, method_named(self.config.recipes, method)
+        replay_rows = min(config.memory.batch_size or config.stream.batch_size, config.memory.size)
+        return Run(
+            seed=seed,
+            method=recipe,
+            optimizer=config.optimizer,
+            network=self.network,
+            memory_size=config.memory.size,
+            replay_rows=replay_rows if recipe.replay else 0,
+            class_balanced=config.memory.policy == "class_balanced",
+            online=config.stream.online,
+            mask_unseen=config.model.mask_unseen,
+            evaluate_ema=config.evaluation.ema,
+        )
+
+    def empty_record(self, method: str, seed: int) -> Record:
+        models = ("student", "ema") if self.config.evaluation.ema else ("student",)
+        no_counts = np.zeros((0, len(models), self.network.classes), np.int32)
+        return Record(
+            method=method,
+            seed=seed,
+            models=models,
+            task_end=self.stream.task_end,
+            task_classes=self.stream.task_classes,
+            probe_size=self.stream.probe_per_class,
+            test_size=self.stream.test_per_class,
+            loss=np.zeros(0, np.float32),
+            step=np.zeros(0, np.int64),
+            probe_correct=no_counts,
+            test_correct=no_counts,
+        )
+
+    def probe_rows(self) -> np.ndarray:
+        """[steps] How many rows of the probe are evaluated after each step."""
+        stream, every = self.stream, self.config.evaluation.every
+        step = np.arange(1, stream.task_end[-1] + 1)
+        due = np.isin(step, stream.task_end) | (step % every == 0 if every else False)
+        rows = stream.rows_so_far(stream.probe_per_class)[np.searchsorted(stream.task_end, step)]
+        return np.where(due, rows, 0).astype(np.int32)
+
+    def work(self, method: str) -> tuple[np.ndarray, np.ndarray]:
+        """[steps] Rough costs of training and of evaluating one run, in forward passes of a row."""
+        run, stream = self.run(method, 0), self.stream
+        rows = stream.batch_size + run.replay_rows
+        passes = 3 + 2 * run.method.uses("gradients") + run.method.distils
+        evaluated = self.probe_rows().astype(float)
+        evaluated[stream.task_end - 1] += stream.rows_so_far(stream.test_per_class)
+        return np.full(len(evaluated), float(rows * passes)), evaluated * (1 + run.evaluate_ema)
+
+    def description(self) -> dict[str, Any]:
+        """What `config.json` holds: the config with its methods spelt out, and the data's hash."""
+        config = self.config
+        recipes = {name: method_named(config.recipes, name) for name in config.methods}
+        resolved = as_dict(dataclasses.replace(config, recipes=recipes))
+        return {**resolved, "data_fingerprint": self.stream.dataset.fingerprint}
+
+    def default_workdir(self) -> Path:
+        config = self.config
+        own = {
+            name: as_dict(method)
+            for name, method in config.recipes.items()
+            if name not in BUILT_IN or method != BUILT_IN[name]()
+        }
+        text = json.dumps([identity(self.description()), own], sort_keys=True)
+        name = config.data.source + "-online" * config.stream.online
+        return Path("runs", f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")

@@ -1,0 +1,106 @@
+"""Arguments in, exit status out. `python -m jaxcl.main` is `jaxcl run`."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from jaxcl.errors import InputError
+
+BAD_INPUT = 2
+
+_RUN_EPILOG = """\
+--config.SECTION.FIELD=VALUE overrides one field; --dry-run lists them all.
+
+example:
+  jaxcl run --config digits:online --methods er,er_mt_ed --seeds 0-5 --config.memory.size=50
+
+exit status: 0 done or stopped as asked, 2 bad input, 3 some run diverged, 128 + n after signal n"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("jaxcl", description="Continual learning, evaluated per step.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run",
+        help="train and evaluate an experiment",
+        epilog=_RUN_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # An abbreviation would stop working when a flag is added.
+    )
+    flag = run.add_argument
+    flag(
+        "--config",
+        required=True,
+        metavar="FILE[:VARIANT]",
+        help="a Python file with get_config(), or one of digits, split_mnist, cifar10, cifar100 "
+        "and mini_imagenet; variants such as online and small combine with commas",
+    )
+    flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
+    flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")
+    flag("--redo", metavar="A,B", default="", help="set these methods' runs aside; run them again")
+    flag("--workdir", metavar="DIR", help="default: under runs/, named from the config and data")
+    flag("--data-dir", metavar="DIR", help="default: $JAXCL_DATA_DIR, else your cache folder")
+    flag("--stop-after", metavar="N", type=int, help="stop once every run has made N steps in all")
+    flag("--dry-run", action="store_true", help="print the config and its cost; train nothing")
+    report = commands.add_parser("report", help="print the tables of work directories")
+    report.add_argument("directories", nargs="+", metavar="DIR")
+    return parser
+
+
+def _take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separate each `--config.a.b=VALUE` or `--config.a.b VALUE` from the other arguments."""
+    others, overrides, rest = [], {}, iter(arguments)
+    for argument in rest:
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        flag, equals, value = argument.partition("=")
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise InputError(f"{flag} needs a value, as in {flag}=VALUE.")
+        overrides[flag.removeprefix("--config.")] = value
+    return others, overrides
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        others, overrides = _take_overrides(arguments)
+        args = _parser().parse_args(others if others[:1] == ["run"] else arguments)
+        from jaxcl import commands  # JAX takes seconds to import, and --help should not.
+
+        return commands.run(args, overrides) if args.command == "run" else commands.report(args)
+    except InputError as error:
+        print(f"jaxcl: {error}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def _exit_on_signal(number: int, _: object) -> NoReturn:
+    # An exception could be swallowed by the import or the callback that it happens to land in.
+    # Training holds signals back until it has saved, and every file is replaced atomically.
+    if sys.stderr.isatty():
+        os.write(2, b"\x1b[?25h\n")  # The bar may have hidden the cursor.
+    os._exit(128 + number)
+
+
+def command(*prefix: str) -> NoReturn:
+    """The process: `main`, with the settings that only a program of its own may change."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _exit_on_signal)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every console has ±.
+    warnings.formatwarning = lambda message, *_, **__: f"jaxcl: warning: {message}\n"
+    try:
+        status = main([*prefix, *sys.argv[1:]])
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `jaxcl run --dry-run | head`.
+        os._exit(128 + 13)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    command("run")

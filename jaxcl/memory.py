@@ -1,0 +1,101 @@
+"""A replay memory of fixed size that lives on the device.
+
+Every offered row gets a random priority. A reservoir keeps the rows of highest priority, which is
+a uniform sample of all that was offered. A class-balanced memory keeps such a sample of each class.
+Priorities are stored, so the sample stays uniform when a class returns or its quota shrinks.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl.pytree import Node, Tree
+
+
+class Memory(Node):
+    rows: Tree  # Any pytree of arrays, each [capacity, ...]. The first `size` slots are in use.
+    group: Array  # [capacity] Groups get equal shares. In a reservoir, all rows are in group 0.
+    priority: Array  # [capacity] Lower is kept longer.
+    size: Array
+
+
+def init(example: Tree, capacity: int) -> Memory:
+    """An empty memory for rows that are shaped like `example`."""
+    return Memory(
+        rows=jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), example),
+        group=jnp.zeros(capacity, jnp.int32),
+        priority=jnp.zeros(capacity, jnp.uint32),
+        size=jnp.zeros((), jnp.int32),
+    )
+
+
+def offer(memory: Memory, key: Array, rows: Tree, group: Array, valid: Array) -> Memory:
+    """Let the valid rows compete with the stored ones for the slots."""
+    capacity = len(memory.group)
+    priority = jax.random.bits(key, valid.shape, jnp.uint32)
+
+    def choose_slots() -> Array:
+        kept = _survivors(
+            jnp.concatenate([memory.group, group]),
+            jnp.concatenate([memory.priority, priority]),
+            jnp.concatenate([jnp.arange(capacity) < memory.size, valid]),
+            capacity,
+        )
+        (free,) = jnp.nonzero(~kept[:capacity], size=len(valid))
+        accepted = kept[capacity:]
+        return jnp.where(accepted, free[jnp.cumsum(accepted) - 1], capacity)
+
+    # Only the slots pass through the branch: a branch around the rows would copy them all.
+    slots = lax.cond(valid.any(), choose_slots, lambda: jnp.full(valid.shape, capacity))
+
+    def write(stored: Array, new: Array) -> Array:
+        return stored.at[slots].set(new, mode="drop")
+
+    return Memory(
+        rows=jax.tree.map(write, memory.rows, rows),
+        group=write(memory.group, group),
+        priority=write(memory.priority, priority),
+        size=jnp.minimum(memory.size + valid.sum(dtype=jnp.int32), capacity),
+    )
+
+
+def _survivors(group: Array, priority: Array, present: Array, capacity: int) -> Array:
+    """Take each group's best row, then each group's second best, and so on until full.
+
+    So quotas differ by one at most, and what a small group leaves goes to the others.
+    """
+    position = jnp.arange(len(group))
+    order = jnp.lexsort((priority, group, ~present))
+    is_first = group[order] != jnp.roll(group[order], 1)
+    rank = position - lax.cummax(jnp.where(is_first, position, 0))
+    best = order[jnp.argsort(jnp.where(present[order], rank, len(group)))[:capacity]]
+    return jnp.zeros_like(present).at[best].set(True) & present
+
+
+def draw(memory: Memory, key: Array, count: int) -> tuple[Tree, Array]:
+    """`count` rows, uniformly and without replacement, and which of them are real."""
+    valid = jnp.arange(count) < memory.size
+    chosen = _distinct(key, jnp.maximum(memory.size, count), count)
+    slots = jnp.where(memory.size < count, jnp.arange(count) * valid, chosen)
+    return jax.tree.map(lambda a: a[slots], memory.rows), valid
+
+
+def _distinct(key: Array, size: Array, count: int) -> Array:
+    """A uniform subset of range(size) by Floyd's algorithm, whose cost does not grow with `size`.
+
+    Turn j picks from range(top_j + 1), and takes top_j if its pick is already taken. That is so if
+    an earlier turn picked the same, or if the pick is the top of an earlier turn that took its top.
+    Following those links by doubling replaces the loop over turns.
+    """
+    turn = jnp.arange(count)
+    top = size - count + turn
+    pick = jax.random.randint(key, (count,), 0, top + 1)
+    taken = jnp.tril(pick[:, None] == pick, -1).any(1)
+    link = jnp.where(pick >= top[0], pick - top[0], turn)
+
+    def follow(_: Array, chain: tuple[Array, Array]) -> tuple[Array, Array]:
+        taken, link = chain
+        return taken | taken[link], link[link]
+
+    taken, _ = lax.fori_loop(0, count.bit_length(), follow, (taken, link))
+    return jnp.where(taken, top, pick)

@@ -1,0 +1,21 @@
+"""The multilayer perceptron of Split-MNIST."""
+
+import math
+
+from flax import nnx
+from jax import Array
+
+from jaxcl.models.layers import linear
+
+
+class MLP(nnx.Module):
+    """Two hidden layers of equal width, with ReLU."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 400):
+        self.first = linear(math.prod(shape), width, rngs)
+        self.second = linear(width, width, rngs)
+        self.head = linear(width, classes, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = nnx.relu(self.first(x.reshape(len(x), -1)))
+        return self.head(nnx.relu(self.second(x)))

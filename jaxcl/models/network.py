@@ -1,0 +1,75 @@
+"""A Flax module as pure functions of plain pytrees, which is all that the engine sees."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxcl.models.mlp import MLP
+from jaxcl.models.resnet import resnet32, slim_resnet18
+from jaxcl.pytree import Tree
+from jaxcl.state import Weights
+
+ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
+    "mlp": MLP,
+    "slim_resnet18": slim_resnet18,
+    "resnet32": resnet32,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Compared by value, so that equal networks share their compiled programs.
+
+    `architecture(shape, classes, rngs)` builds the module. It is called as `module(x)`, or as
+    `module(x, valid)` if it takes that argument: the real rows in training, None in inference.
+    """
+
+    architecture: Callable[..., nnx.Module]
+    shape: tuple[int, ...]
+    classes: int
+    width: int | None = None  # None is the architecture's own.
+    mean: tuple[float, ...] = (0.0,)  # Of the stored inputs, per channel.
+    std: tuple[float, ...] = (1.0,)
+
+    def init(self, key: Array) -> Weights:
+        return _weights(self._build(key))
+
+    def train(self, weights: Weights, x: Array, valid: Array) -> tuple[Array, Tree]:
+        """The logits, and the normalisation statistics after this batch."""
+        logits, module = self._call(weights, x, valid)
+        return logits, _weights(module).statistics
+
+    def predict(self, weights: Weights, x: Array) -> Array:
+        """The logits in inference mode. No state comes back, so evaluating cannot change a run."""
+        return self._call(weights, x, None)[0]
+
+    @functools.cached_property
+    def convolutional(self) -> bool:
+        return any(isinstance(node, nnx.Conv) for _, node in nnx.iter_graph(self._abstract))
+
+    @functools.cached_property
+    def _abstract(self) -> nnx.Module:
+        return nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+
+    def _build(self, key: Array) -> nnx.Module:
+        options = {} if self.width is None else {"width": self.width}
+        return self.architecture(self.shape, self.classes, nnx.Rngs(key), **options)
+
+    def _call(self, weights: Weights, x: Array, valid: Array | None) -> tuple[Array, nnx.Module]:
+        module = nnx.merge(nnx.graphdef(self._abstract), weights.params, weights.statistics)
+        assert callable(module)
+        mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
+        x = (x.astype(jnp.float32) - mean) / std
+        takes_valid = "valid" in inspect.signature(module).parameters
+        return module(x, valid) if takes_valid else module(x), module
+
+
+def _weights(module: nnx.Module) -> Weights:
+    params, statistics = nnx.state(module, nnx.Param, ...)
+    return Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(statistics))

@@ -1,0 +1,72 @@
+"""The residual networks of the continual-learning literature."""
+
+import math
+
+from flax import nnx
+from jax import Array
+from jax.nn.initializers import Initializer
+
+from jaxcl.models.layers import ConvNorm, he_fan_out, linear, torch_uniform
+
+
+class Block(nnx.Module):
+    """Two 3x3 convolutions and a shortcut, which is projected where the shape changes."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, init: Initializer, rngs: nnx.Rngs):
+        self.first = ConvNorm(inputs, outputs, 3, stride, init, rngs)
+        self.second = ConvNorm(outputs, outputs, 3, 1, init, rngs)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride, init, rngs) if stride > 1 else None
+
+    def __call__(self, x: Array, valid: Array | None) -> Array:
+        shortcut = x if self.shortcut is None else self.shortcut(x, valid)
+        return nnx.relu(self.second(nnx.relu(self.first(x, valid)), valid) + shortcut)
+
+
+class ResNet(nnx.Module):
+    """Stages of `depth` blocks. Each stage after the first halves the size and doubles the width."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        classes: int,
+        rngs: nnx.Rngs,
+        *,
+        width: int,
+        stages: int,
+        depth: int,
+        pool: int,
+        init: Initializer,
+    ):
+        *size, channels = shape
+        self.stem = ConvNorm(channels, width, 3, 1, init, rngs)
+        blocks = []
+        for index in range(stages * depth):
+            stride = 2 if index > 0 and index % depth == 0 else 1
+            blocks.append(Block(width, width * stride, stride, init, rngs))
+            width, size = width * stride, [math.ceil(n / stride) for n in size]
+        self.blocks = nnx.List(blocks)
+        self.pool = min(pool, *size)
+        self.head = linear(width * math.prod(n // self.pool for n in size), classes, rngs)
+
+    def __call__(self, x: Array, valid: Array | None) -> Array:
+        x = nnx.relu(self.stem(x, valid))
+        for block in self.blocks:
+            x = block(x, valid)
+        return self.head(_average_pool(x, self.pool).reshape(len(x), -1))
+
+
+def _average_pool(x: Array, size: int) -> Array:
+    """Windows side by side; what does not fill one is dropped. At 84 px, 11x11 becomes 2x2."""
+    rows, columns = x.shape[1] // size, x.shape[2] // size
+    x = x[:, : rows * size, : columns * size]
+    return x.reshape(len(x), rows, size, columns, size, -1).mean((2, 4))
+
+
+def slim_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 20) -> ResNet:
+    """ResNet-18 with a third of the channels (Lopez-Paz and Ranzato, 2017)."""
+    return ResNet(shape, classes, rngs, width=width, stages=4, depth=2, pool=4, init=torch_uniform)
+
+
+def resnet32(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 16) -> ResNet:
+    """The CIFAR network of He et al. (2016), with projection shortcuts."""
+    return ResNet(shape, classes, rngs, width=width, stages=3, depth=5, pool=8, init=he_fan_out)

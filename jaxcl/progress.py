@@ -1,0 +1,60 @@
+"""A bar with the time left and the live accuracy, or plain lines where there is no terminal."""
+
+import datetime
+import sys
+import time
+from typing import Self
+
+import rich.console
+import rich.progress
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    """Counts work rather than steps, since a step costs more the more tasks it evaluates."""
+
+    def __init__(self, work: float, shown: bool):
+        self._total, self._done, self._shown = work, 0.0, shown
+        self._timed_work = self._timed_seconds = 0.0
+        self._last_line = time.monotonic()
+        console = rich.console.Console(stderr=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            disable=not (shown and sys.stderr.isatty() and console.is_interactive),
+        )
+        self._task = self._bar.add_task("", total=work)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def note(self, text: str) -> None:
+        """A line that stays."""
+        if self._shown:
+            print(text, file=sys.stderr, flush=True)
+
+    def advance(self, work: float, seconds: float | None = None) -> None:
+        """`seconds` is what the work took, or None if that says nothing about the rest."""
+        self._done += work
+        if seconds is not None:
+            self._timed_work += work
+            self._timed_seconds += seconds
+
+    def show(self, status: str, milestone: bool = False) -> None:
+        if self._timed_work:
+            left = max(self._total - self._done, 0) * self._timed_seconds / self._timed_work
+            status += f"  {datetime.timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=self._done, description=status)
+        due = milestone or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        if self._bar.disable and due:
+            self.note(f"{self._done / self._total:4.0%}  {status}")
+            self._last_line = time.monotonic()
