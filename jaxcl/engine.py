@@ -39,7 +39,8 @@ class Purpose(enum.IntEnum):
 
 def key_for(seed: Array | int, purpose: Purpose, step: Array | int = 0) -> Array:
     """No key is carried along, so resuming is exact and methods agree on their random choices."""
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), purpose), step)
+    words = jnp.array([purpose, seed], jnp.uint32)
+    return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), step)
 
 
 def init(run: Run, student: Weights, example: Array) -> State:

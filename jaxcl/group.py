@@ -51,7 +51,7 @@ class Group:
         if self.step:
             self._states = checkpoints.restore(
                 workdir.checkpoint(self.method, records[0].checkpoint),
-                jax.eval_shape(programs.init, self._runs, example),
+                programs.state_shapes(self._runs, example),
                 [record.checkpoint_row for record in records],
             )
         else:

@@ -49,12 +49,20 @@ def init(runs: Run, example: ArrayLike) -> State:
     return _init_states(runs, _init_weights(runs.network, runs.seed), example)
 
 
-@functools.partial(jax.jit, static_argnames="network")
-def _init_weights(network: Network, seeds: Array) -> Weights:
-    """A program of its own, because it is slow to compile and the same for every method."""
-    return jax.vmap(lambda seed: network.init(engine.key_for(seed, Purpose.WEIGHTS)))(seeds)
+def state_shapes(runs: Run, example: ArrayLike) -> State:
+    weights = jax.eval_shape(functools.partial(_draw_weights, runs.network), runs.seed)
+    return jax.eval_shape(_init_states, runs, weights, example)
 
 
+def _draw_weights(network: Network, seeds: Array) -> Weights:
+    return lax.map(lambda seed: network.init(engine.key_for(seed, Purpose.WEIGHTS)), seeds)
+
+
+# A program of its own, which all methods share. It runs once, and optimising its many random draws
+# would take several times longer than they do.
+_init_weights = jax.jit(
+    _draw_weights, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
 _init_states = jax.jit(jax.vmap(engine.init, in_axes=(0, 0, None)))
 
 
@@ -119,10 +127,12 @@ def _gather(data: Examples, index: Array, valid: Array) -> Batch:
 def _over_runs(
     network: Network, function: Callable[..., tuple[Tree, Tree]], states: Tree, *args: Tree
 ) -> tuple[Tree, Tree]:
-    """Map `function(state, *args) -> (state, output)` over the run axis."""
-    import os
+    """Map `function(state, *args) -> (state, output)` over the run axis.
 
-    if os.environ.get("VMAP"):
+    Dense layers gain from vmap. Convolutions would become grouped ones, at twice the cost per run,
+    so there the runs take turns.
+    """
+    if not network.convolutional:
         return jax.vmap(function)(states, *args)
 
     def one_run(states: Tree, item: tuple[Array, Tree]) -> tuple[Tree, Tree]:
