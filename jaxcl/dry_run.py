@@ -39,9 +39,10 @@ def describe(experiment: Experiment, workdir: Workdir, stop: int) -> str:
         # Seeds take turns, on a working copy of their state.
         device = _bytes((dataset.train, dataset.test)) + (seeds + 1) * state
         device += _activation_bytes(experiment, weights, stream.batch_size + run.replay_rows)
+        disk = seeds * (state + trace)
         training, evaluation = (work[:stop].sum() for work in experiment.work(method))
         lines.append(
-            f"  {method}: device memory {decimal(device)}, disk {decimal(seeds * (state + trace))}, "
+            f"  {method}: device memory {decimal(device)}, disk {decimal(disk)}, "
             f"evaluation {evaluation / (training + evaluation):.0%} of the arithmetic"
         )
     return "\n".join(lines)

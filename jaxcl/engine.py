@@ -147,7 +147,7 @@ def _differentiate(
         logits, statistics = run.network.train(weights, rows.x, rows.valid)
         forward = Forward(params, logits, targets, rows.y, rows.valid, replayed, seen, state.known)
         terms = [part.loss(forward, state.parts[part.name]) for part in parts]
-        return sum(jnp.array([t.plasticity, t.stability], logits.dtype) for t in terms), statistics
+        return jnp.array([[t.plasticity, t.stability] for t in terms]).sum(0), statistics
 
     loss, pull_back, statistics = jax.vjp(losses, state.student.params, has_aux=True)
     if not run.method.uses("gradients"):

@@ -23,7 +23,7 @@ class Block(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    """Stages of `depth` blocks. Each stage after the first halves the size and doubles the width."""
+    """Stages of `depth` blocks. Each later stage halves the size and doubles the width."""
 
     def __init__(
         self,

@@ -1,0 +1,147 @@
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxcl
+from jaxcl import InputError, load_config
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [  # Tasks, network, width, batch, memory, epochs, rate, images a class.
+        ("digits", (5, "mlp", 128, 32, 100, 20, 0.05, None)),
+        ("split_mnist", (5, "mlp", 400, 256, 1000, 10, 0.03, None)),
+        ("split_mnist:small", (5, "mlp", 400, 128, 1000, 3, 0.03, None)),
+        ("cifar10", (5, "slim_resnet18", None, 256, 1000, 10, 0.1, None)),
+        ("cifar10:small", (5, "slim_resnet18", 8, 64, 200, 5, 0.05, 1000)),
+        ("cifar100", (10, "resnet32", None, 128, 2000, 10, 0.1, None)),
+        ("cifar100:small", (10, "slim_resnet18", 8, 64, 500, 5, 0.05, 150)),
+        ("mini_imagenet", (20, "slim_resnet18", None, 128, 10000, 10, 0.1, None)),
+        ("mini_imagenet:small", (4, "slim_resnet18", 8, 32, 200, 5, 0.05, 100)),
+    ],
+)
+def test_shipped_experiments(name, settings):
+    c = load_config(name)
+    assert settings == (
+        *(c.stream.tasks, c.model.name, c.model.width, c.stream.batch_size, c.memory.size),
+        *(c.stream.epochs, c.optimizer.learning_rate, c.data.train_per_class),
+    )
+    assert (c.optimizer.momentum, c.evaluation.every, c.stream.online) == (0.9, 1, False)
+    online = load_config(name + (",online" if ":" in name else ":online"))
+    assert online.stream == dataclasses.replace(c.stream, online=True)
+    assert "er_mt_ed" in online.methods
+
+
+@pytest.mark.parametrize(
+    ("path", "given", "expected"),
+    [
+        ("memory.size", "500", 500),
+        ("memory.size", np.int64(500), 500),
+        ("optimizer.learning_rate", "1e-3", 0.001),
+        ("optimizer.learning_rate", 1, 1.0),
+        ("evaluation.ema", "true", True),
+        ("optimizer.reset", "False", False),
+        ("data.train_per_class", "None", None),
+        ("seeds", "0-2, 7", (0, 1, 2, 7)),
+        ("seeds", range(2), (0, 1)),
+        ("seeds", np.arange(2), (0, 1)),
+        ("methods", "er, er_clip", ("er", "er_clip")),
+    ],
+)
+def test_overrides_take_the_type_of_their_field(path, given, expected):
+    value = load_config("cifar10:small", {path: given})
+    for key in path.split("."):
+        value = getattr(value, key)
+    assert value == expected and type(value) is type(expected)
+
+
+def test_a_method_is_overridden_by_the_names_of_its_parts():
+    changes = {"recipes.er_mt_ed.distillation.weight": "0.5", "recipes.er_mt_ed.ema.momentum": 0.9}
+    expected = jaxcl.methods.er_mt_ed(weight=0.5, momentum=0.9)
+    assert load_config("digits", changes).recipes == {"er_mt_ed": expected}
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("memory.sise", 5, "Did you mean 'memory.size'"),
+        ("memry.size", 5, "Did you mean 'memory.size'"),
+        ("memory.size.x", 5, "Unknown field"),
+        ("memory", 5, "memory.size"),
+        ("memory.size", -1, "memory.size cannot be -1.* greater than or equal to 0"),
+        ("memory.size", "1.5", "valid integer"),
+        ("memory.size", True, "not a switch"),
+        ("memory.policy", "fifo", "'class_balanced' or 'reservoir'"),
+        ("stream.tasks", 0, "stream.tasks cannot be 0"),
+        ("optimizer.learning_rate", "nan", "learning_rate cannot be 'nan'"),
+        ("optimizer.momentum", 1, "less than 1"),
+        ("evaluation.ema", "maybe", "valid boolean"),
+        ("data.source", "cifar-10", "Did you mean 'cifar10'"),
+        ("model.name", "vit", "Choose from: mlp"),
+        ("methods", "er,er_edd", "Did you mean 'er_ed'"),
+        ("methods", "", "methods is empty"),
+        ("seeds", "5-0", "write a range"),
+        ("seeds", "-1", "write a range"),
+        ("seeds", "0-9999999999", "over 1,000,000"),
+        ("seeds", "0-2,1", "1 more than once"),
+        ("recipes.er_ed.distillation.temperature", 0, "temperature cannot be 0"),
+        ("recipes.er_ed.weight", 1, "Did you mean 'recipes.er_ed.distillation.weight'"),
+        ("recipes.er.distillation.weight", 1, "Unknown field"),
+        ("recipes.mine", "er", "must be a method"),
+        ("recipes.mine", jaxcl.methods.er_ed(weight=-1), "recipes.mine.distillation.weight"),
+        ("recipes", {"../up": jaxcl.methods.er()}, "cannot name a method"),
+        ("recipes", {"=cell": jaxcl.methods.er()}, "cannot name a method"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_values_are_named(path, value, message):
+    with pytest.raises(InputError, match=message):
+        load_config("digits", {path: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("digit", "Did you mean 'digits'"),
+        ("cifar10:smal", "Did you mean 'small'"),
+        ("experiments/none.py:small", "no experiment file .*none.py"),
+    ],
+)
+def test_unknown_experiments(name, message):
+    with pytest.raises(InputError, match=message):
+        load_config(name)
+
+
+OWN = """\
+from jaxcl import methods
+from jaxcl.config import Config, Memory
+VARIANTS = {"big": {"memory.size": 99}, "bigger": {"memory.size": 999}}
+def get_config():
+    return Config(memory=Memory(size=7), recipes={"soft": methods.er_ed(weight=0.3)})
+"""
+
+
+def test_an_experiment_file_with_variants_in_order():
+    Path("my é:1.py").write_text(OWN.replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert load_config(Path("my é:1.py"), {"methods": "soft,er"}).memory.size == 7
+    config = load_config("my é:1.py:bigger,online,big")
+    assert (config.memory.size, config.stream.online) == (99, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("size=7", "sise=7", "own.py, line 5: TypeError.*sise"),
+        ("size=7", "size=-7", "memory.size cannot be -7"),
+        ("():", "()", "SyntaxError.*line 4"),
+        ("get_config", "config", "needs a function get_config"),
+        ("return", "", "returns a jaxcl.config.Config"),
+        ('{"memory.size": 99}', "99", "VARIANTS must look like"),
+    ],
+)
+def test_a_broken_experiment_file(old, new, message):
+    Path("own.py").write_text(OWN.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        load_config("own.py")

@@ -1,0 +1,52 @@
+"""Small data sets in the publishers' layouts."""
+
+import gzip
+import pickle
+import struct
+
+import numpy as np
+from PIL import Image
+
+
+def idx(array):
+    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write_mnist(folder):
+    folder.mkdir(parents=True)
+    random, written = np.random.default_rng(0), []
+    for prefix, rows in ("train", 100), ("t10k", 20):
+        x = random.integers(256, size=(rows, 5, 4), dtype=np.uint8)
+        y = np.arange(rows, dtype=np.uint8) % 10
+        (folder / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(x)))
+        (folder / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(y)))
+        written.append((x, y))
+    return written
+
+
+def write_cifar(folder, batches, meta, label, protocol=2):
+    """Three classes. Returns each batch's images as [rows, height, width, channels]."""
+    folder.mkdir(parents=True)
+    random, written = np.random.default_rng(0), []
+    for name in batches:
+        x = random.integers(256, size=(6, 32, 32, 3), dtype=np.uint8)
+        planes = np.hstack([x[..., channel].reshape(6, 1024) for channel in range(3)])
+        content = {b"data": planes, f"{label}s".encode(): [2, 1, 0, 0, 1, 2]}
+        (folder / name).write_bytes(pickle.dumps(content, protocol))
+        written.append(x)
+    (folder / meta).write_bytes(
+        pickle.dumps({f"{label}_names": [b"ant", b"bee", b"cat"]}, protocol)
+    )
+    return written
+
+
+def write_mini_imagenet(folder):
+    """Image i of class n0c is a flat grey of level 20 c + i."""
+    (folder / "images").mkdir(parents=True)
+    for split, c in ("train", 3), ("val", 1), ("test", 2):
+        lines = ["filename,label"]
+        for i in range(12):
+            name = f"n0{c}{i:08}.png"
+            Image.new("L", (100, 70), 20 * c + i).save(folder / "images" / name)
+            lines.append(f"{name},n0{c}")
+        (folder / f"{split}.csv").write_text("\n".join(lines) + "\n")

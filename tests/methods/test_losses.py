@@ -1,0 +1,64 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxcl.methods.base import Forward, Terms
+from jaxcl.methods.clipping import PlasticityClipping
+from jaxcl.methods.cross_entropy import CrossEntropy
+from jaxcl.methods.distillation import Distillation, ElasticDistillation
+from tests.reference import softmax
+
+OLD, SEEN, ROWS = [0, 3], [0, 1, 3, 4], [0, 1, 3, 4]
+random = np.random.default_rng(0)
+Z, U = random.normal(size=(2, 5, 6)) * 3
+FORWARD = Forward(
+    params=None,
+    logits=Z,
+    teacher_logits=U,
+    y=np.array([1, 4, 0, 0, 3]),
+    valid=np.isin(range(5), ROWS),
+    replayed=np.arange(5) >= 3,
+    seen=np.isin(range(6), SEEN),
+    known=np.isin(range(6), OLD),
+)
+
+
+def test_cross_entropy_is_one_mean_split_into_new_and_replayed_rows():
+    each = -np.log(softmax(Z, SEEN)[range(5), FORWARD.y])
+    terms = CrossEntropy().loss(FORWARD, None)
+    assert terms.plasticity == pytest.approx(each[:2].sum() / 4, rel=1e-5)
+    assert terms.stability == pytest.approx(each[3:].sum() / 4, rel=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 2.0])
+@pytest.mark.parametrize(("part", "support"), [(Distillation, OLD), (ElasticDistillation, SEEN)])
+def test_distillation(part, support, temperature):
+    q, p = softmax(U / temperature, OLD)[:, OLD], softmax(Z / temperature, support)[:, OLD]
+    terms = part(0.7, temperature).loss(FORWARD, None)
+    assert terms.plasticity == 0
+    assert terms.stability == pytest.approx(-0.7 * (q * np.log(p)).sum(1)[ROWS].mean(), rel=1e-5)
+
+
+def test_elastic_is_lwf_plus_a_penalty_on_the_mass_of_new_classes():
+    elastic, lwf = (p().loss(FORWARD, None).stability for p in (ElasticDistillation, Distillation))
+    old_mass = softmax(Z, SEEN)[:, OLD].sum(1)
+    assert elastic == pytest.approx(lwf - np.log(old_mass)[ROWS].mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize("part", [Distillation(), ElasticDistillation(temperature=1e-3)])
+def test_a_teacher_that_knows_nothing_adds_nothing(part):
+    def loss(logits):
+        return part.loss(FORWARD.replace(logits=logits, known=np.zeros(6, bool)), None).stability
+
+    value, gradient = jax.value_and_grad(loss)(Z)
+    assert value == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize(
+    ("gradient", "clipped"), [([6, 8], [1.2, 1.6]), ([0.6, 0.8], [0.6, 0.8]), ([0, 0], [0, 0])]
+)
+def test_clipping_takes_the_global_norm_and_spares_the_stability_gradient(gradient, clipped):
+    terms = Terms(list(map(np.float32, gradient)), [30.0, 40.0])
+    result = PlasticityClipping(2.0).gradients(terms, None)
+    np.testing.assert_allclose(result.plasticity, clipped, rtol=1e-6)
+    assert result.stability == [30, 40]

@@ -1,0 +1,51 @@
+"""The stability gap and its cure on real data, so that no refactoring changes results unseen."""
+
+import numpy as np
+import pytest
+
+import jaxcl
+from jaxcl.data import sources
+from tests.support import run
+
+
+def mean(results, method, metric):
+    return np.mean([row[metric] for row in results.rows if row["method"] == method])
+
+
+@pytest.mark.parametrize(("name", "method"), [("digits", "er_ed"), ("digits:online", "er_mt_ed")])
+def test_digits(name, method):
+    results = run(jaxcl.load_config(name, {"methods": ["er", method]}))
+    assert mean(results, method, "min_acc") >= mean(results, "er", "min_acc") + 0.2
+    assert min(mean(results, method, "acc"), mean(results, "er", "acc")) >= 0.87
+
+
+def test_split_mnist(real_data):
+    results = run(jaxcl.load_config("split_mnist:small"), data_dir=real_data)
+    assert mean(results, "er_ed", "min_acc") >= mean(results, "er", "min_acc") + 0.25
+    assert mean(results, "er_ed", "acc") >= 0.92 and mean(results, "er", "acc") >= 0.88
+
+
+def test_a_resnet_learns_real_images(real_data):
+    two_classes = {"data.classes": 2, "stream.tasks": 1, "stream.epochs": 3, "evaluation.every": 0}
+    config = jaxcl.load_config("cifar10:small", two_classes | {"methods": "finetune"})
+    assert run(config, data_dir=real_data).rows[0]["acc"] >= 0.75
+
+
+@pytest.mark.parametrize(
+    ("source", "train", "test", "mean"),
+    [
+        ("mnist", 60_000, 10_000, [0.1307]),
+        ("cifar10", 50_000, 10_000, [0.4914, 0.4822, 0.4465]),
+        ("cifar100", 50_000, 10_000, [0.5071, 0.4866, 0.4409]),
+    ],
+)
+def test_sizes_and_channel_means_are_the_published_ones(real_data, source, train, test, mean):
+    dataset = sources.load(source, real_data)
+    assert (len(dataset.train.y), len(dataset.test.y)) == (train, test)
+    np.testing.assert_allclose(np.divide(dataset.normalisation[0], 255), mean, atol=0.002)
+
+
+def test_mini_imagenet(real_data):
+    dataset = sources.load("mini_imagenet", real_data, classes=5)
+    assert dataset.class_names[0] == "n01532829" and dataset.shape == (84, 84, 3)
+    assert np.array_equal(np.bincount(dataset.train.y), 5 * np.bincount(dataset.test.y))

@@ -1,0 +1,180 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcl
+from jaxcl import engine, methods, programs
+from jaxcl.data.dataset import Split
+from jaxcl.data.stream import Stream
+from jaxcl.experiment import Experiment
+from jaxcl.methods.base import Method, Part, Terms
+from jaxcl.methods.cross_entropy import CrossEntropy
+from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.state import Batch
+from tests import reference
+from tests.support import assert_same, chunk_arguments, finish, run, start, tiny
+
+REPLAY_ALL = {"memory.size": 120, "memory.batch_size": 120, "evaluation.ema": True}
+ONLINE = {"stream.online": True}
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        *((method, {}) for method in BUILT_IN),
+        *((method, ONLINE) for method in ("er", "er_lwf", "er_ed", "er_mt_ed")),
+        ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
+        ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
+        ("er_ed", {"model.mask_unseen": False, "memory.policy": "reservoir"}),
+    ],
+    ids=str,
+)
+def test_whole_runs_match_numpy(method, changes):
+    config = tiny(REPLAY_ALL | {"methods": method} | changes)
+    results, stream = run(config), Experiment.prepare(config).stream
+    initial = jax.device_get(start(config)._states.student.params)
+    for seed in config.seeds:
+        params = jax.tree.map(lambda a, seed=seed: a[seed], initial)
+        loss, probe, test = reference.simulate(method, params, config, stream, seed)
+        for which, model in enumerate(["student", "ema"]):
+            trace = results.trace(method, seed, model)
+            np.testing.assert_allclose(trace.loss, loss, rtol=1e-4)
+            np.testing.assert_allclose(trace.class_accuracy, probe[:, which])
+            np.testing.assert_allclose(trace.test_class_accuracy, test[:, which])
+            np.testing.assert_allclose(trace.accuracy, probe[:, which].reshape(-1, 3, 2).mean(2))
+
+
+@pytest.mark.parametrize("method", ["er", "er_ed", "er_mt_ed"])
+def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
+    experiment = Experiment.prepare(tiny(ONLINE | {"methods": method}))
+    real, told = experiment.stream, finish(start(experiment))
+
+    class Hidden(Stream):
+        """The same mini-batches as one long task."""
+
+        task_end = real.task_end[-1:]
+
+        def index(self, seed, task, rows):
+            probe = real.probe(seed)
+            return np.concatenate([real.index(seed, t, real.rows(t, probe)) for t in range(3)])
+
+        def valid(self, task):
+            return np.concatenate([real.valid(t) for t in range(3)])
+
+    stream = Hidden(real.dataset, 1, real.epochs, real.batch_size, online=True)
+    blind = finish(start(dataclasses.replace(experiment, stream=stream)))
+    assert blind.step == told.step == 18
+    assert_same(blind._states, told._states)
+    assert_same([r.loss for r in blind.records], [r.loss for r in told.records])
+
+
+def test_only_the_memory_reaches_the_past_and_nothing_trains_on_the_probe():
+    experiment = Experiment.prepare(tiny({"methods": "er_ed", "seeds": "0"}))
+    (x, y), probe = experiment.stream.dataset.train, experiment.stream.probe(0)
+
+    def final_state(poisoned_from_start, poisoned_after_first_task):
+        group, pixels = start(experiment), x.copy()
+        for rows in poisoned_from_start, poisoned_after_first_task:
+            pixels[rows] = 255
+            group._data = dataclasses.replace(group._data, train=Split(pixels.copy(), y))
+            group.advance(6)
+        return finish(group)._states
+
+    clean = final_state([], [])
+    assert_same(final_state(probe, y < 2), clean)
+    with pytest.raises(AssertionError):
+        assert_same(final_state([], y < 4), clean)
+
+
+@pytest.mark.parametrize("method", ["er_lwf", "er_ed", "er_mt_ed"])
+def test_distillation_of_weight_zero_is_replay(method):
+    config = tiny({"methods": ["er", method], f"recipes.{method}.distillation.weight": 0})
+    results = run(config)
+    np.testing.assert_allclose(results.trace(method, 0).loss, results.trace("er", 0).loss, 1e-5)
+
+
+def test_replay_without_a_memory_is_finetuning():
+    results = run(tiny({"methods": "er,finetune", "memory.size": 0}))
+    np.testing.assert_array_equal(results.trace("er", 0).loss, results.trace("finetune", 0).loss)
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_the_memory_ends_full_and_balanced(online):
+    memory = finish(start(tiny({"stream.online": online})))._states.memory
+    for labels in memory.rows["y"]:
+        assert np.bincount(labels).tolist() == [4, 4, 3, 3, 3, 3]
+
+
+class Anchor(Part):
+    """A part that the engine has never heard of: stay near the weights of the last boundary."""
+
+    name = "anchor"
+    weight: float = 3.0
+
+    def init(self, student):
+        return student.params
+
+    def loss(self, forward, own):
+        distance = optax.tree.norm(optax.tree.sub(forward.params, own), squared=True)
+        return Terms(stability=self.weight * distance)
+
+    def end_task(self, state, rows, own):
+        return state.student.params
+
+
+ANCHORED = {"recipes.anchored": Method((CrossEntropy(), Anchor())), "methods": "anchored"}
+
+
+def test_a_new_part_keeps_state_and_adds_a_loss():
+    group, plain = start(tiny(ANCHORED)), start(tiny())
+    initial = jax.device_get(group._states.student.params)
+    for each in group, plain:
+        each.advance(1)
+    moved = jax.tree.map(lambda a, b: a[0] - b[0], group._states.student.params, initial)
+    for each in group, plain:
+        each.advance(5)
+    penalty = group.records[0].loss[1] - plain.records[0].loss[1]
+    assert penalty == pytest.approx(3 * sum(np.sum(a**2) for a in jax.tree.leaves(moved)), rel=1e-3)
+    assert_same(group._states.parts["anchor"], group._states.student.params)
+
+
+def test_a_method_that_needs_boundaries_is_refused_online():
+    with pytest.raises(jaxcl.InputError, match="anchored needs task boundaries"):
+        tiny(ANCHORED | ONLINE)
+
+
+def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
+    """With batch normalisation and native convolutions, one run at a time."""
+    arguments = chunk_arguments(methods.er_mt_ed())
+    one, state = jax.tree.map(lambda a: jnp.array(a[1]), (arguments["runs"], arguments["states"]))
+    states, log = programs.chunk(**arguments)
+    (x, y), step = arguments["data"], jax.jit(engine.step)
+    for i, rows in enumerate(arguments["index"][1]):
+        state, loss = step(
+            one, state, Batch(x[rows], y[rows], arguments["schedule"].valid[i]), True
+        )
+        assert log.loss[1, i] == pytest.approx(loss, rel=1e-4)
+    for ours, plain in zip(jax.tree.leaves(states), jax.tree.leaves(state), strict=True):
+        np.testing.assert_allclose(ours[1], plain, rtol=1e-3, atol=1e-5)
+    for model, weights in enumerate([state.student, state.ema]):
+        hits = one.network.predict(weights, x[30:39]).argmax(1) == y[30:39]
+        np.testing.assert_array_equal(log.correct[1, -1, model], np.bincount(y[30:39], hits))
+
+
+def test_evaluation_and_padding_leave_weights_and_statistics_alone():
+    expected, _ = programs.chunk(**chunk_arguments(methods.er_mt_ed()))
+    assert not np.allclose(expected.student.statistics["stem"]["norm"]["mean"], 0)
+
+    arguments = chunk_arguments(methods.er_mt_ed())
+    arguments["schedule"] = arguments["schedule"].replace(probe_rows=np.zeros(4, int))
+    states, log = programs.chunk(**arguments)
+    assert not log.correct.any()
+    assert_same(states, expected)
+
+    arguments = chunk_arguments(methods.er_mt_ed())
+    arguments["index"][:, -1, -2:] = 27
+    assert_same(programs.chunk(**arguments)[0], expected)

@@ -1,0 +1,66 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxcl import kernels
+
+NHWC = "NHWC", "HWIO", "NHWC"
+CASES = {
+    "3x3": ((5, 9, 10, 3), (3, 3, 3, 4), (1, 1), "SAME", {}),
+    "strided, even": ((5, 16, 18, 3), (3, 3, 3, 4), (2, 2), "SAME", {}),
+    "strided, odd": ((5, 21, 21, 2), (3, 3, 2, 4), (2, 2), [(1, 1), (1, 1)], {}),
+    "1x1, strided": ((5, 16, 16, 3), (1, 1, 3, 4), (2, 2), "VALID", {}),
+    "uneven": ((3, 20, 14, 2), (5, 2, 2, 3), (2, 1), [(0, 2), (-1, 1)], {}),
+    "dilated": ((3, 14, 14, 2), (3, 3, 2, 3), (1, 1), "SAME", {"rhs_dilation": (2, 3)}),
+    "transposed": ((3, 6, 6, 2), (3, 3, 2, 3), (1, 1), [(2, 1), (2, 1)], {"lhs_dilation": (2, 2)}),
+    "depthwise": ((3, 9, 9, 4), (3, 3, 1, 8), (1, 1), "SAME", {"feature_group_count": 4}),
+    "small image": ((5, 4, 4, 6), (3, 3, 6, 4), (1, 1), "SAME", {}),
+    "window fills the image": ((5, 9, 9, 2), (8, 8, 2, 3), (1, 1), "VALID", {}),
+    "several blocks": ((11, 32, 32, 16), (3, 3, 16, 2), (1, 1), "SAME", {}),
+    "channels first": ((5, 3, 9, 10), (4, 3, 3, 3), (1, 1), "SAME", {"dimension_numbers": None}),
+    "1-d": ((5, 70, 3), (3, 3, 4), (1,), "SAME", {"dimension_numbers": ("NWC", "WIO", "NWC")}),
+}
+
+
+def looped(strides, padding, options):
+    """Values and both gradients of a convolution, within a branch within a loop."""
+
+    def loss(x, w):
+        y = lax.conv_general_dilated(
+            x, w, strides, padding, **{"dimension_numbers": NHWC} | options
+        )
+        return jnp.sin(y).sum(), y
+
+    def step(_, inputs):
+        gradients = jax.grad(loss, (0, 1), has_aux=True)
+        x, w = inputs
+        return None, lax.cond(x.sum() > 0, gradients, lambda x, w: gradients(-x, w), x, w)
+
+    return lambda x, w: lax.scan(step, None, (x, w))[1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients_equal_the_native_convolution(case):
+    x_shape, w_shape, *settings = CASES[case]
+    random, plain = np.random.default_rng(0), looped(*settings)
+    x, w = (random.normal(size=(2, *shape)).astype(np.float32) / 3 for shape in (x_shape, w_shape))
+    with jax.default_matmul_precision("highest"):
+        ours, native = jax.jit(kernels.tuned(plain))(x, w), jax.jit(plain)(x, w)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(native), strict=True):
+        np.testing.assert_allclose(a, b, atol=2e-5 * np.abs(b).max())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
+@pytest.mark.parametrize("case", ["3x3", "strided, even", "small image", "channels first"])
+def test_only_channels_last_convolutions_are_left_in_a_loop(case):
+    x_shape, w_shape, *settings = CASES[case]
+
+    def layouts(function):
+        compiled = jax.jit(function).lower(np.ones((2, *x_shape)), np.ones((2, *w_shape))).compile()
+        return set(re.findall(r"dim_labels=([\w>-]+)", compiled.as_text()))
+
+    assert layouts(kernels.tuned(looped(*settings))) == {"b01f_01io->b01f"}

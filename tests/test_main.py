@@ -1,0 +1,106 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxcl
+from jaxcl.main import main
+from tests.support import TINY_FLAGS
+
+MODULE = [sys.executable, "-m", "jaxcl.main"]
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
+
+
+def test_run_and_report_print_the_same_table(capsys):
+    assert main(["run", *TINY_FLAGS, "--workdir", "a b", "--config.evaluation.ema", "true"]) == 0
+    out, err = capsys.readouterr()
+    assert "100%  er  task 3/3  step 18/18  accuracy" in err and "\x1b" not in err
+    assert main(["report", "a b"]) == 0
+    table = capsys.readouterr().out.splitlines()[1:]
+    assert table == out.splitlines()[:-1]
+    assert table[0].split() == ["method", "seeds", "ACC", "min-ACC", "WC-ACC", "AAA", "plasticity"]
+    assert table[2].startswith("er (ema)")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config digitz", "Did you mean 'digits'"),
+        ("--config digits --config.stream.epoch=3", "Did you mean 'stream.epochs'"),
+        ("--config digits --config.memory.size", "needs a value"),
+        ("--config digits --config.memory.size=-4", "memory.size cannot be '-4'"),
+        ("--config digits --config.stream.tasks=11", "only 10 classes"),
+        ("--config digits --config.data.classes=11", "only 10"),
+        ("--config digits --methods er,ed", "Unknown method 'ed'"),
+        ("--config digits --seeds a", "write a range"),
+        ("--config digits --stop-after 0", "1 or more"),
+        ("--config digits --redo er_clip", "not among the methods"),
+        ("--config digits --workdir s3://bucket/x", "local path"),
+        (f"--config digits --workdir {os.devnull}/x", "Cannot write"),
+        ("--config cifar10 --data-dir nowhere", "cifar-10-python.tar.gz"),
+    ],
+)
+def test_bad_input_exits_2_and_leaves_nothing(capsys, flags, message):
+    assert main(["run", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not os.listdir()
+
+
+def test_report_needs_a_work_directory(capsys):
+    assert main(["report", "."]) == 2
+    assert "not a work directory" in capsys.readouterr().err
+
+
+def test_divergence_exits_3_after_the_other_methods(capsys):
+    wild = "--config.recipes.er_ed.distillation.weight=1e30"
+    assert main(["run", *TINY_FLAGS, "--methods", "er_ed,er", "--workdir", "w", wild]) == 3
+    assert [row["status"] for row in jaxcl.load("w").rows] == ["diverged"] * 2 + ["done"] * 2
+    assert "Diverged at step" in capsys.readouterr().out
+
+
+def test_a_dry_run_writes_nothing(capsys):
+    assert main(["run", *TINY_FLAGS, "--methods", "er,er_ed", "--dry-run"]) == 0
+    out = capsys.readouterr().out
+    for text in '"size": 20', "Runs: 4", "Steps: 18", f"{65 * 16 + 17 * 16 + 17 * 6:,} parameters":
+        assert text in out
+    tested = jaxcl.data.sources.load("digits", classes=6).test.y
+    evaluation = 6 * (10 + 20 + 30) + sum((tested < n).sum() for n in (2, 4, 6))
+    assert f"evaluation {evaluation / (evaluation + 18 * 32 * 3):.0%}" in out
+    assert not os.listdir()
+
+
+def test_the_module_is_jaxcl_run():
+    experiment = Path(__file__).parents[1] / "experiments" / "mini_imagenet.py"
+    result = subprocess.run([*MODULE, "--config", experiment], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "train.csv" in result.stderr and "Traceback" not in result.stderr
+
+
+@posix
+def test_sigterm_saves_and_exits_143():
+    endless = [*TINY_FLAGS, "--config.stream.epochs=100000", "--workdir", "w"]
+    with subprocess.Popen([*MODULE, *endless], stderr=subprocess.PIPE, text=True) as process:
+        assert any("compiling" in line for line in process.stderr)
+        process.send_signal(signal.SIGTERM)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 143
+    assert len(jaxcl.load("w").trace(seed=0).loss) >= 1
+
+
+@posix
+def test_a_terminal_gets_a_bar():
+    ours, theirs = os.openpty()
+    environment, shown = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}, b""
+    environment.pop("TTY_INTERACTIVE", None)
+    with subprocess.Popen([*MODULE, *TINY_FLAGS], stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error.
+            while data := os.read(ours, 4096):
+                shown += data
+    os.close(ours)
+    assert process.returncode == 0
+    assert all(text.encode() in shown for text in ("━", "accuracy", " left"))

@@ -1,0 +1,161 @@
+"""Time per step and compile time of jaxcl's compiled loop, beside a single jitted step.
+
+    python tools/benchmark.py
+
+Both train on 128 random rows of 32 x 32 x 3 with SGD and momentum. The baseline is `lax.conv`,
+differentiated and jitted outside any loop. jaxcl runs `er` (64 new and 64 replayed rows), alone,
+as one of several seeds, and with evaluation. The contenders take turns, so that drift hits all.
+"""
+
+import argparse
+import platform
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array, lax
+
+from jaxcl import methods, programs
+from jaxcl.data.stream import in_blocks
+from jaxcl.engine import Run
+from jaxcl.evaluation import block_size
+from jaxcl.models.network import ARCHITECTURES, Network
+from jaxcl.optimizer import Optimizer
+from jaxcl.pytree import Tree
+
+SHAPE, CLASSES, ROWS, PROBE_ROWS, EXAMPLES = (32, 32, 3), 10, 128, 500, 1000
+Contender = tuple[float, Callable[[], object], int]  # Compile time, a call, and its steps.
+
+
+class CNN(nnx.Module):
+    """Stock Flax layers, with nothing done for speed."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs):
+        self.first = nnx.Conv(shape[-1], 32, (3, 3), rngs=rngs)
+        self.second = nnx.Conv(32, 64, (3, 3), rngs=rngs)
+        self.hidden = nnx.Linear(64 * (shape[0] // 4) * (shape[1] // 4), 256, rngs=rngs)
+        self.head = nnx.Linear(256, classes, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = nnx.max_pool(nnx.relu(self.first(x)), (2, 2), strides=(2, 2))
+        x = nnx.avg_pool(nnx.relu(self.second(x)), (2, 2), strides=(2, 2))
+        return self.head(nnx.relu(self.hidden(x.reshape(len(x), -1))))
+
+
+def plain_resnet(params: Tree, x: Array) -> Array:
+    """Slim ResNet-18 without jaxcl's row masks or running statistics, which would slow it."""
+
+    def layer(params: Tree, x: Array, stride: int = 1) -> Array:
+        kernel, norm = params["conv"]["kernel"], params["norm"]
+        padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+        x = lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
+        return jax.nn.standardize(x, axis=(0, 1, 2)) * norm["scale"] + norm["bias"]
+
+    x = jax.nn.relu(layer(params["stem"], x))
+    for block in params["blocks"].values():
+        stride = 2 if "shortcut" in block else 1
+        shortcut = layer(block["shortcut"], x, stride) if stride > 1 else x
+        x = jax.nn.relu(layer(block["first"], x, stride))
+        x = jax.nn.relu(layer(block["second"], x) + shortcut)
+    return x.mean((1, 2)) @ params["head"]["kernel"] + params["head"]["bias"]
+
+
+def baseline(network: Network, data: programs.Examples, steps: int) -> Contender:
+    weights, sgd = network.init(jax.random.key(0)), optax.sgd(0.01, 0.9)
+    x, y = (data[0][:ROWS] - 128.0) / 64, data[1][:ROWS]
+
+    def loss(params: Tree, x: Array, y: Array) -> Array:
+        if network.architecture is CNN:
+            logits = network.predict(weights.replace(params=params), x)
+        else:
+            logits = plain_resnet(params, x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    def step(params: Tree, momentum: Tree, x: Array, y: Array) -> Tree:
+        updates, momentum = sgd.update(jax.grad(loss)(params, x, y), momentum)
+        return optax.apply_updates(params, updates), momentum
+
+    state, began = (weights.params, sgd.init(weights.params)), time.perf_counter()
+    compiled = jax.jit(step).lower(*state, x, y).compile()
+    return (
+        time.perf_counter() - began,
+        lambda: [compiled(*state, x, y) for _ in range(steps)],
+        steps,
+    )
+
+
+def engine(
+    network: Network, data: programs.Examples, steps: int, seeds: int, evaluated: int
+) -> Contender:
+    run = Run(0, methods.er(), Optimizer(0.01), network, EXAMPLES, replay_rows=ROWS // 2)
+    runs = programs.stack([run.replace(seed=seed) for seed in range(seeds)])
+    everything = np.tile(np.arange(EXAMPLES), (seeds, 1))
+    states = programs.init(runs, data[0][0])
+    states = programs.end_task(runs, states, data, everything, np.ones(EXAMPLES, bool))
+    index = np.random.default_rng(0).integers(EXAMPLES, size=(seeds, steps, ROWS // 2))
+    probe = np.stack([in_blocks(np.arange(PROBE_ROWS), block_size(network, PROBE_ROWS))] * seeds)
+    valid = np.ones(index.shape[1:], bool)
+    schedule = programs.Schedule(steps, valid, valid[:, 0], np.full(steps, evaluated))
+    jax.clear_caches()
+    began = time.perf_counter()
+    compiled = programs.chunk.lower(runs, states, data, index, probe, schedule).compile()
+
+    def call() -> object:
+        nonlocal states
+        states, log = compiled(runs, states, data, index, probe, schedule)
+        assert log.finite.all()
+        return states
+
+    return time.perf_counter() - began, call, steps * seeds
+
+
+def compare(name: str, contenders: dict[str, Contender], repeats: int) -> None:
+    times: dict[str, list[float]] = {label: [] for label in contenders}
+    for _ in range(1 + repeats):
+        for label, (_, call, steps) in contenders.items():
+            began = time.perf_counter()
+            jax.block_until_ready(call())
+            times[label].append(1000 * (time.perf_counter() - began) / steps)
+    reference = statistics.median(next(iter(times.values()))[1:])
+    print(f"\n{name:<32}{'compile, s':>11}{'ms a step':>11}{'range':>16}{'ratio':>7}")
+    for label, (_warm_up, *measured) in times.items():
+        median, spread = statistics.median(measured), f"{min(measured):.0f} to {max(measured):.0f}"
+        numbers = f"{contenders[label][0]:11.1f}{median:11.0f}{spread:>16}{median / reference:7.2f}"
+        print(f"  {label:<30}{numbers}", flush=True)
+
+
+def main() -> None:
+    networks = {
+        "slim_resnet18": Network(ARCHITECTURES["slim_resnet18"], SHAPE, CLASSES),
+        "cnn": Network(CNN, SHAPE, CLASSES, mean=(0.0,), std=(64.0,)),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", choices=networks, default=list(networks))
+    parser.add_argument("--seeds", type=int, default=3, help="runs in the sweep")
+    parser.add_argument("--steps", type=int, default=3, help="steps in each timed call")
+    parser.add_argument("--repeats", type=int, default=7, help="timed calls, after one warm-up")
+    args = parser.parse_args()
+    print(
+        f"jax {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}"
+    )
+    random = np.random.default_rng(0)
+    x = jnp.array(random.integers(256, size=(EXAMPLES, *SHAPE), dtype=np.uint8))
+    data = x, jnp.array(random.integers(CLASSES, size=EXAMPLES))
+    for name in args.networks:
+        work = networks[name], data, args.steps
+        contenders = {
+            "single jitted lax.conv step": baseline(*work),
+            "jaxcl, one seed": engine(*work, 1, 0),
+            f"jaxcl, per seed of {args.seeds}": engine(*work, args.seeds, 0),
+            f"jaxcl, evaluating {PROBE_ROWS} rows": engine(*work, 1, PROBE_ROWS),
+        }
+        compare(name, contenders, args.repeats)
+
+
+if __name__ == "__main__":
+    main()
