@@ -17,7 +17,7 @@ def describe(experiment: Experiment, workdir: Workdir, stop: int) -> str:
     config, stream, dataset = experiment.config, experiment.stream, experiment.stream.dataset
     weights = jax.eval_shape(experiment.network.init, jax.random.key(0))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(weights.params))
-    seeds, steps = len(config.seeds), stream.task_end[-1]
+    seeds, steps = len(config.seeds), int(stream.task_end[-1])
     lines = [
         json.dumps(experiment.description(), indent=2),
         "",

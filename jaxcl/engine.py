@@ -82,7 +82,10 @@ def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State,
 
     state = method.teacher.after_step(state, last_pass, run.online)
     if run.online:
-        state = _remember(run, state, batch.replace(valid=batch.valid & last_pass))
+        # A diverged run stores blanks. The point is the dependency, which orders this write after
+        # the draw: without one, XLA keeps them apart by copying the whole memory at every step.
+        x, y = (jnp.where(jnp.isfinite(loss), a, 0) for a in (batch.x, batch.y))
+        state = _remember(run, state, Batch(x, y, batch.valid & last_pass))
     return state, loss
 
 

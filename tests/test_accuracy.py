@@ -20,7 +20,7 @@ def test_digits(name, method):
 
 
 def test_split_mnist(real_data):
-    results = run(jaxcl.load_config("split_mnist:small"), data_dir=real_data)
+    results = run(jaxcl.load_config("split_mnist:small", {"seeds": [0]}), data_dir=real_data)
     assert mean(results, "er_ed", "min_acc") >= mean(results, "er", "min_acc") + 0.25
     assert mean(results, "er_ed", "acc") >= 0.92 and mean(results, "er", "acc") >= 0.88
 

@@ -134,7 +134,8 @@ def test_a_new_part_keeps_state_and_adds_a_loss():
     initial = jax.device_get(group._states.student.params)
     for each in group, plain:
         each.advance(1)
-    moved = jax.tree.map(lambda a, b: a[0] - b[0], group._states.student.params, initial)
+    params = jax.device_get(group._states.student.params)
+    moved = jax.tree.map(lambda a, b: a[0] - b[0], params, initial)
     for each in group, plain:
         each.advance(5)
     penalty = group.records[0].loss[1] - plain.records[0].loss[1]
@@ -157,7 +158,7 @@ def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
         state, loss = step(
             one, state, Batch(x[rows], y[rows], arguments["schedule"].valid[i]), True
         )
-        assert log.loss[1, i] == pytest.approx(loss, rel=1e-4)
+        assert log.loss[1, i] == pytest.approx(float(loss), rel=1e-4)
     for ours, plain in zip(jax.tree.leaves(states), jax.tree.leaves(state), strict=True):
         np.testing.assert_allclose(ours[1], plain, rtol=1e-3, atol=1e-5)
     for model, weights in enumerate([state.student, state.ema]):

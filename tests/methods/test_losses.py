@@ -42,7 +42,7 @@ def test_distillation(part, support, temperature):
 def test_elastic_is_lwf_plus_a_penalty_on_the_mass_of_new_classes():
     elastic, lwf = (p().loss(FORWARD, None).stability for p in (ElasticDistillation, Distillation))
     old_mass = softmax(Z, SEEN)[:, OLD].sum(1)
-    assert elastic == pytest.approx(lwf - np.log(old_mass)[ROWS].mean(), rel=1e-5)
+    assert elastic == pytest.approx(float(lwf) - np.log(old_mass)[ROWS].mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize("part", [Distillation(), ElasticDistillation(temperature=1e-3)])

@@ -1,0 +1,38 @@
+"""The manual's examples run, and its table of fields is the config."""
+
+import re
+from pathlib import Path
+
+import jaxcl
+from jaxcl.config import Config
+from jaxcl.config.fields import as_dict
+from tests.support import run
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S)[1]
+
+
+def test_the_python_example():
+    exec(example("results.md"), {})
+    assert [row["status"] for row in jaxcl.load("runs/example").rows] == ["done"] * 3
+
+
+def test_the_experiment_file_example():
+    Path("mine.py").write_text(example("configuration.md"))
+    results = run(jaxcl.load_config("mine.py:quick", {"methods": "gentle"}))
+    assert [row["status"] for row in results.rows] == ["done"] * 3
+    assert results.config["recipes"]["gentle"]["distillation"]["weight"] == 0.3
+
+
+def test_every_field_is_listed_with_its_default():
+    text = (DOCS / "configuration.md").read_text("utf-8")
+    listed = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?([^|`]+)`? \|", text, re.M))
+    assert listed == {
+        f"{name}.{key}": str(value).removesuffix(".0")
+        for name, section in as_dict(Config()).items()
+        if isinstance(section, dict)
+        for key, value in section.items()
+    }
