@@ -33,20 +33,23 @@ class Experiment:
         config = checked(config)
         data, model = config.data, config.model
         dataset = sources.load(data.source, data_dir, data.classes, data.train_per_class)
-        stream = Stream(dataset, **dataclasses.asdict(config.stream))
+        # Here and for the memory, room beyond the size of the data would only hold padding.
+        batch_size = min(config.stream.batch_size, len(dataset.train.y))
+        stream = Stream(dataset, **dataclasses.asdict(config.stream) | {"batch_size": batch_size})
         architecture, (mean, std) = ARCHITECTURES[model.name], dataset.normalisation
         network = Network(architecture, dataset.shape, dataset.classes, model.width, mean, std)
         return cls(config, stream, network)
 
     def run(self, method: str, seed: int) -> Run:
         config, recipe = self.config, method_named(self.config.recipes, method)
-        replay_rows = min(config.memory.batch_size or config.stream.batch_size, config.memory.size)
+        capacity = min(config.memory.size, int(self.stream.task_size.sum()))
+        replay_rows = min(config.memory.batch_size or config.stream.batch_size, capacity)
         return Run(
             seed=seed,
             method=recipe,
             optimizer=config.optimizer,
             network=self.network,
-            memory_size=config.memory.size,
+            memory_size=capacity,
             replay_rows=replay_rows if recipe.replay else 0,
             class_balanced=config.memory.policy == "class_balanced",
             online=config.stream.online,

@@ -1,10 +1,12 @@
 """From a config to results: which runs remain, and the host loop that trains them."""
 
+import contextlib
 import operator
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import numpy as np
 
 from jaxcl import interrupts, provenance
@@ -50,7 +52,8 @@ def run(
     directory.open(experiment.description(), redo)
     write_csv(load(directory.path))
     plan = remaining(experiment, directory, stop)
-    with interrupts.deferred() as interrupted:
+    # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
+    with interrupts.deferred() as interrupted, jax.enable_x64(False), _naming_lack_of_memory():
         if plan:
             _train_all(experiment, directory, plan, stop, progress, interrupted)
     return load(directory.path)
@@ -86,6 +89,20 @@ def remaining(experiment: Experiment, workdir: Workdir, stop: int) -> list[list[
             if record.status == "unfinished" and len(record.loss) < stop:
                 groups.setdefault((method, record.checkpoint), []).append(record)
     return list(groups.values())
+
+
+@contextlib.contextmanager
+def _naming_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        text = str(error).partition("\n")[0]
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "of memory" in text:
+            raise InputError(
+                f"The experiment does not fit in memory ({text}). Run fewer --seeds at a time, or "
+                "lower stream.batch_size, memory.size or model.width. --dry-run has estimates."
+            ) from error
+        raise
 
 
 def _train_all(

@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -143,6 +144,26 @@ def test_one_seed_diverges_and_the_other_finishes(monkeypatch):
     assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
     assert "Diverged at step 2 of 18: er, seed 0." in summary(results)
     assert summary(results).splitlines()[1].split()[:2] == ["er", "1"]
+
+
+def test_64_bit_mode_changes_nothing():
+    with jax.enable_x64(True):
+        results = run(tiny())
+    assert_same(traces(results), traces(run(tiny(), "plain")))
+
+
+def test_sizes_beyond_the_data_mean_all_of_it():
+    huge, enough = ({"memory.size": n, "stream.batch_size": n} for n in (2**31 - 1, 150))
+    assert_same(traces(run(tiny(huge))), traces(run(tiny(enough), "enough")))
+
+
+def test_lack_of_memory_is_named(monkeypatch):
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr(Group, "advance", fail)
+    with pytest.raises(InputError, match=r"does not fit in memory.*9 bytes.*--seeds"):
+        run(tiny())
 
 
 def test_finished_runs_are_kept_and_new_ones_added():
