@@ -18,7 +18,7 @@ def get_config() -> Config:
     return Config(
         data=Data(source="mnist"),
         stream=Stream(tasks=5, epochs=10, batch_size=256),
-        model=Model(name="mlp", width=400),
+        model=Model(name="mlp"),
         memory=Memory(size=1000),
         optimizer=Optimizer(learning_rate=0.03, momentum=0.9),
         seeds=(0, 1, 2),

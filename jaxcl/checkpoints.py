@@ -3,6 +3,8 @@
 Orbax is imported late, since that takes seconds and reading results does not need it.
 """
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,11 +16,19 @@ from jaxcl.pytree import Tree
 
 
 def save(path: Path, states: Tree) -> None:
-    """Write the stacked states of a group. The folder appears only once it is complete."""
+    """Write the stacked states of a group."""
     import orbax.checkpoint as ocp
 
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path.absolute(), _named(jax.device_get(states)))
+    def write(folder: Path) -> None:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder.absolute(), _named(jax.device_get(states)))
+
+    if "[" not in str(path.absolute()):
+        return write(path)
+    # Orbax reads [brackets] in a path as a pattern, and silently leaves the checkpoint incomplete.
+    with tempfile.TemporaryDirectory() as staging:
+        write(Path(staging, "state"))
+        shutil.copytree(Path(staging, "state"), path)
 
 
 def restore(path: Path, like: Tree, rows: Sequence[int]) -> Tree:

@@ -15,23 +15,19 @@ from jaxcl.workdir import Workdir
 
 def describe(experiment: Experiment, workdir: Workdir, stop: int) -> str:
     config, stream, dataset = experiment.config, experiment.stream, experiment.stream.dataset
-    weights = jax.eval_shape(experiment.network.init, jax.random.key(0))
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(weights.params))
+    weights = experiment.network.weight_shapes
     seeds, steps = len(config.seeds), int(stream.task_end[-1])
     lines = [
         json.dumps(experiment.description(), indent=2),
         "",
         f"Work directory: {workdir.path}",
-        f"Data: {len(dataset.train.y):,} training and {len(dataset.test.y):,} test images of shape "
-        f"{dataset.shape} in {dataset.classes} classes; the probe takes "
-        f"{stream.probe_per_class.sum():,} of the first",
-        f"Network: {config.model.name}, {parameters:,} parameters",
+        experiment.overview(),
         f"Runs: {seeds * len(config.methods)} (methods × seeds = {len(config.methods)} × {seeds})",
         f"Steps: {steps:,} a run, in {stream.tasks} tasks"
         + f", stopping at {stop}" * (stop < steps),
         "Estimates, for all seeds of a method:",
     ]
-    evaluations = np.count_nonzero(experiment.probe_rows())
+    evaluations = int(np.count_nonzero(experiment.probe_rows()))
     trace = 4 * (steps + evaluations * dataset.classes * (1 + config.evaluation.ema))
     for method in config.methods:
         run = experiment.run(method, 0)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxcl import memory
 from jaxcl.methods.base import Forward, Method, Terms
 from jaxcl.models.network import Network
-from jaxcl.optimizer import Optimizer
+from jaxcl.optimizer import Optimizer, sgd
 from jaxcl.pytree import Node, Tree, static
 from jaxcl.state import Batch, State, Weights
 
@@ -49,7 +49,7 @@ def init(run: Run, student: Weights, example: Array) -> State:
     row = {"x": example, "y": zero}
     state = State(
         student=student,
-        optimizer=run.optimizer.transformation().init(student.params),
+        optimizer=sgd(run.optimizer).init(student.params),
         snapshot=None,
         ema=student if run.evaluate_ema else None,
         memory=memory.init(row, run.memory_size) if run.replay_rows else None,
@@ -75,7 +75,7 @@ def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State,
     loss, gradient, statistics = _differentiate(run, state, rows, replayed)
 
     params = state.student.params
-    updates, optimizer = run.optimizer.transformation().update(gradient, state.optimizer, params)
+    updates, optimizer = sgd(run.optimizer).update(gradient, state.optimizer, params)
     student = Weights(optax.apply_updates(params, updates), statistics)
     ema = None if state.ema is None else method.ema.update(state.ema, student, state.step)
     state = state.replace(student=student, optimizer=optimizer, ema=ema, step=state.step + 1)
@@ -94,7 +94,7 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
     own = {p.name: p.end_task(state, rows, state.parts[p.name]) for p in run.method.parts}
     state = _remember(run, run.method.teacher.end_task(state.replace(parts=own)), rows)
     if run.optimizer.reset:
-        state = state.replace(optimizer=run.optimizer.transformation().init(state.student.params))
+        state = state.replace(optimizer=sgd(run.optimizer).init(state.student.params))
     return state
 
 

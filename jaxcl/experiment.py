@@ -18,7 +18,7 @@ from jaxcl.engine import Run
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models.network import ARCHITECTURES, Network
 from jaxcl.trace import Record
-from jaxcl.workdir import identity
+from jaxcl.workdir import differences, identity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Experiment:
     def prepare(cls, config: Config, data_dir: str | os.PathLike[str] | None = None) -> Self:
         """Check the config and read its data. Raises `InputError` if either is wrong."""
         config = checked(config)
-        data, model = config.data, config.model
+        data, order, model = config.data, config.stream, config.model
         dataset = sources.load(data.source, data_dir, data.classes, data.train_per_class)
         # Here and for the memory, room beyond the size of the data would only hold padding.
-        batch_size = min(config.stream.batch_size, len(dataset.train.y))
-        stream = Stream(dataset, **dataclasses.asdict(config.stream) | {"batch_size": batch_size})
+        batch_size = min(order.batch_size, len(dataset.train.y))
+        stream = Stream(dataset, order.tasks, order.epochs, batch_size, order.online)
         architecture, (mean, std) = ARCHITECTURES[model.name], dataset.normalisation
         network = Network(architecture, dataset.shape, dataset.classes, model.width, mean, std)
         return cls(config, stream, network)
@@ -99,12 +99,25 @@ class Experiment:
         return {**resolved, "data_fingerprint": self.stream.dataset.fingerprint}
 
     def default_workdir(self) -> Path:
+        """Named by what differs from the defaults, so that a field added later renames nothing.
+
+        Methods of the user's own do not count: adding one should not repeat the baselines.
+        """
         config = self.config
-        own = {
-            name: as_dict(method)
-            for name, method in config.recipes.items()
-            if name not in BUILT_IN or method != BUILT_IN[name]()
-        }
-        text = json.dumps([identity(self.description()), own], sort_keys=True)
+        redefined = {name: config.recipes[name] for name in config.recipes if name in BUILT_IN}
+        changes = [
+            *differences(identity(as_dict(Config())), identity(self.description())),
+            *differences(as_dict({n: BUILT_IN[n]() for n in redefined}), as_dict(redefined)),
+        ]
+        text = json.dumps({path: value for path, _, value in changes}, sort_keys=True)
         name = config.data.source + "-online" * config.stream.online
         return Path("runs", f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")
+
+    def overview(self) -> str:
+        """What the config came to on this data."""
+        config, dataset = self.config, self.stream.dataset
+        return (
+            f"Data: {config.data.source}, {dataset.classes} classes, {len(dataset.train.y):,} "
+            f"training and {len(dataset.test.y):,} test images\n"
+            f"Network: {config.model.name}, {self.network.parameters:,} parameters"
+        )

@@ -5,7 +5,7 @@ import optax
 from jaxcl.pytree import Momentum, Node, NonNegative, Positive, static
 
 
-class Optimizer(Node):
+class Optimizer(Node, kw_only=True):
     """SGD as PyTorch has it: v ← momentum · v + g + weight_decay · θ, then θ ← θ − rate · v."""
 
     learning_rate: Positive = 0.1
@@ -13,10 +13,11 @@ class Optimizer(Node):
     weight_decay: NonNegative = 0.0
     reset: bool = static(default=True)  # Clear v at a task's end. Never in an online stream.
 
-    def transformation(self) -> optax.GradientTransformation:
-        # Named, because the names are stored in checkpoints.
-        return optax.named_chain(
-            ("decay", optax.add_decayed_weights(self.weight_decay)),
-            ("momentum", optax.trace(self.momentum)),
-            ("rate", optax.scale(-self.learning_rate)),
-        )
+
+def sgd(settings: Optimizer) -> optax.GradientTransformation:
+    # Named, because the names are stored in checkpoints.
+    return optax.named_chain(
+        ("decay", optax.add_decayed_weights(settings.weight_decay)),
+        ("momentum", optax.trace(settings.momentum)),
+        ("rate", optax.scale(-settings.learning_rate)),
+    )

@@ -28,8 +28,8 @@ class Node:
     of one program, without a new compilation.
     """
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

@@ -121,7 +121,7 @@ def _train_all(
     work = [len(records) * np.add(*experiment.work(records[0].method))[:stop] for records in plan]
     total = sum(w[len(records[0].loss) :].sum() for w, records in zip(work, plan, strict=True))
     with Progress(total, shown) as progress:
-        progress.note(f"Work directory: {workdir.path}")
+        progress.note(f"Work directory: {workdir.path}\n{experiment.overview()}")
         for records, cost in zip(plan, work, strict=True):
             if interrupted():
                 break
@@ -130,7 +130,7 @@ def _train_all(
             _train(Group(experiment, data, workdir, records), cost, every, progress, interrupted)
             write_csv(load(workdir.path))
         if interrupted():
-            progress.note("Interrupted, and saved. The same command goes on from here.")
+            progress.note("Interrupted, and saved. The same command, less any --redo, goes on.")
 
 
 def _train(

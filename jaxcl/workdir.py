@@ -33,7 +33,7 @@ class Workdir:
     def __init__(self, path: str | os.PathLike[str]):
         if "://" in os.fspath(path):
             raise InputError(f"The work directory must be a local path, not {path}.")
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
 
     def description(self) -> dict[str, Any]:
         """The content of `config.json`."""
@@ -57,6 +57,8 @@ class Workdir:
     def check(self, wanted: Mapping[str, Any], redo: Sequence[str]) -> dict[str, Any] | None:
         """Refuse to mix experiments. Returns the stored description, if there is one."""
         if not os.path.isfile(self.path / "config.json"):
+            if os.path.isfile(self.path):
+                raise InputError(f"{self.path} is a file, not a folder. Choose another --workdir.")
             ours = "results.csv", "provenance.json", "traces", "checkpoints"
             if clash := [name for name in ours if os.path.lexists(self.path / name)]:
                 raise InputError(
@@ -64,16 +66,15 @@ class Workdir:
                 )
             return None
         stored = self.description()
-        if changes := list(_differences(identity(stored), identity(wanted))):
+        if changes := _in_words(identity(stored), identity(wanted)):
             raise InputError(
-                f"{self.path} holds another experiment: {'; '.join(changes)}. "
-                "Choose another --workdir."
+                f"{self.path} holds another experiment: {changes}. Choose another --workdir."
             )
         for name, recipe in wanted["recipes"].items():
-            changes = list(_differences(stored["recipes"].get(name, recipe), recipe))
+            changes = _in_words(stored["recipes"].get(name, recipe), recipe)
             if changes and name not in redo:
                 raise InputError(
-                    f"{self.path} holds runs of another {name}: {'; '.join(changes)}. "
+                    f"{self.path} holds runs of another {name}: {changes}. "
                     f"Choose another --workdir, or set them aside with --redo {name}."
                 )
         return stored
@@ -162,9 +163,17 @@ def _read_record(file: Path) -> Record:
     return Record(**values).replace(models=tuple(arrays["models"].tolist()))
 
 
-def _differences(stored: Any, wanted: Any, path: str = "") -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(wanted, dict):
-        for key in {**stored, **wanted}:
-            yield from _differences(stored.get(key), wanted.get(key), f"{path}.{key}".lstrip("."))
-    elif stored != wanted:
-        yield f"{path} is {json.dumps(stored)} there and {json.dumps(wanted)} here"
+def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted path and both values, wherever two nested dicts differ."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield path, old, new
+
+
+def _in_words(stored: Any, wanted: Any) -> str:
+    return "; ".join(
+        f"{path} is {json.dumps(there)} there and {json.dumps(here)} here"
+        for path, there, here in differences(stored, wanted)
+    )

@@ -68,7 +68,9 @@ def chunk_arguments(method, network=SMALL_RESNET, seeds=(0, 1), memory_size=12):
     x = random.integers(256, size=(40, *network.shape), dtype=np.uint8)
     data = x, np.arange(40, dtype=np.int32) % network.classes
     replay_rows = 6 if method.replay else 0
-    one = Run(0, method, Optimizer(0.05), network, memory_size, replay_rows, online=True)
+    one = Run(
+        0, method, Optimizer(learning_rate=0.05), network, memory_size, replay_rows, online=True
+    )
     runs = programs.stack([one.replace(seed=seed, evaluate_ema=True) for seed in seeds])
     index = np.tile(np.arange(24).reshape(4, 6), (len(seeds), 1, 1))
     probe = np.tile(np.arange(30, 40).reshape(2, 5), (len(seeds), 1, 1))

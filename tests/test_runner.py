@@ -86,10 +86,11 @@ def test_stopping_and_going_on_changes_nothing(method, online):
     assert len(list(Path("work/checkpoints", method).iterdir())) == 1
 
 
-def test_seeds_may_go_on_apart():
-    run(tiny(), stop_after=8)
-    run(tiny({"seeds": "1"}))
-    results, expected = run(tiny()), run(tiny(), "undisturbed")
+def test_seeds_may_go_on_apart_and_under_any_path():
+    path = "p[lr=0.1]/é 100% #*"
+    run(tiny(), path, stop_after=8)
+    run(tiny({"seeds": "1"}), path)
+    results, expected = run(tiny(), path), run(tiny(), "undisturbed")
     for seed in 0, 1:
         np.testing.assert_allclose(
             results.trace(seed=seed).loss, expected.trace(seed=seed).loss, 1e-4
@@ -205,9 +206,10 @@ def test_the_default_workdir_follows_what_changes_results():
     def workdir(changes):
         return jaxcl.experiment.Experiment.prepare(tiny(changes)).default_workdir()
 
-    same = {"seeds": "9", "methods": "er_ed", "checkpoint.every_seconds": 5}
+    same = {"seeds": "9", "methods": "er_ed,mine", "checkpoint.every_seconds": 5}
+    same["recipes.mine"] = jaxcl.methods.er_ed(weight=3)
     assert workdir(same | {"recipes.er_ed.distillation.weight": 1}) == workdir({})
-    assert workdir({"recipes.er_ed.distillation.weight": 2}) != workdir({})
+    assert workdir(same | {"recipes.er_ed.distillation.weight": 2}) != workdir({})
     assert workdir({"optimizer.reset": False}) != workdir({})
     assert run(tiny(), None, stop_after=1).workdir == Path.cwd() / workdir({})
 

@@ -92,7 +92,9 @@ def baseline(network: Network, data: programs.Examples, steps: int) -> Contender
 def engine(
     network: Network, data: programs.Examples, steps: int, seeds: int, evaluated: int
 ) -> Contender:
-    run = Run(0, methods.er(), Optimizer(0.01), network, EXAMPLES, replay_rows=ROWS // 2)
+    run = Run(
+        0, methods.er(), Optimizer(learning_rate=0.01), network, EXAMPLES, replay_rows=ROWS // 2
+    )
     runs = programs.stack([run.replace(seed=seed) for seed in range(seeds)])
     everything = np.tile(np.arange(EXAMPLES), (seeds, 1))
     states = programs.init(runs, data[0][0])

@@ -5,6 +5,7 @@ import sys
 import traceback
 import types
 import uuid
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,11 @@ def load_config(
     for changes in [*(variants[variant] for variant in chosen), overrides or {}]:
         for path, value in changes.items():
             config = override(config, path, value)
-    return checked(config)
+    config = checked(config)
+    changed = {path.split(".")[1] for path in overrides or {} if path.startswith("recipes.")}
+    for name in sorted(changed - set(config.methods)):
+        warnings.warn(f"recipes.{name} is set, but {name} is not among the methods.", stacklevel=2)
+    return config
 
 
 def shipped() -> dict[str, Path]:
@@ -54,7 +59,7 @@ def _split(experiment: str) -> tuple[str, list[str]]:
 def _locate(name: str) -> Path:
     if name in shipped():
         return shipped()[name]
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
         return path
     if path.suffix or len(path.parts) > 1:
@@ -70,6 +75,7 @@ def _execute(path: Path) -> tuple[Config, dict[str, Mapping[str, Any]]]:
     module = types.ModuleType(f"jaxcl_experiment_{uuid.uuid4().hex}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    sys.path.append(folder := str(path.parent.absolute()))  # It may import a file beside it.
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         config = module.get_config() if hasattr(module, "get_config") else None
@@ -78,6 +84,8 @@ def _execute(path: Path) -> tuple[Config, dict[str, Mapping[str, Any]]]:
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         where = f"{path}{lines[-1] if lines else ''}"
         raise InputError(f"{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
     if not isinstance(config, Config):
         raise InputError(
             f"{path} needs a function get_config() that returns a jaxcl.config.Config."

@@ -31,7 +31,7 @@ class Stream:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
     name: str = "mlp"
-    width: PositiveCount | None = None  # Hidden units, or the channels of the first stage.
+    width: Annotated[int, Field(ge=1, le=2**16)] | None = None  # Units, or first-stage channels.
     mask_unseen: bool = True
 
 

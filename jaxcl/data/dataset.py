@@ -67,13 +67,16 @@ class Dataset:
                 empty = self.class_names[counts.argmin()]
                 raise InputError(f"In {source}, class {empty!r} has no {name} images.")
         trained = {hash(row.tobytes()) for row in self.train.x}
+        repeated = len(self.train.x) - len(trained)  # These would leak into the probe.
         shared = sum(hash(row.tobytes()) in trained for row in self.test.x)
-        message = f"In {source}, {shared} of {len(self.test.x)} test images are training images too"
-        if shared > len(self.test.x) / 2:
-            raise InputError(f"{message}. Was a file copied under another's name?")
-        # Published sets do hold a few duplicates.
-        if shared > len(self.test.x) / 100:
-            warnings.warn(f"{message}, which flatters the test accuracy.", stacklevel=2)
+        for count, name, split in (repeated, "training", self.train), (shared, "test", self.test):
+            message = (
+                f"In {source}, {count} of {len(split.x)} {name} images repeat a training image"
+            )
+            if count > len(split.x) / 10:
+                raise InputError(f"{message}. Was a file copied under another's name?")
+            if count > len(split.x) / 100:  # Published sets do hold a few duplicates.
+                warnings.warn(f"{message}, which flatters the accuracies.", stacklevel=2)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """Mini-ImageNet from Ravi and Larochelle's three CSV files and a folder of images."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,15 +22,11 @@ def load(folder: Path, classes: int | None = None) -> Dataset:
     `classes` are decoded.
     """
     files = _files_by_class(folder)
+    _check_complete(folder, files)
     names = sorted(files)[:classes]
     train, test = [], []
     for label, name in enumerate(names):
         rows = [(file, label) for file in sorted(files[name])]
-        if len(rows) < 6:
-            raise InputError(
-                f"The CSV files in {folder} list only {len(rows)} images of class {name!r}, "
-                f"such as {rows[0][0]}. A class needs at least 6. Is the label misspelt?"
-            )
         cut = len(rows) - len(rows) // 6
         train += rows[:cut]
         test += rows[cut:]
@@ -52,6 +49,23 @@ def _files_by_class(folder: Path) -> dict[str, list[str]]:
             listed[file] = where
             files.setdefault(label, []).append(file)
     return files
+
+
+def _check_complete(folder: Path, files: dict[str, list[str]]) -> None:
+    """A list that was cut short still parses. One that was reduced on purpose stays regular."""
+    sizes = {name: len(listed) for name, listed in files.items()}
+    rarest, most = min(sizes, key=sizes.__getitem__), max(sizes.values())
+    even, whole = sizes[rarest] == most, len(sizes) == 100
+    found = f"The CSV files in {folder} list {len(sizes)} classes of up to {most} images"
+    if not even:
+        found += f", with only {sizes[rarest]} of class {rarest!r}"
+    found += ". Mini-ImageNet has 100 classes of equal size."
+    if sizes[rarest] < 6:
+        raise InputError(f"{found} A class needs at least 6. Is a label misspelt?")
+    if not even and not whole:
+        raise InputError(f"{found} Is a file cut short?")
+    if not even or not whole:
+        warnings.warn(found, stacklevel=2)
 
 
 def _decode(folder: Path, rows: list[tuple[str, int]]) -> Split:

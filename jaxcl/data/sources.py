@@ -52,7 +52,7 @@ def load(
     train_per_class: int | None = None,
 ) -> Dataset:
     root = data_dir or os.environ.get("JAXCL_DATA_DIR") or platformdirs.user_cache_dir("jaxcl")
-    folder = Path(root).expanduser().absolute() / source
+    folder = Path(os.path.expanduser(root)).absolute() / source
     try:
         dataset = SOURCES[source].read(folder, classes)
     except MissingFile as error:

@@ -11,7 +11,7 @@ class PlasticityClipping(Part):
     """g_plasticity ← g_plasticity · min(1, max_norm / ‖g_plasticity‖)"""
 
     name = "clipping"
-    max_norm: Positive = 1.0
+    max_norm: Positive
 
     def gradients(self, gradients: Terms, own: Tree) -> Terms:
         norm = optax.tree.norm(gradients.plasticity)

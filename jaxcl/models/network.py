@@ -49,9 +49,19 @@ class Network:
         """The logits in inference mode. No state comes back, so evaluating cannot change a run."""
         return self._call(weights, x, None)[0]
 
+    @property
+    def weight_shapes(self) -> Weights:
+        return _weights(self._abstract)
+
+    @property
+    def parameters(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.weight_shapes.params))
+
     @functools.cached_property
     def convolutional(self) -> bool:
-        return any(isinstance(node, nnx.Conv) for _, node in nnx.iter_graph(self._abstract))
+        """Read from the program, so that it does not matter which layer convolves."""
+        x = jax.ShapeDtypeStruct((1, *self.shape), jnp.float32)
+        return "conv_general_dilated" in str(jax.make_jaxpr(self.predict)(self.weight_shapes, x))
 
     @functools.cached_property
     def _abstract(self) -> nnx.Module:

@@ -12,8 +12,8 @@ from jaxcl import InputError, load_config
     ("name", "settings"),
     [  # Tasks, network, width, batch, memory, epochs, rate, images a class.
         ("digits", (5, "mlp", 128, 32, 100, 20, 0.05, None)),
-        ("split_mnist", (5, "mlp", 400, 256, 1000, 10, 0.03, None)),
-        ("split_mnist:small", (5, "mlp", 400, 128, 1000, 3, 0.03, None)),
+        ("split_mnist", (5, "mlp", None, 256, 1000, 10, 0.03, None)),
+        ("split_mnist:small", (5, "mlp", None, 128, 1000, 3, 0.03, None)),
         ("cifar10", (5, "slim_resnet18", None, 256, 1000, 10, 0.1, None)),
         ("cifar10:small", (5, "slim_resnet18", 8, 64, 200, 5, 0.05, 1000)),
         ("cifar100", (10, "resnet32", None, 128, 2000, 10, 0.1, None)),
@@ -60,7 +60,9 @@ def test_overrides_take_the_type_of_their_field(path, given, expected):
 def test_a_method_is_overridden_by_the_names_of_its_parts():
     changes = {"recipes.er_mt_ed.distillation.weight": "0.5", "recipes.er_mt_ed.ema.momentum": 0.9}
     expected = jaxcl.methods.er_mt_ed(weight=0.5, momentum=0.9)
-    assert load_config("digits", changes).recipes == {"er_mt_ed": expected}
+    assert load_config("digits:online", changes).recipes == {"er_mt_ed": expected}
+    with pytest.warns(UserWarning, match="er_mt_ed is not among the methods"):
+        load_config("digits", changes)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +106,7 @@ def test_bad_values_are_named(path, value, message):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
+        ("~no-such-user/e.py", "no experiment file"),
         ("digit", "Did you mean 'digits'"),
         ("cifar10:smal", "Did you mean 'small'"),
         ("experiments/none.py:small", "no experiment file .*none.py"),
@@ -121,6 +124,13 @@ VARIANTS = {"big": {"memory.size": 99}, "bigger": {"memory.size": 999}}
 def get_config():
     return Config(memory=Memory(size=7), recipes={"soft": methods.er_ed(weight=0.3)})
 """
+
+
+def test_an_experiment_file_imports_its_neighbour():
+    Path("folder").mkdir()
+    Path("folder/shared_settings.py").write_text(OWN)
+    Path("folder/own.py").write_text("from shared_settings import get_config")
+    assert load_config("folder/own.py").memory.size == 7
 
 
 def test_an_experiment_file_with_variants_in_order():

@@ -11,6 +11,7 @@ from jaxcl import InputError
 from jaxcl.data.sources import load
 from tests.data.writers import idx, write_cifar, write_mini_imagenet, write_mnist
 
+pytestmark = pytest.mark.filterwarnings("ignore:The CSV files")
 MNIST, CIFAR, MINI = Path("data/mnist"), Path("data/cifar10"), Path("data/mini_imagenet")
 CIFAR10 = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"], "batches.meta", "label"
 
@@ -102,6 +103,13 @@ def test_cifar10(inner, protocol):
     np.testing.assert_allclose(dataset.normalisation, [pixels.mean(0), pixels.std(0)])
 
 
+def test_a_copied_batch_would_leak_into_the_probe():
+    write_cifar(CIFAR, *CIFAR10)
+    shutil.copy(CIFAR / "data_batch_1", CIFAR / "data_batch_2")
+    with pytest.raises(InputError, match="6 of 30 training images repeat"):
+        load("cifar10")
+
+
 def test_cifar100():
     folder = Path("data/cifar100/cifar-100-python")
     train, _ = write_cifar(folder, ["train", "test"], "meta", "fine_label")
@@ -174,7 +182,7 @@ def test_mini_imagenet_as_people_save_it(way):
     [
         ("filename,", "file,", "val.csv has no header"),
         ("1.png,n01\n", "1.png\n", "val.csv, line 3 has no label"),
-        ("3.png,n01\n", "3.png,nO1\n", "only 1 images of class 'nO1'"),
+        ("3.png,n01\n", "3.png,nO1\n", "only 1 of class 'nO1'"),
         ("n0100000003", "n0300000003", "val.csv, line 5: .* already listed in .*train.csv, line 5"),
         ("n0100000003", "../n0100000003", "line 5: .* bare name"),
         ("n0100000003", "gone", "Looked for .*gone.png"),
@@ -184,6 +192,15 @@ def test_a_wrong_mini_imagenet_list_is_named(old, new, message):
     write_mini_imagenet(MINI)
     (MINI / "val.csv").write_text((MINI / "val.csv").read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
+        load("mini_imagenet")
+
+
+def test_a_list_that_is_cut_short_is_refused_and_a_reduced_one_is_flagged():
+    write_mini_imagenet(MINI)
+    with pytest.warns(UserWarning, match="list 3 classes"):
+        load("mini_imagenet")
+    (MINI / "val.csv").write_text("\n".join((MINI / "val.csv").read_text().splitlines()[:9]))
+    with pytest.raises(InputError, match=r"only 8 of class 'n01'.*cut short"):
         load("mini_imagenet")
 
 

@@ -17,16 +17,15 @@ from tests.support import SMALL_RESNET
     ],
 )
 def test_parameter_counts(name, shape, classes, parameters):
-    weights = jax.eval_shape(Network(ARCHITECTURES[name], shape, classes).init, jax.random.key(0))
-    assert sum(leaf.size for leaf in jax.tree.leaves(weights.params)) == parameters
+    assert Network(ARCHITECTURES[name], shape, classes).parameters == parameters
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("shape", [(8, 8, 1), (28, 28, 1), (32, 32, 3), (84, 84, 3)])
 def test_every_network_fits_every_data_set(name, shape):
     network = Network(ARCHITECTURES[name], shape, 7)
-    weights = jax.eval_shape(network.init, jax.random.key(0))
-    assert jax.eval_shape(network.predict, weights, np.zeros((2, *shape))).shape == (2, 7)
+    logits = jax.eval_shape(network.predict, network.weight_shapes, np.zeros((2, *shape)))
+    assert logits.shape == (2, 7) and network.convolutional == (name != "mlp")
 
 
 def test_linear_layers_start_as_in_pytorch():
@@ -66,7 +65,7 @@ def test_a_resnet_matches_numpy_and_ignores_padding():
     # 22 px becomes 11, of which the pool drops 3, as at the end of the 84 px network.
     network = Network(SMALL_RESNET.architecture, (22, 22, 3), 4, mean=(9, 99, 199), std=(5, 6, 7))
     random = np.random.default_rng(0)
-    shapes = jax.eval_shape(network.init, jax.random.key(0))
+    shapes = network.weight_shapes
     weights = jax.tree.map(lambda a: random.normal(size=a.shape).astype(np.float32), shapes)
     weights = weights.replace(statistics=jax.tree.map(np.exp, weights.statistics))
     x, valid = random.integers(256, size=(5, 22, 22, 3)), np.array([1, 1, 0, 1, 0], bool)
