@@ -1,5 +1,6 @@
 """A bar with the time left and the live accuracy, or plain lines where there is no terminal."""
 
+import contextlib
 import datetime
 import sys
 import time
@@ -40,7 +41,9 @@ class Progress:
     def note(self, text: str) -> None:
         """A line that stays."""
         if self._shown:
-            print(text, file=sys.stderr, flush=True)
+            # Ctrl-C also ends the `tee` that reads us, just when there is a state to save.
+            with contextlib.suppress(OSError):
+                print(text, file=sys.stderr, flush=True)
 
     def advance(self, work: float, seconds: float | None = None) -> None:
         """`seconds` is what the work took, or None if that says nothing about the rest."""

@@ -67,10 +67,8 @@ def last_step(experiment: Experiment, stop_after: int | None) -> int:
 
 
 def methods_to_redo(experiment: Experiment, redo: Sequence[str]) -> list[str]:
-    chosen, methods = (
-        names(redo) if isinstance(redo, str) else list(redo),
-        experiment.config.methods,
-    )
+    chosen = names(redo) if isinstance(redo, str) else list(redo)
+    methods = experiment.config.methods
     if strangers := [name for name in chosen if name not in methods]:
         raise InputError(
             f"--redo names {strangers[0]!r}, which is not among the methods to run: "

@@ -81,12 +81,12 @@ def test_the_module_is_jaxcl_run():
 
 
 @posix
-def test_sigterm_saves_and_exits_143():
+def test_sigterm_saves_and_exits_143_even_if_nobody_reads_the_log():
     endless = [*TINY_FLAGS, "--config.stream.epochs=100000", "--workdir", "w"]
     with subprocess.Popen([*MODULE, *endless], stderr=subprocess.PIPE, text=True) as process:
         assert any("compiling" in line for line in process.stderr)
+        process.stderr.close()
         process.send_signal(signal.SIGTERM)
-        assert "Traceback" not in process.stderr.read()
     assert process.returncode == 143
     assert len(jaxcl.load("w").trace(seed=0).loss) >= 1
 
