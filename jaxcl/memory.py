@@ -89,7 +89,7 @@ def _distinct(key: Array, size: Array, count: int) -> Array:
     """
     turn = jnp.arange(count)
     top = size - count + turn
-    # Three times quicker to compile than randint, at a bias of at most size / 2³².
+    # Fewer random draws to compile than randint has, at a bias of at most size / 2³².
     pick = (jax.random.bits(key, (count,), jnp.uint32) % (top + 1).astype(jnp.uint32)).astype(int)
     taken = jnp.tril(pick[:, None] == pick, -1).any(1)
     link = jnp.where(pick >= top[0], pick - top[0], turn)
