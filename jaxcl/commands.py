@@ -1,35 +1,66 @@
 """What each subcommand does with its parsed arguments. Each returns an exit status."""
 
+import dataclasses
+import re
 from argparse import Namespace
 
-from jaxcl import dry_run, runner
+import jax
+
+from jaxcl import dry_run, hosts
+from jaxcl.config import axes
 from jaxcl.config.loading import load_config
-from jaxcl.experiment import Experiment
+from jaxcl.config.schema import Config
+from jaxcl.errors import InputError
+from jaxcl.job import Job, part_of
 from jaxcl.results import load
+from jaxcl.runner import Execution
 from jaxcl.table import summary
-from jaxcl.workdir import Workdir
 
 DIVERGED = 3
 
 
 def run(args: Namespace, overrides: dict[str, str]) -> int:
-    chosen = {key: vars(args)[key] for key in ("seeds", "methods") if vars(args)[key] is not None}
-    config = load_config(args.config, overrides | chosen)
-    if args.dry_run:
-        experiment = Experiment.prepare(config, args.data_dir)
-        workdir = Workdir(args.workdir or experiment.default_workdir())
-        workdir.check(experiment.description(), runner.methods_to_redo(experiment, args.redo))
-        print(dry_run.describe(experiment, workdir, runner.last_step(experiment, args.stop_after)))
-        return 0
-    results = runner.run(
-        config, args.workdir, data_dir=args.data_dir, stop_after=args.stop_after, redo=args.redo
-    )
-    print(f"{summary(results)}\nResults: {results.workdir}")
-    asked = [r for r in results.rows if r["method"] in config.methods and r["seed"] in config.seeds]
-    return DIVERGED if any(row["status"] == "diverged" for row in asked) else 0
+    # The runtime must start before anything touches a device, as an experiment file may.
+    with hosts.joined(*_cluster(args)) as team, jax.enable_x64(False):
+        options = "data_dir", "stop_after", "redo", "select", "shard", "device_memory"
+        chosen = {name: vars(args)[name] for name in options}
+        job = Job.prepare(_config(args, overrides), args.workdir, **chosen)
+        if args.dry_run:
+            print(dry_run.describe(job))
+            return 0
+        execution = Execution(job, team, shown=True)
+        results = execution.complete()
+    if team.index == 0:
+        print(f"{summary(results)}\nResults: {results.workdir}")
+    diverged = {record.id for record in results._records if record.status == "diverged"}
+    return DIVERGED if diverged.intersection(execution.runs) else 0
 
 
 def report(args: Namespace) -> int:
     loaded = [load(directory) for directory in args.directories]
     print("\n\n".join(f"{results.workdir}\n{summary(results)}" for results in loaded))
     return 0
+
+
+def _config(args: Namespace, overrides: dict[str, str]) -> Config:
+    swept = axes.parse(args.sweep)
+    if both := [path for axis in swept for path in axis.values if path in overrides]:
+        raise InputError(f"{both[0]} has both a --config.{both[0]} and a --sweep. Drop one.")
+    chosen = {key: vars(args)[key] for key in ("seeds", "methods") if vars(args)[key] is not None}
+    config = load_config(args.config, overrides | chosen)
+    for path in (path for axis in swept for path in axis.values):
+        if (method := axes.owner(path)) not in (None, *config.methods):
+            raise InputError(
+                f"--sweep {path} would do nothing: {method} is not among the methods to run, "
+                f"{', '.join(config.methods)}."
+            )
+    return dataclasses.replace(config, sweep=(*config.sweep, *swept))
+
+
+def _cluster(args: Namespace) -> tuple[bool, str | None, tuple[int, int] | None]:
+    if not args.distributed and (args.coordinator or args.process):
+        raise InputError("--coordinator and --process need --distributed.")
+    if args.coordinator and not re.fullmatch(r".+:[0-9]{1,5}", args.coordinator):
+        raise InputError(f"--coordinator cannot be {args.coordinator!r}: write HOST:PORT.")
+    process = None if args.process is None else part_of("--process", args.process)
+    return args.distributed and not args.dry_run, args.coordinator, process

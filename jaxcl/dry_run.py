@@ -1,59 +1,71 @@
-"""What an experiment would do and cost, from shapes and arithmetic alone."""
+"""What a job would do and cost. It compiles the programs, to ask them for their memory."""
 
 import json
+import math
 
-import jax
 import numpy as np
 from rich.filesize import decimal
 
-from jaxcl import engine
-from jaxcl.experiment import Experiment
-from jaxcl.pytree import Tree
-from jaxcl.state import Weights
-from jaxcl.workdir import Workdir
+from jaxcl import planning
+from jaxcl.config.axes import in_words
+from jaxcl.job import Job
+from jaxcl.planning import Group
+from jaxcl.pytree import size_in_bytes
+from jaxcl.results import load
 
 
-def describe(experiment: Experiment, workdir: Workdir, stop: int) -> str:
-    config, stream, dataset = experiment.config, experiment.stream, experiment.stream.dataset
-    weights = experiment.network.weight_shapes
-    seeds, steps = len(config.seeds), int(stream.task_end[-1])
+def describe(job: Job) -> str:
+    sweep, (index, shards) = job.sweep, job.shard
+    stored = load(job.workdir.path) if job.workdir.check(sweep.description, job.redo) else None
+    redone = [run for run in job.runs if run.method in job.redo]
+    kept = [run for run in job.runs if run.method not in job.redo]
+    remaining = job.remaining(kept, stored) | job.remaining(redone, None)
+    seeds, left = len(sweep.config.seeds), sum(map(len, remaining.values()))
+    what = "methods" + " and their settings" * bool(sweep.config.sweep)
     lines = [
-        json.dumps(experiment.description(), indent=2),
+        json.dumps(sweep.description, indent=2),
         "",
-        f"Work directory: {workdir.path}",
-        experiment.overview(),
-        f"Runs: {seeds * len(config.methods)} (methods × seeds = {len(config.methods)} × {seeds})",
-        f"Steps: {steps:,} a run, in {stream.tasks} tasks"
-        + f", stopping at {stop}" * (stop < steps),
-        "Estimates, for all seeds of a method:",
+        f"Work directory: {job.workdir.path}",
+        sweep.overview(sweep.runs),
+        f"Runs: {len(sweep.runs):,} ({what} × seeds = {len(sweep.runs) // seeds:,} × {seeds:,})"
+        + f", {len(job.runs):,} in shard {index}/{shards}" * (shards > 1)
+        + f", {left:,} still to train" * (left < len(job.runs))
+        + f", and then up to {seeds * len(sweep.config.methods):,} for --select" * bool(job.select),
+        *dict.fromkeys(_steps(group, job.stop) for group in planning.groups(sweep, sweep.runs)),
+        f"Plan, with up to {decimal(int(job.budget))} of each device's memory:" * bool(remaining),
     ]
-    evaluations = int(np.count_nonzero(experiment.probe_rows()))
-    trace = 4 * (steps + evaluations * dataset.classes * (1 + config.evaluation.ema))
-    for method in config.methods:
-        run = experiment.run(method, 0)
-        state = _bytes(jax.eval_shape(engine.init, run, weights, dataset.train.x[0]))
-        # Seeds take turns, on a working copy of their state.
-        device = _bytes((dataset.train, dataset.test)) + (seeds + 1) * state
-        device += _activation_bytes(experiment, weights, stream.batch_size + run.replay_rows)
-        disk = seeds * (state + trace)
-        training, evaluation = (work[:stop].sum() for work in experiment.work(method))
-        lines.append(
-            f"  {method}: device memory {decimal(device)}, disk {decimal(disk)}, "
-            f"evaluation {evaluation / (training + evaluation):.0%} of the arithmetic"
-        )
-    return "\n".join(lines)
+    for group, records in remaining.items():
+        layout, needed = planning.fit(group, len(records), job.budget)
+        waves, devices = len(planning.waves(records, layout.width)), len(layout.devices)
+        manner = f"vectorised {layout.block} at a time" if layout.block > 1 else "taking turns"
+        training, evaluation = (w[: job.stop].sum() for w in group.experiment.work(group.method))
+        lines += [
+            "  " + f"{group.method} {in_words(group.shared_changes)}".strip() + ": "
+            f"{_count(len(records), 'run')} in {_count(waves, 'wave')} of up to {layout.width} on "
+            f"{_count(devices, 'device')}" + f", {manner}" * (layout.per_device > 1),
+            f"    device memory {decimal(needed)}, disk {decimal(len(records) * _disk(group))}, "
+            f"evaluation {evaluation / (training + evaluation):.0%} of the arithmetic",
+        ]
+    return "\n".join(lines).rstrip()
 
 
-def _activation_bytes(experiment: Experiment, weights: Weights, rows: int) -> int:
-    """What the backward pass would keep if the compiler fused nothing."""
-    network = experiment.network
-
-    def residuals(weights: Weights, x: jax.Array, valid: jax.Array) -> Tree:
-        return jax.vjp(lambda w: network.train(w, x, valid)[0], weights)[1]
-
-    x = jax.ShapeDtypeStruct((rows, *network.shape), np.uint8)
-    return _bytes(jax.eval_shape(residuals, weights, x, jax.ShapeDtypeStruct((rows,), bool)))
+def _steps(group: Group, stop: int | None) -> str:
+    stream = group.experiment.stream
+    steps = int(stream.task_end[-1])
+    text = f"Steps: {'about ' * stream.shuffled}{steps:,} a run, in {stream.tasks} tasks"
+    return text + f", stopping at {stop}" * ((stop or math.inf) < steps)
 
 
-def _bytes(tree: Tree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+def _disk(group: Group) -> int:
+    """The trace and the last checkpoint of one run, before compression."""
+    experiment = group.experiment
+    probe_rows, models = (
+        experiment.probe_rows(experiment.stream),
+        1 + experiment.config.evaluation.ema,
+    )
+    counts = int(np.count_nonzero(probe_rows)) * experiment.network.classes * models
+    return size_in_bytes(group.state_shapes) + 4 * (len(probe_rows) + counts)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

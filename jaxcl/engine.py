@@ -85,7 +85,7 @@ def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State,
         # A diverged run stores blanks. The point is the dependency, which orders this write after
         # the draw: without one, XLA keeps them apart by copying the whole memory at every step.
         x, y = (jnp.where(jnp.isfinite(loss), a, 0) for a in (batch.x, batch.y))
-        state = _remember(run, state, Batch(x, y, batch.valid & last_pass))
+        state = _remember(run, state, Batch(x, y, batch.valid), last_pass)
     return state, loss
 
 
@@ -100,7 +100,7 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
 
 def active_classes(run: Run, state: State) -> Array:
     """The units of the head that take part in training and prediction."""
-    return state.seen if run.mask_unseen else jnp.ones_like(state.seen)
+    return state.seen if run.mask_unseen else state.seen | True
 
 
 def evaluated(run: Run, state: State) -> list[Weights]:
@@ -118,13 +118,13 @@ def _with_replay(run: Run, state: State, batch: Batch) -> Batch:
     return jax.tree.map(lambda *a: jnp.concatenate(a), batch, Batch(rows["x"], rows["y"], valid))
 
 
-def _remember(run: Run, state: State, batch: Batch) -> State:
+def _remember(run: Run, state: State, batch: Batch, due: Array | bool = True) -> State:
     if state.memory is None:
         return state
     key = key_for(run.seed, Purpose.OFFER, state.step)
     rows = {"x": batch.x, "y": batch.y}
     group = batch.y if run.class_balanced else jnp.zeros_like(batch.y)
-    return state.replace(memory=memory.offer(state.memory, key, rows, group, batch.valid))
+    return state.replace(memory=memory.offer(state.memory, key, rows, group, batch.valid, due))
 
 
 def _teacher_logits(run: Run, state: State, x: Array) -> Array | None:

@@ -3,17 +3,20 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+_ECHO_SECONDS = 0.5
+
 
 @contextlib.contextmanager
-def deferred() -> Iterator[Callable[[], bool]]:
-    """Yields "has a signal come?". The signal takes its usual course on leaving; a second, at once.
+def deferred() -> Iterator[Callable[[], int]]:
+    """Yields "which signal has come?", 0 for none. It takes its course on leaving; a second, now.
 
     Being interrupted within a chunk would lose the state, which that call has been given to reuse.
     """
-    pending: list[int] = []
+    pending: list[tuple[int, float]] = []
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = {
         number: handler
@@ -26,14 +29,17 @@ def deferred() -> Iterator[Callable[[], bool]]:
             signal.signal(number, handler)
 
     def note(number: int, _: FrameType | None) -> None:
-        pending.append(number)
-        restore()
+        pending.append((number, time.monotonic()))
+        # `timeout` and launchers pass one signal on twice: to the process, and to its group.
+        if pending[-1][1] - pending[0][1] > _ECHO_SECONDS:
+            restore()
+            signal.raise_signal(number)
 
     for number in previous:
         signal.signal(number, note)
     try:
-        yield lambda: bool(pending)
+        yield lambda: pending[0][0] if pending else 0
     finally:
         restore()
     if pending:
-        signal.raise_signal(pending[0])
+        signal.raise_signal(pending[0][0])

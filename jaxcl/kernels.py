@@ -100,6 +100,8 @@ def _patch_product(lhs: Array, rhs: Array, **params: Any) -> Array:
     padding = [(*p, d - 1) for p, d in zip(params["padding"], params["lhs_dilation"], strict=True)]
     reach = [(size - 1) * d + 1 for size, d in zip(g.shape[1:-1], dilation, strict=True)]
 
+    wide = jnp.promote_types(x.dtype, jnp.float32)  # A sum over blocks would stall in bfloat16.
+
     def pad(x: Array) -> Array:
         return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *padding, (0, 0, 0)])
 
@@ -114,7 +116,7 @@ def _patch_product(lhs: Array, rhs: Array, **params: Any) -> Array:
         x = pad(x)
         patches = jnp.concatenate([x[view] for view in views], axis=-1)
         patches, g = patches.reshape(-1, patches.shape[-1]), g.reshape(-1, g.shape[-1])
-        return jnp.matmul(patches.T, g, precision=params["precision"])
+        return jnp.matmul(patches.T, g, precision=params["precision"], preferred_element_type=wide)
 
     example_bytes = math.prod(g.shape[1:-1]) * len(views) * x.shape[-1] * x.dtype.itemsize
     block = min(len(x), max(1, _PATCH_BYTES // example_bytes))
@@ -125,5 +127,5 @@ def _patch_product(lhs: Array, rhs: Array, **params: Any) -> Array:
         return total + product(*(lax.dynamic_slice_in_dim(a, start, block) for a in (x, g)))
 
     total = lax.fori_loop(0, blocks, add_block, product(x[:rest], g[:rest]))
-    total = total.reshape(*map(len, starts), x.shape[-1], g.shape[-1])
+    total = total.astype(x.dtype).reshape(*map(len, starts), x.shape[-1], g.shape[-1])
     return total.transpose(*np.argsort([*out_spec[2:], *out_spec[:2]]))

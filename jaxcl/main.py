@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from jaxcl import compilation_cache
 from jaxcl.errors import InputError
 
 BAD_INPUT = 2
@@ -42,11 +43,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
     flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")
+    flag(
+        "--sweep",
+        metavar="FIELD=A,B",
+        action="append",
+        default=[],
+        help="an axis of the grid, such as optimizer.learning_rate=0.01,0.1; repeatable",
+    )
+    flag("--select", metavar="METRIC", help="rerun each method's best setting on fresh seeds")
     flag("--redo", metavar="A,B", default="", help="set these methods' runs aside; run them again")
-    flag("--workdir", metavar="DIR", help="default: under runs/, named from the config and data")
+    flag("--workdir", metavar="DIR", help="a folder or a bucket; by default one under runs/")
     flag("--data-dir", metavar="DIR", help="default: $JAXCL_DATA_DIR, else your cache folder")
     flag("--stop-after", metavar="N", type=int, help="stop once every run has made N steps in all")
-    flag("--dry-run", action="store_true", help="print the config and its cost; train nothing")
+    flag("--dry-run", action="store_true", help="print the config and the plan; train nothing")
+    flag = run.add_argument_group("several processes, and large sweeps").add_argument
+    flag("--shard", metavar="I/N", help="do the I-th of N parts of the runs, counting from 0")
+    flag("--distributed", action="store_true", help="share the runs through jax.distributed")
+    flag("--coordinator", metavar="HOST:PORT", help="process 0's address, where JAX cannot find it")
+    flag("--process", metavar="I/N", help="this process's number, where JAX cannot find it")
+    flag(
+        "--device-memory", metavar="GB", type=float, help="for a wave; default: 80%% of a device's"
+    )
     report = commands.add_parser("report", help="print the tables of work directories")
     report.add_argument("directories", nargs="+", metavar="DIR")
     return parser
@@ -94,6 +111,7 @@ def command(*prefix: str) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every console has ±.
     warnings.formatwarning = lambda message, *_, **__: f"jaxcl: warning: {message}\n"
+    compilation_cache.enable()
     try:
         status = main([*prefix, *sys.argv[1:]])
         sys.stdout.flush()

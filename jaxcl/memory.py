@@ -29,9 +29,14 @@ def init(example: Tree, capacity: int) -> Memory:
     )
 
 
-def offer(memory: Memory, key: Array, rows: Tree, group: Array, valid: Array) -> Memory:
-    """Let the valid rows compete with the stored ones for the slots."""
-    capacity = len(memory.group)
+def offer(
+    memory: Memory, key: Array, rows: Tree, group: Array, valid: Array, due: Array | bool = True
+) -> Memory:
+    """If `due`, let the valid rows compete with the stored ones for the slots.
+
+    Runs share `due`, so that under vmap it still saves the sorting.
+    """
+    capacity, valid = len(memory.group), valid & due
     priority = jax.random.bits(key, valid.shape, jnp.uint32)
 
     def choose_slots() -> Array:
@@ -46,7 +51,7 @@ def offer(memory: Memory, key: Array, rows: Tree, group: Array, valid: Array) ->
         return jnp.where(accepted, free[jnp.cumsum(accepted) - 1], capacity)
 
     # Only the slots pass through the branch: a branch around the rows would copy them all.
-    slots = lax.cond(valid.any(), choose_slots, lambda: jnp.full(valid.shape, capacity))
+    slots = lax.cond(due, choose_slots, lambda: jnp.full(valid.shape, capacity))
 
     def write(stored: Array, new: Array) -> Array:
         return stored.at[slots].set(new, mode="drop")

@@ -12,6 +12,12 @@ import rich.progress
 _SECONDS_BETWEEN_LINES = 10
 
 
+def note(text: str) -> None:
+    # Ctrl-C also ends the `tee` that reads us, just when there is a state to save.
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
+
 class Progress:
     """Counts work rather than steps, since a step costs more the more tasks it evaluates."""
 
@@ -41,9 +47,7 @@ class Progress:
     def note(self, text: str) -> None:
         """A line that stays."""
         if self._shown:
-            # Ctrl-C also ends the `tee` that reads us, just when there is a state to save.
-            with contextlib.suppress(OSError):
-                print(text, file=sys.stderr, flush=True)
+            note(text)
 
     def advance(self, work: float, seconds: float | None = None) -> None:
         """`seconds` is what the work took, or None if that says nothing about the rest."""
@@ -59,5 +63,5 @@ class Progress:
         self._bar.update(self._task, completed=self._done, description=status)
         due = milestone or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
         if self._bar.disable and due:
-            self.note(f"{self._done / self._total:4.0%}  {status}")
+            self.note(f"{max(self._done, 0) / max(self._total, 1):4.0%}  {status}")
             self._last_line = time.monotonic()

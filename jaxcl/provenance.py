@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import platform
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +13,54 @@ import jax
 
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
-from jaxcl.workdir import Workdir
+from jaxcl.job import Job
+from jaxcl.storage import files
+from jaxcl.trace import RunId
 
 _PACKAGES = "jaxcl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"
 
 
-def append(workdir: Workdir, dataset: Dataset, runs: dict[str, list[int]]) -> None:
-    file = workdir.path / "provenance.json"
-    try:
-        earlier = list(json.loads(file.read_bytes())["commands"]) if file.exists() else []
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{file} is damaged ({error!r}). Move it away to go on.") from error
+def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
+    seeds: dict[str, set[int]] = {}
+    for run in runs:
+        seeds.setdefault(run.method, set()).add(run.seed)
+    command = {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "runs": {method: sorted(own) for method, own in seeds.items()},
+        "shard": job.shard,
+        "process": process,
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "commit": _commit(),
+        "host": platform.node(),
+        "platform": platform.platform(),
+        "devices": [device.device_kind for device in jax.local_devices()],
+    }
+    file = job.workdir.path / "provenance.json"
+    with job.workdir.editing():
+        content = files.read(file) or b'{"commands": []}'
+        try:
+            stored = json.loads(content)
+            commands = [*stored["commands"], command]
+            earlier = [stored["data"], *stored.get("other_data", ())] if "data" in stored else []
+            data = {each["fingerprint"]: each for each in earlier}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged ({error!r}). Move it away to go on.") from error
+        data |= {dataset.fingerprint: _data(dataset) for dataset in job.sweep.datasets.values()}
+        first, *others = data.values()
+        job.workdir.write_json(
+            file.name, {"data": first, "other_data": others, "commands": commands}
+        )
+
+
+def _data(dataset: Dataset) -> dict[str, Any]:
     mean, std = dataset.normalisation
-    data = {
+    return {
         "fingerprint": dataset.fingerprint,
         "shape": dataset.shape,
         "class_names": dataset.class_names,
         "mean": mean,
         "std": std,
     }
-    command = {
-        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "runs": runs,
-        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
-        "commit": _commit(),
-        "platform": platform.platform(),
-        "devices": [device.device_kind for device in jax.devices()],
-    }
-    workdir.write_json(file.name, {"data": data, "commands": [*earlier, command]})
 
 
 def _version(package: str) -> Any:

@@ -15,6 +15,10 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 
+def size_in_bytes(tree: Tree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that shapes the compiled program, and so is not a leaf."""
     return dataclasses.field(default=default, metadata={"static": True})

@@ -5,51 +5,59 @@ import functools
 import io
 import math
 import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from jaxcl import metrics
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, unknown
+from jaxcl.storage import files
+from jaxcl.storage.description import swept_fields
+from jaxcl.storage.files import AnyPath
+from jaxcl.storage.workdir import Workdir
 from jaxcl.trace import Record, Trace
-from jaxcl.workdir import Workdir
-
-_COLUMNS = "method", "seed", "model", "status", *metrics.NAMES
 
 
 class Results:
     """The runs of a work directory, as they were when `jaxcl.load` or `jaxcl.run` returned."""
 
-    def __init__(self, workdir: Path, config: dict[str, Any], records: list[Record]):
+    def __init__(self, workdir: AnyPath, config: dict[str, Any], records: list[Record]):
         self.workdir = workdir
         self.config = config  # The content of config.json.
-        self._records = records
+        self._swept = swept_fields(config)
+        self._records = sorted(records, key=self._order)
+        self._computed: dict[tuple[Record, str], dict[str, float]] = {}
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """The rows of `results.csv`: one per finished run and model. Undefined metrics are NaN."""
+        """The rows of `results.csv`: one per finished run and model. What is undefined is NaN."""
         rows = []
         for record in self._records:
             for model in record.models if record.status != "unfinished" else ():
-                row = dict.fromkeys(_COLUMNS, math.nan) | {"method": record.method}
-                row |= {"seed": record.seed, "model": model, "status": record.status}
-                if record.status == "done":
-                    row |= metrics.compute(record.trace(model))
-                rows.append(row)
+                row = {"method": record.method, "seed": record.seed, "model": model}
+                row |= {**self._setting(record), "status": record.status}
+                row |= self._metrics(record, model) | {"stage": self._stage(record)}
+                rows.append({column: row.get(column, math.nan) for column in self._columns})
         return rows
 
     def trace(
-        self, method: str | None = None, seed: int | None = None, model: str = "student"
+        self,
+        method: str | None = None,
+        seed: int | None = None,
+        model: str = "student",
+        where: Mapping[str, Any] | None = None,
     ) -> Trace:
-        """The trace of one run. `method` or `seed` may be left out if that leaves only one."""
+        """The trace of one run. `where` picks values of swept fields: `{"memory.size": 500}`.
+
+        Whatever is not needed to leave exactly one run may be left out.
+        """
         found = [r for r in self._records if method in (None, r.method) and seed in (None, r.seed)]
+        for path, wanted in (where or {}).items():
+            if path not in self._swept and isinstance(_at(self.config, path), dict):
+                raise unknown("swept field", path, self._swept)
+            found = [record for record in found if _same(self._value(record, path), wanted)]
         if len(found) != 1:
-            seeds: dict[str, list[int]] = {}
-            for record in self._records:
-                seeds.setdefault(record.method, []).append(record.seed)
-            raise InputError(
-                f"{len(found)} runs in {self.workdir} have method={method!r} and seed={seed!r}. "
-                f"Name one of its methods and seeds: {seeds}."
-            )
+            asked = f"method={method!r} and seed={seed!r}" + f", where {where}" * bool(where)
+            raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._choices()}")
         if model not in found[0].models:
             raise InputError(
                 f"The model {model!r} was not evaluated, only {' and '.join(found[0].models)}. "
@@ -60,19 +68,103 @@ class Results:
     def __repr__(self) -> str:
         return f"<jaxcl.Results: {len(self._records)} runs in {self.workdir}>"
 
+    @functools.cached_property
+    def _columns(self) -> list[str]:
+        stage = ["stage"] * bool(self.config["fresh_seeds"])
+        return ["method", "seed", "model", *self._swept, "status", *metrics.NAMES, *stage]
+
+    def _metrics(self, record: Record, model: str) -> dict[str, float]:
+        if record.status == "done" and (record, model) not in self._computed:
+            self._computed[record, model] = metrics.compute(record.trace(model))
+        return self._computed.get((record, model), {})
+
+    def _value(self, record: Record, path: str) -> Any:
+        """What a field was in this run. Another method's own setting is NaN."""
+        if path.startswith("recipes.") and path.split(".")[1] != record.method:
+            return math.nan
+        value = record.id.changes.get(path, _at(self.config, path))
+        return math.nan if isinstance(value, dict) else value
+
+    def _setting(self, record: Record) -> dict[str, Any]:
+        values = {path: self._value(record, path) for path in self._swept}
+        return {path: value for path, value in values.items() if not _same(value, math.nan)}
+
+    def _stage(self, record: Record) -> str:
+        fresh = (
+            record.seed in self.config["fresh_seeds"] and record.seed not in self.config["seeds"]
+        )
+        return "selected" if fresh else "sweep"
+
+    def _order(self, record: Record) -> tuple[Any, ...]:
+        setting = [(value is not None, value) for value in self._setting(record).values()]
+        return self.config["methods"].index(record.method), setting, record.seed
+
+    def _choices(self) -> str:
+        seeds: dict[str, set[int]] = {}
+        values: dict[str, dict[Any, None]] = {}
+        for record in self._records:
+            seeds.setdefault(record.method, set()).add(record.seed)
+            for path, value in self._setting(record).items():
+                values.setdefault(path, {})[value] = None
+        choices = (
+            f"Name one of its methods and seeds: { {m: sorted(s) for m, s in seeds.items()} }."
+        )
+        listed = {path: list(own) for path, own in values.items()}
+        return choices + f" In where={{...}}, name one value of each of {listed}." * bool(listed)
+
 
 def load(workdir: str | os.PathLike[str]) -> Results:
-    """Read a work directory. Unfinished runs have traces, but no rows."""
-    directory = Workdir(workdir)
-    config = directory.description()
-    records = [record for method in config["methods"] for record in directory.records(method)]
-    return Results(directory.path, config, records)
+    """Read a work directory, also while it is being filled. Unfinished runs have no rows."""
+    return Reader(Workdir(workdir)).read()
 
 
-def write_csv(results: Results) -> None:
+class Reader:
+    """Reads a directory again and again. A finished run is read, and its metrics computed, once."""
+
+    def __init__(self, workdir: Workdir):
+        self._workdir = workdir
+        self._redone: list[str] | None = None
+        self._finished: dict[str, Record] = {}
+        self._computed: dict[tuple[Record, str], dict[str, float]] = {}
+
+    def read(self) -> Results:
+        workdir, config = self._workdir, self._workdir.description()
+        if (redone := workdir.redone()) != self._redone:
+            self._redone, self._finished = redone, {}
+        paths = [path for method in config["methods"] for path in workdir.run_paths(method)]
+        found = {path: self._finished.get(path) or workdir.record(path) for path in paths}
+        records = {path: record for path, record in found.items() if record}
+        self._finished = {
+            p: record for p, record in records.items() if record.status != "unfinished"
+        }
+        results = Results(workdir.path, config, list(records.values()))
+        results._computed = self._computed
+        return results
+
+    def write_csv(self) -> Results:
+        """Rewrite `results.csv` until it is current, so that no slower process leaves it stale."""
+        written = None
+        while (text := _csv(results := self.read())) != written:
+            files.write(self._workdir.path / "results.csv", (written := text).encode())
+        return results
+
+
+def _csv(results: Results) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_COLUMNS)
+    writer.writerow(results._columns)
     for row in results.rows:
-        writer.writerow("" if isinstance(v, float) and math.isnan(v) else v for v in row.values())
-    Workdir(results.workdir).write("results.csv", text.getvalue().encode())
+        writer.writerow("" if _same(value, math.nan) else str(value) for value in row.values())
+    return text.getvalue()
+
+
+def _at(config: dict[str, Any], path: str) -> Any:
+    """A dict, if there is no such field."""
+    node: Any = config
+    for key in str(path).split("."):
+        node = node.get(key, {}) if isinstance(node, dict) else {}
+    return node
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(a == b or (a != a and b != b))

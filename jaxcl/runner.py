@@ -1,26 +1,27 @@
-"""From a config to results: which runs remain, and the host loop that trains them."""
+"""From a config to results: claiming a share of the runs, training it, and selecting."""
 
 import contextlib
-import operator
+import hashlib
+import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import numpy as np
 
-from jaxcl import interrupts, provenance
-from jaxcl.config.fields import names
+from jaxcl import hosts, interrupts, provenance, selection
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
-from jaxcl.experiment import Experiment
-from jaxcl.group import DeviceData, Group
-from jaxcl.progress import Progress
-from jaxcl.results import Results, load, write_csv
-from jaxcl.trace import Record
-from jaxcl.workdir import Workdir
+from jaxcl.hosts import Hosts, Stopped
+from jaxcl.job import Job
+from jaxcl.progress import note
+from jaxcl.results import Reader, Results
+from jaxcl.saving import Saver
+from jaxcl.storage.locks import Busy, Lock
+from jaxcl.trace import RunId
+from jaxcl.training import Trainer
 
-_CHUNK_SECONDS = 1.0  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
+_TABLE_SHARE = 0.02  # Of the time, at most, for keeping results.csv current between waves.
 
 
 def run(
@@ -30,149 +31,169 @@ def run(
     data_dir: str | os.PathLike[str] | None = None,
     stop_after: int | None = None,
     redo: Sequence[str] = (),
+    select: str | None = None,
+    shard: tuple[int, int] | None = None,
+    distributed: bool = False,
+    device_memory: float | None = None,
     progress: bool = True,
 ) -> Results:
-    """Train each of the config's methods on each of its seeds, and return all that `workdir` holds.
+    """Train the config's methods × settings × seeds, and return all that `workdir` holds.
 
     Runs that `workdir` already has are kept if finished, and continued if not.
 
     Args:
-        workdir: By default under `runs/`, named from the config and the data.
+        workdir: A path or a bucket's URL. By default under `runs/`, named from config and data.
         data_dir: Holds one folder per data set. By default `$JAXCL_DATA_DIR`, or the user's cache.
         stop_after: Stop once each run has made this many steps in all.
         redo: Methods whose earlier runs are set aside, to be run again.
+        select: A probe metric. Each method's best setting by it is rerun on fresh seeds.
+        shard: `(i, n)` does the i-th of n disjoint parts of the runs, from 0.
+        distributed: Share the runs among the processes of `jax.distributed`, which is started
+            unless it has been. Each process makes the same call.
+        device_memory: The GB of each device's memory that a wave may take. By default 80% of it.
         progress: Whether to report on standard error.
 
     Raises:
-        InputError: Before any training, if the config, the data or the directory is wrong.
+        InputError: Before any training, if the config, the data or the directory is wrong, or
+            another process has the same runs; later, if the directory cannot be written.
     """
-    experiment = Experiment.prepare(config, data_dir)
-    directory = Workdir(workdir or experiment.default_workdir())
-    stop, redo = last_step(experiment, stop_after), methods_to_redo(experiment, redo)
-    directory.open(experiment.description(), redo)
-    write_csv(load(directory.path))
-    plan = remaining(experiment, directory, stop)
     # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
-    with interrupts.deferred() as interrupted, jax.enable_x64(False), _naming_lack_of_memory():
-        if plan:
-            _train_all(experiment, directory, plan, stop, progress, interrupted)
-    return load(directory.path)
-
-
-def last_step(experiment: Experiment, stop_after: int | None) -> int:
-    steps = int(experiment.stream.task_end[-1])
-    if stop_after is not None and operator.index(stop_after) < 1:
-        raise InputError(f"--stop-after must be 1 or more, not {stop_after}.")
-    return min(steps, stop_after or steps)
-
-
-def methods_to_redo(experiment: Experiment, redo: Sequence[str]) -> list[str]:
-    chosen = names(redo) if isinstance(redo, str) else list(redo)
-    methods = experiment.config.methods
-    if strangers := [name for name in chosen if name not in methods]:
-        raise InputError(
-            f"--redo names {strangers[0]!r}, which is not among the methods to run: "
-            f"{', '.join(methods)}."
+    with hosts.joined(distributed) as team, jax.enable_x64(False):
+        job = Job.prepare(
+            config,
+            workdir,
+            data_dir=data_dir,
+            stop_after=stop_after,
+            redo=redo,
+            select=select,
+            shard=shard,
+            device_memory=device_memory,
         )
-    return chosen
+        return Execution(job, team, progress).complete()
 
 
-def remaining(experiment: Experiment, workdir: Workdir, stop: int) -> list[list[Record]]:
-    """The runs with steps still to make, grouped by method and by where they start from."""
-    groups: dict[tuple[str, str], list[Record]] = {}
-    for method in experiment.config.methods:
-        stored = {record.seed: record for record in workdir.records(method)}
-        for seed in experiment.config.seeds:
-            record = stored.get(seed) or experiment.empty_record(method, seed)
-            if record.status == "unfinished" and len(record.loss) < stop:
-                groups.setdefault((method, record.checkpoint), []).append(record)
-    return list(groups.values())
+class Execution:
+    """A job as one process carries it out."""
 
+    def __init__(self, job: Job, team: Hosts, shown: bool):
+        self.runs = job.runs  # With any reruns, once they are known.
+        self._job, self._team, self._shown = job, team, shown
+        self._workdir, self._reader = job.workdir, Reader(job.workdir)
+        self._signal: Callable[[], int] = lambda: 0
+        self._table_due = 0.0
 
-@contextlib.contextmanager
-def _naming_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        text = str(error).partition("\n")[0]
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "of memory" in text:
+    def complete(self) -> Results:
+        with interrupts.deferred() as self._signal:
+            try:
+                with self._open() as lock:
+                    self._train(self._share(self._job.runs), lock)
+                self._team.meet(self._stopping)
+                if self._job.select:
+                    self._select(self._job.select)
+            except Stopped:
+                if not self._signal():
+                    self._team.follow()
+                self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
+                self._team.leave()
+        return self._reader.write_csv()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Lock]:
+        """Claim this process's runs. The first host prepares the directory, and the others wait."""
+        job, workdir, team = self._job, self._workdir, self._team
+        wanted, keys = job.sweep.description, [run.path for run in self._share(job.runs)]
+        command = json.dumps([wanted, job.shard, job.select, job.stop, job.redo], sort_keys=True)
+        if len(set(team.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
+            raise InputError("The hosts differ in their config, data or flags. Give each the same.")
+        if team.index == 0:
+            workdir.check(wanted, job.redo)
+            with workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
+                workdir.open(wanted, job.redo)
+                lock.narrow(keys)
+                team.meet(self._stopping, lock.id)
+                team.meet(self._stopping)
+                yield lock
+            return
+        first = max(team.meet(self._stopping, "-"))
+        if first not in workdir.holders():
             raise InputError(
-                f"The experiment does not fit in memory ({text}). Run fewer --seeds at a time, or "
-                "lower stream.batch_size, memory.size or model.width. --dry-run has estimates."
-            ) from error
-        raise
-
-
-def _train_all(
-    experiment: Experiment,
-    workdir: Workdir,
-    plan: list[list[Record]],
-    stop: int,
-    shown: bool,
-    interrupted: Callable[[], bool],
-) -> None:
-    seeds: dict[str, list[int]] = {}
-    for records in plan:
-        seeds.setdefault(records[0].method, []).extend(record.seed for record in records)
-    provenance.append(workdir, experiment.stream.dataset, seeds)
-    data = DeviceData.of(experiment)
-    work = [len(records) * np.add(*experiment.work(records[0].method))[:stop] for records in plan]
-    total = sum(w[len(records[0].loss) :].sum() for w, records in zip(work, plan, strict=True))
-    with Progress(total, shown) as progress:
-        progress.note(f"Work directory: {workdir.path}\n{experiment.overview()}")
-        for records, cost in zip(plan, work, strict=True):
-            if interrupted():
-                break
-            progress.show(f"{records[0].method}  compiling", milestone=True)
-            every = experiment.config.checkpoint.every_seconds
-            _train(Group(experiment, data, workdir, records), cost, every, progress, interrupted)
-            write_csv(load(workdir.path))
-        if interrupted():
-            progress.note("Interrupted, and saved. The same command, less any --redo, goes on.")
-
-
-def _train(
-    group: Group,
-    work: np.ndarray,
-    checkpoint_seconds: float,
-    progress: Progress,
-    interrupted: Callable[[], bool],
-) -> None:
-    """`work` has the cost of each step up to the last that is wanted."""
-    first, steps, saved = group.step, 1, time.monotonic()
-    while True:
-        start, began = group.step, time.monotonic()
-        group.advance(min(steps, len(work) - start))
-        seconds = max(time.monotonic() - began, 1e-6)
-        steps = max(1, int((group.step - start) * _CHUNK_SECONDS / seconds))
-        # The first call includes compilation.
-        progress.advance(work[start : group.step].sum(), seconds if start > first else None)
-        over = group.step == len(work) or not group.training or interrupted()
-        progress.show(_status(group), milestone=over)
-        if over or time.monotonic() - saved >= checkpoint_seconds:
-            group.save()
-            saved = time.monotonic()
-        if over:
-            break
-    if not group.training:
-        progress.advance(work[group.step :].sum())
-    for record in group.records:
-        if record.status == "diverged":
-            progress.note(
-                f"{record.method}, seed {record.seed}, diverged at step {len(record.loss)}."
+                f"{workdir.path} is another directory on process {team.index} than on process 0. "
+                "All hosts need one --workdir, in a bucket or on a shared file system."
             )
+        with workdir.claim(keys) as lock:
+            team.meet(self._stopping)
+            yield lock
 
+    def _train(self, runs: Sequence[RunId], lock: Lock) -> None:
+        job = self._job
+        if not (remaining := job.remaining(runs, self._refresh(lock))):
+            return
+        started = [record.id for records in remaining.values() for record in records]
+        provenance.append(job, started, (self._team.index, self._team.count))
+        self._note(f"Work directory: {self._workdir.path}\n{job.sweep.overview(started)}")
 
-def _status(group: Group) -> str:
-    ends = group.records[0].task_end
-    task = np.searchsorted(ends, group.step) + 1
-    status = f"{group.method}  task {task}/{len(ends)}  step {group.step}/{ends[-1]}"
-    latest = [
-        record.replace(step=record.step[-1:], probe_correct=record.probe_correct[-1:])
-        for record in group.records
-        if len(record.step) and record.status != "diverged"
-    ]
-    if latest:
-        accuracy = np.nanmean([record.trace("student").accuracy for record in latest])
-        status += f"  accuracy {accuracy:.1%}"
-    return status
+        def after_wave() -> None:
+            if time.monotonic() >= self._table_due:
+                self._refresh(lock)
+
+        trainer = Trainer(
+            Saver(self._workdir, lock), job.stop, job.budget, self._stopping, after_wave
+        )
+        try:
+            trainer.train(remaining, self._shown)
+        except Stopped:
+            self._refresh(lock)
+            raise
+        self._refresh(lock)
+        if self._stopping():
+            raise Stopped
+
+    def _select(self, metric: str) -> None:
+        job, results = self._job, self._reader.read()
+        chosen = selection.best(job.sweep, results, metric)
+        # The hosts go on together or not at all, even if one sees the last trace late.
+        if "unfinished" in self._team.meet(self._stopping, "unfinished" if chosen is None else "-"):
+            chosen = None
+        if chosen is None:
+            self._note("Nothing is selected yet. The command that ends the last run will do that.")
+            return
+        seeds = selection.fresh_seeds(results.config["seeds"], len(job.sweep.config.seeds))
+        selected = {
+            method: {"metric": metric, "score": score, "setting": results._setting(record)}
+            for method, (record, score) in chosen.items()
+        }
+        for method in (method for method in job.sweep.config.methods if method not in chosen):
+            self._note(f"Every setting of {method} diverged on some seed, so none is selected.")
+        reruns = selection.reruns(chosen, seeds)
+        with contextlib.ExitStack() as stack:
+            try:
+                claim = self._workdir.claim(run.path for run in self._share(reruns))
+                lock = stack.enter_context(claim)
+            except Busy:
+                if job.shard[1] == 1 or self._team.count > 1:
+                    raise
+                self._note("Another shard is rerunning the selected settings.")
+                return
+            self._workdir.open(job.sweep.description | {"selected": selected, "fresh_seeds": seeds})
+            self.runs = [*self.runs, *reruns]
+            self._train(self._share(reruns), lock)
+        self._team.meet(self._stopping)
+
+    def _refresh(self, lock: Lock) -> Results:
+        """Bring results.csv up to date, and delete the checkpoints that nothing needs."""
+        began = time.monotonic()
+        methods = self._job.sweep.config.methods
+        self._workdir.tidy(methods, lambda: self._reader.read()._records, lock.id)
+        results = self._reader.write_csv()
+        self._table_due = began + (time.monotonic() - began) / _TABLE_SHARE
+        return results
+
+    def _share(self, runs: Sequence[RunId]) -> Sequence[RunId]:
+        return runs[self._team.index :: self._team.count]
+
+    def _stopping(self) -> bool:
+        return self._team.stopping(self._signal())
+
+    def _note(self, text: str) -> None:
+        if self._shown:
+            note(text)

@@ -1,11 +1,14 @@
-"""The closing table: each method's mean ± deviation over seeds."""
+"""The closing table: the mean ± deviation over seeds of each method and setting."""
 
 import collections
 import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxcl.config.axes import in_words
 from jaxcl.results import Results
+from jaxcl.trace import Record
 
 # Stability can be bought by not learning, so the minima never stand alone.
 _COLUMNS = {
@@ -18,18 +21,33 @@ _COLUMNS = {
 
 
 def summary(results: Results) -> str:
-    groups = collections.defaultdict(list)
-    for row in results.rows:
-        if row["status"] == "done":
-            groups[row["method"] + " (ema)" * (row["model"] == "ema")].append(row)
-    lines = [
-        [name, str(len(rows)), *(_cell([row[key] for row in rows]) for key in _COLUMNS)]
-        for name, rows in groups.items()
-    ]
-    if not lines:
+    done = [record for record in results._records if record.status == "done"]
+    if not done:
         return "\n".join(["No run has reached its end.", *_left_out(results)])
-    table = _aligned([["method", "seeds", *_COLUMNS.values()], *lines])
-    return "\n".join([*table, "", *_notes(results), *_left_out(results)])
+    swept, reruns = ([r for r in done if results._stage(r) == s] for s in ("sweep", "selected"))
+    blocks = [_table(results, swept), _choices(results), _table(results, reruns)]
+    blocks.append([*_notes(results, done), *_left_out(results)])
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _table(results: Results, records: Sequence[Record]) -> list[str]:
+    groups = collections.defaultdict(list)
+    for record in records:
+        setting = results._setting(record)
+        values = tuple(str(setting.get(path, "-")) for path in results._swept)
+        for model in record.models:
+            name = record.method + " (ema)" * (model == "ema")
+            groups[name, *values].append(results._metrics(record, model))
+    lines = [
+        [*names, str(len(rows)), *(_cell([row[key] for row in rows]) for key in _COLUMNS)]
+        for names, rows in groups.items()
+    ]
+    header = ["method", *_short(results._swept), "seeds", *_COLUMNS.values()]
+    return _aligned([header, *lines]) if lines else []
+
+
+def _short(paths: Sequence[str]) -> list[str]:
+    return [path.removeprefix("recipes.") for path in paths]
 
 
 def _cell(values: list[float]) -> str:
@@ -44,15 +62,23 @@ def _aligned(lines: list[list[str]]) -> list[str]:
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in lines]
 
 
-def _notes(results: Results) -> list[str]:
-    record, every = results._records[0], results.config["evaluation"]["every"]
-    sizes = record.task_classes @ record.probe_size
+def _choices(results: Results) -> list[str]:
+    lines = [
+        f"  {method}: {in_words(choice['setting']) or 'its only setting'} "
+        f"({choice['metric']} {100 * choice['score']:.1f})"
+        for method, choice in results.config["selected"].items()
+    ]
+    return ["Selected on the probe, and rerun on fresh seeds:", *lines] if lines else []
+
+
+def _notes(results: Results, done: Sequence[Record]) -> list[str]:
+    sizes = np.concatenate([record.task_classes @ record.probe_size for record in done])
     size = f"{sizes.min()}" + f" to {sizes.max()}" * bool(sizes.max() > sizes.min())
     notes = [
         "In %, mean ± standard deviation over seeds. ACC is on the test set;",
         f"the others are on a held-out probe of {size} rows a task.",
     ]
-    if every != 1:
+    for every in sorted({results._value(record, "evaluation.every") for record in done} - {1}):
         when = f"every {every} steps" if every else "at task ends only"
         notes.append(f"The probe was evaluated {when}, so min-ACC and WC-ACC are upper bounds.")
     return notes
@@ -62,13 +88,19 @@ def _left_out(results: Results) -> list[str]:
     """The runs that are in no mean."""
     records = [record for record in results._records if record.status != "done"]
     notes = []
-    for (method, status, step, steps), alike in itertools.groupby(
-        records, lambda r: (r.method, r.status, len(r.loss), r.task_end[-1])
-    ):
-        seeds = [str(record.seed) for record in alike]
-        which = f"{method}, seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}"
-        notes.append(f"{status.capitalize()} at step {step} of {steps}: {which}.")
+    for _, group in itertools.groupby(records, lambda r: (r.method, r.setting, r.status)):
+        alike = list(group)
+        first, seeds = alike[0], ", ".join(str(record.seed) for record in alike)
+        setting = in_words(results._setting(first))
+        which = filter(None, [first.method, setting, f"seed{'s' * (len(alike) > 1)} {seeds}"])
+        step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
+        notes.append(f"{first.status.capitalize()} at step {step} of {steps}: {', '.join(which)}.")
     started = {record.method for record in results._records}
     if waiting := [method for method in results.config["methods"] if method not in started]:
         notes.append(f"Nothing saved yet: {', '.join(waiting)}.")
     return notes
+
+
+def _span(numbers: Iterable[int]) -> str:
+    ordered = sorted(numbers)
+    return f"{ordered[0]}" + f"-{ordered[-1]}" * bool(ordered[-1] > ordered[0])

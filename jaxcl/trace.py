@@ -1,7 +1,10 @@
 """What a run records: counts as they are stored, and accuracies as users read them."""
 
 import dataclasses
-from typing import Any, Self
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +21,26 @@ class Trace:
     test_accuracy: np.ndarray  # [finished tasks, tasks] On the test set, at each task's end.
     test_class_accuracy: np.ndarray  # [finished tasks, classes]
     task_end: np.ndarray  # [tasks] The number of each task's last update.
+
+
+class RunId(NamedTuple):
+    method: str
+    setting: str  # JSON: the swept fields in which the run differs from its directory's config.
+    seed: int
+
+    @classmethod
+    def of(cls, method: str, changes: Mapping[str, Any], seed: int) -> Self:
+        return cls(method, json.dumps(changes, sort_keys=True), seed)
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return json.loads(self.setting)
+
+    @property
+    def path(self) -> str:
+        """Its trace file under traces/, less the suffix."""
+        folder = hashlib.sha256(self.setting.encode()).hexdigest()[:16] + "/"
+        return f"{self.method}/{folder * (self.setting != '{}')}seed-{self.seed}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,9 +61,49 @@ class Record:
     status: str = "unfinished"  # Or "done" or "diverged".
     checkpoint: str = ""  # Its folder under checkpoints/<method>/, and the run's row in it.
     checkpoint_row: int = 0
+    previous_checkpoint: str = ""  # To fall back on.
+    previous_checkpoint_row: int = 0
+    setting: str = "{}"
+
+    @property
+    def id(self) -> RunId:
+        return RunId(self.method, self.setting, self.seed)
+
+    @property
+    def checkpoints(self) -> set[str]:
+        return {self.checkpoint, self.previous_checkpoint} - {""}
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def rewound(self) -> Self:
+        """An unfinished run as it was at its checkpoint. Traces are written more often."""
+        step = int(self.checkpoint.split("-")[1]) if self.checkpoint else 0
+        return self.replace(
+            loss=self.loss[:step],
+            step=self.step[self.step <= step],
+            probe_correct=self.probe_correct[self.step <= step],
+            test_correct=self.test_correct[: np.count_nonzero(self.task_end <= step)],
+        )
+
+    def with_checkpoint(self, name: str, row: int) -> Self:
+        """A finished run keeps only its last."""
+        keep = self.status == "unfinished"
+        return self.replace(
+            checkpoint=name,
+            checkpoint_row=row,
+            previous_checkpoint=self.checkpoint if keep else "",
+            previous_checkpoint_row=self.checkpoint_row if keep else 0,
+        )
+
+    def fallen_back(self) -> Self:
+        """The run as it was at its previous checkpoint, or else at its start."""
+        return self.replace(
+            checkpoint=self.previous_checkpoint,
+            checkpoint_row=self.previous_checkpoint_row,
+            previous_checkpoint="",
+            previous_checkpoint_row=0,
+        ).rewound()
 
     def trace(self, model: str) -> Trace:
         which, task = self.models.index(model), np.searchsorted(self.task_end, self.step)

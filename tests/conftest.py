@@ -2,17 +2,29 @@ import os
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session")
+def compilation_cache(tmp_path_factory):
+    """A new one for each session, which its workers and their child processes share."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, compilation_cache):
     """No test reads the user's data or writes into the checkout."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JAXCL_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +32,17 @@ def real_data():
     if not os.environ.get("JAXCL_TEST_DATA"):
         pytest.skip("JAXCL_TEST_DATA does not name a folder with the real data sets")
     return Path(os.environ["JAXCL_TEST_DATA"])
+
+
+@pytest.fixture
+def compilations():
+    """Every program that XLA compiles, however small."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -89,7 +89,7 @@ class Learner:
         result = np.full((2, len(self.weights[-1])), np.nan)
         for model, weights in enumerate((self.weights, self.ema)):
             predicted = softmax(forward(weights, x)[2], self.head()).argmax(1)
-            for label in range(classes_started):
+            for label in classes_started:
                 result[model, label] = np.mean(predicted[y == label] == label)
         return result
 
@@ -102,7 +102,7 @@ def simulate(method, params, config, stream, seed):
     learner = Learner(method, [np.float64(params[a][b]) for a, b in names], config)
     probe, losses, on_probe, on_test = stream.probe(seed), [], [], []
     for task in range(stream.tasks):
-        rows, started = stream.rows(task, probe), 2 * (task + 1)
+        rows, started = stream.rows(task, probe), (stream.order or range(6))[: 2 * (task + 1)]
         for new, valid in zip(stream.index(seed, task, rows), stream.valid(task), strict=True):
             losses.append(learner.step(x, y, new[valid]))
             on_probe.append(learner.class_accuracy(x[probe], y[probe], started))

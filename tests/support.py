@@ -1,17 +1,25 @@
 """A tiny experiment, and a tiny convolutional run. Tests share them to share compilations."""
 
+import sys
+import time
+from pathlib import Path
+
 import jax
 import numpy as np
+import pytest
 
 import jaxcl
 from jaxcl import programs
 from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
-from jaxcl.group import DeviceData, Group
 from jaxcl.models.layers import torch_uniform
 from jaxcl.models.network import Network
 from jaxcl.models.resnet import ResNet
 from jaxcl.optimizer import Optimizer
+from jaxcl.run_axis import Layout
+from jaxcl.sweep import Sweep
+from jaxcl.trace import RunId
+from jaxcl.wave import DeviceData, Wave
 
 # Three tasks of 40 rows: batches of 16, 16 and 8, twice over, so 18 steps in all.
 TINY = {
@@ -26,6 +34,8 @@ TINY = {
     "methods": "er",
 }
 TINY_FLAGS = ["--config", "digits", *(f"--config.{key}={value}" for key, value in TINY.items())]
+MODULE = [sys.executable, "-m", "jaxcl.main"]
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
 
 def tiny(changes=None):
@@ -36,18 +46,50 @@ def run(config, workdir="work", **options):
     return jaxcl.run(config, workdir, progress=False, **options)
 
 
-def start(experiment):
+def prepare(config):
+    sweep = Sweep(config)
+    return sweep.experiment(sweep.runs[0])
+
+
+def on_one_device(blocks, block=1):
+    return Layout(tuple(jax.local_devices()[:1]), blocks, block)
+
+
+def start(experiment, layout=None):
     if not isinstance(experiment, Experiment):
-        experiment = Experiment.prepare(experiment)
+        experiment = prepare(experiment)
     config = experiment.config
-    records = [experiment.empty_record(config.methods[0], seed) for seed in config.seeds]
-    return Group(experiment, DeviceData.of(experiment), None, records)
+    ids = [RunId.of(config.methods[0], {}, seed) for seed in config.seeds]
+    layout = layout or on_one_device(len(ids))
+    data = DeviceData.of(experiment.stream.dataset, layout)
+    runs = [experiment.run(run.method, run.seed) for run in ids]
+    return Wave(experiment, layout, data, runs, [experiment.empty_record(run) for run in ids])
 
 
-def finish(group):
-    while group.training:
-        group.advance(1000)
-    return group
+def finish(wave):
+    while wave.live:
+        wave.advance(1000)
+    return wave
+
+
+def traces(results):
+    """Every run's arrays, without the names of its checkpoints."""
+    return {
+        record.id: {k: v for k, v in vars(record).items() if "checkpoint" not in k}
+        for record in results._records
+    }
+
+
+def files(folder="work"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def wait_until(condition, processes):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert all(process.poll() is None for process in processes), "A process has ended."
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
 
 
 def assert_same(a, b):
@@ -62,8 +104,8 @@ def small_resnet(shape, classes, rngs):
 SMALL_RESNET = Network(small_resnet, (8, 8, 3), 4, mean=(128.0,), std=(64.0,))
 
 
-def chunk_arguments(method, network=SMALL_RESNET, seeds=(0, 1), memory_size=12):
-    """What `programs.chunk` takes for four online steps of six rows; the last has only four."""
+def chunk_arguments(method, network=SMALL_RESNET, memory_size=12, vmap=False):
+    """What `programs.chunk` takes for two runs of four online steps: of six rows, but the last."""
     random = np.random.default_rng(0)
     x = random.integers(256, size=(40, *network.shape), dtype=np.uint8)
     data = x, np.arange(40, dtype=np.int32) % network.classes
@@ -71,10 +113,14 @@ def chunk_arguments(method, network=SMALL_RESNET, seeds=(0, 1), memory_size=12):
     one = Run(
         0, method, Optimizer(learning_rate=0.05), network, memory_size, replay_rows, online=True
     )
-    runs = programs.stack([one.replace(seed=seed, evaluate_ema=True) for seed in seeds])
-    index = np.tile(np.arange(24).reshape(4, 6), (len(seeds), 1, 1))
-    probe = np.tile(np.arange(30, 40).reshape(2, 5), (len(seeds), 1, 1))
-    valid = np.arange(24).reshape(4, 6) < 22
-    schedule = programs.Schedule(4, valid, np.ones(4, bool), np.full(4, 9))
-    states = programs.init(runs, x[0])
-    return dict(runs=runs, states=states, data=data, index=index, probe=probe, schedule=schedule)  # noqa: C408
+    layout = on_one_device(1, 2) if vmap else on_one_device(2)
+    runs = layout.stack([one.replace(seed=seed, evaluate_ema=True) for seed in (0, 1)])
+    index = np.tile(np.arange(24).reshape(4, 6), (2, 1, 1))
+    return layout, {
+        "runs": runs,
+        "states": programs.init(layout, runs, x[0]),
+        "data": data,
+        "rows": programs.Rows(index, index < 22, np.ones(2, bool)),
+        "probe": np.tile(np.arange(30, 40).reshape(2, 5), (2, 1, 1)),
+        "schedule": programs.Schedule(4, np.ones(4, bool), np.full(4, 9)),
+    }

@@ -6,6 +6,7 @@ from pathlib import Path
 import jaxcl
 from jaxcl.config import Config
 from jaxcl.config.fields import as_dict
+from jaxcl.sweep import Sweep
 from tests.support import run
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -25,6 +26,12 @@ def test_the_experiment_file_example():
     results = run(jaxcl.load_config("mine.py:quick", {"methods": "gentle"}))
     assert [row["status"] for row in results.rows] == ["done"] * 3
     assert results.config["recipes"]["gentle"]["distillation"]["weight"] == 0.3
+
+
+def test_the_sweep_example():
+    Path("grid.py").write_text(example("sweeps.md"))
+    methods = [run.method for run in Sweep(jaxcl.load_config("grid.py")).runs]
+    assert (methods.count("er"), methods.count("er_ed")) == (2 * 3 * 3, 2 * 2 * 2 * 3)
 
 
 def test_every_field_is_listed_with_its_default():

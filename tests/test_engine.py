@@ -10,13 +10,12 @@ import jaxcl
 from jaxcl import engine, methods, programs
 from jaxcl.data.dataset import Split
 from jaxcl.data.stream import Stream
-from jaxcl.experiment import Experiment
 from jaxcl.methods.base import Method, Part, Terms
 from jaxcl.methods.cross_entropy import CrossEntropy
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.state import Batch
 from tests import reference
-from tests.support import assert_same, chunk_arguments, finish, run, start, tiny
+from tests.support import assert_same, chunk_arguments, finish, prepare, run, start, tiny
 
 REPLAY_ALL = {"memory.size": 120, "memory.batch_size": 120, "evaluation.ema": True}
 ONLINE = {"stream.online": True}
@@ -29,13 +28,14 @@ ONLINE = {"stream.online": True}
         *((method, ONLINE) for method in ("er", "er_lwf", "er_ed", "er_mt_ed")),
         ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
         ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
+        ("er_mt_ed", {"seeds": "0-8"}),  # Enough to be vectorised, and with a row of padding.
         ("er_ed", {"model.mask_unseen": False, "memory.policy": "reservoir"}),
     ],
     ids=str,
 )
 def test_whole_runs_match_numpy(method, changes):
     config = tiny(REPLAY_ALL | {"methods": method} | changes)
-    results, stream = run(config), Experiment.prepare(config).stream
+    results, stream = run(config), prepare(config).stream
     initial = jax.device_get(start(config)._states.student.params)
     for seed in config.seeds:
         params = jax.tree.map(lambda a, seed=seed: a[seed], initial)
@@ -50,7 +50,7 @@ def test_whole_runs_match_numpy(method, changes):
 
 @pytest.mark.parametrize("method", ["er", "er_ed", "er_mt_ed"])
 def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
-    experiment = Experiment.prepare(tiny(ONLINE | {"methods": method}))
+    experiment = prepare(tiny(ONLINE | {"methods": method}))
     real, told = experiment.stream, finish(start(experiment))
 
     class Hidden(Stream):
@@ -73,16 +73,16 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
 
 
 def test_only_the_memory_reaches_the_past_and_nothing_trains_on_the_probe():
-    experiment = Experiment.prepare(tiny({"methods": "er_ed", "seeds": "0"}))
+    experiment = prepare(tiny({"methods": "er_ed", "seeds": "0"}))
     (x, y), probe = experiment.stream.dataset.train, experiment.stream.probe(0)
 
     def final_state(poisoned_from_start, poisoned_after_first_task):
-        group, pixels = start(experiment), x.copy()
+        wave, pixels = start(experiment), x.copy()
         for rows in poisoned_from_start, poisoned_after_first_task:
             pixels[rows] = 255
-            group._data = dataclasses.replace(group._data, train=Split(pixels.copy(), y))
-            group.advance(6)
-        return finish(group)._states
+            wave._data = dataclasses.replace(wave._data, train=Split(pixels.copy(), y))
+            wave.advance(6)
+        return finish(wave)._states
 
     clean = final_state([], [])
     assert_same(final_state(probe, y < 2), clean)
@@ -130,17 +130,17 @@ ANCHORED = {"recipes.anchored": Method((CrossEntropy(), Anchor())), "methods": "
 
 
 def test_a_new_part_keeps_state_and_adds_a_loss():
-    group, plain = start(tiny(ANCHORED)), start(tiny())
-    initial = jax.device_get(group._states.student.params)
-    for each in group, plain:
+    wave, plain = start(tiny(ANCHORED)), start(tiny())
+    initial = jax.device_get(wave._states.student.params)
+    for each in wave, plain:
         each.advance(1)
-    params = jax.device_get(group._states.student.params)
+    params = jax.device_get(wave._states.student.params)
     moved = jax.tree.map(lambda a, b: a[0] - b[0], params, initial)
-    for each in group, plain:
+    for each in wave, plain:
         each.advance(5)
-    penalty = group.records[0].loss[1] - plain.records[0].loss[1]
+    penalty = wave.records[0].loss[1] - plain.records[0].loss[1]
     assert penalty == pytest.approx(3 * sum(np.sum(a**2) for a in jax.tree.leaves(moved)), rel=1e-3)
-    assert_same(group._states.parts["anchor"], group._states.student.params)
+    assert_same(wave._states.parts["anchor"], wave._states.student.params)
 
 
 def test_a_method_that_needs_boundaries_is_refused_online():
@@ -150,14 +150,12 @@ def test_a_method_that_needs_boundaries_is_refused_online():
 
 def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
     """With batch normalisation and native convolutions, one run at a time."""
-    arguments = chunk_arguments(methods.er_mt_ed())
+    layout, arguments = chunk_arguments(methods.er_mt_ed())
     one, state = jax.tree.map(lambda a: jnp.array(a[1]), (arguments["runs"], arguments["states"]))
-    states, log = programs.chunk(**arguments)
+    states, log = programs.chunk(layout, **arguments)
     (x, y), step = arguments["data"], jax.jit(engine.step)
-    for i, rows in enumerate(arguments["index"][1]):
-        state, loss = step(
-            one, state, Batch(x[rows], y[rows], arguments["schedule"].valid[i]), True
-        )
+    for i, rows in enumerate(arguments["rows"].index[1]):
+        state, loss = step(one, state, Batch(x[rows], y[rows], arguments["rows"].valid[1, i]), True)
         assert log.loss[1, i] == pytest.approx(float(loss), rel=1e-4)
     for ours, plain in zip(jax.tree.leaves(states), jax.tree.leaves(state), strict=True):
         np.testing.assert_allclose(ours[1], plain, rtol=1e-3, atol=1e-5)
@@ -167,15 +165,16 @@ def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
 
 
 def test_evaluation_and_padding_leave_weights_and_statistics_alone():
-    expected, _ = programs.chunk(**chunk_arguments(methods.er_mt_ed()))
+    layout, arguments = chunk_arguments(methods.er_mt_ed())
+    expected, _ = programs.chunk(layout, **arguments)
     assert not np.allclose(expected.student.statistics["stem"]["norm"]["mean"], 0)
 
-    arguments = chunk_arguments(methods.er_mt_ed())
+    _, arguments = chunk_arguments(methods.er_mt_ed())
     arguments["schedule"] = arguments["schedule"].replace(probe_rows=np.zeros(4, int))
-    states, log = programs.chunk(**arguments)
+    states, log = programs.chunk(layout, **arguments)
     assert not log.correct.any()
     assert_same(states, expected)
 
-    arguments = chunk_arguments(methods.er_mt_ed())
-    arguments["index"][:, -1, -2:] = 27
-    assert_same(programs.chunk(**arguments)[0], expected)
+    _, arguments = chunk_arguments(methods.er_mt_ed())
+    arguments["rows"].index[:, -1, -2:] = 27
+    assert_same(programs.chunk(layout, **arguments)[0], expected)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl.experiment import Experiment
+from jaxcl.sweep import Sweep
 from tests.support import run, tiny
 
 ONE = Path(__file__).parent / "formats" / "1"
@@ -40,6 +40,4 @@ def test_format_1_resumes(name):
 
 
 def test_default_work_directories_keep_their_names():
-    assert (
-        Experiment.prepare(jaxcl.load_config("digits")).default_workdir().name == "digits-c810e689"
-    )
+    assert Sweep(jaxcl.load_config("digits")).default_workdir().name == "digits-c810e689"

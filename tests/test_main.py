@@ -2,17 +2,13 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import jaxcl
 from jaxcl.main import main
-from tests.support import TINY_FLAGS
-
-MODULE = [sys.executable, "-m", "jaxcl.main"]
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
+from tests.support import MODULE, TINY_FLAGS, posix, wait_until
 
 
 def test_run_and_report_print_the_same_table(capsys):
@@ -39,7 +35,30 @@ def test_run_and_report_print_the_same_table(capsys):
         ("--config digits --seeds a", "write a range"),
         ("--config digits --stop-after 0", "1 or more"),
         ("--config digits --redo er_clip", "not among the methods"),
-        ("--config digits --workdir s3://bucket/x", "local path"),
+        ("--config digits --workdir ftp://bucket/x", "neither a local path nor"),
+        ("--config digits --workdir gs://bucket/[x]", "cannot have ["),
+        ("--config digits --sweep memory.size", "write FIELD=A,B"),
+        ("--config digits --sweep memory.size=", "has no values"),
+        ("--config digits --sweep memory.sise=1,2", "Did you mean 'memory.size'"),
+        ("--config digits --sweep memory.size=1,x", "memory.size cannot be 'x'"),
+        ("--config digits --sweep optimizer.learning_rate=0.1,1e-1", "more than once"),
+        ("--config digits --sweep memory.size=1 --sweep memory.size=2", "twice"),
+        ("--config digits --sweep memory.size=1,2 --config.memory.size=3", "Drop one"),
+        ("--config digits --sweep seeds=1,2", "Use --seeds"),
+        ("--config digits --sweep memory=1,2", "Set one of its fields"),
+        ("--config digits --sweep stream.tasks=2,11", "With stream.tasks=11: stream.tasks is 11"),
+        ("--config digits --sweep recipes.er_clip.clipping.max_norm=1,2", "would do nothing"),
+        ("--config digits --select val_acc", "nothing to choose from"),
+        ("--config digits --sweep memory.size=1,2 --select acc", "measured on the test set"),
+        ("--config digits --sweep memory.size=1,2 --select wcacc", "Did you mean 'wc_acc'"),
+        ("--config digits --sweep evaluation.every=1,2 --select wf10", "evaluation.every=1"),
+        ("--config digits --sweep stream.tasks=1,2 --select min_acc", "two tasks"),
+        ("--config digits --shard 2/2", "I from 0 to N - 1"),
+        ("--config digits --shard 0/2 --redo er", "each shard would"),
+        ("--config digits --process 0/2", "need --distributed"),
+        ("--config digits --distributed --coordinator 127.0.0.1", "HOST:PORT"),
+        ("--config digits --device-memory nan", "positive number"),
+        ("--config digits --device-memory 0.0001", "One run of finetune needs"),
         (f"--config digits --workdir {os.devnull}/x", "Cannot write"),
         ("--config cifar10 --data-dir nowhere", "cifar-10-python.tar.gz"),
     ],
@@ -81,14 +100,20 @@ def test_the_module_is_jaxcl_run():
 
 
 @posix
-def test_sigterm_saves_and_exits_143_even_if_nobody_reads_the_log():
+def test_traces_are_live_and_sigterm_saves_and_exits_143_even_if_nobody_reads_the_log():
     endless = [*TINY_FLAGS, "--config.stream.epochs=100000", "--workdir", "w"]
     with subprocess.Popen([*MODULE, *endless], stderr=subprocess.PIPE, text=True) as process:
         assert any("compiling" in line for line in process.stderr)
         process.stderr.close()
+        wait_until(lambda: Path("w/traces/er/seed-1.npz").exists(), [process])
+        live = jaxcl.load("w").trace(seed=0).loss
+        assert not Path("w/checkpoints").exists()
+        process.send_signal(signal.SIGTERM)  # Twice, as `timeout` does.
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 143
-    assert len(jaxcl.load("w").trace(seed=0).loss) >= 1
+    saved = jaxcl.load("w")._records[0].rewound().loss
+    assert 0 < len(live) <= len(saved) and (saved[: len(live)] == live).all()
+    assert not os.listdir("w/locks")
 
 
 @posix
@@ -104,3 +129,14 @@ def test_a_terminal_gets_a_bar():
     os.close(ours)
     assert process.returncode == 0
     assert all(text.encode() in shown for text in ("━", "accuracy", " left"))
+
+
+def test_a_second_command_reads_its_programs_from_the_cache(tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    del environment["JAX_COMPILATION_CACHE_DIR"]
+    command = [*MODULE, *TINY_FLAGS, "--dry-run"]
+    first, second = (
+        subprocess.run(command, env=environment | more, capture_output=True, text=True).stderr
+        for more in ({}, {"JAX_LOG_COMPILES": "1"})
+    )
+    assert not first and "Persistent compilation cache hit for 'jit_chunk'" in second

@@ -1,7 +1,6 @@
 import re
 
 import jax
-import numpy as np
 import pytest
 
 from jaxcl import methods, programs
@@ -10,20 +9,6 @@ from jaxcl.models.network import ARCHITECTURES, Network
 from tests.support import SMALL_RESNET, assert_same, chunk_arguments, run, start, tiny
 
 MLP = Network(ARCHITECTURES["mlp"], (8, 8, 3), 4, width=8, std=(255.0,))
-
-
-@pytest.fixture
-def compilations():
-    """Every program that XLA compiles, however small."""
-    events = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("online", [False, True])
@@ -49,9 +34,9 @@ def test_seeds_and_float_settings_do_not_recompile(compilations):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_the_step_lowers_for_accelerators_with_native_convolutions(method, platform):
-    arguments = chunk_arguments(BUILT_IN[method]())
+    layout, arguments = chunk_arguments(BUILT_IN[method]())
     leaves, structure = jax.tree.flatten(arguments)
-    flat = jax.jit(lambda *a: jax.tree.leaves(programs.chunk(**structure.unflatten(a))))
+    flat = jax.jit(lambda *a: jax.tree.leaves(programs.chunk(layout, **structure.unflatten(a))))
     text = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
     assert "dim_numbers = [f, 0, 1, b]x[i, 0, 1, o]->[0, 1, b, f]" in text  # A weight gradient.
     assert "optimization_barrier" not in text
@@ -60,55 +45,51 @@ def test_the_step_lowers_for_accelerators_with_native_convolutions(method, platf
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_a_dense_step_and_a_boundary_lower_for_accelerators(platform):
-    leaves, structure = jax.tree.flatten(chunk_arguments(methods.er_ed(), MLP))
+    layout, arguments = chunk_arguments(methods.er_ed(), MLP, vmap=True)
+    leaves, structure = jax.tree.flatten(arguments)
 
     def task(*leaves):
         a = structure.unflatten(leaves)
-        states, log = programs.chunk(**a)
-        rows = a["index"][:, 0], a["schedule"].valid[0]
-        return jax.tree.leaves((programs.end_task(a["runs"], states, a["data"], *rows), log))
+        states, log = programs.chunk(layout, **a)
+        rows = a["rows"].replace(index=a["rows"].index[:, 0], valid=a["rows"].valid[:, 0])
+        return jax.tree.leaves((programs.end_task(layout, a["runs"], states, a["data"], rows), log))
 
     text = jax.export.export(jax.jit(task), platforms=[platform])(*leaves).mlir_module()
     assert "stablehlo.dot_general" in text and "stablehlo.sort" in text
 
 
 def test_a_chunk_reuses_the_state_and_leaves_the_data_on_the_device():
-    arguments = jax.device_put(chunk_arguments(methods.er(), MLP))
+    layout, arguments = chunk_arguments(methods.er(), MLP)
+    arguments = jax.device_put(arguments)
     with jax.transfer_guard("disallow"):
-        programs.chunk(**arguments)
+        programs.chunk(layout, **arguments)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(arguments["states"]))
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
-@pytest.mark.parametrize("network", [MLP, SMALL_RESNET], ids=["vmap", "loop"])
-def test_a_cpu_step_neither_copies_the_memory_nor_has_a_slow_convolution(network):
-    arguments = chunk_arguments(methods.er(), network, memory_size=1237)
-    text = programs.chunk.lower(**arguments).compile().as_text()
+@pytest.mark.parametrize(("network", "vmap"), [(MLP, True), (MLP, False), (SMALL_RESNET, False)])
+def test_a_cpu_step_neither_copies_the_memory_nor_has_a_slow_convolution(network, vmap):
+    layout, arguments = chunk_arguments(methods.er(), network, memory_size=1237, vmap=vmap)
+    text = programs.chunk.lower(layout, **arguments).compile().as_text()
     layouts = set(re.findall(r"dim_labels=([\w>-]+)", text))
     assert layouts == ({"b01f_01io->b01f"} if network is SMALL_RESNET else set())
     assert "feature_group_count" not in text
-    whole_memory = r"= u8\[(?:\d+,)?1237,8,8,3\]\S* ([\w-]+)\("
+    whole_memory = r"= u8\[(?:\d+,)*1237,8,8,3\]\S* ([\w-]+)\("
     # The loop over steps is the innermost one that carries the memory.
     bodies = dict(re.findall(r"^%?([\w.-]+) \([^\n]*\{\n(.*?)^\}", text, re.M | re.S))
     loops = set(re.findall(r"1237,8,8,3\].* while\(.*body=%?([\w.-]+)", text))
     steps = [b for name, b in bodies.items() if name in loops and "conditional(" in b]
     assert len(steps) == 1
     assert "copy" not in re.findall(whole_memory, steps[0])
-    assert "copy" not in "".join(re.findall(r"(\S+) = u8\[(?:\d+,)?1237,8,8,3\]", steps[0]))
+    assert "copy" not in "".join(re.findall(r"(\S+) = u8\[(?:\d+,)*1237,8,8,3\]", steps[0]))
 
 
 def test_results_do_not_depend_on_the_length_of_chunks():
     long, short = start(tiny({"methods": "er_ed"})), start(tiny({"methods": "er_ed"}))
-    for group, steps in (long, 1000), (short, 1), (short, 4):
+    for wave, steps in (long, 1000), (short, 1), (short, 4):
         for _ in range(8):
-            if group.training:
-                group.advance(steps)
-    assert not short.training
+            if wave.live:
+                wave.advance(steps)
+    assert not short.live
     assert_same(long._states, short._states)
     assert_same(vars(long.records[1]), vars(short.records[1]))
-
-
-def test_a_seed_in_a_sweep_is_that_seed_alone():
-    together, alone = run(tiny(), "both"), run(tiny({"seeds": "1"}), "one")
-    np.testing.assert_allclose(together.trace(seed=1).loss, alone.trace().loss, rtol=1e-4)
-    assert not np.allclose(together.trace(seed=0).loss, alone.trace().loss, rtol=1e-2)

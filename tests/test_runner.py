@@ -1,8 +1,5 @@
 import csv
-import dataclasses
 import json
-import shutil
-import signal
 from pathlib import Path
 
 import jax
@@ -10,26 +7,16 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl import InputError, checkpoints, metrics
-from jaxcl.group import Group
-from jaxcl.methods.recipes import BUILT_IN
+from jaxcl import InputError, metrics
 from jaxcl.table import summary
-from jaxcl.workdir import Workdir
-from tests.support import assert_same, run, tiny
-
-
-def traces(results, method="er", seeds=(0, 1)):
-    return [vars(results.trace(method, seed)) for seed in seeds]
-
-
-def files(folder="work"):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+from jaxcl.wave import Wave
+from tests.support import assert_same, run, tiny, traces
 
 
 def test_what_a_run_leaves():
     results = run(tiny({"evaluation.ema": True}))
     stored = json.loads(Path("work/config.json").read_text())
-    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (1, 20, [0, 1])
+    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (2, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
     assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES]
     assert [tuple(row.values())[:4] for row in rows] == [
@@ -72,81 +59,6 @@ def test_sparser_evaluation_sees_the_same_run(every, steps):
     assert "upper bounds" in summary(results)
 
 
-@pytest.mark.parametrize(
-    ("method", "online"),
-    [*((name, False) for name in BUILT_IN), ("er_ed", True), ("er_mt_ed", True)],
-)
-def test_stopping_and_going_on_changes_nothing(method, online):
-    config = tiny({"methods": method, "stream.online": online})
-    for stop in 6, 9, 9:  # At a boundary, between two passes, and with nothing to do.
-        results = run(config, stop_after=stop)
-        assert len(results.trace(seed=1).loss) == stop and not results.rows
-    assert f"Unfinished at step 9 of 18: {method}, seeds 0, 1." in summary(results)
-    assert_same(traces(run(config), method), traces(run(config, "undisturbed"), method))
-    assert len(list(Path("work/checkpoints", method).iterdir())) == 1
-
-
-def test_seeds_may_go_on_apart_and_under_any_path():
-    path = "p[lr=0.1]/é 100% #*"
-    run(tiny(), path, stop_after=8)
-    run(tiny({"seeds": "1"}), path)
-    results, expected = run(tiny(), path), run(tiny(), "undisturbed")
-    for seed in 0, 1:
-        np.testing.assert_allclose(
-            results.trace(seed=seed).loss, expected.trace(seed=seed).loss, 1e-4
-        )
-
-
-@pytest.mark.parametrize(("owner", "name"), [(checkpoints, "save"), (Workdir, "write_record")])
-def test_dying_while_saving_loses_only_the_last_steps(monkeypatch, owner, name):
-    config, calls, real = tiny({"checkpoint.every_seconds": 1e-9}), [], getattr(owner, name)
-
-    def dies_the_third_time(*args):
-        calls.append(args)
-        if len(calls) == 3:
-            raise SystemExit
-        real(*args)
-
-    monkeypatch.setattr(owner, name, dies_the_third_time)
-    with pytest.raises(SystemExit):
-        run(config)
-    assert 0 < len(jaxcl.load("work").trace(seed=0).loss) < 18
-    assert_same(traces(run(config)), traces(run(tiny(), "undisturbed")))
-
-
-def test_ctrl_c_saves_first(monkeypatch):
-    advance = Group.advance
-
-    def interrupted(group, steps):
-        signal.raise_signal(signal.SIGINT)
-        advance(group, steps)
-
-    monkeypatch.setattr(Group, "advance", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        run(tiny({"methods": "er,finetune"}))
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
-    assert jaxcl.load("work").trace(seed=0).step.tolist() == [1]
-
-
-def test_one_seed_diverges_and_the_other_finishes(monkeypatch):
-    healthy, stack = run(tiny(), "healthy"), jaxcl.programs.stack
-
-    def with_one_wild_rate(runs):
-        wild = runs[0].optimizer.replace(learning_rate=1e20)
-        return stack([runs[0].replace(optimizer=wild), *runs[1:]])
-
-    monkeypatch.setattr(jaxcl.programs, "stack", with_one_wild_rate)
-    results = run(tiny())
-    assert [row["status"] for row in results.rows] == ["diverged", "done"]
-    assert results.rows[1] == healthy.rows[1]
-    assert "er,0,student,diverged" + "," * 13 + "\n" in Path("work/results.csv").read_text()
-    trace = results.trace(seed=0)
-    assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
-    assert "Diverged at step 2 of 18: er, seed 0." in summary(results)
-    assert summary(results).splitlines()[1].split()[:2] == ["er", "1"]
-
-
 def test_64_bit_mode_changes_nothing():
     with jax.enable_x64(True):
         results = run(tiny())
@@ -162,79 +74,20 @@ def test_lack_of_memory_is_named(monkeypatch):
     def fail(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
 
-    monkeypatch.setattr(Group, "advance", fail)
-    with pytest.raises(InputError, match=r"does not fit in memory.*9 bytes.*--seeds"):
+    monkeypatch.setattr(Wave, "advance", fail)
+    with pytest.raises(InputError, match=r"does not fit in memory.*9 bytes.*--device-memory"):
         run(tiny())
 
 
-def test_finished_runs_are_kept_and_new_ones_added():
-    run(tiny())
-    before = files("work/traces") | files("work/checkpoints")
-    results = run(tiny({"seeds": "1-3"}))
-    assert [row["seed"] for row in results.rows] == results.config["seeds"] == [0, 1, 2, 3]
-    assert before.items() <= files().items()
-
-
-def test_another_experiment_is_refused_and_nothing_is_touched():
-    run(tiny({"methods": "er_ed"}), stop_after=1)
-    before = files()
-    for changes, message in [
-        ({"memory.size": 21}, "memory.size is 20 there and 21 here"),
-        ({"data.train_per_class": 30}, "data_fingerprint"),
-        (
-            {"recipes.er_ed.distillation.weight": 2},
-            "weight is 1.0 there and 2.0 here.*--redo er_ed",
-        ),
-        ({"recipes.er_ed": jaxcl.methods.er_lwf(temperature=1)}, "ElasticDistillation"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            run(tiny({"methods": "er_ed"} | changes))
-    assert files() == before
-
-
-def test_redo_sets_runs_aside_whole():
-    config = tiny({"methods": "er,er_ed"})
-    old, kept = run(config), files("work/traces/er")
-    changed = dataclasses.replace(config, recipes={"er_ed": jaxcl.methods.er_ed(weight=0.1)})
-    new = run(changed, redo=["er_ed"])
-    (aside,) = Path("work/set-aside").iterdir()
-    assert jaxcl.load(aside).rows == old.rows[2:] != new.rows[2:]
-    assert jaxcl.load(aside).config == old.config and files("work/traces/er") == kept
-
-
-def test_the_default_workdir_follows_what_changes_results():
-    def workdir(changes):
-        return jaxcl.experiment.Experiment.prepare(tiny(changes)).default_workdir()
-
-    same = {"seeds": "9", "methods": "er_ed,mine", "checkpoint.every_seconds": 5}
-    same["recipes.mine"] = jaxcl.methods.er_ed(weight=3)
-    assert workdir(same | {"recipes.er_ed.distillation.weight": 1}) == workdir({})
-    assert workdir(same | {"recipes.er_ed.distillation.weight": 2}) != workdir({})
-    assert workdir({"optimizer.reset": False}) != workdir({})
-    assert run(tiny(), None, stop_after=1).workdir == Path.cwd() / workdir({})
-
-
-def test_a_users_files_are_not_overwritten():
-    Path("work").mkdir()
-    for name in "results.csv", "config.json":
-        Path("work", name).write_text('{"mine": 1}')
-        with pytest.raises(InputError, match=name):
-            run(tiny())
-    assert set(files().values()) == {b'{"mine": 1}'}
-
-
-def test_damage_is_named_with_its_remedy():
-    run(tiny(), stop_after=3)
-    shutil.copy("work/traces/er/seed-0.npz", "work/traces/er/seed-0 copy.npz")
-    assert len(jaxcl.load("work").trace(seed=0).loss) == 3
-    for path in files("work/checkpoints"):
-        path.write_bytes(b"")
-    with pytest.raises(InputError, match=r"Cannot resume.*--redo er"):
-        run(tiny())
-    Path("work/traces/er/seed-1.npz").write_bytes(b"PK")
-    with pytest.raises(InputError, match=r"seed-1\.npz is damaged"):
-        jaxcl.load("work")
-    assert len(run(tiny(), redo=["er"]).rows) == 2
-    Path("work/config.json").write_text('{"format_version": 99}')
-    with pytest.raises(InputError, match="format version 99"):
-        jaxcl.load("work")
+def test_one_run_diverges_and_its_neighbours_finish():
+    rates = {"sweep": {"optimizer.learning_rate": [1e20, 0.05]}, "seeds": "0-3"}
+    results = run(tiny(rates))
+    assert [row["status"] for row in results.rows] == ["done"] * 4 + ["diverged"] * 4
+    healthy = run(tiny(rates | {"sweep": {"optimizer.learning_rate": [0.01, 0.05]}}), "healthy")
+    assert results.rows[:4] == healthy.rows[4:]
+    assert "er,0,student,1e+20,diverged" + "," * 13 + "\n" in Path("work/results.csv").read_text()
+    trace = results.trace(seed=0, where={"optimizer.learning_rate": 1e20})
+    assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
+    text = summary(results)
+    assert "Diverged at step 2 of 18: er, optimizer.learning_rate=1e+20, seeds 0, 1, 2, 3." in text
+    assert [line.split()[:3] for line in text.splitlines()[1:3]] == [["er", "0.05", "4"], []]

@@ -27,6 +27,7 @@ from jaxcl.evaluation import block_size
 from jaxcl.models.network import ARCHITECTURES, Network
 from jaxcl.optimizer import Optimizer
 from jaxcl.pytree import Tree
+from jaxcl.run_axis import Layout
 
 SHAPE, CLASSES, ROWS, PROBE_ROWS, EXAMPLES = (32, 32, 3), 10, 128, 500, 1000
 Contender = tuple[float, Callable[[], object], int]  # Compile time, a call, and its steps.
@@ -95,21 +96,25 @@ def engine(
     run = Run(
         0, methods.er(), Optimizer(learning_rate=0.01), network, EXAMPLES, replay_rows=ROWS // 2
     )
-    runs = programs.stack([run.replace(seed=seed) for seed in range(seeds)])
-    everything = np.tile(np.arange(EXAMPLES), (seeds, 1))
-    states = programs.init(runs, data[0][0])
-    states = programs.end_task(runs, states, data, everything, np.ones(EXAMPLES, bool))
-    index = np.random.default_rng(0).integers(EXAMPLES, size=(seeds, steps, ROWS // 2))
+    layout = Layout(tuple(jax.local_devices()[:1]), blocks=seeds, block=1)
+    runs = layout.stack([run.replace(seed=seed) for seed in range(seeds)])
+
+    def all_valid(index: np.ndarray) -> programs.Rows:
+        return programs.Rows(index, np.ones(index.shape, bool), np.ones(seeds, bool))
+
+    everything = all_valid(np.tile(np.arange(EXAMPLES), (seeds, 1)))
+    states = programs.init(layout, runs, data[0][0])
+    states = programs.end_task(layout, runs, states, data, everything)
+    rows = all_valid(np.random.default_rng(0).integers(EXAMPLES, size=(seeds, steps, ROWS // 2)))
     probe = np.stack([in_blocks(np.arange(PROBE_ROWS), block_size(network, PROBE_ROWS))] * seeds)
-    valid = np.ones(index.shape[1:], bool)
-    schedule = programs.Schedule(steps, valid, valid[:, 0], np.full(steps, evaluated))
+    schedule = programs.Schedule(steps, np.ones(steps, bool), np.full(steps, evaluated))
     jax.clear_caches()
     began = time.perf_counter()
-    compiled = programs.chunk.lower(runs, states, data, index, probe, schedule).compile()
+    compiled = programs.chunk.lower(layout, runs, states, data, rows, probe, schedule).compile()
 
     def call() -> object:
         nonlocal states
-        states, log = compiled(runs, states, data, index, probe, schedule)
+        states, log = compiled(runs, states, data, rows, probe, schedule)
         assert log.finite.all()
         return states
 

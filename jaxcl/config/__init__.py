@@ -1,6 +1,27 @@
 """The sections of an experiment's config. `docs/configuration.md` describes each field."""
 
-from jaxcl.config.schema import Checkpoint, Config, Data, Evaluation, Memory, Model, Stream
+from jaxcl.config.schema import (
+    Axis,
+    Checkpoint,
+    Compute,
+    Config,
+    Data,
+    Evaluation,
+    Memory,
+    Model,
+    Stream,
+)
 from jaxcl.optimizer import Optimizer
 
-__all__ = ["Checkpoint", "Config", "Data", "Evaluation", "Memory", "Model", "Optimizer", "Stream"]
+__all__ = [
+    "Axis",
+    "Checkpoint",
+    "Compute",
+    "Config",
+    "Data",
+    "Evaluation",
+    "Memory",
+    "Model",
+    "Optimizer",
+    "Stream",
+]

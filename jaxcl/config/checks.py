@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxcl.config.axes import checked_axes
 from jaxcl.config.fields import converted
 from jaxcl.config.schema import Config, method_named
 from jaxcl.data.sources import SOURCES
@@ -32,7 +33,7 @@ def checked(config: Config) -> Config:
     for name in config.methods:
         if method_named(config.recipes, name).uses("end_task") and config.stream.online:
             raise InputError(f"{name} needs task boundaries, and an online stream has none.")
-    return config
+    return dataclasses.replace(config, sweep=checked_axes(config))
 
 
 def _recipes(recipes: Any) -> dict[str, Method]:

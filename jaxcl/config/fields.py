@@ -14,7 +14,7 @@ from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
 
-_MOST_SEEDS = 1_000_000
+MOST_RUNS = 1_000_000
 
 
 def override(config: Config, path: str, value: Any) -> Config:
@@ -25,9 +25,16 @@ def override(config: Config, path: str, value: Any) -> Config:
         if rest:
             value = _set(method_named(config.recipes, name), f"recipes.{name}.", rest, value)
         return dataclasses.replace(config, recipes={**config.recipes, name: value})
-    if keys[0] == "recipes":
-        return dataclasses.replace(config, recipes=value)
+    if path in ("recipes", "sweep"):
+        return dataclasses.replace(config, **{path: value})
     return _set(config, "", keys, value)
+
+
+def value_at(config: Config, path: str) -> Any:
+    keys, node = path.split("."), config
+    if keys[0] == "recipes":
+        keys, node = keys[2:], method_named(config.recipes, keys[1])  # type: ignore[assignment]
+    return functools.reduce(lambda node, key: _children(node)[key], keys, node)
 
 
 def converted(node: Any, prefix: str = "") -> Any:
@@ -42,10 +49,10 @@ def as_dict(node: Any) -> Any:
     if isinstance(node, Mapping):
         return {key: as_dict(value) for key, value in node.items()}
     if not dataclasses.is_dataclass(node):
-        return list(node) if isinstance(node, tuple) else node
+        return list(map(as_dict, node)) if isinstance(node, tuple) else node
     plain = as_dict(_children(node))
     if isinstance(node, Config):
-        plain["recipes"] = as_dict(node.recipes)
+        plain |= {"recipes": as_dict(node.recipes), "sweep": as_dict(node.sweep)}
     if isinstance(node, Method):
         for key, piece in [("teacher", node.teacher), *((p.name, p) for p in node.parts)]:
             plain[key] = {"kind": type(piece).__name__, **plain[key]}
@@ -53,10 +60,10 @@ def as_dict(node: Any) -> Any:
 
 
 def _children(node: Any) -> dict[str, Any]:
-    """A node's fields. A method's parts count as fields; the recipes are handled apart."""
+    """A node's fields. A method's parts count as fields; recipes and sweep are handled apart."""
     children = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     if isinstance(node, Config):
-        del children["recipes"]
+        del children["recipes"], children["sweep"]
     if isinstance(node, Method):
         children |= {part.name: part for part in children.pop("parts")}
     return children
@@ -126,7 +133,7 @@ def _seeds(text: str) -> list[int]:
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span:
             raise InputError(f"seeds cannot be {text!r}: write a range (0-5) or a list (0,3,7).")
-        if len(span) > _MOST_SEEDS:
-            raise InputError(f"seeds cannot be {text!r}: that is over {_MOST_SEEDS:,} runs.")
+        if len(span) > MOST_RUNS:
+            raise InputError(f"seeds cannot be {text!r}: that is over {MOST_RUNS:,} runs.")
         seeds += span
     return seeds

@@ -1,5 +1,6 @@
 """Experiment files: a `get_config()`, and optionally `VARIANTS`, each a set of overrides."""
 
+import dataclasses
 import os
 import sys
 import traceback
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxcl.config.axes import checked_axes, without
 from jaxcl.config.checks import checked
 from jaxcl.config.fields import names, override
 from jaxcl.config.schema import Config
@@ -26,6 +28,8 @@ def load_config(
     `overrides` maps dotted paths to values, and is applied after the variants:
 
         load_config("split_mnist:online", {"memory.size": 500})
+
+    A field that is overridden is no longer swept.
     """
     name, chosen = _split(os.fspath(experiment))
     config, variants = _execute(_locate(name))
@@ -35,11 +39,23 @@ def load_config(
     for changes in [*(variants[variant] for variant in chosen), overrides or {}]:
         for path, value in changes.items():
             config = override(config, path, value)
+        config = _pinned(config, changes)
     config = checked(config)
     changed = {path.split(".")[1] for path in overrides or {} if path.startswith("recipes.")}
     for name in sorted(changed - set(config.methods)):
         warnings.warn(f"recipes.{name} is set, but {name} is not among the methods.", stacklevel=2)
     return config
+
+
+def _pinned(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`config` with no sweep over the fields just changed, which would overrule the changes."""
+    if not config.sweep or "sweep" in changes:
+        return config
+    axes = checked_axes(config)
+    for path in changes:
+        # A variant that brings other recipes keeps the sweeps over their settings.
+        axes = axes if path == "recipes" else without(axes, path)
+    return dataclasses.replace(config, sweep=axes)
 
 
 def shipped() -> dict[str, Path]:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from jaxcl.errors import InputError
 class _Purpose(enum.IntEnum):
     PROBE = 0
     ORDER = 1
+    CLASSES = 2
 
 
 def in_blocks(rows: np.ndarray, block: int) -> np.ndarray:
@@ -31,6 +33,8 @@ class Stream:
     epochs: int
     batch_size: int
     online: bool
+    shuffled: bool = False  # Whether each seed has its own order of classes: see `for_seed`.
+    order: tuple[int, ...] = ()  # The labels in order of arrival. By default, ascending.
 
     def __post_init__(self) -> None:
         if self.tasks > self.dataset.classes:
@@ -46,11 +50,21 @@ class Stream:
                 "Is data.train_per_class too low?"
             )
 
+    def for_seed(self, seed: int) -> Self:
+        if not self.shuffled:
+            return self
+        order = np.random.default_rng([seed, _Purpose.CLASSES]).permutation(self.dataset.classes)
+        return dataclasses.replace(self, order=tuple(order.tolist()))
+
+    @property
+    def _order(self) -> np.ndarray:
+        return np.array(self.order or range(self.dataset.classes))
+
     @functools.cached_property
     def task_classes(self) -> np.ndarray:
         """[tasks, classes] Which classes each task has."""
         classes = np.arange(self.dataset.classes)
-        return np.stack([np.isin(classes, own) for own in np.array_split(classes, self.tasks)])
+        return np.stack([np.isin(classes, own) for own in np.array_split(self._order, self.tasks)])
 
     @functools.cached_property
     def _per_class(self) -> np.ndarray:
@@ -70,6 +84,14 @@ class Stream:
         """[tasks] Rows that are trained on."""
         return self.task_classes @ (self._per_class - self.probe_per_class)
 
+    @property
+    def largest_task(self) -> int:
+        """The most rows that a task trains on, with any seed."""
+        if not self.shuffled:
+            return int(self.task_size.max())
+        sizes = np.sort(self._per_class - self.probe_per_class)
+        return int(sizes[-self.task_classes[0].sum() :].sum())
+
     @functools.cached_property
     def task_end(self) -> np.ndarray:
         """[tasks] The number of each task's last update."""
@@ -80,18 +102,17 @@ class Stream:
         return np.cumsum(self.task_classes @ per_class)
 
     def probe(self, seed: int) -> np.ndarray:
-        """The training rows that this seed holds out, sorted by class and so by task."""
+        """The training rows that this seed holds out, in the order of their classes."""
         random, y = np.random.default_rng([seed, _Purpose.PROBE]), self.dataset.train.y
-        return np.concatenate(
-            [
-                random.permutation(np.flatnonzero(y == label))[:count]
-                for label, count in enumerate(self.probe_per_class)
-            ]
-        )
+        by_class = [
+            random.permutation(np.flatnonzero(y == label))[:count]
+            for label, count in enumerate(self.probe_per_class)
+        ]
+        return np.concatenate([by_class[label] for label in self._order])
 
     def test(self) -> np.ndarray:
         """The test rows, sorted likewise."""
-        return np.argsort(self.dataset.test.y, kind="stable")
+        return np.argsort(np.argsort(self._order)[self.dataset.test.y], kind="stable")
 
     def rows(self, task: int, probe: np.ndarray) -> np.ndarray:
         """The rows that a task trains on."""

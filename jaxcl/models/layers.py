@@ -35,6 +35,7 @@ class BatchNorm(nnx.Module):
         self.momentum, self.epsilon = momentum, epsilon
 
     def __call__(self, x: Array, valid: Array | None) -> Array:
+        dtype, x = x.dtype, x.astype(jnp.float32)  # bfloat16 is too coarse for these sums.
         if valid is None:
             mean, variance = self.mean[...], self.variance[...]
         else:
@@ -49,7 +50,8 @@ class BatchNorm(nnx.Module):
             unbiased = variance * count / jnp.maximum(count - 1, 1)
             self.mean[...] += (1 - self.momentum) * (mean - self.mean[...])
             self.variance[...] += (1 - self.momentum) * (unbiased - self.variance[...])
-        return (x - mean) * (self.scale[...] * lax.rsqrt(variance + self.epsilon)) + self.bias[...]
+        scale = self.scale[...] * lax.rsqrt(variance + self.epsilon)
+        return ((x - mean) * scale + self.bias[...]).astype(dtype)
 
 
 class ConvNorm(nnx.Module):

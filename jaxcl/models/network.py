@@ -36,6 +36,8 @@ class Network:
     width: int | None = None  # None is the architecture's own.
     mean: tuple[float, ...] = (0.0,)  # Of the stored inputs, per channel.
     std: tuple[float, ...] = (1.0,)
+    dtype: str = "float32"  # Of the forward and backward passes. What is stored stays float32.
+    precision: str = "highest"  # Of matrix products and convolutions.
 
     def init(self, key: Array) -> Weights:
         return _weights(self._build(key))
@@ -72,12 +74,15 @@ class Network:
         return self.architecture(self.shape, self.classes, nnx.Rngs(key), **options)
 
     def _call(self, weights: Weights, x: Array, valid: Array | None) -> tuple[Array, nnx.Module]:
-        module = nnx.merge(nnx.graphdef(self._abstract), weights.params, weights.statistics)
+        params = jax.tree.map(lambda a: a.astype(self.dtype), weights.params)
+        module = nnx.merge(nnx.graphdef(self._abstract), params, weights.statistics)
         assert callable(module)
         mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
-        x = (x.astype(jnp.float32) - mean) / std
+        x = ((x.astype(jnp.float32) - mean) / std).astype(self.dtype)
         takes_valid = "valid" in inspect.signature(module).parameters
-        return module(x, valid) if takes_valid else module(x), module
+        with jax.default_matmul_precision(self.precision):
+            logits = module(x, valid) if takes_valid else module(x)
+        return logits.astype(jnp.float32), module
 
 
 def _weights(module: nnx.Module) -> Weights:

@@ -1,0 +1,30 @@
+"""JAX's persistent compilation cache, switched on for the command line."""
+
+import contextlib
+import hashlib
+import os
+import platform
+from pathlib import Path
+
+import platformdirs
+
+
+def enable() -> None:
+    """Call before JAX is imported. JAX's own environment variables, where set, prevail."""
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = platformdirs.user_cache_path("jaxcl") / "compiled" / _processor()
+    with contextlib.suppress(OSError):  # Without a cache, a run only starts more slowly.
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+
+
+def _processor() -> str:
+    """The nodes of a cluster may share a home folder but not an instruction set."""
+    lines = [platform.machine()]
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        lines += [line for line in first if line.startswith(("model name", "flags", "Features"))]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]

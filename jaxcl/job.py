@@ -1,0 +1,103 @@
+"""One command: a sweep, its directory, and the options that choose what to do of it now."""
+
+import dataclasses
+import math
+import operator
+import os
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from jaxcl import planning, selection
+from jaxcl.config.fields import names
+from jaxcl.config.schema import Config
+from jaxcl.errors import InputError
+from jaxcl.planning import Group
+from jaxcl.results import Results
+from jaxcl.storage.workdir import Workdir
+from jaxcl.sweep import Sweep
+from jaxcl.trace import Record, RunId
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    sweep: Sweep
+    workdir: Workdir
+    stop: int | None
+    redo: Sequence[str]
+    select: str | None
+    shard: tuple[int, int]
+    budget: float  # Bytes of each device's memory.
+
+    @classmethod
+    def prepare(
+        cls,
+        config: Config,
+        workdir: str | os.PathLike[str] | None = None,
+        *,
+        data_dir: str | os.PathLike[str] | None = None,
+        stop_after: int | None = None,
+        redo: Sequence[str] = (),
+        select: str | None = None,
+        shard: str | tuple[int, int] | None = None,
+        device_memory: float | None = None,
+    ) -> Self:
+        """Raises `InputError` if anything is wrong. Writes nothing."""
+        part = (0, 1) if shard is None else part_of("--shard", shard)
+        if stop_after is not None and operator.index(stop_after) < 1:
+            raise InputError(f"--stop-after must be 1 or more, not {stop_after}.")
+        if device_memory is not None and not 0 < device_memory < math.inf:
+            raise InputError(
+                f"--device-memory must be a positive number of GB, not {device_memory}."
+            )
+        sweep = Sweep(config, data_dir)
+        if select is not None:
+            selection.check(sweep, select)
+        redo = _methods_to_redo(sweep.config.methods, redo, shards=part[1])
+        directory, budget = workdir or sweep.default_workdir(), planning.device_bytes(device_memory)
+        job = cls(sweep, Workdir(directory), stop_after, redo, select, part, budget)
+        for group in planning.groups(sweep, job.runs):
+            planning.check_fit(group, budget)
+        return job
+
+    @property
+    def runs(self) -> list[RunId]:
+        """This shard's. Dealing them out in turn gives each shard its part of the costly ones."""
+        return self.sweep.runs[self.shard[0] :: self.shard[1]]
+
+    def remaining(self, runs: Sequence[RunId], stored: Results | None) -> dict[Group, list[Record]]:
+        """Those of `runs` with steps still to make, each as it was at its checkpoint."""
+        known = {record.id: record for record in stored._records} if stored else {}
+        remaining: dict[Group, list[Record]] = {}
+        for group in planning.groups(self.sweep, runs):
+            for run in group.runs:
+                record = known.get(run) or group.experiment.empty_record(run)
+                if record.status != "unfinished":
+                    continue
+                if len((record := record.rewound()).loss) < (self.stop or math.inf):
+                    remaining.setdefault(group, []).append(record)
+        return remaining
+
+
+def part_of(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
+    """I and N, from "I/N" or a pair."""
+    text = "/".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"{flag} cannot be {text!r}: write I/N with I from 0 to N - 1, as in 0/4.")
+    return int(match[1]), int(match[2])
+
+
+def _methods_to_redo(methods: Sequence[str], redo: Sequence[str], shards: int) -> list[str]:
+    chosen = list(dict.fromkeys(names(redo) if isinstance(redo, str) else redo))
+    if strangers := [name for name in chosen if name not in methods]:
+        raise InputError(
+            f"--redo names {strangers[0]!r}, which is not among the methods to run: "
+            f"{', '.join(methods)}."
+        )
+    if chosen and shards > 1:
+        raise InputError(
+            "With --redo, each shard would set the others' new runs aside. First run once with "
+            "--redo and --stop-after 1 but no --shard, and then the shards with no --redo."
+        )
+    return chosen

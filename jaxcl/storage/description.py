@@ -1,0 +1,99 @@
+"""The content of `config.json`: bringing it up to date, comparing it and adding to it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+Description = dict[str, Any]
+
+FORMAT_VERSION = 2
+
+# What a later command may add to, as opposed to what all the runs of a directory share.
+_LISTS = "methods", "seeds", "fresh_seeds", "sweep"
+_MAPS = "recipes", "selected", "swept_data_fingerprints", "source_fingerprints"
+
+
+def upgraded(stored: Description) -> Description:
+    """In the present format. Each new field gets the value that older runs had in effect."""
+    if stored["format_version"] == 1:
+        stored = {
+            **stored,
+            "stream": {**stored["stream"], "class_order": "natural"},
+            "compute": {"dtype": "float32", "matmul_precision": "highest"},
+        }
+    return {
+        **stored,
+        "format_version": FORMAT_VERSION,
+        **{key: list(stored.get(key, ())) for key in _LISTS},
+        **{key: dict(stored.get(key, {})) for key in _MAPS},
+    }
+
+
+def identity(description: Mapping[str, Any]) -> Description:
+    """The settings that all the runs of one directory share, except where they are swept."""
+    free = "format_version", "checkpoint", "data_fingerprint", *_LISTS, *_MAPS
+    return {key: value for key, value in description.items() if key not in free}
+
+
+def swept_fields(description: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(path for axis in description["sweep"] for path in axis["values"]))
+
+
+def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> str | None:
+    """Why the wanted runs cannot join the stored ones, with the remedy."""
+    data = [_data_fingerprints(description) for description in (stored, wanted)]
+    old, new = ({key: each[key] for key in data[0].keys() & data[1].keys()} for each in data)
+    if changes := _in_words(identity(stored) | old, identity(wanted) | new):
+        return f"another experiment: {changes}. Choose another --workdir."
+    for name, recipe in wanted["recipes"].items():
+        changes = _in_words(stored["recipes"].get(name, recipe), recipe)
+        if changes and name not in redo:
+            return f"runs of another {name}: {changes}. {_remedy([name])}"
+    for path, fingerprint in wanted["source_fingerprints"].items():
+        kind, _, name = path.partition(".")
+        affected = [name] if kind == "recipes" else stored["methods"]
+        changed = stored["source_fingerprints"].get(path, fingerprint) != fingerprint
+        if changed and not set(affected) <= set(redo):
+            return f"runs from before the source code of {name} changed. {_remedy(affected)}"
+    return None
+
+
+def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -> Description:
+    """`stored` with the wanted methods, seeds and axes added."""
+    lists = {
+        k: [*stored[k], *(item for item in wanted[k] if item not in stored[k])] for k in _LISTS
+    }
+    maps = {key: stored[key] | wanted[key] for key in _MAPS}
+    maps["selected"] = {
+        name: maps["selected"][name] for name in maps["selected"] if name not in redo
+    }
+    lists |= {key: sorted(lists[key]) for key in ("seeds", "fresh_seeds")}
+    fingerprint = wanted["data_fingerprint"] or stored["data_fingerprint"]
+    return {**wanted, **lists, **maps, "data_fingerprint": fingerprint}
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted path and both values, wherever two nested dicts differ."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield path, old, new
+
+
+def _data_fingerprints(description: Description) -> dict[str, str]:
+    swept = description["swept_data_fingerprints"].items()
+    named = {f"data_fingerprint with {setting}": value for setting, value in swept}
+    named["data_fingerprint"] = description["data_fingerprint"]
+    return {name: value for name, value in named.items() if value}
+
+
+def _in_words(stored: Any, wanted: Any) -> str:
+    return "; ".join(
+        f"{path} is {json.dumps(there)} there and {json.dumps(here)} here"
+        for path, there, here in differences(stored, wanted)
+    )
+
+
+def _remedy(methods: Sequence[str]) -> str:
+    return f"Choose another --workdir, or set them aside with --redo {','.join(methods)}."

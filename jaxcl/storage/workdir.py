@@ -1,0 +1,167 @@
+"""The files of a work directory.
+
+Each file is replaced atomically. A run's trace names the checkpoints that it can go on from and is
+written after them, so the two agree whenever the process dies.
+"""
+
+import dataclasses
+import datetime
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcl.errors import InputError
+from jaxcl.storage import files, locks
+from jaxcl.storage.description import FORMAT_VERSION, Description, conflict, merged, upgraded
+from jaxcl.storage.files import AnyPath
+from jaxcl.storage.locks import Lock
+from jaxcl.trace import Record
+
+_CHECKPOINT = re.compile(r"step-\d+-([0-9a-f]+)(-\d+)?(\.orbax-checkpoint-tmp.*)?")
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]):
+        self.path = files.locate(path)
+
+    def description(self) -> Description:
+        """The content of `config.json`, in the present format."""
+        if (stored := self._stored()) is None:
+            raise InputError(f"{self.path} is not a work directory: it has no config.json.")
+        return stored
+
+    def check(self, wanted: Description, redo: Sequence[str]) -> Description | None:
+        """Refuse to mix experiments. Returns the stored description, if there is one."""
+        if os.path.isfile(self.path):
+            raise InputError(f"{self.path} is a file, not a folder. Choose another --workdir.")
+        stored = self._stored()
+        if stored is None:
+            ours = "results.csv", "provenance.json", "traces", "checkpoints"
+            clash = [entry.name for entry in files.entries(self.path) if entry.name in ours]
+            # Another shard may have made all of them since the first look.
+            if clash and (stored := self._stored()) is None:
+                raise InputError(
+                    f"{self.path} has a {clash[0]} but no config.json. Choose another --workdir."
+                )
+        if stored is not None and (reason := conflict(stored, wanted, redo)):
+            raise InputError(f"{self.path} holds {reason}")
+        return stored
+
+    def open(self, wanted: Description, redo: Sequence[str] = ()) -> None:
+        """Create the directory, or add the wanted runs to those that it has."""
+        with self.editing():
+            stored = self.check(wanted, redo) or wanted
+            self._set_aside(redo)
+            self.write_json("config.json", merged(stored, wanted, redo))
+
+    def claim(self, keys: Iterable[str]) -> Lock:
+        """The right to train these runs."""
+        return Lock(self.path / "locks", "runs", keys)
+
+    def editing(self) -> Lock:
+        """A turn at reading and rewriting the files that all processes share."""
+        return Lock(self.path / "locks", "edit", ["json"], patient=True)
+
+    def holders(self) -> set[str]:
+        return locks.owners(self.path / "locks")
+
+    def run_paths(self, method: str) -> list[str]:
+        """The `RunId.path` of each trace. A copy such as "seed-0 (1).npz" is not a run."""
+        folder, names = self.path / "traces" / method, []
+        for entry in files.entries(folder):
+            is_setting = re.fullmatch(r"[0-9a-f]{16}", entry.name)
+            inside = [f"/{file.name}" for file in files.entries(entry)] if is_setting else [""]
+            names += [f"{method}/{entry.name}{name}" for name in inside]
+        return [name[:-4] for name in names if re.search(r"/seed-\d+\.npz$", name)]
+
+    def record(self, path: str) -> Record | None:
+        """None if there is no trace of this run."""
+        file = self.path / "traces" / f"{path}.npz"
+        if (content := files.read(file)) is None:
+            return None
+        try:
+            record = _parsed(content)
+        except Exception as error:
+            raise InputError(
+                f"{file} is damaged ({error}). Remove it, and the same command repeats that run."
+            ) from error
+        return record if record.id.path == path else None
+
+    def write_record(self, record: Record) -> None:
+        content = io.BytesIO()
+        np.savez_compressed(content, **vars(record))
+        files.write(self.path / "traces" / f"{record.id.path}.npz", content.getvalue())
+
+    def checkpoint(self, method: str, name: str) -> AnyPath:
+        return self.path / "checkpoints" / method / name
+
+    def tidy(
+        self, methods: Iterable[str], records: Callable[[], Iterable[Record]], me: str
+    ) -> None:
+        """Delete the checkpoints that no run needs: superseded, or left over from a kill.
+
+        One whose writer holds a lock may be about to be named. So the order of reading matters:
+        checkpoints, then locks, then traces.
+        """
+        found = [path for m in methods for path in files.entries(self.path / "checkpoints" / m)]
+        writers = self.holders() - {me}
+        needed = {(r.method, name) for r in records() for name in r.checkpoints}
+        for path in found:
+            ours = _CHECKPOINT.fullmatch(path.name)
+            if ours and ours[1] not in writers and (path.parent.name, path.name) not in needed:
+                with files.writing(path):
+                    files.remove(path)
+
+    def redone(self) -> list[str]:
+        """The folders that `--redo` has made."""
+        return [folder.name for folder in files.entries(self.path / "set-aside")]
+
+    def write_json(self, name: str, content: Any) -> None:
+        files.write(self.path / name, (json.dumps(content, indent=2) + "\n").encode())
+
+    def _stored(self) -> Description | None:
+        file = self.path / "config.json"
+        if (content := files.read(file)) is None:
+            return None
+        try:
+            stored = json.loads(content)
+            if (version := int(stored["format_version"])) <= FORMAT_VERSION:
+                _ = (
+                    stored["methods"],
+                    stored["seeds"],
+                    stored["recipes"],
+                    stored["data_fingerprint"],
+                )
+                return upgraded(stored)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged, or is not jaxcl's ({error!r}).") from error
+        raise InputError(
+            f"{self.path} has format version {version}, and this jaxcl reads up to "
+            f"{FORMAT_VERSION}. Upgrade jaxcl."
+        )
+
+    def _set_aside(self, methods: Sequence[str]) -> None:
+        """Move these methods' runs to a work directory of their own."""
+        now = datetime.datetime.now(datetime.UTC)
+        aside = self.path / "set-aside" / f"{now:%Y%m%dT%H%M%S.%fZ}"
+        folders = [f"{kind}/{name}" for kind in ("traces", "checkpoints") for name in methods]
+        if not (folders := [folder for folder in folders if files.entries(self.path / folder)]):
+            return
+        for name in "config.json", "provenance.json":
+            if content := files.read(self.path / name):
+                files.write(aside / name, content)
+        for folder in folders:
+            files.move(self.path / folder, aside / folder)
+
+
+def _parsed(content: bytes) -> Record:
+    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
+        # Format 1 lacks the last few fields, which have defaults.
+        arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
+    values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
+    return Record(**values).replace(models=tuple(arrays["models"].tolist()))

@@ -1,0 +1,123 @@
+"""A config spread into its runs, with their data read, and the identity of them all."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxcl import fingerprint
+from jaxcl.config import axes
+from jaxcl.config.checks import checked
+from jaxcl.config.fields import as_dict, value_at
+from jaxcl.config.schema import Config, Data, method_named
+from jaxcl.data import sources
+from jaxcl.data.dataset import Dataset
+from jaxcl.errors import InputError
+from jaxcl.experiment import Experiment
+from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.storage.description import FORMAT_VERSION, Description, differences, identity, upgraded
+from jaxcl.trace import RunId
+
+
+class Sweep:
+    """Methods × settings × seeds. A config with no axes has one setting.
+
+    A run is known by the fields in which it differs from the config. So a grid can grow, by values
+    or by axes, and the runs that it had keep their names.
+    """
+
+    def __init__(self, config: Config, data_dir: str | os.PathLike[str] | None = None):
+        """Raises `InputError` if the config or the data is wrong at any point of the grid."""
+        self.config = config = checked(config)
+        self.datasets: dict[Data, Dataset] = {}
+        self.runs: list[RunId] = []
+        self._data_dir = data_dir
+        self._experiments: dict[tuple[str, str], Experiment] = {}
+        for method in config.methods:
+            for setting in axes.settings(config, method):
+                changes = {path: v for path, v in setting.items() if v != value_at(config, path)}
+                run = RunId.of(method, changes, 0)
+                self._experiments[run[:2]] = self._prepare(method, setting)
+                self.runs += [run._replace(seed=seed) for seed in config.seeds]
+
+    def experiment(self, run: RunId) -> Experiment:
+        return self._experiments[run[:2]]
+
+    def overview(self, runs: Iterable[RunId]) -> str:
+        distinct = {(e.config.data, e.network): e for e in map(self.experiment, runs)}
+        lines = [line for experiment in distinct.values() for line in experiment.overview()]
+        return "\n".join(sorted(dict.fromkeys(lines), key=lambda line: line.split(":")[0]))
+
+    @functools.cached_property
+    def description(self) -> Description:
+        """What `config.json` holds: the config with its methods spelt out, and the hashes."""
+        config = self.config
+        recipes = {name: method_named(config.recipes, name) for name in config.methods}
+        data = {self._label(key): dataset.fingerprint for key, dataset in self.datasets.items()}
+        code = {
+            f"recipes.{name}": fingerprint.of(*map(type, [m, m.teacher, m.ema, *m.parts]))
+            for name, m in recipes.items()
+        }
+        networks = {e.config.model.name: e.network.architecture for e in self._experiments.values()}
+        code |= {f"model.{name}": fingerprint.of(network) for name, network in networks.items()}
+        return upgraded(
+            {
+                "format_version": FORMAT_VERSION,
+                **as_dict(dataclasses.replace(config, recipes=recipes)),
+                "data_fingerprint": data.pop("", None),
+                "swept_data_fingerprints": data,
+                "source_fingerprints": {path: value for path, value in code.items() if value},
+            }
+        )
+
+    def default_workdir(self) -> Path:
+        """Named by what differs from the defaults, so that a field added later renames nothing.
+
+        Methods of the user's own do not count: adding one should not repeat the baselines. Nor do
+        the values on an axis, which like seeds only choose among runs.
+        """
+        config, description = self.config, self.description
+        redefined = {name: config.recipes[name] for name in config.recipes if name in BUILT_IN}
+        changes = [
+            *differences(identity(as_dict(Config())), identity(description)),
+            *differences(as_dict({n: BUILT_IN[n]() for n in redefined}), as_dict(redefined)),
+        ]
+        named: dict[str, Any] = {path: value for path, _, value in changes}
+        swept = {
+            path
+            for axis in config.sweep
+            for path in axis.values
+            if axes.owner(path) in (None, *BUILT_IN)
+            and BUILT_IN.keys() & (axis.methods or BUILT_IN)
+        }
+        if swept:
+            named["sweep"] = sorted(swept)
+        fingerprints = sorted(dataset.fingerprint for dataset in self.datasets.values())
+        named["data_fingerprint"] = " ".join(fingerprints)
+        digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
+        name = config.data.source + "-online" * config.stream.online + "-sweep" * bool(swept)
+        return Path("runs", f"{name}-{digest[:8]}")
+
+    def _prepare(self, method: str, setting: axes.Setting) -> Experiment:
+        try:
+            # The seeds have been checked, and may be many.
+            alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
+            config = checked(axes.applied(alone, setting))
+            config = dataclasses.replace(config, seeds=self.config.seeds)
+            if (data := config.data) not in self.datasets:
+                self.datasets[data] = sources.load(
+                    data.source, self._data_dir, data.classes, data.train_per_class
+                )
+            return Experiment.of(config, self.datasets[data])
+        except InputError as error:
+            if not setting:
+                raise
+            raise InputError(f"With {axes.in_words(setting)}: {error}") from error
+
+    def _label(self, data: Data) -> str:
+        changes = differences(as_dict(self.config.data), as_dict(data), "data")
+        return axes.in_words({path: value for path, _, value in changes})

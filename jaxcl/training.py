@@ -1,0 +1,150 @@
+"""The host loop: groups in turn, each in waves, each in chunks, with saving in between."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from jaxcl import planning
+from jaxcl.config.axes import in_words
+from jaxcl.errors import InputError
+from jaxcl.hosts import Stopped
+from jaxcl.planning import Group
+from jaxcl.progress import Progress
+from jaxcl.saving import Saver
+from jaxcl.trace import Record
+from jaxcl.wave import DeviceData, Wave
+
+_CHUNK_SECONDS = 1.0  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
+_TRACE_SECONDS = 10.0
+_TRACE_SHARE = 0.005  # Of the time. Long traces, or a slow disk, are written less often.
+
+
+class Trainer:
+    """Trains runs to their end, or to step `stop`."""
+
+    def __init__(
+        self,
+        saver: Saver,
+        stop: int | None,
+        budget: float,
+        stopping: Callable[[], bool],
+        after_wave: Callable[[], object],
+    ):
+        self._saver, self._stop, self._budget = saver, stop, budget
+        self._stopping, self._after_wave = stopping, after_wave
+
+    def train(self, remaining: Mapping[Group, Sequence[Record]], shown: bool) -> None:
+        """Raises `Stopped`, with all saved, once `stopping` says so."""
+        work = {group: _Work(group, self._stop) for group in remaining}
+        total = sum(work[group].left(records) for group, records in remaining.items())
+        with Progress(total, shown) as progress, _naming_lack_of_memory():
+            for group, records in remaining.items():
+                self._train_group(group, records, work[group], progress)
+
+    def _train_group(
+        self, group: Group, records: Sequence[Record], work: "_Work", progress: Progress
+    ) -> None:
+        self._stop_if_asked()
+        label = f"{group.method}  {in_words(group.shared_changes)}".strip()
+        progress.show(f"{label}  compiling", milestone=True)
+        layout, _ = planning.fit(group, len(records), self._budget)
+        data = DeviceData.of(group.experiment.stream.dataset, layout)
+        waves, finished = planning.waves(records, layout.width), 0
+        while waves:
+            self._stop_if_asked()
+            own = waves.pop(0)
+            states, fallen_back = self._saver.restore(own, group.state_shapes)
+            if fallen_back:
+                progress.advance(work.left(own) - work.left(fallen_back))
+                waves = planning.waves(fallen_back, layout.width) + waves
+                continue
+            runs = [group.run(record.id) for record in own]
+            wave = Wave(group.experiment, layout, data, runs, own, states)
+            count = f"  wave {finished + 1}/{finished + 1 + len(waves)}" * bool(finished or waves)
+            self._train_wave(wave, group, label + count, work, progress)
+            del wave, states  # The next wave needs their memory.
+            finished += 1
+            self._after_wave()
+
+    def _train_wave(
+        self, wave: Wave, group: Group, label: str, work: "_Work", progress: Progress
+    ) -> None:
+        interval = group.experiment.config.checkpoint.every_seconds
+        steps, first, over = 1, wave.step, False
+        save_due, trace_due = time.monotonic() + interval, time.monotonic() + _TRACE_SECONDS
+        while not over:
+            start, live, left, began = (
+                wave.step,
+                wave.live,
+                work.left(wave.records),
+                time.monotonic(),
+            )
+            wave.advance(steps if self._stop is None else min(steps, self._stop - start))
+            now = time.monotonic()
+            seconds = max(now - began, 1e-6)
+            steps = max(1, int((wave.step - start) * _CHUNK_SECONDS / seconds))
+            progress.advance(left - work.left(wave.records), seconds if start > first else None)
+            over = wave.step == self._stop or not wave.live or self._stopping()
+            progress.show(f"{label}  {_status(wave)}", milestone=over)
+            # A run that is done ahead of the others must be saved before its row trains on.
+            if over or now >= save_due or any(wave.records[i].status == "done" for i in live):
+                self._saver.save(wave)
+                save_due = time.monotonic() + interval
+            elif now >= trace_due:
+                self._saver.write_traces(wave.records)
+                trace_due = now + max(_TRACE_SECONDS, (time.monotonic() - now) / _TRACE_SHARE)
+        if diverged := [record for record in wave.records if record.status == "diverged"]:
+            first_one, others = diverged[0], len(diverged) - 1
+            which = ", ".join(filter(None, [first_one.method, in_words(first_one.id.changes)]))
+            progress.note(
+                f"{which}, seed {first_one.seed}, diverged at step {len(first_one.loss)}"
+                + (f", and so did {others} more of this wave." if others else ".")
+            )
+
+    def _stop_if_asked(self) -> None:
+        if self._stopping():
+            raise Stopped
+
+
+class _Work:
+    """The rough cost of a group's runs, for the time left."""
+
+    def __init__(self, group: Group, stop: int | None):
+        per_step = np.add(*group.experiment.work(group.method))[:stop]
+        self._from_step = np.append(np.cumsum(per_step[::-1])[::-1], 0)
+
+    def left(self, records: Sequence[Record]) -> float:
+        steps = [len(record.loss) for record in records if record.status == "unfinished"]
+        return float(self._from_step.take(np.array(steps, int), mode="clip").sum())
+
+
+def _status(wave: Wave) -> str:
+    ends = max((record.task_end for record in wave.records), key=lambda ends: ends[-1])
+    task = np.searchsorted(ends, wave.step) + 1
+    status = f"task {task}/{len(ends)}  step {wave.step}/{ends[-1]}"
+    latest = [
+        record.replace(step=record.step[-1:], probe_correct=record.probe_correct[-1:])
+        for record in wave.records
+        if len(record.step) and record.status != "diverged"
+    ]
+    if latest:
+        accuracy = np.nanmean([record.trace("student").accuracy for record in latest])
+        status += f"  accuracy {accuracy:.1%}"
+    return status
+
+
+@contextlib.contextmanager
+def _naming_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        text = str(error).partition("\n")[0]
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "of memory" in text:
+            raise InputError(
+                f"The experiment does not fit in memory ({text}). Set a lower --device-memory for "
+                "smaller waves, or lower stream.batch_size, memory.size or model.width."
+            ) from error
+        raise

@@ -1,0 +1,157 @@
+"""What a work directory refuses, and what it keeps."""
+
+import dataclasses
+import json
+import shutil
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxcl
+from jaxcl import InputError
+from jaxcl.config import Axis
+from jaxcl.data import digits, sources
+from jaxcl.data.dataset import Split
+from jaxcl.models.mlp import MLP
+from jaxcl.models.network import ARCHITECTURES
+from jaxcl.storage.workdir import Workdir
+from jaxcl.sweep import Sweep
+from tests.support import TINY, files, run, tiny
+
+
+def test_finished_runs_are_kept_and_new_ones_added():
+    run(tiny())
+    before = files("work/traces") | files("work/checkpoints")
+    results = run(tiny({"seeds": "1-3"}))
+    assert [row["seed"] for row in results.rows] == results.config["seeds"] == [0, 1, 2, 3]
+    assert before.items() <= files().items()
+
+
+def test_another_experiment_is_refused_and_nothing_is_touched():
+    run(tiny({"methods": "er_ed"}), stop_after=1)
+    before = files()
+    for changes, message in [
+        ({"memory.size": 21}, "memory.size is 20 there and 21 here"),
+        ({"data.train_per_class": 30}, "data_fingerprint"),
+        (
+            {"recipes.er_ed.distillation.weight": 2},
+            "weight is 1.0 there and 2.0 here.*--redo er_ed",
+        ),
+        ({"recipes.er_ed": jaxcl.methods.er_lwf(temperature=1)}, "ElasticDistillation"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(tiny({"methods": "er_ed"} | changes))
+    assert files() == before
+
+
+def test_redo_sets_runs_aside_whole():
+    config = tiny({"methods": "er,er_ed"})
+    old, kept = run(config), files("work/traces/er")
+    changed = dataclasses.replace(config, recipes={"er_ed": jaxcl.methods.er_ed(weight=0.1)})
+    new = run(changed, redo=["er_ed"])
+    (aside,) = Path("work/set-aside").iterdir()
+    assert jaxcl.load(aside).rows == old.rows[2:] != new.rows[2:]
+    assert jaxcl.load(aside).config == old.config and files("work/traces/er") == kept
+
+
+def test_the_default_workdir_follows_what_changes_results():
+    def workdir(changes):
+        return Sweep(tiny(changes)).default_workdir()
+
+    same = {"seeds": "9", "methods": "er_ed,mine", "checkpoint.every_seconds": 5}
+    same["recipes.mine"] = jaxcl.methods.er_ed(weight=3)
+    assert workdir(same | {"recipes.er_ed.distillation.weight": 1}) == workdir({})
+    assert workdir(same | {"recipes.er_ed.distillation.weight": 2}) != workdir({})
+    assert workdir({"optimizer.reset": False}) != workdir({})
+    sizes = [workdir({"sweep": {"memory.size": values}}) for values in ([1, 2], [3])]
+    assert sizes[0] == sizes[1] != workdir({})
+    assert workdir(same | {"sweep": [Axis({"memory.size": [1, 2]}, methods=["mine"])]}) == workdir(
+        {}
+    )
+    assert run(tiny(), None, stop_after=1).workdir == Path.cwd() / workdir({})
+
+
+def test_a_users_files_are_not_overwritten():
+    Path("work").mkdir()
+    for name in "results.csv", "config.json":
+        Path("work", name).write_text('{"mine": 1}')
+        with pytest.raises(InputError, match=name):
+            run(tiny())
+    assert set(files().values()) == {b'{"mine": 1}'}
+
+
+def test_damage_is_named_with_its_remedy():
+    run(tiny(), stop_after=3)
+    shutil.copy("work/traces/er/seed-0.npz", "work/traces/er/seed-0 copy.npz")
+    assert len(jaxcl.load("work").trace(seed=0).loss) == 3
+    Path("work/traces/er/seed-1.npz").write_bytes(b"PK")
+    with pytest.raises(InputError, match=r"seed-1\.npz is damaged"):
+        jaxcl.load("work")
+    assert len(run(tiny(), redo=["er"]).rows) == 2
+    Path("work/config.json").write_text('{"format_version": 99}')
+    for use in jaxcl.load, lambda path: run(tiny(), path):
+        with pytest.raises(InputError, match="format version 99"):
+            use("work")
+
+
+@pytest.mark.parametrize("sweep", [{}, {"data.classes": [4, 5]}])
+def test_one_changed_pixel_is_refused(monkeypatch, sweep):
+    config, dataset = tiny({"sweep": sweep}), digits.load()
+    Workdir("work").open(Sweep(config).description)
+    x = dataset.train.x.copy()
+    x[np.argmin(dataset.train.y), 0, 0] += 1
+    changed = dataclasses.replace(dataset, train=Split(x, dataset.train.y))
+    monkeypatch.setitem(sources.SOURCES, "digits", sources.Source(lambda *_: changed, ""))
+    with pytest.raises(InputError, match=r"data_fingerprint.* there and"):
+        run(config)
+
+
+OWN_METHOD = """
+    import dataclasses, jaxcl, optax
+    from jaxcl.methods.base import Part, Terms
+
+    class Shrink(Part):
+        name = "shrink"
+
+        def loss(self, forward, own):
+            return Terms(stability=0.01 * optax.tree.norm(forward.params))
+
+    def get_config():
+        mine = jaxcl.methods.er().replace(parts=(*jaxcl.methods.er().parts, Shrink()))
+        return dataclasses.replace(jaxcl.load_config("digits"), recipes={"mine": mine})
+"""
+
+
+def test_an_edited_method_is_refused_until_it_is_redone():
+    def written(source):
+        Path("mine.py").write_text(textwrap.dedent(source))
+        return jaxcl.load_config("mine.py", TINY | {"methods": "er,mine"})
+
+    old = run(written(OWN_METHOD))
+    assert run(written(OWN_METHOD.replace("own):", "own):  # Smaller."))).rows == old.rows
+    edited = written(OWN_METHOD.replace("0.01", "0.5"))
+    with pytest.raises(InputError, match=r"source code of mine changed.*--redo mine\."):
+        run(edited)
+    new = run(edited, redo=["mine"])
+    assert new.rows[:2] == old.rows[:2] and new.rows[2:] != old.rows[2:]
+    assert run(edited).rows == new.rows
+
+
+def test_an_edited_network_needs_every_method_redone(monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "own", lambda *a, width: MLP(*a, width=width))
+    config = tiny({"model.name": "own", "methods": "er,finetune"})
+    Workdir("work").open(Sweep(config).description)
+    monkeypatch.setitem(ARCHITECTURES, "own", lambda *a, width: MLP(*a, width=width + 1))
+    with pytest.raises(InputError, match=r"source code of own changed.*--redo er,finetune\."):
+        run(config, redo=["er"])
+    Workdir("work").open(Sweep(config).description, redo=["er", "finetune"])
+
+
+def test_the_precision_is_recorded_and_held_to():
+    Workdir("work").open(Sweep(tiny()).description)
+    stored = json.loads(Path("work/config.json").read_text())
+    assert stored["compute"] == {"dtype": "float32", "matmul_precision": "highest"}
+    with pytest.raises(InputError, match='matmul_precision is "highest" there and "default" here'):
+        run(tiny({"compute.matmul_precision": "default"}))
