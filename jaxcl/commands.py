@@ -44,8 +44,6 @@ def report(args: Namespace) -> int:
 
 def _config(args: Namespace, overrides: dict[str, str]) -> Config:
     swept = axes.parse(args.sweep)
-    if both := [path for axis in swept for path in axis.values if path in overrides]:
-        raise InputError(f"{both[0]} has both a --config.{both[0]} and a --sweep. Drop one.")
     chosen = {key: vars(args)[key] for key in ("seeds", "methods") if vars(args)[key] is not None}
     config = load_config(args.config, overrides | chosen)
     for path in (path for axis in swept for path in axis.values):

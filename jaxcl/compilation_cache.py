@@ -1,9 +1,13 @@
 """JAX's persistent compilation cache, switched on for the command line."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import platform
+import re
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -19,6 +23,19 @@ def enable() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            warnings.showwarning = functools.partial(_mend_or_show, folder, warnings.showwarning)
+
+
+def _mend_or_show(folder: Path, show: Callable[..., None], message: object, *args: object) -> None:
+    """JAX warns of an entry that a kill or a full disk has cut short, but never replaces it."""
+    damaged = re.match(
+        r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+    )
+    if not damaged:
+        return show(message, *args)
+    with contextlib.suppress(OSError):
+        for entry in folder.glob(f"{damaged[1]}-*"):
+            entry.unlink(missing_ok=True)
 
 
 def _processor() -> str:

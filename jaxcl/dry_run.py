@@ -22,8 +22,11 @@ def describe(job: Job) -> str:
     remaining = job.remaining(kept, stored) | job.remaining(redone, None)
     seeds, left = len(sweep.config.seeds), sum(map(len, remaining.values()))
     what = "methods" + " and their settings" * bool(sweep.config.sweep)
+    shown = {
+        k: v for k, v in sweep.description.items() if k not in ("planned", "selected", "redos")
+    }
     lines = [
-        json.dumps(sweep.description, indent=2),
+        json.dumps(shown, indent=2),
         "",
         f"Work directory: {job.workdir.path}",
         sweep.overview(sweep.runs),

@@ -1,15 +1,19 @@
 """A hash of the user's own code behind a method or a network, to notice when it has been edited.
 
-It follows the names that the code uses to other functions, classes and constants of the user's.
-Comments, docstrings and layout do not count. Nor do jaxcl and the libraries beneath it.
+It follows the names that the code uses to other functions, classes and values of the user's.
+Comments, docstrings and layout do not count. Nor does the code of jaxcl or of installed packages.
 """
 
 import ast
+import contextlib
 import dataclasses
 import dis
+import enum
 import functools
 import hashlib
+import importlib
 import linecache
+import os
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -18,89 +22,161 @@ from typing import Any
 import jax
 import numpy as np
 
-_LIBRARIES = {"jaxcl", "jax", "jaxlib", "flax", "optax", "chex", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"jaxcl", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
+_PLAIN = bool | int | float | complex | str | bytes | range | enum.Enum | os.PathLike | None
 _GENERATED = "__", "_abc_", "_pytree__", "_object__"  # By Python, or by Flax.
+_WRAPPED = "__wrapped__", "__func__", "fget", "func", "fun", "fwd", "bwd", "jvp"
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 
-def of(*objects: Any) -> str | None:
-    """Of classes and functions. None if none of them is the user's."""
-    own = [each for each in objects if _is_users(each) or isinstance(each, functools.partial)]
-    text = "\n".join(_describe(own, {}))
-    return hashlib.sha256(text.encode()).hexdigest() if own else None
+def of(subject: Any) -> str | None:
+    """Of a method, or of what builds a network. None if it has no code of the user's."""
+    roots = [root for root in _code_in(subject) if _package(root) not in _LIBRARIES]
+    if not roots:
+        return None
+    text = "\n".join(_Walk(roots).describe(roots))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _is_users(value: Any) -> bool:
-    module = value if isinstance(value, types.ModuleType) else None
-    name = module.__name__ if module else getattr(value, "__module__", None) or "builtins"
-    return name.partition(".")[0] not in _LIBRARIES
+def _code_in(value: Any) -> Iterator[Any]:
+    """The classes and functions in a tree of settings. config.json has the plain values."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _code_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield type(value)
+        yield from _code_in(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
+    elif callable(value):
+        yield value
 
 
-def _describe(value: Any, seen: dict[int, Any], names: tuple[str, ...] = ()) -> Iterator[str]:
-    """`names` are the attributes that the code at hand may read from `value`."""
-    if isinstance(value, bool | int | float | complex | str | bytes | range | None):
-        yield repr(value)
-    elif isinstance(value, np.ndarray | np.generic | jax.Array):
-        yield hashlib.sha256(np.asarray(value).tobytes()).hexdigest()
-    elif isinstance(value, set | frozenset):
-        yield from sorted("\n".join(_describe(item, dict(seen))) for item in value)
-    elif isinstance(value, types.ModuleType):
-        # A module is looked at again for each user, which reads other names from it.
-        for name in names if _is_users(value) else ():
-            if name in vars(value):
-                rest = tuple(other for other in names if other != name)
-                yield from _describe(vars(value)[name], seen, rest)
-    elif id(value) not in seen:
-        seen[id(value)] = value  # Keeping it alive keeps its id its own.
-        yield from _contents(value, seen)
+def _module(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        return "__main__"  # Whatever it wraps, its arguments are the user's.
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    # A wrapper copies `__module__` from what it wraps, but keeps its own globals.
+    names = value.__globals__ if isinstance(value, types.FunctionType) else {}
+    return names.get("__name__") or getattr(value, "__module__", None) or "builtins"
 
 
-def _contents(value: Any, seen: dict[int, Any]) -> Iterator[str]:
-    if isinstance(value, types.FunctionType) and _is_users(value):
-        yield from _function(value, seen)
-        return
-    parts: list[Any]
-    if isinstance(value, list | tuple):
-        parts = list(value)
-    elif isinstance(value, Mapping):
-        parts = list(value.items())
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, value.keywords]
-    elif isinstance(value, type):
-        own = [kind for kind in value.__mro__ if _is_users(kind)]
-        parts = [[kind.__name__ for kind in value.__mro__], *map(_members, own)]
-    elif _is_users(type(value)):
-        parts = [type(value), getattr(value, "__dict__", None)]
-    else:  # A library's function by its name, or its wrapper (as from jit) by what that wraps.
-        keys = "__qualname__", "__wrapped__", "__func__", "fget", "func", "fun", "fwd", "bwd", "jvp"
-        parts = [getattr(value, key, None) for key in keys]
-    for part in parts:
-        yield from _describe(part, seen)
+def _package(value: Any) -> str:
+    return _module(value).partition(".")[0]
 
 
-def _members(kind: type) -> dict[str, Any]:
-    """Those that the user wrote. A part's settings are in the config, and are compared there."""
-    skipped = (
-        {f.name for f in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    )
-    calls = {"__call__", "__post_init__"} | (
-        set() if dataclasses.is_dataclass(kind) else {"__init__"}
-    )
-    return {
-        name: member
-        for name, member in sorted(vars(kind).items())
-        if name in calls or not (name in skipped or name.startswith(_GENERATED))
-    }
+class _Walk:
+    def __init__(self, roots: list[Any]):
+        self._packages = {_package(root) for root in roots}  # The user's, even if installed.
+        # Their fields are settings, which config.json has and can name.
+        self._configured = {kind for root in roots for kind in getattr(root, "__mro__", ())}
+        self._seen: dict[int, Any] = {}
+
+    def describe(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:
+        """`names` are the attributes that the code at hand may read from `value`."""
+        if isinstance(value, _PLAIN):
+            yield repr(value)
+        elif isinstance(value, np.ndarray | np.generic | jax.Array):
+            yield _array(value)
+        elif isinstance(value, types.ModuleType):
+            # A module is looked at again for each user, which reads other names from it.
+            for name in names if self._is_users(value) else ():
+                if name in vars(value):
+                    rest = tuple(other for other in names if other != name)
+                    yield from self.describe(vars(value)[name], rest)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value  # Keeping it alive keeps its id its own.
+            if isinstance(value, types.FunctionType) and self._is_users(value):
+                yield from self._function(value)
+            else:
+                for part in self._parts(value):
+                    yield from self.describe(part)
+
+    def _is_users(self, value: Any) -> bool:
+        file = getattr(sys.modules.get(_module(value)), "__file__", None) or ""
+        installed = "site-packages" in file or "dist-packages" in file
+        package = _package(value)
+        return package in self._packages or not (installed or package in _LIBRARIES)
+
+    def _parts(self, value: Any) -> list[Any]:
+        if isinstance(value, list | tuple):
+            return list(value)
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=repr)
+        if isinstance(value, dict | types.MappingProxyType):
+            return list(value.items())
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, type):
+            own = [self._members(kind) for kind in value.__mro__ if self._is_users(kind)]
+            return [[kind.__name__ for kind in value.__mro__], *own] if own else [value.__name__]
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, types.FunctionType):
+            # A library's, with what it was made from: an optax schedule's numbers, or vmap's f.
+            return [value.__qualname__, *(v for v in _closure(value) if not isinstance(v, str))]
+        is_record = isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(value)
+        if is_record or self._is_users(type(value)):
+            slots = [
+                name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())
+            ]
+            return [type(value), *(getattr(value, name, None) for name in ["__dict__", *slots])]
+        return [getattr(value, name, None) for name in ("__qualname__", *_WRAPPED)]
+
+    def _members(self, kind: type) -> Mapping[str, Any]:
+        """Those that the user wrote."""
+        members = {
+            name: member
+            for name, member in sorted(vars(kind).items())
+            if not name.startswith(_GENERATED) or self._is_written(member)
+        }
+        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+            members.pop(field.name, None)
+            if kind not in self._configured:
+                members[field.name] = field.default, field.default_factory
+        return members
+
+    def _is_written(self, member: Any) -> bool:
+        written = isinstance(member, types.FunctionType) and self._is_users(member)
+        return written and member.__code__.co_filename != "<string>"  # As dataclasses make them.
+
+    def _function(self, function: types.FunctionType) -> Iterator[str]:
+        code, scope = function.__code__, function.__globals__
+        yield _source(code) or _bytecode(code)
+        names = tuple(sorted({name for inner in _nested(code) for name in inner.co_names}))
+        used = [scope[name] for name in names if name in scope]
+        defaults = function.__defaults__, function.__kwdefaults__
+        for value in *defaults, *_closure(function), *used, *_imports(function):
+            yield from self.describe(value, names)
 
 
-def _function(function: types.FunctionType, seen: dict[int, Any]) -> Iterator[str]:
-    code = function.__code__
-    yield _source(code) or _bytecode(code)
-    names = tuple(sorted({name for inner in _nested(code) for name in inner.co_names}))
-    used = [function.__globals__[name] for name in names if name in function.__globals__]
-    closed = [cell.cell_contents for cell in function.__closure__ or ()]
-    for value in function.__defaults__, function.__kwdefaults__, *closed, *used:
-        yield from _describe(value, seen, names)
+def _array(value: Any) -> str:
+    if isinstance(value, jax.core.Tracer):
+        return "traced"
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    value = np.asarray(value)
+    content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+    return f"{value.shape} {hashlib.sha256(content).hexdigest()}"
+
+
+def _closure(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Never assigned.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _imports(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """What the function imports when it runs."""
+    package = function.__globals__.get("__package__")
+    for step in (
+        step for code in _nested(function.__code__) for step in dis.get_instructions(code)
+    ):
+        if step.opname == "IMPORT_NAME":
+            for name in [step.argval, f"{package}.{step.argval}".rstrip(".")][: 1 + bool(package)]:
+                with contextlib.suppress(ImportError, ValueError):
+                    yield importlib.import_module(name)
 
 
 def _source(code: types.CodeType) -> str | None:

@@ -8,13 +8,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxcl import metrics
 from jaxcl.errors import InputError, unknown
 from jaxcl.storage import files
 from jaxcl.storage.description import swept_fields
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.workdir import Workdir
-from jaxcl.trace import Record, Trace
+from jaxcl.trace import Record, RunId, Trace
 
 
 class Results:
@@ -23,7 +25,7 @@ class Results:
     def __init__(self, workdir: AnyPath, config: dict[str, Any], records: list[Record]):
         self.workdir = workdir
         self.config = config  # The content of config.json.
-        self._swept = swept_fields(config)
+        self._swept, self._seeds = swept_fields(config), set(config["seeds"])
         self._records = sorted(records, key=self._order)
         self._computed: dict[tuple[Record, str], dict[str, float]] = {}
 
@@ -50,6 +52,8 @@ class Results:
 
         Whatever is not needed to leave exactly one run may be left out.
         """
+        if not isinstance(where or {}, Mapping) or any(map(np.ndim, (where or {}).values())):
+            raise InputError(f'where must look like {{"memory.size": 500}}, not {where!r}.')
         found = [r for r in self._records if method in (None, r.method) and seed in (None, r.seed)]
         for path, wanted in (where or {}).items():
             if path not in self._swept and isinstance(_at(self.config, path), dict):
@@ -70,7 +74,7 @@ class Results:
 
     @functools.cached_property
     def _columns(self) -> list[str]:
-        stage = ["stage"] * bool(self.config["fresh_seeds"])
+        stage = ["stage"] * bool(self.config["selected"])
         return ["method", "seed", "model", *self._swept, "status", *metrics.NAMES, *stage]
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
@@ -90,10 +94,29 @@ class Results:
         return {path: value for path, value in values.items() if not _same(value, math.nan)}
 
     def _stage(self, record: Record) -> str:
-        fresh = (
-            record.seed in self.config["fresh_seeds"] and record.seed not in self.config["seeds"]
-        )
-        return "selected" if fresh else "sweep"
+        if record.id in self._reruns:
+            return "selected"
+        return "superseded" if self._reruns and record.seed not in self._seeds else "sweep"
+
+    @functools.cached_property
+    def _reruns(self) -> list[RunId]:
+        """Those of each method's latest `--select`."""
+        reruns = []
+        for method, choice in self.config["selected"].items():
+            changes = {p: v for p, v in choice["setting"].items() if v != _at(self.config, p)}
+            reruns += [RunId.of(method, changes, seed) for seed in choice["seeds"]]
+        return reruns
+
+    def _not_started(self) -> list[RunId]:
+        """The runs that some command has asked for, and that have no trace."""
+        planned = [
+            RunId.of(grid["method"], changes, seed)
+            for grid in self.config["planned"]
+            for changes in grid["settings"]
+            for seed in grid["seeds"]
+        ]
+        started = {record.id for record in self._records}
+        return [run for run in dict.fromkeys([*planned, *self._reruns]) if run not in started]
 
     def _order(self, record: Record) -> tuple[Any, ...]:
         setting = [(value is not None, value) for value in self._setting(record).values()]
@@ -123,14 +146,14 @@ class Reader:
 
     def __init__(self, workdir: Workdir):
         self._workdir = workdir
-        self._redone: list[str] | None = None
+        self._redos = 0
         self._finished: dict[str, Record] = {}
         self._computed: dict[tuple[Record, str], dict[str, float]] = {}
 
     def read(self) -> Results:
         workdir, config = self._workdir, self._workdir.description()
-        if (redone := workdir.redone()) != self._redone:
-            self._redone, self._finished = redone, {}
+        if config["redos"] != self._redos:
+            self._redos, self._finished = config["redos"], {}
         paths = [path for method in config["methods"] for path in workdir.run_paths(method)]
         found = {path: self._finished.get(path) or workdir.record(path) for path in paths}
         records = {path: record for path, record in found.items() if record}

@@ -105,6 +105,8 @@ class Execution:
         command = json.dumps([wanted, job.shard, job.select, job.stop, job.redo], sort_keys=True)
         if len(set(team.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
             raise InputError("The hosts differ in their config, data or flags. Give each the same.")
+        if job.redo and wanted["source_fingerprints"]:
+            jax.clear_caches()  # In a notebook, they may hold the code as it was before an edit.
         if team.index == 0:
             workdir.check(wanted, job.redo)
             with workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
@@ -159,7 +161,12 @@ class Execution:
             return
         seeds = selection.fresh_seeds(results.config["seeds"], len(job.sweep.config.seeds))
         selected = {
-            method: {"metric": metric, "score": score, "setting": results._setting(record)}
+            method: {
+                "metric": metric,
+                "score": score,
+                "setting": results._setting(record),
+                "seeds": seeds,
+            }
             for method, (record, score) in chosen.items()
         }
         for method in (method for method in job.sweep.config.methods if method not in chosen):
@@ -174,7 +181,7 @@ class Execution:
                     raise
                 self._note("Another shard is rerunning the selected settings.")
                 return
-            self._workdir.open(job.sweep.description | {"selected": selected, "fresh_seeds": seeds})
+            self._workdir.open(job.sweep.description | {"selected": selected})
             self.runs = [*self.runs, *reruns]
             self._train(self._share(reruns), lock)
         self._team.meet(self._stopping)

@@ -58,16 +58,14 @@ class Sweep:
         config = self.config
         recipes = {name: method_named(config.recipes, name) for name in config.methods}
         data = {self._label(key): dataset.fingerprint for key, dataset in self.datasets.items()}
-        code = {
-            f"recipes.{name}": fingerprint.of(*map(type, [m, m.teacher, m.ema, *m.parts]))
-            for name, m in recipes.items()
-        }
+        code = {f"recipes.{name}": fingerprint.of(recipe) for name, recipe in recipes.items()}
         networks = {e.config.model.name: e.network.architecture for e in self._experiments.values()}
         code |= {f"model.{name}": fingerprint.of(network) for name, network in networks.items()}
         return upgraded(
             {
                 "format_version": FORMAT_VERSION,
                 **as_dict(dataclasses.replace(config, recipes=recipes)),
+                "planned": self._planned(),
                 "data_fingerprint": data.pop("", None),
                 "swept_data_fingerprints": data,
                 "source_fingerprints": {path: value for path, value in code.items() if value},
@@ -96,8 +94,8 @@ class Sweep:
         }
         if swept:
             named["sweep"] = sorted(swept)
-        fingerprints = sorted(dataset.fingerprint for dataset in self.datasets.values())
-        named["data_fingerprint"] = " ".join(fingerprints)
+        if not any(path.startswith("data.") for path in swept):
+            named["data_fingerprint"] = description["data_fingerprint"]
         digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
         name = config.data.source + "-online" * config.stream.online + "-sweep" * bool(swept)
         return Path("runs", f"{name}-{digest[:8]}")
@@ -117,6 +115,14 @@ class Sweep:
             if not setting:
                 raise
             raise InputError(f"With {axes.in_words(setting)}: {error}") from error
+
+    def _planned(self) -> list[dict[str, Any]]:
+        """So that a report can tell which runs have never started."""
+        settings: dict[str, list[axes.Setting]] = {}
+        for method, setting in self._experiments:
+            settings.setdefault(method, []).append(json.loads(setting))
+        seeds = list(self.config.seeds)
+        return [{"method": m, "settings": own, "seeds": seeds} for m, own in settings.items()]
 
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")

@@ -95,9 +95,11 @@ def _left_out(results: Results) -> list[str]:
         which = filter(None, [first.method, setting, f"seed{'s' * (len(alike) > 1)} {seeds}"])
         step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
         notes.append(f"{first.status.capitalize()} at step {step} of {steps}: {', '.join(which)}.")
-    started = {record.method for record in results._records}
-    if waiting := [method for method in results.config["methods"] if method not in started]:
-        notes.append(f"Nothing saved yet: {', '.join(waiting)}.")
+    waiting = collections.Counter(run.method for run in results._not_started())
+    if counts := [f"{n:,} run{'s' * (n > 1)} of {method}" for method, n in waiting.items()]:
+        notes.append(f"Nothing saved yet: {', '.join(counts)}.")
+    if earlier := sum(results._stage(record) == "superseded" for record in results._records):
+        notes.append(f"Not shown: {earlier:,} of an earlier selection's reruns.")
     return notes
 
 

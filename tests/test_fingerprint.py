@@ -2,17 +2,35 @@ import sys
 import types
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from jaxcl import fingerprint, methods
 from jaxcl.models.resnet import resnet32
 
 SOURCE = '''
-import functools, jax, helpers, numpy as np
+import dataclasses, functools, hypothesis, jax, helpers, optax, types, numpy as np
 from flax import nnx
 from jaxcl.methods.base import Part
+from jaxcl.pytree import Node, static
 
 SCALE, TABLE, UNUSED = 2.0, np.array([1, 2]), 7
+KEY, SPACE = jax.random.key(21), types.SimpleNamespace(k=23)
+CLIP, RATE = optax.clip_by_global_norm(25.0), optax.linear_schedule(27.0, 0, 5)
+SLOPE = jax.vmap(jax.grad(lambda x: 29 * x))
+
+@dataclasses.dataclass(slots=True)
+class Helper:
+    k: int = 31
+
+    def __getitem__(self, i):
+        return i + 33
+
+HELPER = Helper(35)
+
+class Held(Node):
+    def size(self):
+        return 37
 
 @jax.jit
 def inner(x, power=3):
@@ -32,10 +50,14 @@ class Mine(Base):
     """What it does."""
     name = "mine"
     weight: float = 1.5
+    held: Held = Held()
+    squash: object = static(default=lambda x: x / 39)
     twice = functools.partial(scaled(11))
 
     def loss(self, forward, own):
         """The formula."""
+        from helpers import late
+        print(late, KEY, SPACE, CLIP, RATE, SLOPE, HELPER, hypothesis.given)
         return [inner(a) + helpers.extra() + TABLE[0] for a in forward]  # Why.
 
 class Net(nnx.Module):
@@ -57,12 +79,12 @@ def hashed(monkeypatch):
         return made
 
     def of(old="", new="", saved=lambda text: text):
-        texts = "def extra():\n    return 17\ndef other():\n    return 19\n", SOURCE
+        texts = "def extra():\n    return 17\ndef other():\n    return 19\nlate = 41", SOURCE
         assert old in "".join(texts)
         helpers, main = (text.replace(old, new) for text in texts)
         module("helpers", helpers, helpers)
         own = module("own", main, saved(main))
-        return fingerprint.of(own.Mine, own.Net)
+        return fingerprint.of((own.Mine(), own.Net))
 
     return of
 
@@ -78,8 +100,8 @@ def hashed(monkeypatch):
         ("limit = 5", "limit = 4"),
         ("min(x, 6)", "max(x, 6)"),
         ("scaled(11)", "scaled(12)"),
-        ("17", "18"),
-        ("13", "14"),
+        *((str(number), str(number + 1)) for number in (13, 17, *range(21, 42, 2))),
+        ("clip_by_global_norm", "clip"),
         ("relu", "gelu"),
     ],
 )
@@ -95,7 +117,7 @@ def test_an_edit_changes_it(hashed, old, new):
         ("# Why.", ""),
         ("The formula.", "Another."),
         ('"""What it does."""', ""),
-        ("import functools", "\n\nimport functools"),
+        ("import dataclasses", "\n\nimport dataclasses"),
         ("min(x, 6)", "min(\n x, 6,\n)"),
         ("]), 7", "]), 8"),
         ("19", "20"),
@@ -107,4 +129,10 @@ def test_what_cannot_change_a_result_does_not(hashed, old, new):
 
 
 def test_jaxcls_own_code_has_none():
-    assert fingerprint.of(*map(type, methods.er_ed().parts), resnet32) is None
+    assert fingerprint.of((methods.er_ed(), resnet32)) is None
+
+
+def test_an_installed_package_is_not_followed(hashed, monkeypatch):
+    before = hashed()
+    monkeypatch.setattr(hypothesis.given, "__code__", (lambda: 0).__code__)
+    assert hashed() == before

@@ -2,6 +2,9 @@
 
 In `formats/1`, `mlp` has `er_ed` finished and `er_mt_ed` stopped at step 9, and `resnet` has `er`
 stopped at step 8. `finished.json` has the losses that the stopped runs had when left to finish.
+
+`formats/2/sweep` has two rates with shuffled classes: `er_ed` finished and selected from, and
+`er_mt_ed` stopped at steps 4 and 9.
 """
 
 import csv
@@ -16,17 +19,24 @@ import jaxcl
 from jaxcl.sweep import Sweep
 from tests.support import run, tiny
 
-ONE = Path(__file__).parent / "formats" / "1"
+ONE, TWO = (Path(__file__).parent / "formats" / number for number in "12")
 SETTINGS = {
     "mlp": {"model.width": 4, "stream.online": True, "evaluation.ema": True, "methods": "er_mt_ed"},
     "resnet": {"model.name": "slim_resnet18", "model.width": 1, "seeds": "0", "methods": "er"},
 }
+RATE = "optimizer.learning_rate"
+SWEEP = SETTINGS["mlp"] | {
+    "stream.class_order": "shuffled",
+    "seeds": "0",
+    "sweep": {RATE: [0.05, 0.1]},
+}
 
 
-def test_format_1_opens_with_the_metrics_that_it_was_written_with():
-    written = list(csv.DictReader((ONE / "mlp/results.csv").read_text().splitlines()))
-    assert len(written) == 4
-    for old, new in zip(written, jaxcl.load(ONE / "mlp").rows, strict=True):
+@pytest.mark.parametrize(("folder", "rows"), [(ONE / "mlp", 4), (TWO / "sweep", 6)], ids=["1", "2"])
+def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, rows):
+    written = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+    assert len(written) == rows
+    for old, new in zip(written, jaxcl.load(folder).rows, strict=True):
         for key, text in old.items():
             assert text == str(new[key]) or float(text) == pytest.approx(new[key])
 
@@ -37,7 +47,25 @@ def test_format_1_resumes(name):
     loss = run(tiny(SETTINGS[name])).trace(SETTINGS[name]["methods"], seed=0).loss
     expected = json.loads((ONE / "finished.json").read_text())[name]
     np.testing.assert_allclose(loss, expected, rtol=1e-3)
+    assert json.loads(Path("work/config.json").read_text())["format_version"] == 2
+    kept = [row for row in jaxcl.load("work").rows if row["method"] == "er_ed"]
+    assert kept == jaxcl.load(ONE / name).rows
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_format_2_resumes_from_either_checkpoint(damaged, recwarn):
+    shutil.copytree(TWO / "sweep", "work")
+    if damaged:
+        shutil.rmtree(*Path("work/checkpoints/er_mt_ed").glob("step-9-*"))
+    results = run(tiny(SWEEP))
+    fallbacks = [str(w.message)[-12:] for w in recwarn if "damaged" in str(w.message)]
+    assert fallbacks == [", at step 4."] * damaged
+    for rate, expected in json.loads((TWO / "finished.json").read_text()):
+        loss = results.trace("er_mt_ed", where={RATE: rate}).loss
+        np.testing.assert_allclose(loss, expected, rtol=1e-3)
 
 
 def test_default_work_directories_keep_their_names():
     assert Sweep(jaxcl.load_config("digits")).default_workdir().name == "digits-c810e689"
+    swept = jaxcl.load_config("digits", {"sweep": {RATE: [0.1]}})
+    assert Sweep(swept).default_workdir().name == "digits-sweep-defb9d89"

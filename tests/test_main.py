@@ -43,7 +43,6 @@ def test_run_and_report_print_the_same_table(capsys):
         ("--config digits --sweep memory.size=1,x", "memory.size cannot be 'x'"),
         ("--config digits --sweep optimizer.learning_rate=0.1,1e-1", "more than once"),
         ("--config digits --sweep memory.size=1 --sweep memory.size=2", "twice"),
-        ("--config digits --sweep memory.size=1,2 --config.memory.size=3", "Drop one"),
         ("--config digits --sweep seeds=1,2", "Use --seeds"),
         ("--config digits --sweep memory=1,2", "Set one of its fields"),
         ("--config digits --sweep stream.tasks=2,11", "With stream.tasks=11: stream.tasks is 11"),
@@ -131,12 +130,18 @@ def test_a_terminal_gets_a_bar():
     assert all(text.encode() in shown for text in ("━", "accuracy", " left"))
 
 
-def test_a_second_command_reads_its_programs_from_the_cache(tmp_path):
+def test_the_compilation_cache_is_read_and_mended(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     del environment["JAX_COMPILATION_CACHE_DIR"]
-    command = [*MODULE, *TINY_FLAGS, "--dry-run"]
-    first, second = (
-        subprocess.run(command, env=environment | more, capture_output=True, text=True).stderr
-        for more in ({}, {"JAX_LOG_COMPILES": "1"})
-    )
-    assert not first and "Persistent compilation cache hit for 'jit_chunk'" in second
+    environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+    def log(**more):
+        command = [*MODULE, *TINY_FLAGS, "--methods=finetune", "--dry-run"]
+        return subprocess.run(command, env=environment | more, capture_output=True).stderr.decode()
+
+    assert not log()
+    (entry,) = tmp_path.rglob("jit_test-*")
+    os.truncate(entry, 10)
+    second = log(JAX_LOG_COMPILES="1")
+    assert "cache hit for 'jit_chunk'" in second and "Error reading" not in second
+    assert entry.stat().st_size > 10

@@ -212,11 +212,12 @@ def largest_file(size):
 
 
 @posix
-def test_a_checkpoint_that_fails_within_orbax_leaves_nothing():
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_checkpoint_that_fails_within_orbax_leaves_no_file_and_no_traceback(caplog):
     run(tiny(), stop_after=4)
     with largest_file(8000), pytest.raises(InputError, match=r"Cannot write to .*step-18"):
         run(tiny())
-    assert kept() == [4]
+    assert kept() == [4] and not caplog.records
     assert_same(outcome(run(tiny())), outcome(run(tiny(), "undisturbed")))
 
 

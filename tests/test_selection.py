@@ -14,8 +14,8 @@ RATE = "optimizer.learning_rate"
 GRID = {"methods": "er,finetune", "sweep": [Axis({RATE: (0.001, 0.1, 1e20)}, methods=["er"])]}
 
 
-def reruns(results):
-    return [(r["method"], r[RATE], r["seed"]) for r in results.rows if r.get("stage") == "selected"]
+def reruns(results, stage="selected"):
+    return [(r["method"], r[RATE], r["seed"]) for r in results.rows if r.get("stage") == stage]
 
 
 def test_the_best_setting_on_the_probe_is_rerun_on_fresh_seeds():
@@ -36,6 +36,7 @@ def test_the_best_setting_on_the_probe_is_rerun_on_fresh_seeds():
             "metric": metric,
             "score": np.mean(scores[rate]),
             "setting": {RATE: rate},
+            "seeds": [1000, 1001],
         }
     assert winners == {0.001, 0.1}
     alone = run(tiny({RATE: rate, "seeds": "1000,1001"}), "alone")
@@ -55,6 +56,17 @@ def test_selection_waits_for_the_last_shard():
     assert not reruns(run(tiny(GRID), select="val_acc", shard=(1, 2)))
     assert len(reruns(run(tiny(GRID), select="val_acc", shard=(0, 2)))) == 4
     assert "er" not in run(tiny(GRID), redo=["er"]).config["selected"]
+
+
+def test_a_later_selection_supersedes_an_earlier_one():
+    earlier, results = (
+        run(tiny({"sweep": {RATE: rates}}), select="val_acc")
+        for rates in ([0.001, 0.002], [0.001, 0.002, 0.1])
+    )
+    assert reruns(results) == [("er", 0.1, 1000), ("er", 0.1, 1001)]
+    assert reruns(results, "superseded") == reruns(earlier) != []
+    assert len(summary(results).split("\n\n")[2].splitlines()) == 2
+    assert "Not shown: 2 of an earlier" in summary(results)
 
 
 def test_a_method_that_always_diverges_is_not_selected(capsys):

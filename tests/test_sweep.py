@@ -63,6 +63,8 @@ def test_the_table_has_a_column_for_each_swept_field():
     for where, message in [
         ({WEIGHT: 2}, r"2 runs.*one value of each of.*\[None, 16\]"),
         ({WEIGHT: 3, "memory.batch_size": 16}, "0 runs"),
+        ({WEIGHT: np.array([1, 2])}, "where must look like"),
+        ("memory.size", "where must look like"),
         ({"memory.batchsize": 16}, "Did you mean 'memory.batch_size'"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -80,6 +82,12 @@ def test_a_grid_grows_by_what_is_new(waves):
     ]
     assert [row[RATE] for row in results.rows] == [0.05, 0.05, 0.1, 0.1, 0.2, 0.2]
     assert before.items() <= files().items()
+
+
+def test_an_axis_can_be_added_over_a_field_that_a_flag_has_set(waves):
+    flags = ["run", *TINY_FLAGS, f"--config.{RATE}=0.02", "--workdir=w"]
+    assert main(flags) == main([*flags, f"--sweep={RATE}=0.02,0.1"]) == 0
+    assert [wave[0].changes for wave in waves] == [{}, {RATE: 0.1}]
 
 
 def test_data_can_be_swept():
@@ -137,7 +145,10 @@ def test_every_layout_holds_its_runs_within_its_limit(devices, most):
 
 def test_shards_are_disjoint_and_merge(waves):
     config = tiny({"methods": "er,finetune", "sweep": {RATE: [0.01, 0.05, 0.1]}})
-    assert [len(run(config, shard=(i, 3)).rows) for i in (2, 0, 1)] == [4, 8, 12]
+    parts = [run(config, shard=(i, 3)) for i in (2, 0, 1)]
+    assert [len(results.rows) for results in parts] == [4, 8, 12]
+    assert "Nothing saved yet: 4 runs of er, 4 runs of finetune." in summary(parts[0])
+    assert "Nothing saved" not in summary(parts[2])
     assert sorted(run for wave in waves for run in wave) == sorted(Sweep(config).runs)
     assert_same(traces(jaxcl.load("work")), traces(run(config, "whole")))
     assert Path("work/results.csv").read_text() == Path("whole/results.csv").read_text()

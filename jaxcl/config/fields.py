@@ -48,6 +48,8 @@ def as_dict(node: Any) -> Any:
     """Plain values for JSON. A method's parts and its teacher also give their class."""
     if isinstance(node, Mapping):
         return {key: as_dict(value) for key, value in node.items()}
+    if not dataclasses.is_dataclass(node) and callable(node):
+        return getattr(node, "__qualname__", type(node).__name__)  # Its code has a fingerprint.
     if not dataclasses.is_dataclass(node):
         return list(map(as_dict, node)) if isinstance(node, tuple) else node
     plain = as_dict(_children(node))

@@ -3,6 +3,7 @@
 Orbax is imported late, since that takes seconds and reading results does not need it.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -99,21 +100,26 @@ def _checkpointer() -> Any:
     handlers, me = ocp.type_handlers, ocp.multihost.process_index()
 
     class OwnArrays(handlers.NumpyHandler):  # type: ignore[name-defined]
-        """Orbax takes NumPy arrays for copies of process 0's, and on other hosts writes nothing."""
+        """Orbax's own handler takes NumPy arrays for copies of process 0's, so on other hosts it
+        writes nothing. And on a full disk its abandoned writes print pages of tracebacks."""
 
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-            for value, info in zip(values, infos, strict=True):
-                spec = handlers.get_json_tspec_write(
-                    info, True, value.shape, value.shape, value.dtype, me, arg=ocp.SaveArgs()
-                )
-                store = await tensorstore.open(spec, create=True, context=info.ts_context)
-                await store.write(value)
+            writes = map(self._write, values, infos)
+            for outcome in await asyncio.gather(*writes, return_exceptions=True):
+                if outcome is not None:
+                    raise outcome
             return []
 
-    arrays = OwnArrays() if me else handlers.NumpyHandler()
+        async def _write(self, value: np.ndarray, info: Any) -> None:
+            spec = handlers.get_json_tspec_write(
+                info, True, value.shape, value.shape, value.dtype, me, arg=ocp.SaveArgs()
+            )
+            store = await tensorstore.open(spec, create=True, context=info.ts_context)
+            await store.write(value, can_reference_source_data_indefinitely=True)
+
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     registry = handlers.create_type_handler_registry(
-        (np.ndarray, arrays), (jax.Array, handlers.get_type_handler(jax.Array))
+        (np.ndarray, OwnArrays()), (jax.Array, handlers.get_type_handler(jax.Array))
     )
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, type_handler_registry=registry

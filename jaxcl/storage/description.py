@@ -9,7 +9,7 @@ Description = dict[str, Any]
 FORMAT_VERSION = 2
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
-_LISTS = "methods", "seeds", "fresh_seeds", "sweep"
+_LISTS = "methods", "seeds", "sweep", "planned"
 _MAPS = "recipes", "selected", "swept_data_fingerprints", "source_fingerprints"
 
 
@@ -26,12 +26,13 @@ def upgraded(stored: Description) -> Description:
         "format_version": FORMAT_VERSION,
         **{key: list(stored.get(key, ())) for key in _LISTS},
         **{key: dict(stored.get(key, {})) for key in _MAPS},
+        "redos": int(stored.get("redos", 0)),
     }
 
 
 def identity(description: Mapping[str, Any]) -> Description:
     """The settings that all the runs of one directory share, except where they are swept."""
-    free = "format_version", "checkpoint", "data_fingerprint", *_LISTS, *_MAPS
+    free = "format_version", "checkpoint", "data_fingerprint", "redos", *_LISTS, *_MAPS
     return {key: value for key, value in description.items() if key not in free}
 
 
@@ -59,17 +60,19 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
 
 
 def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -> Description:
-    """`stored` with the wanted methods, seeds and axes added."""
-    lists = {
-        k: [*stored[k], *(item for item in wanted[k] if item not in stored[k])] for k in _LISTS
+    """`stored` with the wanted methods, seeds and axes added, and without what is redone."""
+    stored = stored | {
+        "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],
+        "selected": {name: own for name, own in stored["selected"].items() if name not in redo},
     }
-    maps = {key: stored[key] | wanted[key] for key in _MAPS}
-    maps["selected"] = {
-        name: maps["selected"][name] for name in maps["selected"] if name not in redo
+    return {
+        **wanted,
+        **{k: [*stored[k], *(item for item in wanted[k] if item not in stored[k])] for k in _LISTS},
+        **{key: stored[key] | wanted[key] for key in _MAPS},
+        "seeds": sorted({*stored["seeds"], *wanted["seeds"]}),
+        "data_fingerprint": wanted["data_fingerprint"] or stored["data_fingerprint"],
+        "redos": stored["redos"] + bool(redo),
     }
-    lists |= {key: sorted(lists[key]) for key in ("seeds", "fresh_seeds")}
-    fingerprint = wanted["data_fingerprint"] or stored["data_fingerprint"]
-    return {**wanted, **lists, **maps, "data_fingerprint": fingerprint}
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -117,10 +117,6 @@ class Workdir:
                 with files.writing(path):
                     files.remove(path)
 
-    def redone(self) -> list[str]:
-        """The folders that `--redo` has made."""
-        return [folder.name for folder in files.entries(self.path / "set-aside")]
-
     def write_json(self, name: str, content: Any) -> None:
         files.write(self.path / name, (json.dumps(content, indent=2) + "\n").encode())
 

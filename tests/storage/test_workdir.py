@@ -16,6 +16,7 @@ from jaxcl.data import digits, sources
 from jaxcl.data.dataset import Split
 from jaxcl.models.mlp import MLP
 from jaxcl.models.network import ARCHITECTURES
+from jaxcl.results import Reader
 from jaxcl.storage.workdir import Workdir
 from jaxcl.sweep import Sweep
 from tests.support import TINY, files, run, tiny
@@ -65,8 +66,9 @@ def test_the_default_workdir_follows_what_changes_results():
     assert workdir(same | {"recipes.er_ed.distillation.weight": 1}) == workdir({})
     assert workdir(same | {"recipes.er_ed.distillation.weight": 2}) != workdir({})
     assert workdir({"optimizer.reset": False}) != workdir({})
-    sizes = [workdir({"sweep": {"memory.size": values}}) for values in ([1, 2], [3])]
-    assert sizes[0] == sizes[1] != workdir({})
+    for field in "memory.size", "data.train_per_class":
+        few, many = (workdir({"sweep": {field: values}}) for values in ([30], [25, 30, 40]))
+        assert few == many != workdir({})
     assert workdir(same | {"sweep": [Axis({"memory.size": [1, 2]}, methods=["mine"])]}) == workdir(
         {}
     )
@@ -147,6 +149,15 @@ def test_an_edited_network_needs_every_method_redone(monkeypatch):
     with pytest.raises(InputError, match=r"source code of own changed.*--redo er,finetune\."):
         run(config, redo=["er"])
     Workdir("work").open(Sweep(config).description, redo=["er", "finetune"])
+
+
+def test_a_reader_forgets_what_another_process_redoes():
+    config = tiny({"methods": "er_ed"})
+    run(config)
+    reader = Reader(Workdir("work"))
+    old = reader.read().rows
+    new = run(tiny({"methods": "er_ed", "recipes.er_ed.distillation.weight": 0}), redo=["er_ed"])
+    assert reader.read().rows == new.rows != old
 
 
 def test_the_precision_is_recorded_and_held_to():
