@@ -1,6 +1,7 @@
 """A wave's way to the work directory and back: traces, checkpoints, and falling back."""
 
 import collections
+import concurrent.futures
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -25,9 +26,10 @@ class Saver:
     def write_traces(self, records: Sequence[Record]) -> None:
         """They may run ahead of their checkpoints, except for a run that is done."""
         self._lock.check()
-        for record in records:
-            if self._written.get(record.id) is not record:
-                self._workdir.write_record(record)
+        changed = [record for record in records if self._written.get(record.id) is not record]
+        # Each write waits for a disk or a bucket, and a wave may have a thousand runs.
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            list(pool.map(self._workdir.write_record, changed))
         self._written = {record.id: record for record in records}
 
     def save(self, wave: Wave) -> None:

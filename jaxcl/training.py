@@ -35,6 +35,7 @@ class Trainer:
     ):
         self._saver, self._stop, self._budget = saver, stop, budget
         self._stopping, self._after_wave = stopping, after_wave
+        self._trace_seconds = _TRACE_SECONDS
 
     def train(self, remaining: Mapping[Group, Sequence[Record]], shown: bool) -> None:
         """Raises `Stopped`, with all saved, once `stopping` says so."""
@@ -74,14 +75,10 @@ class Trainer:
     ) -> None:
         interval = group.experiment.config.checkpoint.every_seconds
         steps, first, over = 1, wave.step, False
-        save_due, trace_due = time.monotonic() + interval, time.monotonic() + _TRACE_SECONDS
+        save_due, trace_due = time.monotonic() + interval, time.monotonic() + self._trace_seconds
         while not over:
-            start, live, left, began = (
-                wave.step,
-                wave.live,
-                work.left(wave.records),
-                time.monotonic(),
-            )
+            start, live, left = wave.step, wave.live, work.left(wave.records)
+            began = time.monotonic()
             wave.advance(steps if self._stop is None else min(steps, self._stop - start))
             now = time.monotonic()
             seconds = max(now - began, 1e-6)
@@ -95,14 +92,10 @@ class Trainer:
                 save_due = time.monotonic() + interval
             elif now >= trace_due:
                 self._saver.write_traces(wave.records)
-                trace_due = now + max(_TRACE_SECONDS, (time.monotonic() - now) / _TRACE_SHARE)
+                self._trace_seconds = max(_TRACE_SECONDS, (time.monotonic() - now) / _TRACE_SHARE)
+                trace_due = now + self._trace_seconds
         if diverged := [record for record in wave.records if record.status == "diverged"]:
-            first_one, others = diverged[0], len(diverged) - 1
-            which = ", ".join(filter(None, [first_one.method, in_words(first_one.id.changes)]))
-            progress.note(
-                f"{which}, seed {first_one.seed}, diverged at step {len(first_one.loss)}"
-                + (f", and so did {others} more of this wave." if others else ".")
-            )
+            progress.note(_divergence(diverged))
 
     def _stop_if_asked(self) -> None:
         if self._stopping():
@@ -134,6 +127,13 @@ def _status(wave: Wave) -> str:
         accuracy = np.nanmean([record.trace("student").accuracy for record in latest])
         status += f"  accuracy {accuracy:.1%}"
     return status
+
+
+def _divergence(records: Sequence[Record]) -> str:
+    first, *others = records
+    which = ", ".join(filter(None, [first.method, in_words(first.id.changes)]))
+    more = f", and so did {len(others)} more of this wave" * bool(others)
+    return f"{which}, seed {first.seed}, diverged at step {len(first.loss)}{more}."
 
 
 @contextlib.contextmanager

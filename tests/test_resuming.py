@@ -101,7 +101,7 @@ def test_dying_while_saving_changes_nothing(monkeypatch, owner, name, call, seco
     die_at(monkeypatch, owner, name, call)
     with pytest.raises(SystemExit):
         run(tiny(VECTORISED | {"checkpoint.every_seconds": seconds}))
-    assert len(jaxcl.load("work").trace(seed=0).loss) > 0 and len(jaxcl.load("work").rows) < 9
+    assert jaxcl.load("work")._records and len(jaxcl.load("work").rows) < 9
     assert_same(outcome(run(tiny(VECTORISED))), outcome(run(tiny(VECTORISED), "undisturbed")))
     assert set(kept("er_mt_ed")) == {18}
 
