@@ -129,9 +129,8 @@ class Results:
             seeds.setdefault(record.method, set()).add(record.seed)
             for path, value in self._setting(record).items():
                 values.setdefault(path, {})[value] = None
-        choices = (
-            f"Name one of its methods and seeds: { {m: sorted(s) for m, s in seeds.items()} }."
-        )
+        by_method = {method: sorted(own) for method, own in seeds.items()}
+        choices = f"Name one of its methods and seeds: {by_method}."
         listed = {path: list(own) for path, own in values.items()}
         return choices + f" In where={{...}}, name one value of each of {listed}." * bool(listed)
 

@@ -116,8 +116,8 @@ class Execution:
                 team.meet(self._stopping)
                 yield lock
             return
-        first = max(team.meet(self._stopping, "-"))
-        if first not in workdir.holders():
+        posted = team.meet(self._stopping)  # The first host's lock is among these.
+        if workdir.holders().isdisjoint(posted):
             raise InputError(
                 f"{workdir.path} is another directory on process {team.index} than on process 0. "
                 "All hosts need one --workdir, in a bucket or on a shared file system."
@@ -154,9 +154,8 @@ class Execution:
         job, results = self._job, self._reader.read()
         chosen = selection.best(job.sweep, results, metric)
         # The hosts go on together or not at all, even if one sees the last trace late.
-        if "unfinished" in self._team.meet(self._stopping, "unfinished" if chosen is None else "-"):
-            chosen = None
-        if chosen is None:
+        views = self._team.meet(self._stopping, "unfinished" if chosen is None else "finished")
+        if chosen is None or "unfinished" in views:
             self._note("Nothing is selected yet. The command that ends the last run will do that.")
             return
         seeds = selection.fresh_seeds(results.config["seeds"], len(job.sweep.config.seeds))

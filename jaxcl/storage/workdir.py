@@ -127,12 +127,7 @@ class Workdir:
         try:
             stored = json.loads(content)
             if (version := int(stored["format_version"])) <= FORMAT_VERSION:
-                _ = (
-                    stored["methods"],
-                    stored["seeds"],
-                    stored["recipes"],
-                    stored["data_fingerprint"],
-                )
+                _ = [stored[key] for key in ("methods", "seeds", "recipes", "data_fingerprint")]
                 return upgraded(stored)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not jaxcl's ({error!r}).") from error
