@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxcl.kernels import tuned
 from jaxcl.pytree import Tree
@@ -43,7 +43,7 @@ class Layout:
 
     def sharding(self, by_run: bool = True) -> Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return jax.sharding.make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, _RUNS if by_run else PartitionSpec())
 
     def rows(self, runs: int) -> np.ndarray:
