@@ -1,6 +1,7 @@
 """Frozen dataclasses that JAX can trace, and the bounds that their fields may declare."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Annotated, Any, Self, dataclass_transform
 
 import jax
@@ -33,7 +34,31 @@ class Node:
     """
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls))
+        _register(dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def _register(cls: type[Any]) -> None:
+    """`jax.tree_util.register_dataclass`, but with the class as a part of the structure.
+
+    JAX's own holds two classes with the same fields to be equal. Whenever their hashes met in its
+    cache, `jit` would then run one method's program for another.
+    """
+    fields = dataclasses.fields(cls)
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in fixed]
+    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, n) for n in traced], (cls, *(getattr(node, n) for n in fixed))
+
+    def flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, structure = flatten(node)
+        return list(zip(keys, children, strict=True)), structure
+
+    def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Any:
+        return cls(**dict(zip(fixed + traced, [*structure[1:], *children], strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
