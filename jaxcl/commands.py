@@ -24,7 +24,7 @@ def run(args: Namespace, overrides: dict[str, str]) -> int:
     with hosts.joined(*_cluster(args)) as team, jax.enable_x64(False):
         options = "data_dir", "stop_after", "redo", "select", "shard", "device_memory"
         chosen = {name: vars(args)[name] for name in options}
-        job = Job.prepare(_config(args, overrides), args.workdir, **chosen)
+        job = Job.prepare(_config(args, overrides), args.workdir, shown=True, **chosen)
         if args.dry_run:
             print(dry_run.describe(job))
             return 0

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
+from jaxcl import folders
 
 
 def enable() -> None:
@@ -18,7 +18,7 @@ def enable() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    folder = platformdirs.user_cache_path("jaxcl") / "compiled" / _processor()
+    folder = folders.cache() / "compiled" / _processor()
     with contextlib.suppress(OSError):  # Without a cache, a run only starts more slowly.
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):

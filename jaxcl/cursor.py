@@ -1,59 +1,55 @@
-"""One run's place in its stream: the tables of rows that it is fed next."""
+"""One run's tables of rows: what it trains on at any step, and what it is scored on."""
 
 import math
 
 import numpy as np
 
-from jaxcl.data.stream import in_blocks
 from jaxcl.evaluation import block_size
 from jaxcl.experiment import Experiment
-from jaxcl.programs import Rows, Schedule
-
-LONGEST_CHUNK = 256
+from jaxcl.programs import Rows
+from jaxcl.streams.stream import in_blocks
 
 
 class Cursor:
     """Every table has the same shape whatever the seed and the task, so nothing recompiles."""
 
-    def __init__(self, experiment: Experiment, seed: int, step: int):
-        """`step` is the number of updates made so far."""
-        self._seed, self._network = seed, experiment.network
-        self.stream = stream = experiment.stream.for_seed(seed)
-        self.probe_rows = experiment.probe_rows(stream)
-        self._probe = stream.probe(seed)
-        self.start_task(int(np.searchsorted(stream.task_end, step + 1)))
+    def __init__(self, experiment: Experiment, seed: int):
+        self._network, self.stream = experiment.network, experiment.stream.for_seed(seed)
+        self.probe_rows = experiment.probe_rows(self.stream)
+        self.steps = int(self.stream.task_end[-1])
+        self._task, self._index, self._valid = -1, np.zeros(0), np.zeros(0)
 
-    def start_task(self, task: int) -> None:
-        stream = self.stream
-        self.task, self.end = task, int(stream.task_end[task])
-        self._rows = stream.rows(task, self._probe)
-        self._index = stream.index(self._seed, task, self._rows)
-        self._valid, self._last_pass = stream.valid(task), stream.last_pass(task)
+    def task(self, step: int) -> int:
+        """The task of the update that follows `step` earlier ones."""
+        return int(np.searchsorted(self.stream.task_end, step + 1))
 
-    def chunk(self, step: int, steps: int) -> tuple[Rows, Schedule]:
-        """The `steps` updates after `step`, which must all lie in the current task."""
-        # Lines past the last step are never read. They only give every call the same shapes.
-        lines = np.minimum(np.arange(LONGEST_CHUNK), steps - 1) + step
-        own = lines - (self.end - len(self._valid))
-        schedule = Schedule(np.int32(steps), self._last_pass[own], self.probe_rows[lines])
-        return Rows(self._index[own], self._valid[own], np.True_), schedule
+    def end(self, step: int) -> int:
+        """The number of that task's last update."""
+        return int(self.stream.task_end[self.task(step)])
 
-    def task_rows(self) -> Rows:
-        width = self.stream.largest_task
-        return Rows(in_blocks(self._rows, width)[0], np.arange(width) < len(self._rows), np.True_)
+    def batches(self, steps: np.ndarray) -> Rows:
+        """[steps, batch] For updates that all lie in one task, counted from 0."""
+        if (task := self.task(steps[0])) != self._task:
+            self._task, self._index, self._valid = (
+                task,
+                self.stream.index(task),
+                self.stream.valid(task),
+            )
+        own = steps - (self.end(steps[0]) - len(self._valid))
+        return Rows(self._index[own], self._valid[own], np.True_)
+
+    def task_rows(self, task: int) -> Rows:
+        rows, width = self.stream.rows(task), self.stream.largest_task
+        return Rows(in_blocks(rows, width)[0], np.arange(width) < len(rows), np.True_)
 
     def probe(self) -> np.ndarray:
-        return self._blocks(self._probe)
+        return self._blocks(self.stream.probe)
 
-    def test(self) -> tuple[Rows, np.int32]:
+    def test(self, task: int) -> tuple[Rows, int]:
         """The test set, and how many of its rows belong to the tasks so far."""
-        count = self.stream.rows_so_far(self.stream.test_per_class)[self.task]
-        return Rows(self._blocks(self.stream.test()), None, np.True_), np.int32(count)
-
-    def started(self, counts: np.ndarray) -> np.ndarray:
-        """`counts[..., classes]` without the later tasks, which a wave evaluates for other runs."""
-        return counts * self.stream.task_classes[: self.task + 1].any(0)
+        count = self.stream.started[task] @ self.stream.test_size
+        return Rows(self._blocks(self.stream.test()), None, np.True_), int(count)
 
     def _blocks(self, rows: np.ndarray) -> np.ndarray:
-        per_task = math.ceil(len(rows) / self.stream.tasks)
-        return in_blocks(rows, block_size(self._network, per_task))
+        parts = 1 if self.stream.division.recurring else self.stream.tasks
+        return in_blocks(rows, block_size(self._network, math.ceil(len(rows) / parts)))

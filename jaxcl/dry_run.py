@@ -38,7 +38,8 @@ def describe(job: Job) -> str:
         f"Plan, with up to {decimal(int(job.budget))} of each device's memory:" * bool(remaining),
     ]
     for group, records in remaining.items():
-        layout, needed = planning.fit(group, len(records), job.budget)
+        feed, needed = planning.fit(group, len(records), job.budget)
+        layout = feed.layout
         waves, devices = len(planning.waves(records, layout.width)), len(layout.devices)
         manner = f"vectorised {layout.block} at a time" if layout.block > 1 else "taking turns"
         training, evaluation = (w[: job.stop].sum() for w in group.experiment.work(group.method))
@@ -47,7 +48,9 @@ def describe(job: Job) -> str:
             f"{_count(len(records), 'run')} in {_count(waves, 'wave')} of up to {layout.width} on "
             f"{_count(devices, 'device')}" + f", {manner}" * (layout.per_device > 1),
             f"    device memory {decimal(needed)}, disk {decimal(len(records) * _disk(group))}, "
-            f"evaluation {evaluation / (training + evaluation):.0%} of the arithmetic",
+            f"evaluation {evaluation / (training + evaluation):.0%} of the arithmetic"
+            + ", data streamed from the host"
+            * feed.streamed,
         ]
     return "\n".join(lines).rstrip()
 
@@ -55,7 +58,7 @@ def describe(job: Job) -> str:
 def _steps(group: Group, stop: int | None) -> str:
     stream = group.experiment.stream
     steps = int(stream.task_end[-1])
-    text = f"Steps: {'about ' * stream.shuffled}{steps:,} a run, in {stream.tasks} tasks"
+    text = f"Steps: {'about ' * stream.settings.shuffled}{steps:,} a run, in {stream.tasks} tasks"
     return text + f", stopping at {stop}" * ((stop or math.inf) < steps)
 
 
@@ -66,7 +69,7 @@ def _disk(group: Group) -> int:
         experiment.probe_rows(experiment.stream),
         1 + experiment.config.evaluation.ema,
     )
-    counts = int(np.count_nonzero(probe_rows)) * experiment.network.classes * models
+    counts = int(np.count_nonzero(probe_rows)) * experiment.stream.cells.count * models
     return size_in_bytes(group.state_shapes) + 4 * (len(probe_rows) + counts)
 
 

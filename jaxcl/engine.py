@@ -9,6 +9,8 @@ import optax
 from jax import Array, lax
 
 from jaxcl import memory
+from jaxcl.augmentation import Augmentation, augment
+from jaxcl.evaluation import Scoring
 from jaxcl.methods.base import Forward, Method, Terms
 from jaxcl.models.network import Network
 from jaxcl.optimizer import Optimizer, sgd
@@ -29,12 +31,15 @@ class Run(Node):
     online: bool = static(default=False)
     mask_unseen: bool = static(default=True)
     evaluate_ema: bool = static(default=False)
+    augmentation: Augmentation = static(default=Augmentation())
+    scoring: Scoring = Scoring()
 
 
 class Purpose(enum.IntEnum):
     WEIGHTS = 0
     DRAW = 1
     OFFER = 2
+    AUGMENT = 3
 
 
 def key_for(seed: Array | int, purpose: Purpose, step: Array | int = 0) -> Array:
@@ -71,6 +76,8 @@ def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State,
     method = run.method
     state = state.replace(seen=state.seen.at[batch.y].max(batch.valid))
     rows = _with_replay(run, state, batch)
+    key = key_for(run.seed, Purpose.AUGMENT, state.step)
+    rows = rows.replace(x=augment(run.augmentation, key, rows.x))
     replayed = jnp.arange(len(rows.y)) >= len(batch.y)
     loss, gradient, statistics = _differentiate(run, state, rows, replayed)
 

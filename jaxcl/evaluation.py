@@ -4,9 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcl.models.network import Network
+from jaxcl.pytree import Node, static
 from jaxcl.state import Weights
 
 
@@ -15,27 +17,39 @@ def masked(logits: Array, classes: Array) -> Array:
     return jnp.where(classes, logits, -1e30)
 
 
+class Scoring(Node):
+    """Examples are labelled by cell, domain × classes + class, and hits are counted by cell."""
+
+    domains: int = static(default=1)
+    # [classes] If given, a prediction chooses only among the classes of the example's own task.
+    task_of_class: Array | np.ndarray | None = None
+
+
 def count_correct(
     network: Network,
+    scoring: Scoring,
     weights: Weights,
     seen: Array,
     data: tuple[Array, Array],
     index: Array,
     rows: Array,
 ) -> Array:
-    """[classes] hits among the first `rows` examples that `index[blocks, block]` names.
+    """[cells] hits among the first `rows` examples that `index[blocks, block]` names.
 
     `rows` is traced: one program serves every task, and does no work for those not yet seen.
     """
-    (x, y), block = data, index.shape[1]
+    (x, y), block, task = data, index.shape[1], scoring.task_of_class
 
     def add_block(i: Array, counts: Array) -> Array:
-        labels = y[index[i]]
-        predictions = masked(network.predict(weights, x[index[i]]), seen).argmax(-1)
-        hit = (predictions == labels) & (i * block + jnp.arange(block) < rows)
-        return counts.at[labels].add(hit.astype(counts.dtype))
+        cells = y[index[i]]
+        labels = cells % network.classes
+        allowed = seen if task is None else seen & (task == task[labels, None])
+        predictions = masked(network.predict(weights, x[index[i]]), allowed).argmax(-1)
+        hit = (predictions == labels) & seen[labels] & (i * block + jnp.arange(block) < rows)
+        return counts.at[cells].add(hit.astype(counts.dtype))
 
-    return lax.fori_loop(0, -(-rows // block), add_block, jnp.zeros(network.classes, jnp.int32))
+    none = jnp.zeros(scoring.domains * network.classes, jnp.int32)
+    return lax.fori_loop(0, -(-rows // block), add_block, none)
 
 
 def block_size(network: Network, rows_per_task: int) -> int:

@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from jaxcl import engine
+from jaxcl.augmentation import Augmentation
 from jaxcl.config.schema import Config, method_named
-from jaxcl.data.dataset import Dataset
-from jaxcl.data.stream import Stream
 from jaxcl.engine import Run
-from jaxcl.models.network import ARCHITECTURES, Network
+from jaxcl.errors import InputError
+from jaxcl.evaluation import Scoring
+from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES, Network
 from jaxcl.state import State
+from jaxcl.streams.stream import Stream
 from jaxcl.trace import Record, RunId
 
 
@@ -23,13 +25,10 @@ class Experiment:
     network: Network
 
     @classmethod
-    def of(cls, config: Config, dataset: Dataset) -> Self:
+    def of(cls, config: Config, stream: Stream) -> Self:
         """Raises `InputError` if the config does not suit the data."""
-        order, model, compute = config.stream, config.model, config.compute
-        # Here and for the memory, room beyond the size of the data would only hold padding.
-        batch_size = min(order.batch_size, len(dataset.train.y))
-        shuffled = order.class_order == "shuffled"
-        stream = Stream(dataset, order.tasks, order.epochs, batch_size, order.online, shuffled)
+        dataset, model, compute = stream.dataset, config.model, config.compute
+        _check(config, stream)
         network = Network(
             ARCHITECTURES[model.name],
             dataset.shape,
@@ -47,6 +46,7 @@ class Experiment:
 
     def run(self, method: str, seed: int) -> Run:
         config, recipe = self.config, method_named(self.config.recipes, method)
+        # Room beyond the size of the data would only hold padding.
         capacity = min(config.memory.size, int(self.stream.task_size.sum()))
         replay_rows = min(config.memory.batch_size or config.stream.batch_size, capacity)
         return Run(
@@ -60,22 +60,31 @@ class Experiment:
             online=config.stream.online,
             mask_unseen=config.model.mask_unseen,
             evaluate_ema=config.evaluation.ema,
+            augmentation=config.augmentation,
+            scoring=self._scoring(seed),
         )
+
+    def _scoring(self, seed: int) -> Scoring:
+        if not self.config.evaluation.task_incremental:
+            return Scoring(self.stream.cells.domains)
+        has = self.stream.for_seed(seed).task_cells
+        return Scoring(1, np.where(has.any(0), has.argmax(0), -1).astype(np.int32))
 
     def state_shapes(self, run: Run) -> State:
         return jax.eval_shape(engine.init, run, self.network.weight_shapes, self.example)
 
     def empty_record(self, run: RunId) -> Record:
         models = ("student", "ema") if self.config.evaluation.ema else ("student",)
-        no_counts = np.zeros((0, len(models), self.network.classes), np.int32)
+        no_counts = np.zeros((0, len(models), self.stream.cells.count), np.int32)
         stream = self.stream.for_seed(run.seed)
         return Record(
             **run._asdict(),
             models=models,
             task_end=stream.task_end,
-            task_classes=stream.task_classes,
-            probe_size=stream.probe_per_class,
-            test_size=stream.test_per_class,
+            task_classes=stream.task_cells,
+            probe_size=stream.probe_size,
+            test_size=stream.test_size,
+            domains=stream.cells.domains,
             loss=np.zeros(0, np.float32),
             step=np.zeros(0, np.int64),
             probe_correct=no_counts,
@@ -86,7 +95,7 @@ class Experiment:
         """[steps] How many rows of the probe are evaluated after each step of a seed's stream."""
         every, step = self.config.evaluation.every, np.arange(1, stream.task_end[-1] + 1)
         due = np.isin(step, stream.task_end) | (step % every == 0 if every else False)
-        rows = stream.rows_so_far(stream.probe_per_class)[np.searchsorted(stream.task_end, step)]
+        rows = (stream.started @ stream.probe_size)[np.searchsorted(stream.task_end, step)]
         return np.where(due, rows, 0).astype(np.int32)
 
     def work(self, method: str) -> tuple[np.ndarray, np.ndarray]:
@@ -95,14 +104,38 @@ class Experiment:
         rows = stream.batch_size + run.replay_rows
         passes = 3 + 2 * run.method.uses("gradients") + run.method.distils
         evaluated = self.probe_rows(stream).astype(float)
-        evaluated[stream.task_end - 1] += stream.rows_so_far(stream.test_per_class)
+        evaluated[stream.task_end - 1] += stream.started @ stream.test_size
         return np.full(len(evaluated), float(rows * passes)), evaluated * (1 + run.evaluate_ema)
 
     def overview(self) -> list[str]:
         """What the config came to on this data."""
-        config, dataset = self.config, self.stream.dataset
+        config, stream = self.config, self.stream
+        domains = f", in {stream.cells.domains} domains" * config.stream.by_domain
         return [
-            f"Data: {config.data.source}, {dataset.classes} classes, {len(dataset.train.y):,} "
-            f"training and {len(dataset.test.y):,} test images",
+            f"Data: {config.data.source}, {stream.dataset.in_words()}{domains}",
             f"Network: {config.model.name}, {self.network.parameters:,} parameters",
         ]
+
+
+def _check(config: Config, stream: Stream) -> None:
+    shape, has_images = stream.dataset.shape, stream.dataset.has_images
+    if not has_images and config.augmentation != Augmentation():
+        raise InputError(f"augmentation needs images, and the data has {shape[0]} features a row.")
+    if not has_images and ARCHITECTURES[config.model.name] in NEED_IMAGES:
+        raise InputError(
+            f"model.name={config.model.name} needs images, and the data has {shape[0]} features a "
+            "row. Set model.name=mlp."
+        )
+    if has_images and config.augmentation.crop_padding >= min(shape[:2]):
+        raise InputError(
+            f"augmentation.crop_padding is {config.augmentation.crop_padding}, which could shift "
+            f"an image of {shape[0]} × {shape[1]} out of sight."
+        )
+    shared = (
+        config.stream.by_domain or config.stream.visits > 1 or stream.task_cells.sum(0).max() > 1
+    )
+    if config.evaluation.task_incremental and shared:
+        raise InputError(
+            "evaluation.task_incremental needs each class to be in one task, and in this stream "
+            "classes return."
+        )

@@ -41,8 +41,9 @@ class Job:
         select: str | None = None,
         shard: str | tuple[int, int] | None = None,
         device_memory: float | None = None,
+        shown: bool = False,
     ) -> Self:
-        """Raises `InputError` if anything is wrong. Writes nothing."""
+        """Raises `InputError` if anything is wrong. Writes nothing to the work directory."""
         part = (0, 1) if shard is None else part_of("--shard", shard)
         if stop_after is not None and operator.index(stop_after) < 1:
             raise InputError(f"--stop-after must be 1 or more, not {stop_after}.")
@@ -50,7 +51,7 @@ class Job:
             raise InputError(
                 f"--device-memory must be a positive number of GB, not {device_memory}."
             )
-        sweep = Sweep(config, data_dir)
+        sweep = Sweep(config, data_dir, shown)
         if select is not None:
             selection.check(sweep, select)
         redo = _methods_to_redo(sweep.config.methods, redo, shards=part[1])

@@ -22,6 +22,8 @@ example:
 
 exit status: 0 done or stopped as asked, 2 bad input, 3 some run diverged, 128 + n after signal n"""
 
+_DATA_DIR = "default: $JAXCL_DATA_DIR, else your cache folder"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxcl", description="Continual learning, evaluated per step.")
@@ -38,8 +40,9 @@ def _parser() -> argparse.ArgumentParser:
         "--config",
         required=True,
         metavar="FILE[:VARIANT]",
-        help="a Python file with get_config(), or one of digits, split_mnist, cifar10, cifar100 "
-        "and mini_imagenet; variants such as online and small combine with commas",
+        help="a Python file with get_config(), or one of digits, split_mnist, rotated_mnist, "
+        "permuted_mnist, cifar10, cifar100 and mini_imagenet; variants such as online, "
+        "single_pass and small combine with commas",
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
     flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")
@@ -53,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--select", metavar="METRIC", help="rerun each method's best setting on fresh seeds")
     flag("--redo", metavar="A,B", default="", help="set these methods' runs aside; run them again")
     flag("--workdir", metavar="DIR", help="a folder or a bucket; by default one under runs/")
-    flag("--data-dir", metavar="DIR", help="default: $JAXCL_DATA_DIR, else your cache folder")
+    flag("--data-dir", metavar="DIR", help=_DATA_DIR)
     flag("--stop-after", metavar="N", type=int, help="stop once every run has made N steps in all")
     flag("--dry-run", action="store_true", help="print the config and the plan; train nothing")
     flag = run.add_argument_group("several processes, and large sweeps").add_argument
@@ -66,7 +69,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     report = commands.add_parser("report", help="print the tables of work directories")
     report.add_argument("directories", nargs="+", metavar="DIR")
+    _add_data_actions(commands.add_parser("data", help="list, download and inspect data sets"))
     return parser
+
+
+def _add_data_actions(data: argparse.ArgumentParser) -> None:
+    data.add_argument("--data-dir", metavar="DIR", help=_DATA_DIR)
+    actions = data.add_subparsers(dest="action")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        parser = actions.add_parser(name, help=summary, allow_abbrev=False)
+        parser.add_argument("--data-dir", metavar="DIR", default=argparse.SUPPRESS, help=_DATA_DIR)
+        return parser
+
+    action("list", "the benchmarks, and which of them are here")
+    download = action("download", "fetch and decode now what a run would on first use")
+    download.add_argument("sources", nargs="+", metavar="SOURCE")
+    flag = action("inspect", "the shape, the counts per class and a contact sheet").add_argument
+    flag("source", metavar="SOURCE", help="a name, tfds:NAME or a path, as data.source takes")
+    flag("--sheet", metavar="FILE.png", help="draw examples of each class")
+    flag("--image-size", metavar="N", type=int, help="as data.image_size")
+    flag("--channels", choices=("first", "last"), help="as data.channels")
 
 
 def _take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -87,6 +110,10 @@ def main(arguments: Sequence[str]) -> int:
     try:
         others, overrides = _take_overrides(arguments)
         args = _parser().parse_args(others if others[:1] == ["run"] else arguments)
+        if args.command == "data":
+            from jaxcl import data_commands
+
+            return data_commands.run(args)
         from jaxcl import commands  # JAX takes seconds to import, and --help should not.
 
         return commands.run(args, overrides) if args.command == "run" else commands.report(args)

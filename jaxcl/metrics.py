@@ -23,7 +23,7 @@ def compute(trace: Trace) -> dict[str, float]:
     own = [trace.task == i for i in tasks]
     values = {
         "acc": test[-1].mean(),
-        "class_acc": trace.test_class_accuracy[-1].mean(),
+        "class_acc": np.nanmean(trace.test_class_accuracy[-1]),
         "val_acc": a[-1].mean(),
         "plasticity": _mean(np.average(a[own[i], i], weights=span[own[i]]) for i in tasks),
         "min_acc": _mean(minima),
@@ -50,7 +50,7 @@ def _class_min_acc(trace: Trace) -> float:
     return _mean(
         trace.class_accuracy[trace.task > task, label].min()
         for label, task in enumerate(introduced)
-        if task < trace.task[-1]
+        if task < trace.task[-1] and not np.isnan(trace.class_accuracy[-1, label])
     )
 
 

@@ -2,14 +2,15 @@
 
 import optax
 
-from jaxcl.pytree import Momentum, Node, NonNegative, Positive, static
+from jaxcl.bounds import Fraction, NonNegative, Positive
+from jaxcl.pytree import Node, static
 
 
 class Optimizer(Node, kw_only=True):
     """SGD as PyTorch has it: v ← momentum · v + g + weight_decay · θ, then θ ← θ − rate · v."""
 
     learning_rate: Positive = 0.1
-    momentum: Momentum = 0.9
+    momentum: Fraction = 0.9
     weight_decay: NonNegative = 0.0
     reset: bool = static(default=True)  # Clear v at a task's end. Never in an online stream.
 

@@ -13,9 +13,12 @@ from rich.filesize import decimal
 
 from jaxcl import programs
 from jaxcl.cursor import Cursor
+from jaxcl.data.inputs import row_bytes
 from jaxcl.engine import Run
 from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
+from jaxcl.feed import LONGEST_CHUNK, Feed
+from jaxcl.programs import Rows, Schedule
 from jaxcl.pytree import Tree, size_in_bytes
 from jaxcl.run_axis import Layout
 from jaxcl.state import State
@@ -30,6 +33,9 @@ _USABLE = 0.8  # Of a device's memory. The analysis knows nothing of fragmentati
 _CPU_WAVE_BYTES = 32 * 2**20
 _CPU_VMAP_BYTES = 2**20
 _CPU_BLOCK = 8
+
+_CPU_DATA_BYTES = 10**9  # There the device's copy of the data would only double the host's.
+_PIECE_BYTES = 2**27
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,18 +100,18 @@ def device_bytes(gigabytes: float | None) -> float:
 
 def check_fit(group: Group, budget: float) -> None:
     """Refuse what cannot fit, as far as that is known without compiling."""
-    dataset = group.experiment.stream.dataset
-    if (least := size_in_bytes((group.state_shapes, dataset.train, dataset.test))) > budget:
+    streamed = _piece_bytes(group, budget) is not None
+    if (least := _run_bytes(group, streamed) + _data_bytes(group) * (not streamed)) > budget:
         raise _too_large(group, least, budget)
 
 
-def fit(group: Group, remaining: int, budget: float) -> tuple[Layout, int]:
-    """The layout of the group's waves, and the bytes that it needs on each device.
+def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
+    """How the group's waves are laid out and fed, and the bytes that they need on each device.
 
     The first try is sized from shapes. It is compiled, and shrunk if the analysis says so.
     """
-    experiment, devices = group.experiment, jax.local_devices()
-    state, on_cpu = size_in_bytes(group.state_shapes), devices[0].platform == "cpu"
+    experiment, devices, piece = group.experiment, jax.local_devices(), _piece_bytes(group, budget)
+    state, on_cpu = _run_bytes(group, piece is not None), devices[0].platform == "cpu"
     if experiment.network.convolutional:
         # vmap would make its convolutions grouped ones, at twice the cost per run.
         most, block = 1, 1
@@ -119,11 +125,35 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Layout, int]:
     runs = len(group.runs) if on_cpu else remaining
     while True:
         layout = _balanced(runs, devices, most, block, least_block=_CPU_BLOCK if on_cpu else 1)
-        if (needed := _peak_bytes(group, layout)) <= budget:
-            return layout, needed
+        feed = Feed(experiment.stream.cells, layout, piece)
+        if (needed := _peak_bytes(group, feed)) <= budget:
+            return feed, needed
         if layout.per_device == 1:
             raise _too_large(group, needed, budget)
         most = max(1, min(layout.per_device * 7 // 8, int(layout.per_device * budget / needed)))
+
+
+def _data_bytes(group: Group) -> int:
+    dataset = group.experiment.stream.dataset
+    return (len(dataset.train.y) + len(dataset.test.y)) * row_bytes(dataset.train.x)
+
+
+def _run_bytes(group: Group, streamed: bool) -> int:
+    """What a device holds for one run. With the data on the host, that includes its probe."""
+    stream = group.experiment.stream
+    probe = int(stream.probe_size.sum()) * row_bytes(stream.dataset.train.x)
+    return size_in_bytes(group.state_shapes) + probe * streamed
+
+
+def _piece_bytes(group: Group, budget: float) -> int | None:
+    """How much of the data a device gets at a time, or None if it is to hold all of it."""
+    room = (budget - size_in_bytes(group.state_shapes)) / 2
+    if jax.default_backend() == "cpu":
+        room = min(room, _CPU_DATA_BYTES)
+    # Such a method is handed a whole task at once.
+    if _data_bytes(group) <= room or group.run(group.runs[0]).method.uses("end_task"):
+        return None
+    return int(min(_PIECE_BYTES, budget / 16))
 
 
 def _balanced(runs: int, devices: Sequence[Any], most: int, block: int, least_block: int) -> Layout:
@@ -136,8 +166,10 @@ def _balanced(runs: int, devices: Sequence[Any], most: int, block: int, least_bl
     return Layout(tuple(devices), min(blocks, most // block), block)
 
 
-def _peak_bytes(group: Group, layout: Layout) -> int:
+def _peak_bytes(group: Group, feed: Feed) -> int:
     """Compiles the very programs that the waves will call, and allocates nothing."""
+    layout, experiment, cursor = feed.layout, group.experiment, Cursor(group.experiment, 0)
+    run, state, example = group.run(group.runs[0]), group.state_shapes, experiment.example
 
     def stacked(one: Tree) -> Tree:
         return _abstract(one, (layout.width,), layout.sharding())
@@ -145,19 +177,37 @@ def _peak_bytes(group: Group, layout: Layout) -> int:
     def shared(tree: Tree) -> Tree:
         return _abstract(tree, (), layout.sharding(by_run=False))
 
-    run, state = group.run(group.runs[0]), group.state_shapes
-    cursor, dataset = Cursor(group.experiment, 0, 0), group.experiment.stream.dataset
-    (rows, schedule), (test_rows, count) = cursor.chunk(0, 1), cursor.test()
-    common = layout, stacked(run), stacked(state), shared(tuple(dataset.train))
-    testing = stacked(state.student), stacked(state.seen), shared(tuple(dataset.test))
+    def table(rows: int, x: Tree = example) -> Tree:
+        return _abstract((x, np.int32(0)), (len(layout.devices) * rows,), layout.sharding())
+
+    steps = np.zeros(feed.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32)
+    rows, probe, (tested, _) = cursor.batches(steps), cursor.probe(), cursor.test(0)
+    tested = tested.replace(index=tested.index[: feed.lines(*tested.index.shape[::-1])])
+    window, held = (table(feed.table_rows("train", index.shape)) for index in (rows.index, probe))
+    test_table = table(feed.table_rows("test", tested.index.shape))
+    schedule = shared(Schedule(np.int32(0), steps > 0, steps))
+    runs, states = stacked(run), stacked(state)
+    testing = runs.scoring, states.student, states.seen, test_table, stacked(tested)
     lowered = [
-        programs.chunk.lower(*common, stacked(rows), stacked(cursor.probe()), shared(schedule)),
-        programs.test.lower(layout, run.network, *testing, stacked(test_rows), shared(count)),
+        programs.chunk.lower(
+            layout, runs, states, window, stacked(rows), held, stacked(probe), schedule
+        ),
+        programs.test.lower(layout, run.network, *testing, schedule.steps),
     ]
+    tables = [window, window, held, test_table] if feed.streamed else [window, test_table]
     if not run.online:
-        lowered.append(programs.end_task.lower(*common, stacked(cursor.task_rows())))
+        offered = table(len(feed.cells.train), np.int32(0)) if feed.streamed else window
+        if feed.streamed and states.memory is not None:
+            slots = states.memory.group
+            tables += [offered, filling := table(feed.table_rows("train", slots.shape[1:]))]
+            index = np.zeros(slots.shape[1], np.int32)
+            admitted = stacked(Rows(index, index > 0, np.True_))
+            lowered.append(programs.fill.lower(layout, states.memory.rows["x"], filling, admitted))
+            states = programs.holding(states, slots)
+        task = stacked(cursor.task_rows(0))
+        lowered.append(programs.end_task.lower(layout, runs, states, offered, task))
     resident = layout.per_device * size_in_bytes((state, rows))
-    resident += size_in_bytes((dataset.train, dataset.test))
+    resident += size_in_bytes(tables) // len(layout.devices)
     try:
         reports = [program.compile().memory_analysis() for program in lowered]
     except jax.errors.JaxRuntimeError as error:
@@ -182,6 +232,6 @@ def _abstract(tree: Tree, rows: tuple[int, ...], sharding: jax.sharding.Sharding
 def _too_large(group: Group, needed: float, budget: float) -> InputError:
     return InputError(
         f"One run of {group.method} needs at least {decimal(int(needed))} of device memory, and "
-        f"{decimal(int(budget))} may be used. Lower stream.batch_size, memory.size or model.width, "
-        "or raise --device-memory."
+        f"{decimal(int(budget))} may be used. Lower stream.batch_size, memory.size, model.width "
+        "or evaluation.probe_per_class, or raise --device-memory."
     )

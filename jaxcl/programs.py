@@ -13,13 +13,13 @@ from jax import Array, lax
 
 from jaxcl import engine
 from jaxcl.engine import Purpose, Run
-from jaxcl.evaluation import count_correct
+from jaxcl.evaluation import Scoring, count_correct
 from jaxcl.models.network import Network
 from jaxcl.pytree import Node
 from jaxcl.run_axis import Layout
 from jaxcl.state import Batch, State, Weights
 
-Examples = tuple[Array, Array]  # x and y
+Examples = tuple[Array, Array]  # Inputs and their cells, in a table for each device.
 Table = Any  # NumPy on the host, and traced within a program.
 
 
@@ -41,7 +41,7 @@ class Schedule(Node):
 
 class Log(Node):
     loss: Table  # [lines]
-    correct: Table  # [lines, models, classes]
+    correct: Table  # [lines, models, cells]
     finite: Table  # Whether the student's weights are, after the last step.
 
 
@@ -76,6 +76,7 @@ def chunk(
     states: State,
     data: Examples,
     rows: Rows,
+    probe_data: Examples,
     probe: Array,
     schedule: Schedule,
 ) -> tuple[State, Log]:
@@ -86,6 +87,7 @@ def chunk(
 
     def one_run(
         data: Examples,
+        probe_data: Examples,
         schedule: Schedule,
         needed: Array,
         state: State,
@@ -95,22 +97,25 @@ def chunk(
     ) -> tuple[State, Log]:
         def one_step(i: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
             state, losses, correct = carry
-            batch = _gather(data, rows.index[i], rows.valid[i])
+            batch = _gather(run, data, rows.index[i], rows.valid[i])
             state, loss = engine.step(run, state, batch, schedule.last_pass[i])
-            seen = engine.active_classes(run, state)
+            seen, due = engine.active_classes(run, state), schedule.probe_rows[i]
             counts = [
-                count_correct(run.network, weights, seen, data, probe, schedule.probe_rows[i])
+                count_correct(run.network, run.scoring, weights, seen, probe_data, probe, due)
                 for weights in engine.evaluated(run, state)
             ]
             return state, losses.at[i].set(loss), correct.at[i].set(jnp.stack(counts))
 
-        shape = len(rows.index), len(engine.evaluated(run, state)), run.network.classes
+        cells = run.scoring.domains * run.network.classes
+        shape = len(rows.index), len(engine.evaluated(run, state)), cells
         start = state, jnp.zeros(shape[0], jnp.float32), jnp.zeros(shape, jnp.int32)
         state, losses, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
         finite = jnp.stack([jnp.isfinite(a).all() for a in jax.tree.leaves(state.student)]).all()
         return state, Log(losses, correct, finite)
 
-    return layout.map(one_run, (data, schedule), states, rows.live, runs, rows, probe)
+    return layout.map(
+        one_run, (data, probe_data), (schedule,), states, rows.live, runs, rows, probe
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
@@ -119,38 +124,62 @@ def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: Row
 
     def one_run(data: Examples, _: Array, state: State, run: Run, rows: Rows) -> tuple[State, None]:
         def cross(state: State) -> State:
-            return engine.end_task(run, state, _gather(data, rows.index, rows.valid))
+            return engine.end_task(run, state, _gather(run, data, rows.index, rows.valid))
 
         return lax.cond(rows.live, cross, lambda state: state, state), None
 
-    return layout.map(one_run, (data,), states, rows.live, runs, rows)[0]
+    return layout.map(one_run, (data,), (), states, rows.live, runs, rows)[0]
+
+
+def holding(states: State, x: Table) -> State:
+    """`states` with `x[runs, capacity, ...]` in place of the inputs in their memory.
+
+    Where the data stays on the host, `end_task` is given row numbers for inputs, in the memory as
+    in the task. The numbers that come back say which inputs `fill` is to write.
+    """
+    assert states.memory is not None
+    return states.replace(memory=states.memory.replace(rows=states.memory.rows | {"x": x}))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="stored")
+def fill(layout: Layout, stored: Array, data: Examples, rows: Rows) -> Array:
+    """Put the inputs that `rows[runs, capacity]` names into their slots of the memory."""
+
+    def one_run(data: Examples, _: Array, stored: Array, rows: Rows) -> tuple[Array, None]:
+        valid = jnp.expand_dims(rows.valid, range(1, stored.ndim))
+        return jnp.where(valid, data[0][rows.index], stored), None
+
+    return layout.map(one_run, (data,), (), stored, rows.live, rows)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def test(
     layout: Layout,
     network: Network,
+    scoring: Scoring,
     weights: Weights,
     seen: Array,
     data: Examples,
     rows: Rows,
     count: Array,
 ) -> Array:
-    """[runs, classes] hits among the first `count` examples of `rows[runs, blocks, block]`."""
+    """[runs, cells] hits among the first `count` examples of `rows[runs, blocks, block]`."""
 
     def one_run(
         data: Examples,
         count: Array,
         needed: Array,
         _: None,
+        scoring: Scoring,
         weights: Weights,
         seen: Array,
         index: Array,
     ) -> tuple[None, Array]:
-        return None, count_correct(network, weights, seen, data, index, needed * count)
+        return None, count_correct(network, scoring, weights, seen, data, index, needed * count)
 
-    return layout.map(one_run, (data, count), None, rows.live, weights, seen, rows.index)[1]
+    own = scoring, weights, seen, rows.index
+    return layout.map(one_run, (data,), (count,), None, rows.live, *own)[1]
 
 
-def _gather(data: Examples, index: Array, valid: Array) -> Batch:
-    return Batch(data[0][index], data[1][index], valid)
+def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:
+    return Batch(data[0][index], data[1][index] % run.network.classes, valid)

@@ -58,6 +58,8 @@ def _data(dataset: Dataset) -> dict[str, Any]:
         "fingerprint": dataset.fingerprint,
         "shape": dataset.shape,
         "class_names": dataset.class_names,
+        "domain_names": dataset.domain_names,
+        "notes": dataset.notes,
         "mean": mean,
         "std": std,
     }

@@ -1,19 +1,12 @@
-"""Frozen dataclasses that JAX can trace, and the bounds that their fields may declare."""
+"""Frozen dataclasses that JAX can trace."""
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Annotated, Any, Self, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
-from pydantic import Field
 
 Tree = Any
-
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 
 def size_in_bytes(tree: Tree) -> int:

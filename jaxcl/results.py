@@ -176,8 +176,15 @@ def _csv(results: Results) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(results._columns)
     for row in results.rows:
-        writer.writerow("" if _same(value, math.nan) else str(value) for value in row.values())
+        writer.writerow(map(_cell, row.values()))
     return text.getvalue()
+
+
+def _cell(value: Any) -> str:
+    """A swept path is text, which a spreadsheet must not take for a formula."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return "" if _same(value, math.nan) else str(value)
 
 
 def _at(config: dict[str, Any], path: str) -> Any:

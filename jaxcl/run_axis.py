@@ -51,12 +51,28 @@ class Layout:
         slot, device = np.divmod(np.arange(runs), len(self.devices))
         return device * self.per_device + slot
 
-    def stack(self, runs: Sequence[Tree], padding: Tree = None) -> Tree:
-        """One pytree per run, placed on the devices. By default the first run is the padding."""
+    def arrange(self, runs: Sequence[Tree], padding: Tree = None) -> Tree:
+        """One pytree per run, stacked in NumPy. By default the first run is the padding."""
         padded = [runs[0] if padding is None else padding] * self.width
         for row, run in zip(self.rows(len(runs)), runs, strict=True):
             padded[row] = run
-        return jax.device_put(jax.tree.map(lambda *a: np.array(a), *padded), self.sharding())
+        return jax.tree.map(lambda *a: np.array(a), *padded)
+
+    def put(self, arranged: Tree) -> Tree:
+        return jax.device_put(arranged, self.sharding())
+
+    def stack(self, runs: Sequence[Tree], padding: Tree = None) -> Tree:
+        return self.put(self.arrange(runs, padding))
+
+    def deal(self, tables: Sequence[Tree]) -> Tree:
+        """One pytree per device, all of one shape. Within `map`, a device sees only its own."""
+
+        def joined(*own: np.ndarray) -> Array:
+            shape = len(own) * len(own[0]), *own[0].shape[1:]
+            placed = [jax.device_put(a, d) for a, d in zip(own, self.devices, strict=True)]
+            return jax.make_array_from_single_device_arrays(shape, self.sharding(), placed)
+
+        return jax.tree.map(joined, *tables)
 
     def unstack(self, stacked: Tree, runs: int) -> Tree:
         """In NumPy, with one row per run and no padding."""
@@ -78,21 +94,24 @@ class Layout:
     def map(
         self,
         function: Callable[..., tuple[Tree, Tree]],
+        tables: tuple[Tree, ...],
         shared: tuple[Tree, ...],
         states: Tree,
         live: Array,
         *args: Tree,
     ) -> tuple[Tree, Tree]:
-        """Map `function(*shared, needed, state, *args) -> (state, output)` over the runs.
+        """Map `function(*tables, *shared, needed, state, *args) -> (state, output)` over the runs.
 
         `needed` says whether any run of the block is `live`. It is not vmapped, so that it can
         bound a loop.
         """
 
-        def one_device(stacked: Tree, shared: tuple[Tree, ...]) -> tuple[Tree, Tree]:
+        def one_device(own: Tree, shared: tuple[Tree, ...]) -> tuple[Tree, Tree]:
+            tables, stacked = own
+
             def one_block(states: Tree, item: tuple[Array, Array, Tree]) -> tuple[Tree, Tree]:
                 i, live, args = item
-                block = functools.partial(function, *shared, live.any())
+                block = functools.partial(function, *tables, *shared, live.any())
                 block = jax.vmap(block) if self.block > 1 else block
                 state, output = block(jax.tree.map(lambda a: a[i], states), *args)
                 return jax.tree.map(lambda a, new: a.at[i].set(new), states, state), output
@@ -104,4 +123,4 @@ class Layout:
                 lambda a: a.reshape(self.per_device, *a.shape[len(shape) :]), result
             )
 
-        return self.shard(tuned(one_device))((states, live, args), shared)
+        return self.shard(tuned(one_device))((tables, (states, live, args)), shared)

@@ -68,6 +68,7 @@ def run(
             select=select,
             shard=shard,
             device_memory=device_memory,
+            shown=progress,
         )
         return Execution(job, team, progress).complete()
 

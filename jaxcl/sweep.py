@@ -5,6 +5,8 @@ import functools
 import hashlib
 import json
 import os
+import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage.description import FORMAT_VERSION, Description, differences, identity, upgraded
+from jaxcl.streams import settings
+from jaxcl.streams.stream import Stream
 from jaxcl.trace import RunId
 
 
@@ -30,12 +34,15 @@ class Sweep:
     or by axes, and the runs that it had keep their names.
     """
 
-    def __init__(self, config: Config, data_dir: str | os.PathLike[str] | None = None):
+    def __init__(
+        self, config: Config, data_dir: str | os.PathLike[str] | None = None, shown: bool = False
+    ):
         """Raises `InputError` if the config or the data is wrong at any point of the grid."""
         self.config = config = checked(config)
         self.datasets: dict[Data, Dataset] = {}
         self.runs: list[RunId] = []
-        self._data_dir = data_dir
+        self._load = functools.partial(sources.load, data_dir=data_dir, shown=shown)
+        self._stream = functools.cache(self._new_stream)
         self._experiments: dict[tuple[str, str], Experiment] = {}
         for method in config.methods:
             for setting in axes.settings(config, method):
@@ -96,8 +103,12 @@ class Sweep:
             named["sweep"] = sorted(swept)
         if not any(path.startswith("data.") for path in swept):
             named["data_fingerprint"] = description["data_fingerprint"]
+        name = str(config.data.source)
+        if sources.is_own(config.data):  # However its path is spelt, and wherever it lies.
+            name, named["data.source"] = Path(os.path.abspath(name)).stem, None
         digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
-        name = config.data.source + "-online" * config.stream.online + "-sweep" * bool(swept)
+        name = re.sub(r"\W+", "_", name).strip("_")[:40] or "data"
+        name += "-online" * config.stream.online + "-sweep" * bool(swept)
         return Path("runs", f"{name}-{digest[:8]}")
 
     def _prepare(self, method: str, setting: axes.Setting) -> Experiment:
@@ -106,24 +117,44 @@ class Sweep:
             alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
             config = checked(axes.applied(alone, setting))
             config = dataclasses.replace(config, seeds=self.config.seeds)
-            if (data := config.data) not in self.datasets:
-                self.datasets[data] = sources.load(
-                    data.source, self._data_dir, data.classes, data.train_per_class
-                )
-            return Experiment.of(config, self.datasets[data])
+            stream = self._stream(config.data, config.stream, config.evaluation.probe_per_class)
+            return Experiment.of(config, stream)
         except InputError as error:
             if not setting:
                 raise
             raise InputError(f"With {axes.in_words(setting)}: {error}") from error
 
+    def _new_stream(self, data: Data, chosen: settings.Stream, probe: int | None) -> Stream:
+        if data not in self.datasets:
+            self.datasets[data] = self._load(data)
+        dataset = self.datasets[data]
+        return Stream.of(
+            dataset, _fitted(chosen, dataset) if sources.is_own(data) else chosen, probe
+        )
+
     def _planned(self) -> list[dict[str, Any]]:
         """So that a report can tell which runs have never started."""
-        settings: dict[str, list[axes.Setting]] = {}
+        grids: dict[str, list[axes.Setting]] = {}
         for method, setting in self._experiments:
-            settings.setdefault(method, []).append(json.loads(setting))
+            grids.setdefault(method, []).append(json.loads(setting))
         seeds = list(self.config.seeds)
-        return [{"method": m, "settings": own, "seeds": seeds} for m, own in settings.items()]
+        return [{"method": m, "settings": own, "seeds": seeds} for m, own in grids.items()]
 
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
         return axes.in_words({path: value for path, _, value in changes})
+
+
+def _fitted(stream: settings.Stream, dataset: Dataset) -> settings.Stream:
+    """So that a shipped experiment runs on a user's cats and dogs. Another count is a choice."""
+    cuts = stream.first_task_classes, stream.classes_per_task, stream.task_classes
+    default = stream.scenario == "classes" and stream.tasks == settings.Stream().tasks
+    if not default or any(cuts) or dataset.classes * stream.visits >= stream.tasks:
+        return stream
+    tasks = dataset.classes * stream.visits
+    warnings.warn(
+        f"The data has {dataset.classes} classes, so the stream has {tasks} tasks, "
+        f"not {stream.tasks}.",
+        stacklevel=1,
+    )
+    return dataclasses.replace(stream, tasks=tasks)

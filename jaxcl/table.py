@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxcl.columns import aligned
 from jaxcl.config.axes import in_words
 from jaxcl.results import Results
 from jaxcl.trace import Record
@@ -43,7 +44,7 @@ def _table(results: Results, records: Sequence[Record]) -> list[str]:
         for names, rows in groups.items()
     ]
     header = ["method", *_short(results._swept), "seeds", *_COLUMNS.values()]
-    return _aligned([header, *lines]) if lines else []
+    return aligned([header, *lines]) if lines else []
 
 
 def _short(paths: Sequence[str]) -> list[str]:
@@ -55,11 +56,6 @@ def _cell(values: list[float]) -> str:
         return "-"
     deviation = f" ± {100 * np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
     return f"{100 * np.mean(values):.1f}{deviation}"
-
-
-def _aligned(lines: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in lines]
 
 
 def _choices(results: Results) -> list[str]:

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.pytree import Count, Momentum, Node
+from jaxcl.bounds import Count, Fraction
+from jaxcl.pytree import Node
 from jaxcl.state import State, Weights
 
 
@@ -15,8 +16,8 @@ class Ema(Node):
     m is lower at first, so that the random initial weights are soon forgotten.
     """
 
-    momentum: Momentum = 0.99
-    warmup_momentum: Momentum = 0.9
+    momentum: Fraction = 0.99
+    warmup_momentum: Fraction = 0.9
     warmup_steps: Count = 100
 
     def update(self, average: Weights, student: Weights, step: Array) -> Weights:

@@ -45,25 +45,29 @@ class RunId(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Record:
-    """One run. The fields are the arrays of its trace file, which needs no config to be read."""
+    """One run. The fields are the arrays of its trace file, which needs no config to be read.
+
+    Counts are by cell: domain × classes + class.
+    """
 
     method: str
     seed: int
     models: tuple[str, ...]
     task_end: np.ndarray  # [tasks]
-    task_classes: np.ndarray  # [tasks, classes]
-    probe_size: np.ndarray  # [classes]
-    test_size: np.ndarray  # [classes]
+    task_classes: np.ndarray  # [tasks, cells]
+    probe_size: np.ndarray  # [cells]
+    test_size: np.ndarray  # [cells]
     loss: np.ndarray  # [steps]
     step: np.ndarray  # [evaluations]
-    probe_correct: np.ndarray  # [evaluations, models, classes]
-    test_correct: np.ndarray  # [finished tasks, models, classes]
+    probe_correct: np.ndarray  # [evaluations, models, cells]
+    test_correct: np.ndarray  # [finished tasks, models, cells]
     status: str = "unfinished"  # Or "done" or "diverged".
     checkpoint: str = ""  # Its folder under checkpoints/<method>/, and the run's row in it.
     checkpoint_row: int = 0
     previous_checkpoint: str = ""  # To fall back on.
     previous_checkpoint_row: int = 0
     setting: str = "{}"
+    domains: int = 1
 
     @property
     def id(self) -> RunId:
@@ -119,7 +123,10 @@ class Record:
         """By task and by class, given the current task of each line of counts."""
         by_task = (correct @ self.task_classes.T) / (self.task_classes @ size)
         task_started = np.arange(len(self.task_end)) <= task[:, None]
-        class_started = self.task_classes.argmax(0) <= task[:, None]
-        return np.where(task_started, by_task, np.nan), np.where(
-            class_started, correct / size, np.nan
+        scored = np.logical_or.accumulate(self.task_classes) * size
+        shape = self.domains, len(size) // self.domains
+        hits, rows = (a.reshape(len(a), *shape).sum(1) for a in (correct, scored))
+        by_class = np.divide(
+            hits, rows[task], out=np.full(hits.shape, np.nan), where=rows[task] > 0
         )
+        return np.where(task_started, by_task, np.nan), by_class

@@ -10,12 +10,13 @@ import numpy as np
 from jaxcl import planning
 from jaxcl.config.axes import in_words
 from jaxcl.errors import InputError
+from jaxcl.feed import Feed
 from jaxcl.hosts import Stopped
 from jaxcl.planning import Group
 from jaxcl.progress import Progress
 from jaxcl.saving import Saver
 from jaxcl.trace import Record
-from jaxcl.wave import DeviceData, Wave
+from jaxcl.wave import Wave
 
 _CHUNK_SECONDS = 1.0  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
 _TRACE_SECONDS = 10.0
@@ -36,6 +37,7 @@ class Trainer:
         self._saver, self._stop, self._budget = saver, stop, budget
         self._stopping, self._after_wave = stopping, after_wave
         self._trace_seconds = _TRACE_SECONDS
+        self._feed: Feed | None = None
 
     def train(self, remaining: Mapping[Group, Sequence[Record]], shown: bool) -> None:
         """Raises `Stopped`, with all saved, once `stopping` says so."""
@@ -51,19 +53,19 @@ class Trainer:
         self._stop_if_asked()
         label = f"{group.method}  {in_words(group.shared_changes)}".strip()
         progress.show(f"{label}  compiling", milestone=True)
-        layout, _ = planning.fit(group, len(records), self._budget)
-        data = DeviceData.of(group.experiment.stream.dataset, layout)
-        waves, finished = planning.waves(records, layout.width), 0
+        feed, _ = planning.fit(group, len(records), self._budget)
+        self._feed = feed = self._feed if self._feed == feed else feed  # It may hold the data.
+        waves, finished = planning.waves(records, feed.layout.width), 0
         while waves:
             self._stop_if_asked()
             own = waves.pop(0)
             states, fallen_back = self._saver.restore(own, group.state_shapes)
             if fallen_back:
                 progress.advance(work.left(own) - work.left(fallen_back))
-                waves = planning.waves(fallen_back, layout.width) + waves
+                waves = planning.waves(fallen_back, feed.layout.width) + waves
                 continue
             runs = [group.run(record.id) for record in own]
-            wave = Wave(group.experiment, layout, data, runs, own, states)
+            wave = Wave(group.experiment, feed, runs, own, states)
             count = f"  wave {finished + 1}/{finished + 1 + len(waves)}" * bool(finished or waves)
             self._train_wave(wave, group, label + count, work, progress)
             del wave, states  # The next wave needs their memory.

@@ -3,31 +3,29 @@
 With shuffled classes their tasks may end at different steps. A chunk then stops at the first end.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcl import engine, programs
-from jaxcl.cursor import LONGEST_CHUNK, Cursor
-from jaxcl.data.dataset import Dataset
+from jaxcl.cursor import Cursor
 from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
-from jaxcl.programs import Examples, Log, Rows
-from jaxcl.run_axis import Layout
+from jaxcl.feed import LONGEST_CHUNK, Feed
+from jaxcl.programs import Examples, Log, Rows, Schedule
 from jaxcl.state import State
 from jaxcl.trace import Record
 
 
-@dataclasses.dataclass(frozen=True)
-class DeviceData:
-    train: Examples
-    test: Examples
+class _Window(NamedTuple):
+    """The batches of some consecutive steps, within which no run's task ends."""
 
-    @classmethod
-    def of(cls, dataset: Dataset, layout: Layout) -> Self:
-        return cls(*layout.replicate((tuple(dataset.train), tuple(dataset.test))))
+    start: int
+    end: int
+    data: Examples
+    rows: Rows
 
 
 class Wave:
@@ -36,16 +34,21 @@ class Wave:
     def __init__(
         self,
         experiment: Experiment,
-        layout: Layout,
-        data: DeviceData,
+        feed: Feed,
         runs: Sequence[Run],
         records: Sequence[Record],
         states: Sequence[State] = (),
     ):
         self.records, self.step = list(records), len(records[0].loss)
-        self._layout, self._data, self._runs = layout, data, layout.stack(runs)
-        self._cursors = [Cursor(experiment, record.seed, self.step) for record in records]
-        self._probe = layout.stack([cursor.probe() for cursor in self._cursors])
+        self._feed, self._layout = feed, (layout := feed.layout)
+        self._runs, self._cursors = (
+            layout.stack(runs),
+            [Cursor(experiment, r.seed) for r in records],
+        )
+        self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
+        self._windows = [self._window(self.step)]  # The present one, and maybe the next.
+        data, probe = feed.place("train", layout.arrange([c.probe() for c in self._cursors]))
+        self._probe = data, layout.put(probe)
         if states:
             self._states = layout.stack(states)
         else:
@@ -62,61 +65,119 @@ class Wave:
 
     def advance(self, steps: int) -> None:
         """One compiled call of at most `steps` steps, and then the ends of tasks that have come."""
-        layout, cursors = self._layout, {i: self._cursors[i] for i in self.live}
-        steps = min(steps, LONGEST_CHUNK, *(cursor.end - self.step for cursor in cursors.values()))
-        rows, schedules = zip(*(c.chunk(self.step, steps) for c in cursors.values()), strict=True)
-        probe_rows = np.max([schedule.probe_rows for schedule in schedules], axis=0)
+        start, cursors = self.step, {i: self._cursors[i] for i in self.live}
+        self._windows = [window for window in self._windows if window.end > start]
+        end = min(start + steps, self._windows[0].end)
+        log = self._dispatch(self._windows[0], end, cursors)
+        # The devices are at work now, which hides the reading of the next window.
+        if len(self._windows) == 1 and any(
+            c.steps > self._windows[0].end for c in cursors.values()
+        ):
+            self._windows.append(self._window(self._windows[0].end))
+        log, self.step = self._layout.unstack(log, len(self.records)), end
+        for i, cursor in cursors.items():
+            # Weights count only at a task's end: where else a chunk ends depends on the clock.
+            finite = log.finite[i] or end < cursor.end(start)
+            # A wave evaluates a run's later tasks too, if other runs have reached theirs.
+            correct = log.correct[i, : end - start] * cursor.stream.started[cursor.task(start)]
+            own = Log(log.loss[i, : end - start], correct, finite)
+            self.records[i] = _extended(self.records[i], own, cursor.probe_rows[start:end] > 0)
+        if ending := {i: cursors[i].task(start) for i in self.live if cursors[i].end(start) == end}:
+            self._test(ending)
+            self._end_tasks(ending)
+
+    def _window(self, start: int) -> _Window:
+        cursors = {i: self._cursors[i] for i in self.live if self._cursors[i].steps > start}
+        end = min(start + self._lines, *(cursor.end(start) for cursor in cursors.values()))
+        rows = self._arranged({i: c.batches(self._padded(start, end)) for i, c in cursors.items()})
+        data, index = self._feed.place("train", rows.index)
+        return _Window(start, end, data, rows.replace(index=index))
+
+    def _padded(self, start: int, end: int) -> np.ndarray:
+        """Lines past the last step are never read. They only give every call the same shapes."""
+        return np.minimum(np.arange(start, start + self._lines), end - 1)
+
+    def _dispatch(self, window: _Window, end: int, cursors: Mapping[int, Cursor]) -> Log:
+        layout, steps = self._layout, self._padded(self.step, end)
+        live = layout.arrange([i in cursors for i in range(len(self.records))], False)
+        index, valid = (a[:, steps - window.start] for a in (window.rows.index, window.rows.valid))
+        schedule = Schedule(
+            np.int32(end - self.step),
+            self._cursors[0].stream.last_pass(steps),
+            np.max([cursor.probe_rows[steps] for cursor in cursors.values()], axis=0),
+        )
         self._states, log = programs.chunk(
             layout,
             self._runs,
             self._states,
-            self._data.train,
-            self._stacked(dict(zip(cursors, rows, strict=True))),
-            self._probe,
-            layout.replicate(schedules[0].replace(probe_rows=probe_rows)),
+            window.data,
+            layout.put(Rows(index, valid, live)),
+            *self._probe,
+            layout.replicate(schedule),
         )
-        log = layout.unstack(log, len(self.records))
-        self.step += steps
-        for (i, cursor), schedule in zip(cursors.items(), schedules, strict=True):
-            # Weights count only at a task's end: where else a chunk ends depends on the clock.
-            finite = log.finite[i] or self.step < cursor.end
-            own = Log(log.loss[i, :steps], cursor.started(log.correct[i, :steps]), finite)
-            self.records[i] = _extended(self.records[i], own, schedule.probe_rows[:steps] > 0)
-        if ending := {i: cursors[i] for i in self.live if cursors[i].end == self.step}:
-            self._test(ending)
-            self._end_tasks(ending)
+        return log
 
-    def _test(self, cursors: Mapping[int, Cursor]) -> None:
+    def _test(self, tasks: Mapping[int, int]) -> None:
+        """`tasks` has the runs whose task has ended, with its number."""
+        tests, counts = zip(*(self._cursors[i].test(t) for i, t in tasks.items()), strict=True)
+        rows = self._arranged(dict(zip(tasks, tests, strict=True)))
+        _, blocks, block = rows.index.shape
+        lines, correct = self._feed.lines(block, blocks), 0
+        for first in range(0, -(-max(counts) // block), lines):
+            piece = rows.index[:, np.minimum(np.arange(first, first + lines), blocks - 1)]
+            count = min(max(counts) - first * block, lines * block)
+            correct += self._count(rows.replace(index=piece), count)
+        for i, task in tasks.items():
+            own = np.asarray(correct)[i, None] * self._cursors[i].stream.started[task]
+            test_correct = np.concatenate([self.records[i].test_correct, own])
+            self.records[i] = self.records[i].replace(test_correct=test_correct)
+
+    def _count(self, rows: Rows, count: int) -> np.ndarray:
+        """[runs, models, cells] Hits among the first `count` of these test rows."""
         layout, runs = self._layout, self._runs
-        rows, counts = zip(*(cursor.test() for cursor in cursors.values()), strict=True)
-        index = self._stacked(dict(zip(cursors, rows, strict=True)))
-        seen = engine.active_classes(runs, self._states)
-        arguments = seen, self._data.test, index, layout.replicate(max(counts))
+        data, index = self._feed.place("test", rows.index)
+        seen, rows = (
+            engine.active_classes(runs, self._states),
+            layout.put(rows.replace(index=index)),
+        )
+        arguments = seen, data, rows, layout.replicate(np.int32(count))
         by_model = [
-            programs.test(layout, runs.network, weights, *arguments)
+            programs.test(layout, runs.network, runs.scoring, weights, *arguments)
             for weights in engine.evaluated(runs, self._states)
         ]
-        correct = np.stack(layout.unstack(by_model, len(self.records)), axis=1)
-        for i, cursor in cursors.items():
-            test_correct = [self.records[i].test_correct, cursor.started(correct[i, None])]
-            self.records[i] = self.records[i].replace(test_correct=np.concatenate(test_correct))
+        return np.stack(layout.unstack(by_model, len(self.records)), axis=1)
 
-    def _end_tasks(self, cursors: Mapping[int, Cursor]) -> None:
+    def _end_tasks(self, tasks: Mapping[int, int]) -> None:
         if not self._runs.online:
-            rows = self._stacked({i: cursor.task_rows() for i, cursor in cursors.items()})
-            self._states = programs.end_task(
-                self._layout, self._runs, self._states, self._data.train, rows
-            )
-        for i, cursor in cursors.items():
-            if cursor.task + 1 < cursor.stream.tasks:
-                cursor.start_task(cursor.task + 1)
-            else:
+            rows = self._arranged({i: self._cursors[i].task_rows(t) for i, t in tasks.items()})
+            self._states = self._cross_by_number(rows) if self._feed.streamed else self._cross(rows)
+        for i in tasks:
+            if self._cursors[i].steps == self.step:
                 self.records[i] = self.records[i].replace(status="done")
 
-    def _stacked(self, rows: Mapping[int, Rows]) -> Rows:
+    def _cross(self, rows: Rows) -> State:
+        data, _ = self._feed.place("train", rows.index)
+        return programs.end_task(
+            self._layout, self._runs, self._states, data, self._layout.put(rows)
+        )
+
+    def _cross_by_number(self, rows: Rows) -> State:
+        """Only the inputs that the memory admits are read."""
+        layout, feed, states = self._layout, self._feed, self._states
+        if (memory := states.memory) is not None:
+            states = programs.holding(states, layout.put(np.full(memory.group.shape, -1, np.int32)))
+        states = programs.end_task(layout, self._runs, states, feed.numbers, layout.put(rows))
+        if memory is None or states.memory is None:
+            return states
+        numbers = jax.device_get(states.memory.rows["x"])
+        data, index = feed.place("train", numbers.clip(0))
+        admitted = layout.put(Rows(index, numbers >= 0, rows.live))
+        return programs.holding(states, programs.fill(layout, memory.rows["x"], data, admitted))
+
+    def _arranged(self, rows: Mapping[int, Rows]) -> Rows:
         """Given the rows of some runs. The others take no part."""
         idle = next(iter(rows.values())).replace(live=np.False_)
-        return self._layout.stack([rows.get(i, idle) for i in range(len(self.records))], idle)
+        return self._layout.arrange([rows.get(i, idle) for i in range(len(self.records))], idle)
 
 
 def _extended(record: Record, log: Log, evaluated: np.ndarray) -> Record:

@@ -21,9 +21,12 @@ def compilation_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, compilation_cache):
-    """No test reads the user's data or writes into the checkout."""
+    """No test reads the user's data, downloads any, or writes into the checkout."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JAXCL_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("JAXCL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setenv("JAXCL_OFFLINE", "1")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
 
 

@@ -3,6 +3,8 @@
 The memory keeps everything and replays all of it, so no random choice has to be shared.
 """
 
+import collections
+
 import numpy as np
 
 
@@ -84,28 +86,42 @@ class Learner:
             if self.config.optimizer.reset:
                 self.velocity = [0] * 6
 
-    def class_accuracy(self, x, y, classes_started):
-        """[student and EMA, classes]"""
-        result = np.full((2, len(self.weights[-1])), np.nan)
-        for model, weights in enumerate((self.weights, self.ema)):
-            predicted = softmax(forward(weights, x)[2], self.head()).argmax(1)
-            for label in classes_started:
-                result[model, label] = np.mean(predicted[y == label] == label)
-        return result
+    def hits(self, x, y, rivals):
+        """[student and EMA, rows] `rivals` has the classes that each row may be taken for."""
+        allowed = rivals & np.isin(range(rivals.shape[1]), self.head())
+        logits = [forward(weights, x)[2] for weights in (self.weights, self.ema)]
+        return (np.where(allowed, logits, -np.inf).argmax(-1) == y) & allowed.any(1)
 
 
-def simulate(method, params, config, stream, seed):
-    """The losses, and class accuracies on the probe after each step and on the test set."""
-    (x, y), (x_test, y_test) = stream.dataset.train, stream.dataset.test
-    x, x_test = (((a - x.mean()) / x.std()).reshape(len(a), -1) for a in (x, x_test))
-    names = [(layer, kind) for layer in ("first", "second", "head") for kind in ("kernel", "bias")]
-    learner = Learner(method, [np.float64(params[a][b]) for a, b in names], config)
-    probe, losses, on_probe, on_test = stream.probe(seed), [], [], []
+def simulate(method, params, config, stream):
+    """What a `Trace` should hold, by its fields' names. Accuracies have the two models first."""
+    data, names = stream.dataset, ("first", "second", "head")
+    weights = [np.float64(params[layer][kind]) for layer in names for kind in ("kernel", "bias")]
+    learner, (mean, std) = Learner(method, weights, config), data.normalisation
+    x, x_test = (
+        ((s.x[:] - mean[0]) / std[0]).reshape(len(s.y), -1) for s in (data.train, data.test)
+    )
+    trace = collections.defaultdict(list)
+
+    def score(prefix, x, split, rows, task):
+        y, by_domain = split.y[rows], config.stream.by_domain
+        in_task = stream.task_cells[:, y + (split.domain[rows] * data.classes if by_domain else 0)]
+        in_task[task + 1 :] = False
+        rivals = np.ones((len(y), data.classes), bool)
+        if config.evaluation.task_incremental:
+            rivals = stream.task_cells[in_task.argmax(0)]
+        hits = learner.hits(x[rows], y, rivals)
+        in_class = (y == np.arange(data.classes)[:, None]) & in_task.any(0)
+        for name, sets in ("accuracy", in_task), ("class_accuracy", in_class):
+            means = [hits[:, own].mean(1) if own.any() else [np.nan] * 2 for own in sets]
+            trace[prefix + name].append(np.transpose(means))
+
     for task in range(stream.tasks):
-        rows, started = stream.rows(task, probe), (stream.order or range(6))[: 2 * (task + 1)]
-        for new, valid in zip(stream.index(seed, task, rows), stream.valid(task), strict=True):
-            losses.append(learner.step(x, y, new[valid]))
-            on_probe.append(learner.class_accuracy(x[probe], y[probe], started))
-        on_test.append(learner.class_accuracy(x_test, y_test, started))
-        learner.end_task(rows)
-    return np.array(losses), np.array(on_probe), np.array(on_test)
+        for new, valid in zip(stream.index(task), stream.valid(task), strict=True):
+            trace["loss"].append(learner.step(x, data.train.y, new[valid]))
+            score("", x, data.train, stream.probe, task)
+        score("test_", x_test, data.test, np.arange(len(x_test)), task)
+        learner.end_task(stream.rows(task))
+    return {
+        name: np.stack(values, 1 if "accuracy" in name else 0) for name, values in trace.items()
+    }

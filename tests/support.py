@@ -10,8 +10,12 @@ import pytest
 
 import jaxcl
 from jaxcl import programs
+from jaxcl.config.fields import converted
+from jaxcl.data import sources
+from jaxcl.data.settings import Data
 from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
+from jaxcl.feed import Feed
 from jaxcl.models.layers import torch_uniform
 from jaxcl.models.network import Network
 from jaxcl.models.resnet import ResNet
@@ -19,7 +23,8 @@ from jaxcl.optimizer import Optimizer
 from jaxcl.run_axis import Layout
 from jaxcl.sweep import Sweep
 from jaxcl.trace import RunId
-from jaxcl.wave import DeviceData, Wave
+from jaxcl.wave import Wave
+from tests import reference
 
 # Three tasks of 40 rows: batches of 16, 16 and 8, twice over, so 18 steps in all.
 TINY = {
@@ -46,6 +51,10 @@ def run(config, workdir="work", **options):
     return jaxcl.run(config, workdir, progress=False, **options)
 
 
+def load(source, data_dir=None, **fields):
+    return sources.load(converted(Data(source=source, **fields)), data_dir)
+
+
 def prepare(config):
     sweep = Sweep(config)
     return sweep.experiment(sweep.runs[0])
@@ -55,21 +64,35 @@ def on_one_device(blocks, block=1):
     return Layout(tuple(jax.local_devices()[:1]), blocks, block)
 
 
-def start(experiment, layout=None):
+def start(experiment, layout=None, piece_bytes=None):
     if not isinstance(experiment, Experiment):
         experiment = prepare(experiment)
     config = experiment.config
     ids = [RunId.of(config.methods[0], {}, seed) for seed in config.seeds]
     layout = layout or on_one_device(len(ids))
-    data = DeviceData.of(experiment.stream.dataset, layout)
+    feed = Feed(experiment.stream.cells, layout, piece_bytes)
     runs = [experiment.run(run.method, run.seed) for run in ids]
-    return Wave(experiment, layout, data, runs, [experiment.empty_record(run) for run in ids])
+    return Wave(experiment, feed, runs, [experiment.empty_record(run) for run in ids])
 
 
 def finish(wave):
     while wave.live:
         wave.advance(1000)
     return wave
+
+
+def assert_matches_numpy(results, config, rtol=1e-4, atol=0):
+    stream, initial = prepare(config).stream, start(config).states().student.params
+    (method,) = config.methods
+    for row, seed in enumerate(config.seeds):
+        params = jax.tree.map(lambda a, row=row: a[row], initial)
+        expected = reference.simulate(method, params, config, stream.for_seed(seed))
+        loss = expected.pop("loss")
+        for which, model in enumerate(["student", "ema"]):
+            trace = results.trace(method, seed, model)
+            np.testing.assert_allclose(trace.loss, loss, rtol, atol)
+            for name, values in expected.items():
+                np.testing.assert_allclose(getattr(trace, name), values[which], err_msg=name)
 
 
 def traces(results):
@@ -121,6 +144,7 @@ def chunk_arguments(method, network=SMALL_RESNET, memory_size=12, vmap=False):
         "states": programs.init(layout, runs, x[0]),
         "data": data,
         "rows": programs.Rows(index, index < 22, np.ones(2, bool)),
+        "probe_data": data,
         "probe": np.tile(np.arange(30, 40).reshape(2, 5), (2, 1, 1)),
         "schedule": programs.Schedule(4, np.ones(4, bool), np.full(4, 9)),
     }

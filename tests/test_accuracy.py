@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl.data import sources
-from tests.support import run
+from tests.support import load, run
 
 
 def mean(results, method, metric):
@@ -20,7 +19,8 @@ def test_digits(name, method):
 
 
 def test_split_mnist(real_data):
-    results = run(jaxcl.load_config("split_mnist:small", {"seeds": [0]}), data_dir=real_data)
+    changes = {"seeds": [0], "evaluation.probe_per_class": 50}  # The probe is most of the time.
+    results = run(jaxcl.load_config("split_mnist:small", changes), data_dir=real_data)
     assert mean(results, "er_ed", "min_acc") >= mean(results, "er", "min_acc") + 0.25
     assert mean(results, "er_ed", "acc") >= 0.92 and mean(results, "er", "acc") >= 0.88
 
@@ -40,12 +40,12 @@ def test_a_resnet_learns_real_images(real_data):
     ],
 )
 def test_sizes_and_channel_means_are_the_published_ones(real_data, source, train, test, mean):
-    dataset = sources.load(source, real_data)
+    dataset = load(source, real_data)
     assert (len(dataset.train.y), len(dataset.test.y)) == (train, test)
     np.testing.assert_allclose(np.divide(dataset.normalisation[0], 255), mean, atol=0.002)
 
 
 def test_mini_imagenet(real_data):
-    dataset = sources.load("mini_imagenet", real_data, classes=5)
+    dataset = load("mini_imagenet", real_data, classes=5)
     assert dataset.class_names[0] == "n01532829" and dataset.shape == (84, 84, 3)
     assert np.array_equal(np.bincount(dataset.train.y), 5 * np.bincount(dataset.test.y))

@@ -30,6 +30,7 @@ def assert_close(results, expected):
 
 ON_FOUR_DEVICES = """
 import json, sys, jax, jaxcl
+from jaxcl import planning
 from jaxcl.wave import Wave
 from tests.support import run, tiny
 
@@ -41,6 +42,7 @@ def advance(wave, steps, real=Wave.advance):
 
 Wave.advance = advance
 run(tiny(json.loads(sys.argv[1])), "whole")
+planning._CPU_DATA_BYTES = 0  # Each device is sent only its own runs' rows.
 run(tiny(json.loads(sys.argv[1])), "stopped", stop_after=9)
 """
 

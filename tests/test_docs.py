@@ -3,17 +3,23 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import jaxcl
 from jaxcl.config import Config
 from jaxcl.config.fields import as_dict
 from jaxcl.sweep import Sweep
-from tests.support import run
+from tests.support import prepare, run
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def example(page):
-    return re.search(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S)[1]
+def page(name):
+    return (DOCS / name).read_text("utf-8")
+
+
+def example(name):
+    return re.search(r"```python\n(.*?)```", page(name), re.S)[1]
 
 
 def test_the_python_example():
@@ -28,6 +34,21 @@ def test_the_experiment_file_example():
     assert results.config["recipes"]["gentle"]["distillation"]["weight"] == 0.3
 
 
+def test_the_arrays_example():
+    with pytest.warns(UserWarning, match="no test set"):
+        exec(example("data.md"), {})
+    assert len(jaxcl.load("runs/arrays").rows) == 1
+
+
+def test_the_stream_examples_build():
+    cells = re.findall(r"^\| [^|]+ \| (`stream\..*`) \| (.*) \|$", page("streams.md"), re.M)
+    assert len(cells) == 6
+    for fields, expected in cells:
+        changes = dict(field.split("=") for field in re.findall("`(.*?)`", fields))
+        tasks = prepare(jaxcl.load_config("digits", changes)).stream.task_cells
+        assert " / ".join(" ".join(map(str, own.nonzero()[0])) for own in tasks) == expected
+
+
 def test_the_sweep_example():
     Path("grid.py").write_text(example("sweeps.md"))
     methods = [run.method for run in Sweep(jaxcl.load_config("grid.py")).runs]
@@ -35,7 +56,7 @@ def test_the_sweep_example():
 
 
 def test_every_field_is_listed_with_its_default():
-    text = (DOCS / "configuration.md").read_text("utf-8")
+    text = page("configuration.md")
     listed = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?([^|`]+)`? \|", text, re.M))
     assert listed == {
         f"{name}.{key}": str(value).removesuffix(".0")

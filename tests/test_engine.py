@@ -8,19 +8,28 @@ import pytest
 
 import jaxcl
 from jaxcl import engine, methods, programs
-from jaxcl.data.dataset import Split
-from jaxcl.data.stream import Stream
 from jaxcl.methods.base import Method, Part, Terms
 from jaxcl.methods.cross_entropy import CrossEntropy
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.state import Batch
-from tests import reference
-from tests.support import assert_same, chunk_arguments, finish, prepare, run, start, tiny
+from jaxcl.streams.stream import Stream
+from tests.support import (
+    assert_matches_numpy,
+    assert_same,
+    chunk_arguments,
+    finish,
+    prepare,
+    run,
+    start,
+    tiny,
+)
 
 REPLAY_ALL = {"memory.size": 120, "memory.batch_size": 120, "evaluation.ema": True}
 ONLINE = {"stream.online": True}
+ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_class": 7}
 
 
+@pytest.mark.filterwarnings("ignore:The stream has 4 of")
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
@@ -30,22 +39,16 @@ ONLINE = {"stream.online": True}
         ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
         ("er_mt_ed", {"seeds": "0-8"}),  # Enough to be vectorised, and with a row of padding.
         ("er_ed", {"model.mask_unseen": False, "memory.policy": "reservoir"}),
+        ("er_ed", {"evaluation.task_incremental": True, "stream.class_order": "shuffled"}),
+        ("er_ed", {"stream.visits": 2, "stream.blur": 0.2, "stream.first_task_classes": 3}),
+        ("er", {"stream.task_classes": "4,1/0,1/4,2,1", "memory.size": 80}),
+        ("er_ed", ROTATED | {"stream.domain_order": "shuffled"}),
     ],
     ids=str,
 )
 def test_whole_runs_match_numpy(method, changes):
     config = tiny(REPLAY_ALL | {"methods": method} | changes)
-    results, stream = run(config), prepare(config).stream
-    initial = jax.device_get(start(config)._states.student.params)
-    for seed in config.seeds:
-        params = jax.tree.map(lambda a, seed=seed: a[seed], initial)
-        loss, probe, test = reference.simulate(method, params, config, stream, seed)
-        for which, model in enumerate(["student", "ema"]):
-            trace = results.trace(method, seed, model)
-            np.testing.assert_allclose(trace.loss, loss, rtol=1e-4)
-            np.testing.assert_allclose(trace.class_accuracy, probe[:, which])
-            np.testing.assert_allclose(trace.test_class_accuracy, test[:, which])
-            np.testing.assert_allclose(trace.accuracy, probe[:, which].reshape(-1, 3, 2).mean(2))
+    assert_matches_numpy(run(config), config)
 
 
 @pytest.mark.parametrize("method", ["er", "er_ed", "er_mt_ed"])
@@ -58,14 +61,13 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
 
         task_end = real.task_end[-1:]
 
-        def index(self, seed, task, rows):
-            probe = real.probe(seed)
-            return np.concatenate([real.index(seed, t, real.rows(t, probe)) for t in range(3)])
+        def index(self, task):
+            return np.concatenate([real.for_seed(self.seed).index(t) for t in range(3)])
 
         def valid(self, task):
             return np.concatenate([real.valid(t) for t in range(3)])
 
-    stream = Hidden(real.dataset, 1, real.epochs, real.batch_size, online=True)
+    stream = Hidden.of(real.dataset, dataclasses.replace(real.settings, tasks=1))
     blind = finish(start(dataclasses.replace(experiment, stream=stream)))
     assert blind.step == told.step == 18
     assert_same(blind._states, told._states)
@@ -74,13 +76,14 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
 
 def test_only_the_memory_reaches_the_past_and_nothing_trains_on_the_probe():
     experiment = prepare(tiny({"methods": "er_ed", "seeds": "0"}))
-    (x, y), probe = experiment.stream.dataset.train, experiment.stream.probe(0)
+    x, y, probe = *experiment.stream.dataset.train[:2], experiment.stream.probe
 
     def final_state(poisoned_from_start, poisoned_after_first_task):
-        wave, pixels = start(experiment), x.copy()
+        wave, pixels = start(experiment), np.asarray(x)
         for rows in poisoned_from_start, poisoned_after_first_task:
             pixels[rows] = 255
-            wave._data = dataclasses.replace(wave._data, train=Split(pixels.copy(), y))
+            data = wave._feed._whole["train"] = pixels.copy(), y
+            wave._windows = [window._replace(data=data) for window in wave._windows]
             wave.advance(6)
         return finish(wave)._states
 

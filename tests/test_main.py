@@ -8,7 +8,7 @@ import pytest
 
 import jaxcl
 from jaxcl.main import main
-from tests.support import MODULE, TINY_FLAGS, posix, wait_until
+from tests.support import MODULE, TINY_FLAGS, load, posix, wait_until
 
 
 def test_run_and_report_print_the_same_table(capsys):
@@ -85,7 +85,7 @@ def test_a_dry_run_writes_nothing(capsys):
     out = capsys.readouterr().out
     for text in '"size": 20', "Runs: 4", "Steps: 18", f"{65 * 16 + 17 * 16 + 17 * 6:,} parameters":
         assert text in out
-    tested = jaxcl.data.sources.load("digits", classes=6).test.y
+    tested = load("digits", classes=6).test.y
     evaluation = 6 * (10 + 20 + 30) + sum((tested < n).sum() for n in (2, 4, 6))
     assert f"evaluation {evaluation / (evaluation + 18 * 32 * 3):.0%}" in out
     assert not os.listdir()

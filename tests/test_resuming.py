@@ -224,7 +224,8 @@ def test_a_checkpoint_that_fails_within_orbax_leaves_no_file_and_no_traceback(ca
 @posix
 def test_the_kill_script():
     script = Path(__file__).parents[1] / "tools" / "kill_sweep.py"
-    command = sys.executable, script, "--kills=2", "--", *TINY_FLAGS, "--config.stream.epochs=20"
+    flags = *TINY_FLAGS, "--config.stream.epochs=20", "--methods=er_ed"
+    command = sys.executable, script, "--kills=2", "--", *flags
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Identical after 2 kills" in result.stdout

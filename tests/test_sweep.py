@@ -13,8 +13,15 @@ from jaxcl.main import main
 from jaxcl.sweep import Sweep
 from jaxcl.table import summary
 from jaxcl.wave import Wave
-from tests import reference
-from tests.support import TINY_FLAGS, assert_same, files, prepare, run, start, tiny, traces
+from tests.support import (
+    TINY_FLAGS,
+    assert_matches_numpy,
+    assert_same,
+    files,
+    run,
+    tiny,
+    traces,
+)
 
 RATE, WEIGHT = "optimizer.learning_rate", "recipes.er_ed.distillation.weight"
 
@@ -121,10 +128,13 @@ def test_waves_shrink_to_what_the_compiler_says_will_fit(capsys, waves):
     sweep = Sweep(tiny(changes))
     (group,) = planning.groups(sweep, sweep.runs)
     whole, needed = planning.fit(group, 8, 1e12)
-    assert whole.width == 8 and needed > 2 * 8 * jaxcl.pytree.size_in_bytes(group.state_shapes)
+    assert whole.layout.width == 8
+    assert needed > 2 * 8 * jaxcl.pytree.size_in_bytes(
+        group.state_shapes
+    )
     budget = 0.6 * needed
-    layout, fitted = planning.fit(group, 8, budget)
-    assert layout.width == 4 and fitted <= budget
+    feed, fitted = planning.fit(group, 8, budget)
+    assert feed.layout.width == 4 and fitted <= budget
     flags = [*TINY_FLAGS, *(f"--config.{k}={v}" for k, v in changes.items())]
     assert main(["run", *flags, f"--device-memory={budget / 1e9}", "--dry-run"]) == 0
     assert "er: 8 runs in 2 waves of up to 4 on 1 device" in capsys.readouterr().out
@@ -174,19 +184,12 @@ SHUFFLED = {
 def test_runs_with_their_own_class_orders_match_numpy_in_one_wave(waves):
     config = tiny(SHUFFLED)
     run(config, stop_after=63)
-    results, stream = run(config), prepare(config).stream
+    results = run(config)
     assert [len(wave) for wave in waves] == [8, 8]
     ends = np.array([record.task_end for record in results._records])
     assert all(len(set(column)) > 1 for column in ends.T)
-    initial = start(config).states().student.params
-    for seed in config.seeds:
-        params, own = jax.tree.map(lambda a, seed=seed: a[seed], initial), stream.for_seed(seed)
-        loss, probe, test = reference.simulate("er_ed", params, config, own, seed)
-        trace = results.trace(seed=seed)
-        np.testing.assert_allclose(trace.loss, loss, rtol=1e-3, atol=1e-5)
-        np.testing.assert_allclose(trace.class_accuracy, probe[:, 0])
-        np.testing.assert_allclose(trace.test_class_accuracy, test[:, 0])
-        record = results._records[seed]
+    assert_matches_numpy(results, config, rtol=1e-3, atol=1e-5)
+    for record in results._records:
         assert record.checkpoint.startswith(f"step-{record.task_end[-1]}-")
 
 

@@ -21,13 +21,13 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxcl import methods, programs
-from jaxcl.data.stream import in_blocks
 from jaxcl.engine import Run
 from jaxcl.evaluation import block_size
 from jaxcl.models.network import ARCHITECTURES, Network
 from jaxcl.optimizer import Optimizer
 from jaxcl.pytree import Tree
 from jaxcl.run_axis import Layout
+from jaxcl.streams.stream import in_blocks
 
 SHAPE, CLASSES, ROWS, PROBE_ROWS, EXAMPLES = (32, 32, 3), 10, 128, 500, 1000
 Contender = tuple[float, Callable[[], object], int]  # Compile time, a call, and its steps.
@@ -108,13 +108,14 @@ def engine(
     rows = all_valid(np.random.default_rng(0).integers(EXAMPLES, size=(seeds, steps, ROWS // 2)))
     probe = np.stack([in_blocks(np.arange(PROBE_ROWS), block_size(network, PROBE_ROWS))] * seeds)
     schedule = programs.Schedule(steps, np.ones(steps, bool), np.full(steps, evaluated))
+    arguments = data, rows, data, probe, schedule
     jax.clear_caches()
     began = time.perf_counter()
-    compiled = programs.chunk.lower(layout, runs, states, data, rows, probe, schedule).compile()
+    compiled = programs.chunk.lower(layout, runs, states, *arguments).compile()
 
     def call() -> object:
         nonlocal states
-        states, log = compiled(runs, states, data, rows, probe, schedule)
+        states, log = compiled(runs, states, *arguments)
         assert log.finite.all()
         return states
 

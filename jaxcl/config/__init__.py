@@ -1,6 +1,7 @@
 """The sections of an experiment's config. `docs/configuration.md` describes each field."""
 
 from jaxcl.config.schema import (
+    Augmentation,
     Axis,
     Checkpoint,
     Compute,
@@ -14,6 +15,7 @@ from jaxcl.config.schema import (
 from jaxcl.optimizer import Optimizer
 
 __all__ = [
+    "Augmentation",
     "Axis",
     "Checkpoint",
     "Compute",

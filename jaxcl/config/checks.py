@@ -9,10 +9,10 @@ from typing import Any
 from jaxcl.config.axes import checked_axes
 from jaxcl.config.fields import converted
 from jaxcl.config.schema import Config, method_named
-from jaxcl.data.sources import SOURCES
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
 from jaxcl.models.network import ARCHITECTURES
+from jaxcl.streams import settings
 
 
 def checked(config: Config) -> Config:
@@ -20,8 +20,7 @@ def checked(config: Config) -> Config:
     if not isinstance(config, Config):
         raise InputError(f"Expected a jaxcl.config.Config, as load_config gives, not {config!r}.")
     config = dataclasses.replace(converted(config), recipes=_recipes(config.recipes))
-    if config.data.source not in SOURCES:
-        raise unknown("data.source", config.data.source, SOURCES)
+    settings.check(config.stream)
     if config.model.name not in ARCHITECTURES:
         raise unknown("model.name", config.model.name, ARCHITECTURES)
     for field, values in ("seeds", config.seeds), ("methods", config.methods):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import textwrap
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import pydantic
 
 from jaxcl.config.schema import Config, method_named
+from jaxcl.data.settings import Arrays
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
 
@@ -48,6 +50,8 @@ def as_dict(node: Any) -> Any:
     """Plain values for JSON. A method's parts and its teacher also give their class."""
     if isinstance(node, Mapping):
         return {key: as_dict(value) for key, value in node.items()}
+    if isinstance(node, Arrays):
+        return repr(node)  # They have a fingerprint.
     if not dataclasses.is_dataclass(node) and callable(node):
         return getattr(node, "__qualname__", type(node).__name__)  # Its code has a fingerprint.
     if not dataclasses.is_dataclass(node):
@@ -120,7 +124,10 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
         return _adapter(annotation).validate_python(value)
     except pydantic.ValidationError as error:
         reason = error.errors()[0]["msg"].replace("Input should", "it should")
-        raise InputError(f"{path} cannot be {given!r}: {reason}.") from None
+        shown = textwrap.shorten(repr(given), 200, placeholder=" ...")
+        raise InputError(
+            f"{path} cannot be {shown}: {reason.removeprefix('Value error, ')}."
+        ) from None
 
 
 def names(text: str) -> list[str]:

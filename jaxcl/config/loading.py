@@ -17,7 +17,17 @@ from jaxcl.config.fields import names, override
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError, unknown
 
-_EVERY_EXPERIMENT_HAS = {"online": {"stream.online": True}}
+_EVERY_EXPERIMENT_HAS: dict[str, dict[str, Any]] = {
+    "online": {"stream.online": True},
+    # The usual online protocol: each row is seen once, in batches of 10 + 10, with plain SGD.
+    "single_pass": {
+        "stream.online": True,
+        "stream.epochs": 1,
+        "stream.batch_size": 10,
+        "memory.batch_size": 10,
+        "optimizer.momentum": 0,
+    },
+}
 
 
 def load_config(

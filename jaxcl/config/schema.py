@@ -6,27 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from jaxcl.augmentation import Augmentation
+from jaxcl.bounds import Count, Positive, PositiveCount
+from jaxcl.data.settings import Data
 from jaxcl.errors import unknown
 from jaxcl.methods.base import Method
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.optimizer import Optimizer
-from jaxcl.pytree import Count, Positive, PositiveCount
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Data:
-    source: str = "digits"
-    train_per_class: PositiveCount | None = None  # Keep the first so many of each class.
-    classes: Annotated[int, Field(ge=2)] | None = None  # Keep the first so many classes.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Stream:
-    tasks: PositiveCount = 5
-    epochs: PositiveCount = 10  # Per task; online, passes over each mini-batch.
-    batch_size: PositiveCount = 128  # New rows per step.
-    online: bool = False  # Boundary-free: the learner is told nothing about tasks.
-    class_order: Literal["natural", "shuffled"] = "natural"  # Shuffled: each seed has its own.
+from jaxcl.streams.settings import Stream
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +34,8 @@ class Memory:
 class Evaluation:
     every: Count = 1  # Task ends are always evaluated; 0 leaves only those.
     ema: bool = False
+    task_incremental: bool = False  # Predict among the classes of an example's own task.
+    probe_per_class: PositiveCount | None = None  # None is 5% of a class, and at least 20.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,6 +68,7 @@ class Config:
 
     data: Data = Data()
     stream: Stream = Stream()
+    augmentation: Augmentation = Augmentation()
     model: Model = Model()
     memory: Memory = Memory()
     optimizer: Optimizer = Optimizer()

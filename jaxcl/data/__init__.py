@@ -1,1 +1,1 @@
-"""From files to arrays, and from arrays to tables of row numbers."""
+"""From files to labelled arrays. Nothing here imports JAX."""

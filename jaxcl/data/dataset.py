@@ -1,22 +1,30 @@
-"""A labelled data set in host memory."""
+"""A labelled data set, and where one comes from."""
 
 import dataclasses
 import functools
-import hashlib
-import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from jaxcl.data.inputs import Inputs, select
+from jaxcl.data.summary import Summary, summarise
 from jaxcl.errors import InputError
 
 
 class Split(NamedTuple):
-    x: np.ndarray  # [rows, height, width, channels] uint8
-    y: np.ndarray  # [rows] int32, from 0
+    """All but `x` are [rows] int32, counted from 0."""
+
+    x: Inputs
+    y: np.ndarray
+    group: np.ndarray | None = None  # Rows of one group stay on one side of every split.
+    domain: np.ndarray | None = None
+    task: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Split":
-        return Split(self.x[rows], self.y[rows])
+        group, domain, task = (None if ids is None else ids[rows] for ids in self[2:])
+        return Split(select(self.x, rows), self.y[rows], group, domain, task)
 
 
 def rank_in_class(y: np.ndarray) -> np.ndarray:
@@ -32,6 +40,8 @@ class Dataset:
     train: Split
     test: Split
     class_names: tuple[str, ...]
+    domain_names: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # What was done to the data that its owner should hear of.
 
     @property
     def classes(self) -> int:
@@ -41,61 +51,85 @@ class Dataset:
     def shape(self) -> tuple[int, ...]:
         return self.train.x.shape[1:]
 
+    @property
+    def has_images(self) -> bool:
+        return len(self.shape) == 3
+
+    @property
+    def noun(self) -> str:
+        return "images" if self.has_images else "rows"
+
+    def in_words(self) -> str:
+        train, test = len(self.train.y), len(self.test.y)
+        return f"{self.classes:,} classes, {train:,} training and {test:,} test {self.noun}"
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        """Takes a pass over all the data, unless `summarised` has supplied it."""
+        ids = {
+            f"{field}_{name}": array
+            for name, split in (("train", self.train), ("test", self.test))
+            for field, array in zip(Split._fields[2:], split[2:], strict=True)
+            if array is not None
+        }
+        return summarise(self.train.x, self.train.y, self.test.x, self.test.y, ids)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.summary.fingerprint
+
+    @property
+    def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.summary.mean, self.summary.std
+
+    def summarised(self, summary: Summary) -> Self:
+        """A copy whose summary is known. No `dataclasses.replace` of it inherits that."""
+        copy = dataclasses.replace(self)
+        vars(copy)["summary"] = summary
+        return copy
+
+    def noting(self, *notes: str) -> Self:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def with_inputs(self, change: Callable[[Inputs], Inputs]) -> Self:
+        train, test = (split._replace(x=change(split.x)) for split in (self.train, self.test))
+        return dataclasses.replace(self, train=train, test=test)
+
     def subset(self, classes: int | None, train_per_class: int | None) -> Self:
         """The first classes, and the first training rows of each. None keeps all."""
         if classes is None and train_per_class is None:
             return self
         if classes is not None and classes > self.classes:
             raise InputError(f"data.classes is {classes}, but the data has only {self.classes}.")
-        names = self.class_names[:classes]
-        keep = self.train.y < len(names)
+        names, (y, domain) = self.class_names[:classes], (self.train.y, self.train.domain)
+        keep = y < len(names)
         if train_per_class is not None:
-            keep &= rank_in_class(self.train.y) < train_per_class
+            rank = rank_in_class(y)
+            if domain is not None:  # A class's domains take turns, so that none is lost.
+                order = np.argsort(rank_in_class(domain * self.classes + y), kind="stable")
+                rank[order] = rank_in_class(y[order])
+            keep &= rank < train_per_class
         train, test = self.train.take(keep), self.test.take(self.test.y < len(names))
         return dataclasses.replace(self, train=train, test=test, class_names=names)
 
     def check(self, source: str) -> None:
-        """Refuse data on which some accuracy would be undefined, or meaningless."""
+        """Refuse data on which some accuracy would be undefined."""
         if self.test.x.shape[1:] != self.shape:
             raise InputError(
-                f"In {source}, training images have shape {self.shape} "
-                f"and test images {self.test.x.shape[1:]}."
+                f"In {source}, training {self.noun} have shape {self.shape} "
+                f"and test {self.noun} {self.test.x.shape[1:]}."
             )
         for name, split in ("training", self.train), ("test", self.test):
             counts = np.bincount(split.y, minlength=self.classes)
             if not counts.all():
                 empty = self.class_names[counts.argmin()]
-                raise InputError(f"In {source}, class {empty!r} has no {name} images.")
-        trained = {hash(row.tobytes()) for row in self.train.x}
-        repeated = len(self.train.x) - len(trained)  # These would leak into the probe.
-        shared = sum(hash(row.tobytes()) in trained for row in self.test.x)
-        for count, name, split in (repeated, "training", self.train), (shared, "test", self.test):
-            message = (
-                f"In {source}, {count} of {len(split.x)} {name} images repeat a training image"
-            )
-            if count > len(split.x) / 10:
-                raise InputError(f"{message}. Was a file copied under another's name?")
-            if count > len(split.x) / 100:  # Published sets do hold a few duplicates.
-                warnings.warn(f"{message}, which flatters the accuracies.", stacklevel=2)
+                raise InputError(f"In {source}, class {empty!r} has no {name} {self.noun}.")
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """A hash of the pixels and labels, whatever files they came in."""
-        digest = hashlib.sha256()
-        for array in (*self.train, *self.test):
-            digest.update(f"{array.dtype.str}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
 
-    @functools.cached_property
-    def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and deviation of each channel of the training images."""
-        x, levels = self.train.x, np.arange(256)
-        # Histograms are exact, and spare a floating-point copy of the data.
-        counts = np.zeros((x.shape[-1], 256), np.int64)
-        for start in range(0, len(x), 1024):
-            for channel, histogram in enumerate(counts):
-                histogram += np.bincount(x[start : start + 1024, ..., channel].ravel(), None, 256)
-        mean = (counts * levels).sum(1) / counts.sum(1)
-        std = np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(1) / counts.sum(1))
-        return tuple(mean.tolist()), tuple(np.where(std > 0, std, 1.0).tolist())
+class Origin(NamedTuple):
+    """A data set that has been found, but not yet read."""
+
+    place: Path  # The file or folder, for messages.
+    files: Sequence[Path]  # All that it is read from. While they are unchanged, the cache holds.
+    read: Callable[[], Dataset]
+    mapped: bool = False  # Its inputs are used where they lie, and are not copied to the cache.

@@ -1,32 +1,69 @@
-"""Finding a data set's files, and naming the one that is damaged."""
+"""Finding a data set's files, naming the one that is damaged, and distrusting its sizes."""
 
 import contextlib
+import gzip
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, cast
+
+import psutil
+from rich.filesize import decimal
 
 from jaxcl.errors import InputError
 
-
-class MissingFile(InputError):
-    """`sources.load` adds how to get the data."""
+_LITTER = "thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__", "icon\r"
 
 
-def find(folder: Path, *names: str) -> Path:
+def first(folder: Path, *names: str) -> Path | None:
     """The first of these files that exists."""
-    for name in names:
-        if (folder / name).is_file():
-            return folder / name
-    raise MissingFile(f"Looked for {' or '.join(str(folder / name) for name in names)}.")
+    return next((folder / name for name in names if os.path.isfile(folder / name)), None)
+
+
+def listing(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Its folders and its files, less what operating systems leave lying about."""
+    if not os.path.isdir(folder):
+        return [], []
+    with reading(folder), os.scandir(folder) as scan:
+        found = [e for e in scan if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+        found.sort(key=lambda entry: entry.name)
+        folders, files = (
+            [folder / e.name for e in found if e.is_dir() == d] for d in (True, False)
+        )
+    return folders, files
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Decoders raise all kinds of errors on a damaged file. Users get one, with the file's name."""
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError:
         raise
-    except PermissionError as error:
+    except MemoryError as error:
+        raise InputError(f"{path} asks for more memory than there is. Is it damaged?") from error
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:
-        raise InputError(f"{path} is damaged: {error}. Replace it with a fresh copy.") from error
+        reason = str(error).rstrip(".") or type(error).__name__
+        raise InputError(f"{path} is damaged: {reason}. Replace it with a fresh copy.") from error
+
+
+@contextlib.contextmanager
+def unzipped(path: Path) -> Iterator[IO[bytes]]:
+    """The content, gzipped or not. Browsers may unpack a file and keep its name."""
+    with reading(path), path.open("rb") as file:
+        yield (
+            cast(IO[bytes], gzip.GzipFile(fileobj=file))
+            if file.peek(2)[:2] == b"\x1f\x8b"
+            else file
+        )
+
+
+def check_memory(what: Path | str, size: int, remedy: str = "Is it damaged?") -> None:
+    """Call with the bytes that a header claims, before allocating them."""
+    if size > (limit := psutil.virtual_memory().total // 2):
+        raise InputError(
+            f"{what} would take {decimal(size)}, and the limit is half of this machine's memory, "
+            f"{decimal(limit)}. {remedy}"
+        )

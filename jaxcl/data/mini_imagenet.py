@@ -1,62 +1,197 @@
-"""Mini-ImageNet from Ravi and Larochelle's three CSV files and a folder of images."""
+"""Mini-ImageNet in its four published forms. Each gives the classes in the order of their names."""
 
-import warnings
-from concurrent.futures import ThreadPoolExecutor
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from jaxcl.data.dataset import Dataset, Split
-from jaxcl.data.files import find, reading
-from jaxcl.data.tables import read_columns
+from jaxcl.data import image_folders, images, pickles
+from jaxcl.data.dataset import Dataset, Origin, Split, rank_in_class
+from jaxcl.data.files import check_memory, first, listing, reading
+from jaxcl.data.image_folders import Classes
+from jaxcl.data.images import Embedded, Shape
+from jaxcl.data.inputs import Inputs, select
+from jaxcl.data.tables import Row, read_rows
 from jaxcl.errors import InputError
 
-SIZE = 84
+SIDE = 84
 
 
-def load(folder: Path, classes: int | None = None) -> Dataset:
-    """Merge the three few-shot splits; the last sixth of each class is then its test set.
-
-    Classes and files are sorted by name, so the order of the rows does not matter. Only the first
-    `classes` are decoded.
-    """
-    files = _files_by_class(folder)
-    _check_complete(folder, files)
-    names = sorted(files)[:classes]
-    train, test = [], []
-    for label, name in enumerate(names):
-        rows = [(file, label) for file in sorted(files[name])]
-        cut = len(rows) - len(rows) // 6
-        train += rows[:cut]
-        test += rows[cut:]
-    return Dataset(_decode(folder, train), _decode(folder, test), tuple(names))
+def locate(folder: Path, side: int | None) -> Origin | None:
+    return locate_files(folder, side) or _from_class_folders(folder, _shape(side))
 
 
-def _files_by_class(folder: Path) -> dict[str, list[str]]:
-    files: dict[str, list[str]] = {}
-    listed: dict[str, str] = {}
-    for path in [find(folder, f"{split}.csv") for split in ("train", "val", "test")]:
-        rows = read_columns(path, "filename", "label")
-        if not rows:
+def locate_files(folder: Path, side: int | None) -> Origin | None:
+    """The forms that their files' names give away."""
+    shape = _shape(side)
+    return _from_lists(folder, shape) or _from_pickles(folder) or _from_parquet(folder, shape)
+
+
+def _shape(side: int | None) -> Shape:
+    return Shape(side or SIDE, side or SIDE, 3)
+
+
+def _from_lists(folder: Path, shape: Shape) -> Origin | None:
+    lists = [folder / f"{split}.csv" for split in ("train", "val", "test")]
+    if not all(path.is_file() for path in lists):
+        return None
+    by_class: dict[str, list[Row]] = {}
+    listed: dict[str, Row] = {}
+    for path in lists:
+        if not (rows := read_rows(path, ("filename", "label"))):
             raise InputError(f"{path} lists no images.")
-        for line, (file, label) in rows:
-            where = f"{path}, line {line}"
+        for row in rows:
+            file = row.cells["filename"]
             if "/" in file or "\\" in file:
-                raise InputError(f"{where}: {file!r} must be the bare name of a file in images/.")
-            if file in listed:
-                raise InputError(f"{where}: {file} is already listed in {listed[file]}.")
-            listed[file] = where
-            files.setdefault(label, []).append(file)
-    return files
+                raise InputError(f"{row.where}: {file!r} must be the bare name of an image.")
+            if listed.setdefault(file, row) is not row:
+                raise InputError(f"{row.where}: {file} is already listed in {listed[file].where}.")
+            by_class.setdefault(row.cells["label"], []).append(row)
+    notes = _irregular(f"The CSV files in {folder} list", by_class)
+    files = {name: _listed_files(folder, name, rows) for name, rows in by_class.items()}
+    found = _from_files(folder, files, shape, notes)
+    return found._replace(files=[*lists, *found.files])
 
 
-def _check_complete(folder: Path, files: dict[str, list[str]]) -> None:
+def _listed_files(folder: Path, label: str, rows: list[Row]) -> list[Path]:
+    """In one flat folder, in folders by class, or among all of that class in ImageNet's train/."""
+    names = sorted(row.cells["filename"] for row in rows)
+    places = [folder / inner for inner in ("images", "")]
+    places += [split / label for split in (folder / "images", *_split_folders(folder), folder)]
+    for place in places:
+        if first(place, names[0]):
+            return [place / name for name in names]
+    # There, the last four digits of a listed name are a rank among the class's numbered files.
+    matches = (re.fullmatch(r"n\d+_(\d+)", f.stem) for f in listing(folder / "train" / label)[1])
+    numbered = sorted((int(match[1]), match[0]) for match in matches if match)
+    ranks = [re.fullmatch(r"n\d+(\d{4})\.\w+", name) for name in names]
+    if all(rank and 1 <= int(rank[1]) <= len(numbered) for rank in ranks):
+        stems = [numbered[int(rank[1]) - 1][1] for rank in ranks if rank]
+        return [folder / "train" / label / f"{stem}.JPEG" for stem in stems]
+    return [folder / "images" / name for name in names]
+
+
+def _split_folders(folder: Path) -> list[Path]:
+    parents, names = (folder, folder / "processed_images"), ("train", "val", "validation", "test")
+    return [parent / name for parent in parents for name in names if (parent / name).is_dir()]
+
+
+def _from_class_folders(folder: Path, shape: Shape) -> Origin | None:
+    if not image_folders.holds_images(folder):
+        return None
+    notes: list[str] = []
+    files: Classes = {}
+    for split in _split_folders(folder) or [folder]:
+        own = image_folders.classes(split, notes)
+        if own.keys() & files.keys():  # Split by image, not by class: its owner has chosen.
+            return image_folders.locate(split.parent, shape.height)
+        files |= {name: sorted(paths) for name, paths in own.items()}
+    return _from_files(folder, files, shape, notes + _irregular(f"{folder} holds", files))
+
+
+def _from_files(folder: Path, files: Classes, shape: Shape, notes: list[str]) -> Origin:
+    names = sorted(files)
+    paths = [path for name in names for path in files[name]]
+    sizes = {name: len(files[name]) for name in names}
+    x = images.decoded(paths, shape, as_seen=False)
+    return Origin(folder, paths, lambda: _last_sixth(x, sizes).noting(*notes))
+
+
+def _from_pickles(folder: Path) -> Origin | None:
+    spellings = ["train"], ["validation", "val"], ["test"]
+    found = [first(folder, *(f"mini-imagenet-cache-{s}.pkl" for s in own)) for own in spellings]
+    if len(paths := [path for path in found if path]) < len(found):
+        return None
+
+    def read() -> Dataset:
+        by_class: dict[str, np.ndarray] = {}
+        for path in paths:
+            with reading(path), path.open("rb") as file:
+                check_memory(path, path.stat().st_size)
+                x, rows = pickles.entries(file, "image_data", "class_dict")
+                if x.dtype != np.uint8 or x.shape[1:] != (SIDE, SIDE, 3):
+                    raise ValueError(f"its images are {x.dtype} of shape {x.shape}")
+                for name, own in rows.items():
+                    if pickles.text(name) in by_class:
+                        raise ValueError(f"class {pickles.text(name)} is in another file too")
+                    by_class[pickles.text(name)] = np.asarray(x)[own]
+        notes, names = _irregular(f"The pickles in {folder} hold", by_class), sorted(by_class)
+        x = np.concatenate([by_class[name] for name in names])
+        return _last_sixth(x, {name: len(by_class[name]) for name in names}).noting(*notes)
+
+    return Origin(folder, paths, read)
+
+
+def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
+    """timm's train and validation are 500 and 100 a class. Its test is from ImageNet's own."""
+    files = [*listing(folder)[1], *listing(folder / "data")[1]]
+    train, test = (_shards(files, split) for split in ("train", "validation"))
+    if not train or not test:
+        return None
+
+    def read() -> Dataset:
+        (x, labels), (x_test, test_labels) = (_read_parquet(own, shape) for own in (train, test))
+        names, numbers = np.unique([*labels, *test_labels], return_inverse=True)
+        y, y_test = np.split(numbers.astype(np.int32), [len(labels)])
+        return Dataset(Split(x, y), Split(x_test, y_test), tuple(names.tolist()))
+
+    return Origin(folder, [*train, *test], read)
+
+
+def _shards(files: Sequence[Path], split: str) -> list[Path]:
+    pattern = rf"{split}-\d+-of-(\d+)(-\w+)?\.parquet"
+    found = {path: match for path in files if (match := re.fullmatch(pattern, path.name))}
+    for path, match in found.items():
+        if int(match[1]) != len(found):
+            raise InputError(
+                f"{path.parent} has {len(found)} of the {int(match[1])} Parquet files of {split}."
+            )
+    return list(found)
+
+
+def _read_parquet(paths: Sequence[Path], shape: Shape) -> tuple[Inputs, list[str]]:
+    """Images and labels, sorted by label and then by file name as in the other forms."""
+    import pyarrow.parquet
+
+    blocks: list[np.ndarray] = []
+    keys: list[tuple[str, str]] = []
+    for path in paths:
+        with reading(path), path.open("rb") as content:
+            table = pyarrow.parquet.ParquetFile(content)
+            about = json.loads(table.schema_arrow.metadata[b"huggingface"])
+            names = about["info"]["features"]["label"]["names"]
+            check_memory(path, (len(keys) + table.metadata.num_rows) * int(np.prod(shape)))
+            for batch in table.iter_batches(256, columns=["image", "label"]):
+                rows = batch.to_pylist()
+                if not all(0 <= row["label"] < len(names) for row in rows):
+                    raise ValueError(f"it has labels outside 0 to {len(names) - 1}")
+                keys += [(names[row["label"]], row["image"]["path"] or "") for row in rows]
+                files = [
+                    Embedded(f"{image['path']} in {path}", functools.partial(bytes, image["bytes"]))
+                    for image in (row["image"] for row in rows)
+                ]
+                blocks.append(images.decoded(files, shape, as_seen=False)[:])
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return select(np.concatenate(blocks), np.array(order)), [keys[row][0] for row in order]
+
+
+def _last_sixth(x: Inputs, sizes: Mapping[str, int]) -> Dataset:
+    """The few-shot splits are by class, so they are merged, and each class is split anew."""
+    counts = np.array(list(sizes.values()))
+    y = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    is_test = rank_in_class(y) >= (counts - counts // 6)[y]
+    return Dataset(Split(x, y).take(~is_test), Split(x, y).take(is_test), tuple(sizes))
+
+
+def _irregular(subject: str, by_class: Mapping[str, Sized]) -> list[str]:
     """A list that was cut short still parses. One that was reduced on purpose stays regular."""
-    sizes = {name: len(listed) for name, listed in files.items()}
+    sizes = {name: len(own) for name, own in by_class.items()}
     rarest, most = min(sizes, key=sizes.__getitem__), max(sizes.values())
     even, whole = sizes[rarest] == most, len(sizes) == 100
-    found = f"The CSV files in {folder} list {len(sizes)} classes of up to {most} images"
+    found = f"{subject} {len(sizes)} classes of up to {most} images"
     if not even:
         found += f", with only {sizes[rarest]} of class {rarest!r}"
     found += ". Mini-ImageNet has 100 classes of equal size."
@@ -64,19 +199,4 @@ def _check_complete(folder: Path, files: dict[str, list[str]]) -> None:
         raise InputError(f"{found} A class needs at least 6. Is a label misspelt?")
     if not even and not whole:
         raise InputError(f"{found} Is a file cut short?")
-    if not even or not whole:
-        warnings.warn(found, stacklevel=2)
-
-
-def _decode(folder: Path, rows: list[tuple[str, int]]) -> Split:
-    paths = [find(folder, f"images/{file}") for file, _ in rows]
-    x = np.empty((len(rows), SIZE, SIZE, 3), np.uint8)
-    with ThreadPoolExecutor() as pool:
-        for row, image in enumerate(pool.map(_read_image, paths)):
-            x[row] = image
-    return Split(x, np.array([label for _, label in rows], np.int32))
-
-
-def _read_image(path: Path) -> np.ndarray:
-    with reading(path), Image.open(path) as image:
-        return np.asarray(image.convert("RGB").resize((SIZE, SIZE), Image.Resampling.BILINEAR))
+    return [] if even and whole else [found]

@@ -1,46 +1,62 @@
-"""MNIST from its four IDX files."""
+"""MNIST, and the data sets that copy its four IDX files."""
 
-import gzip
 import math
 import struct
 from pathlib import Path
 
 import numpy as np
 
-from jaxcl.data.dataset import Dataset, Split
-from jaxcl.data.files import find, reading
+from jaxcl.data.assembly import assemble
+from jaxcl.data.dataset import Dataset, Origin, Split
+from jaxcl.data.files import check_memory, first, unzipped
 from jaxcl.errors import InputError
 
+DIGITS = tuple("0123456789")
+FASHION = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_NAMES = [
+    f"{split}-{kind}-ubyte"
+    for split in ("train", "t10k")
+    for kind in ("images-idx3", "labels-idx1")
+]
 
-def load(folder: Path) -> Dataset:
-    return Dataset(_split(folder, "train"), _split(folder, "t10k"), tuple("0123456789"))
+
+def locate(folder: Path, class_names: tuple[str, ...] | None = None) -> Origin | None:
+    """With no `class_names`, any labels will do."""
+    # Some unpackers restore the name that is inside the archive, which has a dot.
+    found = [first(folder, f"{name}.gz", name, name.replace("-idx", ".idx")) for name in _NAMES]
+    if len(paths := [path for path in found if path]) < len(found):
+        return None
+
+    def read() -> Dataset:
+        train, test = (_split(paths[i], paths[i + 1], class_names) for i in (0, 2))
+        if class_names:
+            return Dataset(train, test, class_names)
+        x = {"train": train.x, "test": test.x}
+        return assemble(str(folder), x, {"y_train": train.y, "y_test": test.y})
+
+    return Origin(folder, paths, read)
 
 
-def _split(folder: Path, prefix: str) -> Split:
-    images, labels = _find(folder, f"{prefix}-images", 3), _find(folder, f"{prefix}-labels", 1)
+def _split(images: Path, labels: Path, class_names: tuple[str, ...] | None) -> Split:
     x, y = _read_idx(images, 3), _read_idx(labels, 1)
     if len(x) != len(y):
         raise InputError(f"{images} has {len(x)} images, but {labels} has {len(y)} labels.")
-    if y.max(initial=0) > 9:
-        raise InputError(f"{labels} holds the label {y.max()}, but MNIST's run from 0 to 9.")
+    if class_names and y.max() >= len(class_names):
+        raise InputError(f"{labels} holds the label {y.max()}, but they should run from 0 to 9.")
     return Split(x[..., None], y.astype(np.int32))
 
 
-def _find(folder: Path, stem: str, rank: int) -> Path:
-    # Some unpackers restore the name that is inside the archive, which has a dot.
-    name = f"{stem}-idx{rank}-ubyte"
-    return find(folder, f"{name}.gz", name, f"{stem}.idx{rank}-ubyte")
-
-
 def _read_idx(path: Path, rank: int) -> np.ndarray:
-    with reading(path):
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):  # Browsers may unpack a file and keep its name.
-            content = gzip.decompress(content)
-        if not content.startswith(bytes([0, 0, 8, rank])):
+    with unzipped(path) as file:
+        if file.read(4) != bytes([0, 0, 8, rank]):
             raise ValueError(f"it is not an IDX file of bytes in {rank} dimensions")
-        shape = struct.unpack_from(f">{rank}I", content, 4)
-        values = np.frombuffer(content, np.uint8, offset=4 + 4 * rank)
-        if len(values) != math.prod(shape):
-            raise ValueError(f"it holds {len(values)} values, not {math.prod(shape)}")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        check_memory(path, size := math.prod(shape))
+        values = np.frombuffer(file.read(size + 1), np.uint8)
+        if len(values) != size or not size:
+            held = "more" if len(values) > size else len(values)
+            raise ValueError(f"it holds {held} values, not {size or 'at least 1'}")
         return values.reshape(shape)

@@ -1,10 +1,23 @@
 """Unpickling that builds NumPy arrays and built-in values, and calls nothing else."""
 
+import collections
+import math
 import pickle
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+
+
+class _Array(np.ndarray):
+    """Takes no more room than its content in the file does, whatever shape it claims."""
+
+    def __setstate__(self, state: Any) -> None:
+        shape, dtype, _, content = state[-4:]
+        if dtype.fields or len(content) != math.prod(shape) * (
+            1 if dtype.hasobject else dtype.itemsize
+        ):
+            raise pickle.UnpicklingError(f"an array's content does not fit its shape {shape}")
+        super().__setstate__(state)
 
 
 def _latin1(text: str, encoding: str) -> bytes:
@@ -15,13 +28,14 @@ def _latin1(text: str, encoding: str) -> bytes:
 
 
 _ALLOWED: dict[tuple[str, str], Any] = {
-    ("numpy", "ndarray"): np.ndarray,
+    ("numpy", "ndarray"): None,  # Only ever an argument of _reconstruct.
     ("numpy", "dtype"): np.dtype,
+    ("numpy.core.multiarray", "_reconstruct"): lambda *_: _Array(0),
     # NumPy's own builders are private and have moved between versions, so ask it for them.
-    ("numpy.core.multiarray", "_reconstruct"): np.zeros(1).__reduce_ex__(2)[0],
     ("numpy.core.multiarray", "scalar"): np.int64(0).__reduce_ex__(2)[0],
     ("numpy.core.numeric", "_frombuffer"): np.zeros(1).__reduce_ex__(5)[0],
     ("_codecs", "encode"): _latin1,
+    ("collections", "OrderedDict"): collections.OrderedDict,
 }
 
 
@@ -33,13 +47,20 @@ class _Restricted(pickle.Unpickler):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}") from None
 
 
-def load_dict(path: Path) -> dict[str, Any]:
-    """A pickled dict, written by Python 2 or 3."""
-    with path.open("rb") as file:
-        content = _Restricted(file, encoding="bytes").load()
+def load(file: IO[bytes]) -> Any:
+    """A pickle written by Python 2 or 3."""
+    return _Restricted(file, encoding="bytes").load()
+
+
+def entries(file: IO[bytes], *keys: str) -> list[Any]:
+    """These values of a pickled dict."""
+    content = load(file)
     if not isinstance(content, dict):
         raise ValueError(f"it holds a {type(content).__name__}, not a dict")
-    return {text(key): value for key, value in content.items()}
+    content = {text(key): value for key, value in content.items()}
+    if missing := [key for key in keys if key not in content]:
+        raise ValueError(f"it has no entry {missing[0]!r}")
+    return [content[key] for key in keys]
 
 
 def text(value: bytes | str) -> str:

@@ -1,66 +1,86 @@
-"""The data sets that `data.source` can name."""
+"""From `data.source` to a data set that is checked, cut down as the config says, and cached."""
 
 import os
-from collections.abc import Callable
+import sys
+import warnings
 from pathlib import Path
-from typing import NamedTuple
 
-import platformdirs
+from jaxcl import folders
+from jaxcl.data import arrays, benchmarks, cache, digits, images, paths, tfds
+from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.settings import Arrays, Data
+from jaxcl.errors import InputError, unknown
 
-from jaxcl.data import cifar, digits, mini_imagenet, mnist
-from jaxcl.data.dataset import Dataset
-from jaxcl.data.files import MissingFile
-from jaxcl.errors import InputError
-
-
-class Source(NamedTuple):
-    read: Callable[[Path, int | None], Dataset]  # From its folder and the classes that are needed.
-    how_to_get: str
-
-
-SOURCES = {
-    "digits": Source(lambda *_: digits.load(), ""),
-    "mnist": Source(
-        lambda folder, _: mnist.load(folder),
-        "Download train-images-idx3-ubyte.gz, train-labels-idx1-ubyte.gz, "
-        "t10k-images-idx3-ubyte.gz and t10k-labels-idx1-ubyte.gz from "
-        "https://storage.googleapis.com/cvdf-datasets/mnist/ into {folder}",
-    ),
-    "cifar10": Source(
-        lambda folder, _: cifar.load_cifar10(folder),
-        "Download https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz "
-        "and unpack it in {folder}",
-    ),
-    "cifar100": Source(
-        lambda folder, _: cifar.load_cifar100(folder),
-        "Download https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz "
-        "and unpack it in {folder}",
-    ),
-    "mini_imagenet": Source(
-        mini_imagenet.load,
-        "The images are ImageNet's, and need its licence (https://image-net.org); "
-        "https://github.com/yaoyao-liu/mini-imagenet-tools has the CSV files and cuts the set. "
-        "Put train.csv, val.csv, test.csv and one flat folder images/ in {folder}",
-    ),
-}
+NAMES = "digits", *benchmarks.BENCHMARKS
 
 
 def load(
-    source: str,
-    data_dir: str | os.PathLike[str] | None = None,
-    classes: int | None = None,
-    train_per_class: int | None = None,
+    data: Data, data_dir: str | os.PathLike[str] | None = None, shown: bool = False
 ) -> Dataset:
-    root = data_dir or os.environ.get("JAXCL_DATA_DIR") or platformdirs.user_cache_dir("jaxcl")
-    folder = Path(os.path.expanduser(root)).absolute() / source
-    try:
-        dataset = SOURCES[source].read(folder, classes)
-    except MissingFile as error:
-        advice = SOURCES[source].how_to_get.format(folder=folder)
-        raise InputError(
-            f"Data for {source} is missing. {error}\n{advice}, or point --data-dir or "
-            f"JAXCL_DATA_DIR at the folder that holds {source}/."
-        ) from None
-    dataset = dataset.subset(classes, train_per_class)
-    dataset.check(str(folder))
+    """`shown` reports downloading and decoding on standard error. The data's notes are warnings."""
+    source = data.source
+    if isinstance(source, Arrays):
+        place, given = "the arrays", source.arrays
+        dataset = _prepared(arrays.load(place, given, given.get, data.channels), data, place)
+    elif source == "digits":
+        place = "digits"
+        dataset = _prepared(digits.load(), data, place)
+    else:
+        origin = locate(data, data_dir, shown)
+        place = str(origin.place)
+        dataset = cache.load(
+            origin,
+            vars(data) | {"source": "" if is_own(data) else source},
+            lambda: _prepared(origin.read(), data, place),
+            lambda: print(f"Reading {place}, once", file=sys.stderr) if shown else None,
+        )
+    for note in (*dataset.notes, *_repeats(dataset, place, strict=source in NAMES)):
+        warnings.warn(note, stacklevel=1)
     return dataset
+
+
+def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
+    """Downloads or prepares what is missing, where that can be done."""
+    source, root = str(data.source), folders.data(data_dir)
+    if source in benchmarks.BENCHMARKS:
+        return benchmarks.locate(source, root, data.image_size, shown)
+    if source.startswith("tfds:"):
+        return tfds.locate(source.removeprefix("tfds:"), root, data.image_size)
+    path = Path(os.path.expanduser(source))
+    for place in path.absolute(), root / path:
+        if os.path.exists(place):
+            return paths.locate(place, data)
+    if path.suffix or os.path.dirname(source):
+        raise InputError(f"data.source is {source}, and there is nothing at {path.absolute()}.")
+    raise unknown("data.source", source, [*NAMES, "tfds:NAME", "a path"])
+
+
+def is_own(data: Data) -> bool:
+    """Whether the source is the user's files or arrays, and not a published name."""
+    return data.source not in NAMES and not str(data.source).startswith("tfds:")
+
+
+def _prepared(dataset: Dataset, data: Data, place: str) -> Dataset:
+    dataset = dataset.subset(data.classes, data.train_per_class)
+    if side := data.image_size:
+        dataset = dataset.with_inputs(lambda x: images.resized(x, side))
+    dataset.check(place)
+    return dataset
+
+
+def _repeats(dataset: Dataset, place: str, strict: bool) -> list[str]:
+    """Published sets hold a few duplicates, and a table of coarse features may hold many."""
+    summary, notes = dataset.summary, []
+    for count, name, split in (
+        (summary.repeats_in_train, "training", dataset.train),
+        (summary.repeats_in_test, "test", dataset.test),
+    ):
+        noun = dataset.noun
+        message = (
+            f"In {place}, {count} of {len(split.y)} {name} {noun} repeat a training {noun[:-1]}"
+        )
+        if strict and count > len(split.y) / 10:
+            raise InputError(f"{message}. Was a file copied under another's name?")
+        if count > len(split.y) / 100:
+            notes.append(f"{message}, which flatters the accuracies.")
+    return notes

@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 import optax
 
+from jaxcl.bounds import Positive
 from jaxcl.methods.base import Part, Terms
-from jaxcl.pytree import Positive, Tree
+from jaxcl.pytree import Tree
 
 
 class PlasticityClipping(Part):

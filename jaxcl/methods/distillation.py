@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl.bounds import NonNegative, Positive
 from jaxcl.evaluation import masked
 from jaxcl.methods.base import Forward, Part, Terms
-from jaxcl.pytree import NonNegative, Positive, Tree
+from jaxcl.pytree import Tree
 
 
 class Distillation(Part):

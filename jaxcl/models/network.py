@@ -20,6 +20,7 @@ ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
     "slim_resnet18": slim_resnet18,
     "resnet32": resnet32,
 }
+NEED_IMAGES = slim_resnet18, resnet32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Network:
     shape: tuple[int, ...]
     classes: int
     width: int | None = None  # None is the architecture's own.
-    mean: tuple[float, ...] = (0.0,)  # Of the stored inputs, per channel.
+    mean: tuple[float, ...] = (0.0,)  # Of the stored inputs, per channel or feature.
     std: tuple[float, ...] = (1.0,)
     dtype: str = "float32"  # Of the forward and backward passes. What is stored stays float32.
     precision: str = "highest"  # Of matrix products and convolutions.

@@ -6,21 +6,39 @@ from typing import Any
 
 Description = dict[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
 _LISTS = "methods", "seeds", "sweep", "planned"
 _MAPS = "recipes", "selected", "swept_data_fingerprints", "source_fingerprints"
 
 
+# The fields that each format added, with the values that older runs had in effect.
+_ADDED: dict[int, dict[str, dict[str, Any]]] = {
+    2: {
+        "stream": {"class_order": "natural"},
+        "compute": {"dtype": "float32", "matmul_precision": "highest"},
+    },
+    3: {
+        "data": {"image_size": None, "channels": None},
+        "stream": {
+            **dict.fromkeys(("first_task_classes", "classes_per_task", "task_classes")),
+            "scenario": "classes",
+            "visits": 1,
+            "domain_order": "natural",
+            "rotation": 9.0,
+            "blur": 0.0,
+        },
+        "augmentation": {"crop_padding": 0, "flip": False},
+        "evaluation": {"task_incremental": False, "probe_per_class": None},
+    },
+}
+
+
 def upgraded(stored: Description) -> Description:
-    """In the present format. Each new field gets the value that older runs had in effect."""
-    if stored["format_version"] == 1:
-        stored = {
-            **stored,
-            "stream": {**stored["stream"], "class_order": "natural"},
-            "compute": {"dtype": "float32", "matmul_precision": "highest"},
-        }
+    """In the present format."""
+    for version in range(int(stored["format_version"]) + 1, FORMAT_VERSION + 1):
+        stored = stored | {key: stored.get(key, {}) | new for key, new in _ADDED[version].items()}
     return {
         **stored,
         "format_version": FORMAT_VERSION,
@@ -44,6 +62,9 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
     """Why the wanted runs cannot join the stored ones, with the remedy."""
     data = [_data_fingerprints(description) for description in (stored, wanted)]
     old, new = ({key: each[key] for key in data[0].keys() & data[1].keys()} for each in data)
+    if old.get("data_fingerprint", "there") == new.get("data_fingerprint", "here"):
+        # The same data may have moved, or be named by another path.
+        stored = stored | {"data": stored["data"] | {"source": wanted["data"]["source"]}}
     if changes := _in_words(identity(stored) | old, identity(wanted) | new):
         return f"another experiment: {changes}. Choose another --workdir."
     for name, recipe in wanted["recipes"].items():

@@ -152,7 +152,7 @@ class Workdir:
 
 def _parsed(content: bytes) -> Record:
     with np.load(io.BytesIO(content), allow_pickle=False) as stored:
-        # Format 1 lacks the last few fields, which have defaults.
+        # Earlier formats lack the last few fields, which have defaults.
         arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     return Record(**values).replace(models=tuple(arrays["models"].tolist()))

@@ -2,17 +2,18 @@ import gzip
 import os
 import pickle
 import shutil
+import struct
+import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jaxcl import InputError
-from jaxcl.data.sources import load
-from tests.data.writers import idx, write_cifar, write_mini_imagenet, write_mnist
+from tests.data.writers import idx, write_cifar, write_mnist
+from tests.support import load
 
-pytestmark = pytest.mark.filterwarnings("ignore:The CSV files")
-MNIST, CIFAR, MINI = Path("data/mnist"), Path("data/cifar10"), Path("data/mini_imagenet")
+MNIST, CIFAR = Path("data/mnist"), Path("data/cifar10")
 CIFAR10 = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"], "batches.meta", "label"
 
 
@@ -54,6 +55,7 @@ def test_mnist_packed_or_not(name):
         (lambda content: b"", "not an IDX file"),
         (lambda content: b"<html>404</html>", "not an IDX file"),
         (lambda content: gzip.decompress(content)[:-1], "99 values, not 100"),
+        (lambda content: bytes([0, 0, 8, 1, 255, 255, 255, 255, 7]), "(1 values|would take)"),
         (lambda content: idx(np.zeros(99, np.uint8)), "has 99 labels"),
         (lambda content: idx(np.full(100, 10, np.uint8)), "the label 10"),
     ],
@@ -84,9 +86,11 @@ def test_test_images_that_are_training_images():
         load("mnist")
 
 
-@pytest.mark.parametrize("source", ["mnist", "cifar10", "cifar100", "mini_imagenet"])
+@pytest.mark.parametrize(
+    "source", ["mnist", "fashion_mnist", "cifar10", "cifar100", "mini_imagenet"]
+)
 def test_missing_data_says_where_it_looked_and_how_to_get_it(source):
-    with pytest.raises(InputError, match=r"(?s)Looked for .*https://.*--data-dir") as error:
+    with pytest.raises(InputError, match=r"(?s)Looked for .*https?://.*--data-dir") as error:
         load(source, "elsewhere")
     assert str(Path("elsewhere", source).absolute()) in str(error.value)
 
@@ -116,6 +120,12 @@ def test_cifar100():
     assert np.array_equal(load("cifar100").train.x, train)
 
 
+class ClaimsTerabytes:
+    def __reduce__(self):
+        build, arguments, _ = np.zeros(1).__reduce_ex__(2)
+        return build, arguments, (1, (10**12,), np.dtype(object), False, [1])
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("made",)
@@ -126,6 +136,8 @@ class MakesAFolder:
     [
         (pickle.dumps({"data": MakesAFolder()}), "asks to run .*mkdir"),
         (pickle.dumps({"data": np.zeros((2, 3072), np.uint8)})[:-50], "damaged"),
+        (pickle.dumps({"data": ClaimsTerabytes()}), "does not fit its shape"),
+        (b"\x80\x04\x8e" + (2**60).to_bytes(8, "little"), "damaged"),
         (pickle.dumps([1, 2]), "not a dict"),
         (pickle.dumps({"data": 0}), "no entry 'labels'"),
         (pickle.dumps({"data": np.zeros((2, 3072), np.uint8), "labels": [0]}), "1 labels"),
@@ -141,72 +153,87 @@ def test_damaged_cifar_is_named_and_runs_nothing(content, message):
     assert not Path("made").exists()
 
 
-def test_mini_imagenet_sorts_classes_and_tests_on_the_last_sixth():
-    write_mini_imagenet(MINI)
-    dataset = load("mini_imagenet")
-    assert dataset.class_names == ("n01", "n02", "n03") and dataset.shape == (84, 84, 3)
-    assert dataset.test.x[:, 9, 9, 2].tolist() == [30, 31, 50, 51, 70, 71]
-    assert dataset.train.x[:, 9, 9, 0].tolist() == [
-        20 * c + i for c in (1, 2, 3) for i in range(10)
-    ]
-    assert dataset.train.y.tolist() == [0] * 10 + [1] * 10 + [2] * 10
+@pytest.mark.parametrize(
+    ("source", "folder"),
+    [
+        *(("mnist", folder) for folder in ("MNIST/raw", "mnist/raw", "mnist/MNIST/raw")),
+        *(("fashion_mnist", f) for f in ("fashion_mnist", "FashionMNIST/raw", "fashion-mnist")),
+    ],
+)
+def test_idx_files_in_torchvisions_folders_and_by_path(source, folder):
+    (x, y), _ = write_mnist(Path("data", folder))
+    dataset = load(source)
+    assert np.array_equal(dataset.train.x[..., 0], x) and np.array_equal(dataset.train.y, y)
+    assert dataset.class_names[9] == {"mnist": "9", "fashion_mnist": "Ankle boot"}[source]
+    assert load(f"data/{folder}").fingerprint == dataset.fingerprint
 
 
-def each_line(change):
-    return lambda text: "\n".join(change(line) for line in text.splitlines()).encode()
+def test_mnist_is_not_taken_for_fashion_mnist():
+    write_mnist(Path("data/MNIST/raw"))
+    with pytest.raises(InputError, match="fashion_mnist is missing"):
+        load("fashion_mnist")
 
 
-SAVED_AS = {
-    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "classic mac": lambda text: text.replace("\n", "\r").encode(),
-    "unicode text": lambda text: text.replace(",", "\t").encode("utf-16"),
-    "semicolons": lambda text: ("sep=;\n" + text.replace(",", ";") + ";\n\n").encode(),
-    "title": lambda text: ("Données, 2016\n\n" + text).encode("cp1252"),
-    "capitals": lambda text: text.replace("filename,label", "Filename , LABEL").encode(),
-    "quoted": each_line(lambda line: '"' + line.replace(",", '", "') + '"'),
-    "other columns": each_line(lambda line: "7,{1},{0},".format(*line.split(","))),
-    "reversed": lambda text: "\n".join(["filename,label", *text.splitlines()[:0:-1]]).encode(),
-}
+def test_a_size_in_a_header_is_checked_before_it_is_allocated():
+    write_mnist(MNIST)
+    header = struct.pack(">4B3I", 0, 0, 8, 3, 2**32 - 1, 2**16, 2**16)
+    (MNIST / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(header))
+    with pytest.raises(InputError, match=r"t10k-images.* would take .* half of this machine's"):
+        load("mnist")
 
 
-@pytest.mark.parametrize("way", SAVED_AS)
-def test_mini_imagenet_as_people_save_it(way):
-    write_mini_imagenet(MINI)
-    clean, file = load("mini_imagenet").fingerprint, MINI / "val.csv"
-    file.write_bytes(SAVED_AS[way](file.read_text()))
-    assert load("mini_imagenet").fingerprint == clean
+def pack(path, mode="w:gz", name="cifar-10-batches-py"):
+    write_cifar(Path("loose/cifar-10-batches-py"), *CIFAR10)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as archive:
+        archive.add("loose/cifar-10-batches-py", name)
+    return Path(path)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("path", "mode"),
     [
-        ("filename,", "file,", "val.csv has no header"),
-        ("1.png,n01\n", "1.png\n", "val.csv, line 3 has no label"),
-        ("3.png,n01\n", "3.png,nO1\n", "only 1 of class 'nO1'"),
-        ("n0100000003", "n0300000003", "val.csv, line 5: .* already listed in .*train.csv, line 5"),
-        ("n0100000003", "../n0100000003", "line 5: .* bare name"),
-        ("n0100000003", "gone", "Looked for .*gone.png"),
+        ("cifar10/cifar-10-python.tar.gz", "w:gz"),
+        ("cifar10/cifar-10-python.tar.gz", "w"),
+        ("cifar10/cifar-10-python.tar", "w"),
+        ("cifar-10-python.tar.gz", "w:gz"),
     ],
 )
-def test_a_wrong_mini_imagenet_list_is_named(old, new, message):
-    write_mini_imagenet(MINI)
-    (MINI / "val.csv").write_text((MINI / "val.csv").read_text().replace(old, new))
+def test_cifar_packed_is_cifar_unpacked(path, mode):
+    archive = pack(Path("data", path), mode)
+    forms = load("cifar10"), load("cifar10", "loose"), load(archive), load("loose")
+    assert len({dataset.fingerprint for dataset in forms}) == 1
+    assert forms[0].class_names == ("ant", "bee", "cat")
+
+
+@pytest.mark.parametrize("name", ["../../escaped", "/escaped"])
+def test_an_archive_writes_nothing(name):
+    archive = pack(CIFAR / "cifar-10-python.tar.gz", name=name)
+    load("cifar10")
+    assert [path for path in Path("data").rglob("*") if path.is_file()] == [archive]
+    assert not Path("escaped").exists() and not Path("/escaped").exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda a: a[: len(a) // 2], lambda a: a[:-6], lambda a: a[:9000] + b"?!" + a[9002:]],
+    ids=["half", "no checksum", "changed"],
+)
+def test_a_damaged_archive_is_named(damage):
+    archive = pack(CIFAR / "cifar-10-python.tar.gz")
+    archive.write_bytes(damage(archive.read_bytes()))
+    with pytest.raises(InputError, match=r"cifar-10-python\.tar\.gz is damaged"):
+        load("cifar10")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("cifar-10", "Did you mean 'cifar10'"),
+        ("mine.npz", "nothing at .*mine.npz"),
+        (".", "no data"),
+    ],
+)
+def test_a_source_that_is_not_there(source, message):
     with pytest.raises(InputError, match=message):
-        load("mini_imagenet")
-
-
-def test_a_list_that_is_cut_short_is_refused_and_a_reduced_one_is_flagged():
-    write_mini_imagenet(MINI)
-    with pytest.warns(UserWarning, match="list 3 classes"):
-        load("mini_imagenet")
-    (MINI / "val.csv").write_text("\n".join((MINI / "val.csv").read_text().splitlines()[:9]))
-    with pytest.raises(InputError, match=r"only 8 of class 'n01'.*cut short"):
-        load("mini_imagenet")
-
-
-def test_a_damaged_image_is_named_unless_its_class_is_not_needed():
-    write_mini_imagenet(MINI)
-    shutil.copy(MINI / "val.csv", MINI / "images/n0300000004.png")
-    with pytest.raises(InputError, match=r"n0300000004\.png is damaged"):
-        load("mini_imagenet")
-    assert load("mini_imagenet", classes=2).classes == 2
+        load(source)

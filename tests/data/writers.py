@@ -50,3 +50,34 @@ def write_mini_imagenet(folder):
             Image.new("L", (100, 70), 20 * c + i).save(folder / "images" / name)
             lines.append(f"{name},n0{c}")
         (folder / f"{split}.csv").write_text("\n".join(lines) + "\n")
+
+
+def each_line(change):
+    return lambda text: "\n".join(change(line) for line in text.splitlines()).encode()
+
+
+# A CSV file with the header "filename,label", as it comes back from other programs.
+SAVED_AS = {
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "classic mac": lambda text: text.replace("\n", "\r").encode(),
+    "unicode text": lambda text: text.replace(",", "\t").encode("utf-16"),
+    "semicolons": lambda text: ("sep=;\n" + text.replace(",", ";") + ";\n\n").encode(),
+    "title": lambda text: ("Données, 2016\n\n" + text).encode("cp1252"),
+    "capitals": lambda text: text.replace("filename,label", "Filename , LABEL").encode(),
+    "quoted": each_line(lambda line: '"' + line.replace(",", '", "') + '"'),
+    "other columns": each_line(lambda line: "7,{1},{0},".format(*line.split(","))),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
+}
+
+
+def noise(rows, *shape):
+    return np.random.default_rng(rows).integers(256, size=(rows, *shape), dtype=np.uint8)
+
+
+def write_images(folder, x, y):
+    """A folder for each label. Returns the paths, row by row."""
+    paths = [folder / str(label) / f"{row}.png" for row, label in enumerate(y)]
+    for path, pixels in zip(paths, x, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+    return paths

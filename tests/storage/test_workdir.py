@@ -12,7 +12,7 @@ import pytest
 import jaxcl
 from jaxcl import InputError
 from jaxcl.config import Axis
-from jaxcl.data import digits, sources
+from jaxcl.data import digits
 from jaxcl.data.dataset import Split
 from jaxcl.models.mlp import MLP
 from jaxcl.models.network import ARCHITECTURES
@@ -102,10 +102,10 @@ def test_damage_is_named_with_its_remedy():
 def test_one_changed_pixel_is_refused(monkeypatch, sweep):
     config, dataset = tiny({"sweep": sweep}), digits.load()
     Workdir("work").open(Sweep(config).description)
-    x = dataset.train.x.copy()
+    x = np.array(dataset.train.x)
     x[np.argmin(dataset.train.y), 0, 0] += 1
     changed = dataclasses.replace(dataset, train=Split(x, dataset.train.y))
-    monkeypatch.setitem(sources.SOURCES, "digits", sources.Source(lambda *_: changed, ""))
+    monkeypatch.setattr(digits, "load", lambda: changed)
     with pytest.raises(InputError, match=r"data_fingerprint.* there and"):
         run(config)
 

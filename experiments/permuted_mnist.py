@@ -1,0 +1,29 @@
+"""Permuted MNIST: all ten digits in every task, each time with the pixels in another order.
+
+jaxcl run --config permuted_mnist          # meant for an accelerator
+jaxcl run --config permuted_mnist:small    # a minute on two cores
+"""
+
+from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream
+
+VARIANTS = {
+    "online": {"methods": ("er", "er_ed", "er_mt_ed")},
+    "small": {
+        "data.train_per_class": 1000,
+        "stream.tasks": 3,
+        "stream.epochs": 3,
+        "stream.batch_size": 128,
+    },
+}
+
+
+def get_config() -> Config:
+    return Config(
+        data=Data(source="mnist"),
+        stream=Stream(scenario="permuted", tasks=5, epochs=5, batch_size=256),
+        model=Model(name="mlp"),
+        memory=Memory(size=1000),
+        optimizer=Optimizer(learning_rate=0.03, momentum=0.9),
+        seeds=(0, 1, 2),
+        methods=("er", "er_ed"),
+    )

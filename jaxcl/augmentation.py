@@ -1,0 +1,28 @@
+"""Random changes to the images of a step. The memory, the probe and the test set keep theirs."""
+
+import dataclasses
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from pydantic import Field
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    crop_padding: Annotated[int, Field(ge=0, le=4096)] = 0  # Zeros on each side, before a crop.
+    flip: bool = False  # Left to right, half of the time.
+
+
+def augment(how: Augmentation, key: Array, x: Array) -> Array:
+    """`x[rows, height, width, channels]`, each row with its own shift and flip."""
+    shift_key, flip_key = jax.random.split(key)
+    if pad := how.crop_padding:
+        padded = jnp.pad(x, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+        corners = jax.random.randint(shift_key, (len(x), 2), 0, 2 * pad + 1)
+        size = x.shape[1:]
+        x = jax.vmap(lambda a, at: lax.dynamic_slice(a, (at[0], at[1], 0), size))(padded, corners)
+    if how.flip:
+        x = jnp.where(jax.random.bernoulli(flip_key, shape=(len(x), 1, 1, 1)), x[:, :, ::-1], x)
+    return x

@@ -1,0 +1,93 @@
+"""A user's inputs with their labels and ids, checked and made into a data set with a test set."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from jaxcl.data import holdout, labels
+from jaxcl.data.dataset import Dataset, Split
+from jaxcl.data.inputs import Inputs
+from jaxcl.errors import InputError
+
+TEST_NAMES = "test", "testing", "validation", "valid", "val"  # The first that exists is used.
+TRAIN_NAMES = "train", "training"
+
+
+def assemble(
+    source: str,
+    x: Mapping[str, Inputs],
+    columns: Mapping[str, np.ndarray],
+    where: Callable[[str], str] | None = None,
+) -> Dataset:
+    """`x` has "train" and maybe "test". `columns` has "y_train", "group_test" and the like.
+
+    `where` names such an entry for a message.
+    """
+    where = where or (lambda key: f"{key} of {source}")
+    fields: dict[str, dict[str, np.ndarray]] = {split: {} for split in x}
+    names: dict[str, tuple[str, ...]] = {}
+    for field in Split._fields[1:]:
+        keys = {split: key for split in x if (key := f"{field}_{split}") in columns}
+        given = {where(key): columns[key] for key in keys.values()}
+        names[field], numbers = labels.numbered(given, whole=field == "y")
+        for (split, key), own in zip(keys.items(), numbers, strict=True):
+            if len(own) != len(x[split]):
+                raise InputError(
+                    f"{where(key)} has {len(own):,} values for the {len(x[split]):,} rows of "
+                    f"{where(f'x_{split}')}."
+                )
+            fields[split][field] = own
+    if len(names["y"]) < 2:
+        raise InputError(f"{source} has only the class {names['y'][0]!r}, and needs two or more.")
+    splits = {split: Split(x[split], **fields[split]) for split in x}
+    dataset = Dataset(
+        splits["train"], splits.get("test", splits["train"]), names["y"], names["domain"]
+    )
+    if "test" not in splits:
+        return _split_off(dataset, source)
+    if dataset.train.group is not None and dataset.test.group is not None:
+        for shared in np.intersect1d(dataset.train.group, dataset.test.group)[:1]:
+            raise InputError(
+                f"In {source}, group {names['group'][shared]!r} has both training and test rows. "
+                "Move it to one side, or give no test set, and one is split off by group."
+            )
+    return dataset
+
+
+def _split_off(dataset: Dataset, source: str) -> Dataset:
+    """A fifth of each class, and where that can be done, of each class in each domain."""
+    whole, classes = dataset.train, dataset.classes
+    sizes = np.bincount(whole.y)
+    if sizes.min() < 6:
+        raise InputError(
+            f"In {source}, class {dataset.class_names[sizes.argmin()]!r} has {sizes.min()} "
+            f"{dataset.noun}, too few to split: it needs 6, for training, the probe and a test set."
+        )
+    choices = [whole.y] if whole.domain is None else [whole.domain * classes + whole.y, whole.y]
+    for strata in choices:
+        is_test = _fifth(strata, whole.group)
+        if (tested := np.bincount(whole.y[is_test], minlength=classes)).all():
+            break
+    else:
+        raise InputError(
+            f"In {source}, class {dataset.class_names[tested.argmin()]!r} has too few groups to "
+            "split: it needs 3 that can go separate ways, to training, the probe and a test set."
+        )
+    how = "in whole groups" if whole.group is not None else "a fifth of each class"
+    return dataclasses.replace(
+        dataset, train=whole.take(~is_test), test=whole.take(is_test)
+    ).noting(
+        f"{source} has no test set, so {is_test.sum():,} of its {len(is_test):,} {dataset.noun} "
+        f"were split off as one, {how}. Every run gets the same."
+    )
+
+
+def _fifth(strata: np.ndarray, group: np.ndarray | None) -> np.ndarray:
+    wanted = np.bincount(strata) // 5
+    if group is not None:
+        return holdout.whole_groups(strata, group, wanted, keep=2)
+    random, chosen = np.random.default_rng(0), np.zeros(len(strata), bool)
+    for rows, count in zip(holdout.members(strata, len(wanted)), wanted, strict=True):
+        chosen[random.permutation(rows)[:count]] = True
+    return chosen

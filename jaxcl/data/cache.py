@@ -1,0 +1,150 @@
+"""Decoded data, stored once under its fingerprint and memory-mapped from there.
+
+A source's entry names that fingerprint, and holds only while its files' sizes and times do.
+"""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from rich.filesize import decimal
+
+from jaxcl import folders
+from jaxcl.data.dataset import Dataset, Origin, Split
+from jaxcl.data.files import check_memory, reading
+from jaxcl.data.inputs import Inputs, blocks, row_bytes
+from jaxcl.data.summary import Summary
+
+_VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def load(
+    origin: Origin, options: Any, prepare: Callable[[], Dataset], announce: Callable[[], None]
+) -> Dataset:
+    """What `prepare` gives, which depends on the origin's files and `options` alone."""
+    root = folders.cache() / "decoded"
+    entry, stamp = root / f"{_hash([str(origin.place), options])}.json", _stamp(origin.files)
+    with contextlib.suppress(OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError):
+        if (about := json.loads(entry.read_bytes()))["stamp"] == stamp:
+            fingerprint, mean, std, *repeats = about["summary"]
+            summary = Summary(fingerprint, tuple(mean), tuple(std), *repeats)
+            if origin.mapped:
+                return prepare().summarised(summary)
+            return _opened(root / summary.fingerprint, about).summarised(summary)
+    announce()  # There is no entry, or it is out of date or damaged.
+    dataset = prepare()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        dataset = dataset if origin.mapped else _stored(root, dataset)
+        about = {"stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
+        if _stamp(origin.files) == stamp:
+            _replace(entry, about)
+    except OSError as error:
+        reason = f"Cannot cache the data in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
+        if not origin.mapped:
+            check_memory(origin.place, _bytes(dataset), reason)
+            dataset = dataset.with_inputs(np.asarray)
+        warnings.warn(reason, stacklevel=1)
+    return dataset
+
+
+def _hash(values: Any) -> str:
+    return hashlib.sha256(json.dumps([_VERSION, values]).encode()).hexdigest()[:32]
+
+
+def _stamp(files: Sequence[Path]) -> str:
+    marks = []
+    for path in files:
+        with reading(path):
+            status = path.stat()
+        marks.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    # An edit within one tick of the file system's clock would leave no mark, so let it pass.
+    newest = max(mark[3] for mark in marks)
+    tick = 0.02 if newest % 10**9 else 2.0
+    if 0 <= (age := time.time() - newest / 1e9) < tick:
+        time.sleep(tick - age)
+    return _hash(marks)
+
+
+def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:
+    return {key: getattr(dataset, key) for key in ("class_names", "domain_names", "notes")}
+
+
+def _bytes(dataset: Dataset) -> int:
+    return sum(len(split.x) * row_bytes(split.x) for split in (dataset.train, dataset.test))
+
+
+def _opened(folder: Path, about: dict[str, Any]) -> Dataset:
+    def split(name: str) -> Split:
+        with np.load(folder / f"{name}.npz") as columns:
+            return Split(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")), **columns)
+
+    texts = {key: tuple(about[key]) for key in ("class_names", "domain_names", "notes")}
+    return Dataset(split("train"), split("test"), **texts)
+
+
+def _stored(root: Path, dataset: Dataset) -> Dataset:
+    """Written a block at a time, so the data need not fit in memory."""
+    if (size := _bytes(dataset)) > shutil.disk_usage(root).free:
+        raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
+    with _scratch(root) as scratch:
+        for name, split in ("train", dataset.train), ("test", dataset.test):
+            _write_inputs(scratch / f"{name}.npy", split.x)
+            columns = {k: v for k, v in split._asdict().items() if k != "x" and v is not None}
+            np.savez(scratch / f"{name}.npz", **columns)
+        summary = _opened(scratch, _texts(dataset)).summary
+        (folder := root / summary.fingerprint).mkdir(exist_ok=True)
+        for file in scratch.iterdir():  # Any that is there already is the same, or is damaged.
+            file.replace(folder / file.name)
+    return _opened(folder, _texts(dataset)).summarised(summary)
+
+
+def _write_inputs(path: Path, x: Inputs) -> None:
+    with path.open("wb") as file:
+        header = {"descr": x.dtype.str, "fortran_order": False, "shape": x.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for block in blocks(x):
+            file.write(block.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _scratch(root: Path) -> Iterator[Path]:
+    for folder in root.glob("partial-*"):  # Left by a kill.
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
+    (scratch := root / f"partial-{uuid.uuid4().hex}").mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _replace(entry: Path, about: dict[str, Any]) -> None:
+    """Also drops the arrays that the entry named before, unless another entry needs them."""
+    earlier = _fingerprint(entry)
+    with _scratch(entry.parent) as scratch:
+        (scratch / entry.name).write_text(json.dumps(about))
+        (scratch / entry.name).replace(entry)
+    if earlier and earlier not in map(_fingerprint, entry.parent.glob("*.json")):
+        shutil.rmtree(entry.parent / earlier, ignore_errors=True)
+
+
+def _fingerprint(entry: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return bytes.fromhex(json.loads(entry.read_bytes())["summary"][0]).hex()
+    return None

@@ -1,0 +1,45 @@
+"""Choosing the rows to hold out of each stratum, for a test set or a probe."""
+
+import numpy as np
+
+
+def members(strata: np.ndarray, count: int) -> list[np.ndarray]:
+    """The rows of each of `count` strata, ascending."""
+    ends = np.cumsum(np.bincount(strata, minlength=count))
+    return np.split(np.argsort(strata, kind="stable"), ends[:-1])
+
+
+def whole_groups(
+    strata: np.ndarray, group: np.ndarray, wanted: np.ndarray, keep: int
+) -> np.ndarray:
+    """[rows] True for groups that together hold about `wanted[s]` rows of each stratum s.
+
+    A stratum is left with at least `keep` groups, and so may get nothing. The choice is random,
+    but always the same.
+    """
+    pairs, sizes = np.unique(group.astype(np.int64) * len(wanted) + strata, return_counts=True)
+    pair_group, pair_stratum = np.divmod(pairs, len(wanted))
+    starts = np.searchsorted(pair_group, np.arange(pair_group[-1] + 2))
+    groups_left = np.bincount(pair_stratum, minlength=len(wanted))
+    floor = np.where(wanted > 0, keep, 1)
+    held, taken = np.zeros_like(wanted), np.zeros(len(starts) - 1, bool)
+
+    def take_while_short(order: np.ndarray, least: np.ndarray, most: np.ndarray | float) -> None:
+        limit = np.broadcast_to(most, wanted.shape)
+        for g in order[~taken[order]]:
+            own, rows = (a[starts[g] : starts[g + 1]] for a in (pair_stratum, sizes))
+            fits = (groups_left[own] > floor[own]) & (held[own] + rows <= limit[own])
+            if (held[own] < least[own]).any() and fits.all():
+                taken[g] = True
+                held[own] += rows
+                groups_left[own] -= 1
+                if (held >= least).all():
+                    return
+
+    order = np.random.default_rng(0).permutation(len(taken))
+    take_while_short(order, wanted, np.where(wanted > 0, 1.5 * wanted, np.inf))
+    # Strata whose groups are all too large for that get the smallest that they have.
+    by_size = order[np.argsort(np.bincount(group)[order], kind="stable")]
+    if (held < np.minimum(wanted, 1)).any():
+        take_while_short(by_size, np.minimum(wanted, 1), np.inf)
+    return taken[group]

@@ -1,0 +1,161 @@
+"""Image files of any size and colour mode, decoded into rows of one shape."""
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from jaxcl.data.files import reading
+from jaxcl.data.inputs import Inputs, Lazy
+from jaxcl.errors import InputError
+
+_EXTENSIONS = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "PNG": (".png",),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+    "PPM": (".ppm", ".pgm", ".pbm"),
+}
+_MOST_PIXELS = 150_000_000
+_LARGEST_KEPT = 128  # Images of one size keep it if no side is longer.
+_DEFAULT_SIDE = 64
+
+T = TypeVar("T")
+
+
+class Embedded(NamedTuple):
+    """An image file that lies within another file."""
+
+    where: str
+    content: Callable[[], bytes]
+
+    def __str__(self) -> str:
+        return self.where
+
+
+File = Path | Embedded
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    channels: int  # 1 or 3
+
+
+def is_image(path: Path) -> bool:
+    return any(path.suffix.lower() in own for own in _EXTENSIONS.values())
+
+
+def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[str]]:
+    """From the headers: the shape that all are to get, and a note if that size is our choice."""
+    shapes = np.array(_each(_shape, files))
+    sizes, channels = shapes[:, :2], int(shapes[:, 2].max())
+    if side:
+        return Shape(side, side, channels), []
+    if (alike := (sizes == sizes[0]).all()) and sizes.max() <= _LARGEST_KEPT:
+        return Shape(int(sizes[0, 0]), int(sizes[0, 1]), channels), []
+    side = min(_DEFAULT_SIDE, int(np.median(sizes.min(1))))
+    why = f"are over {_LARGEST_KEPT} pixels a side" if alike else "differ in size"
+    note = f"The images {why}, and were resized to {side} × {side}. data.image_size sets that."
+    return Shape(side, side, channels), [note]
+
+
+def decoded(files: Sequence[File], shape: Shape, as_seen: bool = True) -> Lazy:
+    """`as_seen` applies EXIF rotation and puts white behind what is transparent."""
+
+    def decode(file: File) -> np.ndarray:
+        with _opened(file) as image:
+            return _fitted(_as_seen(image) if as_seen else image, shape)
+
+    return _lazy(lambda rows: _each(decode, [files[row] for row in rows]), len(files), shape)
+
+
+def resized(x: Inputs, side: int) -> Inputs:
+    """For `data.image_size`, where the inputs are arrays already."""
+    if x.shape[1:-1] == (side, side):
+        return x
+    if x.dtype != np.uint8 or len(x.shape) != 4 or x.shape[-1] not in (1, 3):
+        raise InputError(
+            f"data.image_size resizes grey or RGB images of bytes, and the data has {x.dtype} rows "
+            f"of shape {x.shape[1:]}. Set it to None."
+        )
+    shape = Shape(side, side, x.shape[-1])
+    return _lazy(lambda rows: [_fitted(from_pixels(a), shape) for a in x[rows]], len(x), shape)
+
+
+def from_pixels(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def _lazy(read: Callable[[np.ndarray], list[np.ndarray]], count: int, shape: Shape) -> Lazy:
+    def stacked(rows: np.ndarray) -> np.ndarray:
+        return np.array(read(rows), np.uint8).reshape(len(rows), *shape)
+
+    return Lazy(stacked, np.arange(count), tuple(shape), np.dtype(np.uint8))
+
+
+def _each(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    """Pillow releases the GIL while it decodes. One small file is too little work for a task."""
+
+    def several(start: int) -> list[T]:
+        return [function(file) for file in files[start : start + 32]]
+
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # Of odd metadata, naming no file.
+        return [each for own in pool.map(several, range(0, len(files), 32)) for each in own]
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[Image.Image]:
+    too_large = InputError(f"{file} claims over {_MOST_PIXELS:,} pixels, which is the limit.")
+    with reading(str(file)):
+        try:
+            content = file if isinstance(file, Path) else io.BytesIO(file.content())
+            image = Image.open(content, formats=list(_EXTENSIONS))
+        except Image.DecompressionBombError:
+            raise too_large from None
+        except UnidentifiedImageError:
+            raise ValueError(f"it is none of {', '.join(_EXTENSIONS)}") from None
+        with image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise too_large
+            yield image
+
+
+def _shape(file: File) -> Shape:
+    with _opened(file) as image:
+        # A TIFF reports its size already turned.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
+            5,
+            6,
+            7,
+            8,
+        )
+        width, height = image.size[::-1] if turned else image.size
+        return Shape(height, width, 1 if Image.getmodebase(image.mode) == "L" else 3)
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white.
+        levels = np.asarray(image)
+        if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
+            raise ValueError("its pixels are not of 8 or 16 bits. Save such data as an .npz")
+        return Image.fromarray((levels >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
+    image = image.convert("L" if shape.channels == 1 else "RGB")
+    return np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR))

@@ -1,0 +1,78 @@
+"""Labels and ids as people have them, turned into names and numbers from 0."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcl.errors import InputError
+
+
+def numbered(
+    columns: Mapping[str, np.ndarray], whole: bool = False
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """The names that occur in any of the columns, in order, and each column as places among them.
+
+    A column's key says where it is from. `whole` refuses fractions, which no class is named by.
+    """
+    found = [_distinct(where, _flat(where, column), whole) for where, column in columns.items()]
+    names = in_order({name for own, _ in found for name in own})
+    place = {name: i for i, name in enumerate(names)}
+    return tuple(names), [np.array([place[n] for n in own], np.int32)[i] for own, i in found]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Numbers by value, also within text: "day2" comes before "day10"."""
+    listed = sorted(names)
+    if all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) for name in listed):
+        return sorted(listed, key=float)
+    return sorted(listed, key=natural)
+
+
+def natural(text: str) -> list[Any]:
+    pieces = re.split(r"([0-9]{1,30})", composed(text))
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+
+def composed(text: str) -> str:
+    """macOS spells an accented letter with two code points, and other systems with one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _flat(where: str, column: np.ndarray) -> np.ndarray:
+    if column.ndim == 1 or (column.ndim == 2 and column.shape[1] == 1):
+        return column.reshape(-1)
+    is_table = column.ndim == 2 and column.dtype.kind in "biuf"
+    if is_table and np.isin(column, (0, 1)).all() and (column.sum(1) == 1).all():
+        return column.argmax(1)
+    raise InputError(f"{where} has shape {column.shape}, and should have one value for each row.")
+
+
+def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], np.ndarray]:
+    # Objects may be of mixed types, which do not sort.
+    values, index = (column, np.arange(len(column)))
+    if column.dtype != object:
+        values, index = np.unique(column, return_inverse=True)
+    names = [_name(value, whole) for value in values.tolist()]
+    if "" in names:
+        row = int(np.flatnonzero(index == names.index(""))[0])
+        raise InputError(
+            f"{where} has {column[row : row + 1].tolist()[0]!r} in row {row}. "
+            f"Each value should be a {'whole ' * whole}number or a name."
+        )
+    return names, index
+
+
+def _name(value: Any, whole: bool) -> str:
+    """Empty for a value that can name nothing."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float):
+        if value.is_integer():
+            return str(int(value))
+        return str(value) if math.isfinite(value) and not whole else ""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return composed(str(value)).strip() if isinstance(value, int | str) else ""

@@ -1,0 +1,1 @@
+"""From a data set to tasks, and from tasks to tables of row numbers."""

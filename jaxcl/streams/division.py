@@ -1,0 +1,131 @@
+"""How the training rows fall into tasks: dealt by a plan, or as the data says."""
+
+import functools
+
+import numpy as np
+
+from jaxcl.data.dataset import rank_in_class
+from jaxcl.errors import InputError
+from jaxcl.streams import settings
+from jaxcl.streams.cells import Cells
+from jaxcl.streams.plans import Plan
+from jaxcl.streams.purposes import Purpose, generator
+
+_MOST_ENTRIES = 10**8
+
+
+class Dealt:
+    """Each visit takes an equal part of its cell, less the share `blur`, which goes elsewhere."""
+
+    def __init__(self, cells: Cells, plan: Plan, blur: float):
+        _check_size(len(plan), cells)
+        if blur and len(plan) == 1:
+            raise InputError("stream.blur moves rows to other tasks, and there is only one task.")
+        self._cells, self._longest = cells, max(map(len, plan))
+        self._task = np.repeat(np.arange(len(plan)), list(map(len, plan)))
+        self._cell = cell = np.concatenate(plan)
+        rows, visits = (cells.size - cells.probe_size)[cell], np.bincount(cell)[cell]
+        if (short := (visits > 1) & (rows < visits)).any():
+            name = cells.dataset.class_names[cell[short.argmax()]]
+            raise InputError(
+                f"Class {name!r} has {rows[short][0]} rows to train on, too few for "
+                f"{visits[short][0]} visits."
+            )
+        self._part = rows // visits + (rank_in_class(cell) < rows % visits)
+        self._moved = (
+            np.floor(blur * self._part + 1e-9).astype(int).clip(0, (self._part - 1).clip(0))
+        )
+        self.recurring = bool(visits.max() > 1)
+        self.task_cells = np.zeros((len(plan), cells.count), bool)
+        self.task_cells[self._task, cell] = True
+        self.arrival = cell[rank_in_class(cell) == 0]  # The cells, in the order of first visits.
+
+    @functools.cached_property
+    def task_size(self) -> np.ndarray:
+        return self._counts().sum(1)
+
+    def largest_in_any_order(self) -> int:
+        visitors = -(-self._moved // max(1, len(self.task_cells) - 1))
+        return int(np.sort(self._part)[-self._longest :].sum() + visitors.sum())
+
+    def task_of_rows(self, seed: int, probe: np.ndarray) -> np.ndarray:
+        """[rows] -1 for those that are not trained on."""
+        cells, counts = self._cells, self._counts()
+        random, group = generator(seed, Purpose.DEALING), cells.dataset.train.group
+        task = np.zeros(len(cells.train), np.min_scalar_type(-len(counts)))
+        task[probe] = -1
+        # A visit brings new instances, so it takes whole groups as far as their sizes allow.
+        turn = None if group is None else random.permutation(group.max() + 1)[group]
+        for cell, rows in enumerate(cells.members):
+            rows, tasks = rows[task[rows] == 0], np.repeat(np.arange(len(counts)), counts[:, cell])
+            if len(tasks) and tasks[0] != tasks[-1]:
+                rows = random.permutation(rows)
+                rows = rows if turn is None else rows[np.argsort(turn[rows], kind="stable")]
+            task[rows] = tasks if len(tasks) else -1
+        return task
+
+    def _counts(self) -> np.ndarray:
+        """[tasks, cells]"""
+        counts, others, turn = np.zeros(self.task_cells.shape, int), len(self.task_cells) - 1, 0
+        np.add.at(counts, (self._task, self._cell), self._part - self._moved)
+        for i in np.flatnonzero(self._moved):
+            # The odd rows go round, so that no task always gets them.
+            shares = np.bincount((turn + np.arange(self._moved[i])) % others, minlength=others)
+            counts[:, self._cell[i]] += np.insert(shares, self._task[i], 0)
+            turn += self._moved[i]
+        return counts
+
+
+class Given:
+    """By the data's task ids or, with none, in equal stretches. It is the same for every seed."""
+
+    recurring = True  # For all that is known.
+
+    def __init__(self, cells: Cells, stream: settings.Stream, probe: np.ndarray):
+        ids, rows = cells.dataset.train.task, len(cells.train)
+        if ids is not None:
+            task = np.unique(ids, return_inverse=True)[1]
+            task = _by_arrival(task) if stream.scenario == "arrival" else task
+        elif stream.scenario == "arrival":
+            task = np.arange(rows) * stream.tasks // rows
+        else:
+            raise InputError(
+                "stream.scenario=tasks needs a task for each training row: task_train among "
+                "arrays, or a column task in a list of images."
+            )
+        _check_size(tasks := int(task.max()) + 1, cells)
+        self.task_cells = np.zeros((tasks, cells.count), bool)
+        self.task_cells[task, cells.train] = True
+        self.arrival = np.argsort(self.task_cells.argmax(0), kind="stable")
+        task[probe] = -1
+        self._task, self.task_size = task, np.bincount(task[task >= 0], minlength=tasks)
+        if not self.task_size.all():
+            raise InputError(
+                f"Task {self.task_size.argmin() + 1} of {tasks} has no rows left once the probe is "
+                "held out. Join it with another, or for an order of single rows, give no task ids."
+            )
+
+    def largest_in_any_order(self) -> int:
+        return int(self.task_size.max())
+
+    def task_of_rows(self, seed: int, probe: np.ndarray) -> np.ndarray:
+        return self._task
+
+
+def _by_arrival(task: np.ndarray) -> np.ndarray:
+    stretch = np.cumsum(np.diff(task, prepend=task[0]) != 0)
+    if stretch[-1] != task.max():
+        raise InputError(
+            f"With stream.scenario=arrival, the rows of a task must lie together, but "
+            f"{task.max() + 1} tasks make {stretch[-1] + 1} stretches. Sort them, or use "
+            "stream.scenario=tasks."
+        )
+    return stretch
+
+
+def _check_size(tasks: int, cells: Cells) -> None:
+    if tasks * cells.count > _MOST_ENTRIES:
+        raise InputError(
+            f"{tasks:,} tasks are too many to keep {cells.count:,} accuracies for each: "
+            f"the limit is {_MOST_ENTRIES:,} in all."
+        )

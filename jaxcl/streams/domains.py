@@ -1,0 +1,70 @@
+"""Domains made from one data set, by rotating its images or permuting its pixels."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jaxcl.data.dataset import Dataset, Split
+from jaxcl.data.inputs import Lazy
+from jaxcl.errors import InputError
+from jaxcl.streams import settings
+from jaxcl.streams.purposes import Purpose, generator
+
+
+def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
+    """A copy of the data in each domain, computed as it is read. The first is unchanged.
+
+    It keeps the fingerprint and the normalisation of the original.
+    """
+    if stream.scenario not in ("rotated", "permuted"):
+        return dataset
+    if stream.tasks * len(dataset.train.y) >= 2**27:
+        raise InputError(
+            f"stream.tasks is {stream.tasks}, and so many copies of the data would have over "
+            f"{2**27:,} rows. Lower it or data.train_per_class."
+        )
+    domains = range(stream.tasks)
+    if stream.scenario == "permuted":
+        places = math.prod(dataset.shape[:2])
+        maps = [generator(0, Purpose.PIXELS, d).permutation(places) for d in domains]
+        maps[0] = np.arange(places)
+    elif dataset.has_images:
+        maps = [_rotation(dataset.shape[0], dataset.shape[1], d * stream.rotation) for d in domains]
+    else:
+        raise InputError("stream.scenario=rotated needs images, and the data has feature vectors.")
+    train, test = (_copies(split, maps) for split in (dataset.train, dataset.test))
+    copied = dataclasses.replace(
+        dataset, train=train, test=test, domain_names=tuple(map(str, domains))
+    )
+    return copied.summarised(dataset.summary)
+
+
+def _rotation(height: int, width: int, degrees: float) -> np.ndarray:
+    """The pixel nearest to where each comes from, anticlockwise about the centre; -1 if outside."""
+    y, x = np.mgrid[:height, :width] - (np.array([height, width])[:, None, None] - 1) / 2
+    cos, sin = (round(f(math.radians(degrees)), 12) for f in (math.cos, math.sin))
+    row = np.floor(x * sin + y * cos + height / 2).astype(int)
+    column = np.floor(x * cos - y * sin + width / 2).astype(int)
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    return np.where(inside, row * width + column, -1).ravel()
+
+
+def _copies(split: Split, maps: list[np.ndarray]) -> Split:
+    x, count = split.x, len(split.y)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        domain, original = np.divmod(rows, count)
+        pixels = np.array(x[original]).reshape(len(rows), len(maps[0]), -1)
+        for d in np.unique(domain):
+            moved = np.take(pixels[domain == d], maps[d], axis=1)
+            moved[:, maps[d] < 0] = 0
+            pixels[domain == d] = moved
+        return pixels.reshape(len(rows), *x.shape[1:])
+
+    return Split(
+        Lazy(read, np.arange(len(maps) * count), x.shape[1:], x.dtype),
+        np.tile(split.y, len(maps)),
+        group=None if split.group is None else np.tile(split.group, len(maps)),
+        domain=np.repeat(np.arange(len(maps), dtype=np.int32), count),
+    )

@@ -1,0 +1,18 @@
+"""Each random choice of a stream has a generator of its own, so that adding one moves no other."""
+
+import enum
+
+import numpy as np
+
+
+class Purpose(enum.IntEnum):
+    PROBE = 0
+    ORDER = 1
+    CLASSES = 2
+    VISITS = 3
+    DEALING = 4
+    PIXELS = 5
+
+
+def generator(seed: int, purpose: Purpose, *more: int) -> np.random.Generator:
+    return np.random.default_rng([seed, purpose, *more])

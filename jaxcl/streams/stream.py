@@ -1,0 +1,181 @@
+"""One seed's stream, as tables of row numbers."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+
+from jaxcl.data.dataset import Dataset
+from jaxcl.errors import InputError
+from jaxcl.streams import domains, plans
+from jaxcl.streams.cells import Cells
+from jaxcl.streams.division import Dealt, Given
+from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.streams.settings import Stream as Settings
+
+
+def in_blocks(rows: np.ndarray, block: int) -> np.ndarray:
+    """[blocks, block]. The padding repeats rows of the last block, so it names no other data."""
+    whole = len(rows) // block * block
+    padding = np.resize(rows[whole:], -len(rows) % block)
+    return np.concatenate([rows, padding]).reshape(-1, block).astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stream:
+    """The probe and the test set list their cells in order of arrival.
+
+    So the tasks that have started are always the first so many rows of each.
+    """
+
+    settings: Settings
+    cells: Cells
+    division: Dealt | Given
+    seed: int = 0
+
+    @classmethod
+    def of(cls, dataset: Dataset, stream: Settings, probe_per_class: int | None = None) -> Self:
+        """Raises `InputError` if the settings do not suit the data."""
+        cells = Cells(domains.made(dataset, stream), stream.by_domain, probe_per_class)
+        if stream.given:
+            built = cls(stream, cells, Given(cells, stream, np.concatenate(cells.probe(0))))
+        else:
+            built = cls(stream, cells, Dealt(cells, plans.plan(stream, cells, 0), stream.blur))
+        built._check()
+        for note in built._unused():
+            warnings.warn(note, stacklevel=1)
+        return built
+
+    def for_seed(self, seed: int) -> Self:
+        if not self.settings.shuffled:
+            return dataclasses.replace(self, seed=seed)
+        plan = plans.plan(self.settings, self.cells, seed)
+        return dataclasses.replace(
+            self, seed=seed, division=Dealt(self.cells, plan, self.settings.blur)
+        )
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.cells.dataset
+
+    @property
+    def batch_size(self) -> int:
+        """Room beyond the size of the data would only hold padding."""
+        return min(self.settings.batch_size, len(self.cells.train))
+
+    @property
+    def tasks(self) -> int:
+        return len(self.task_cells)
+
+    @property
+    def task_cells(self) -> np.ndarray:
+        """[tasks, cells] What each task is scored on."""
+        return self.division.task_cells
+
+    @property
+    def task_size(self) -> np.ndarray:
+        """[tasks] Rows that are trained on."""
+        return self.division.task_size
+
+    @property
+    def largest_task(self) -> int:
+        """The most rows that a task trains on, with any seed."""
+        shuffled = self.settings.shuffled
+        return self.division.largest_in_any_order() if shuffled else int(self.task_size.max())
+
+    @functools.cached_property
+    def task_end(self) -> np.ndarray:
+        """[tasks] The number of each task's last update."""
+        return np.cumsum(-(-self.task_size // self.batch_size) * self.settings.epochs)
+
+    @functools.cached_property
+    def started(self) -> np.ndarray:
+        """[tasks, cells] The cells of a task and of those before it."""
+        return np.logical_or.accumulate(self.task_cells)
+
+    @property
+    def probe_size(self) -> np.ndarray:
+        """[cells]"""
+        return self.cells.probe_size * self.started[-1]
+
+    @property
+    def test_size(self) -> np.ndarray:
+        return self.cells.test_size * self.started[-1]
+
+    @functools.cached_property
+    def probe(self) -> np.ndarray:
+        """The training rows that are held out."""
+        by_cell = self.cells.probe(0 if self.settings.given else self.seed)
+        return np.concatenate([by_cell[cell] for cell in self.division.arrival])
+
+    def test(self) -> np.ndarray:
+        arrival = self.division.arrival
+        place = np.full(self.cells.count, len(arrival))
+        place[arrival] = np.arange(len(arrival))
+        return np.argsort(place[self.cells.test], kind="stable")[: self.test_size.sum()]
+
+    def rows(self, task: int) -> np.ndarray:
+        """The rows that a task trains on."""
+        return np.flatnonzero(self._task_of_rows == task)
+
+    def index(self, task: int) -> np.ndarray:
+        """[steps, batch] The new rows of each step of a task."""
+        random, rows = generator(self.seed, Purpose.ORDER, task), self.rows(task)
+
+        def epoch() -> np.ndarray:
+            as_given = self.settings.scenario == "arrival"
+            return in_blocks(rows if as_given else random.permutation(rows), self.batch_size)
+
+        if self.settings.online:
+            return np.repeat(epoch(), self.settings.epochs, axis=0)
+        return np.concatenate([epoch() for _ in range(self.settings.epochs)])
+
+    def valid(self, task: int) -> np.ndarray:
+        """[steps, batch] False where `index` is padding: the last batch may be short."""
+        size, epochs = self.task_size[task], self.settings.epochs
+        epoch = np.arange(size + -size % self.batch_size).reshape(-1, self.batch_size) < size
+        return np.repeat(epoch, epochs, 0) if self.settings.online else np.tile(epoch, (epochs, 1))
+
+    def last_pass(self, step: np.ndarray) -> np.ndarray:
+        """Whether each of these updates, counted from 0, is the last on its mini-batch."""
+        return (step + 1) % (self.settings.epochs if self.settings.online else 1) == 0
+
+    @functools.cached_property
+    def _task_of_rows(self) -> np.ndarray:
+        return self.division.task_of_rows(self.seed, self.probe)
+
+    def _unused(self) -> Iterator[str]:
+        used = self.started[-1].reshape(self.cells.domains, -1)
+        for kind, own in ("classes", used.any(0)), ("domains", used.any(1)):
+            if not own.all():
+                yield f"The stream has {own.sum()} of the data's {len(own)} {kind}."
+        if self.dataset.train.task is not None and not self.settings.given:
+            yield "The data has task ids, which only stream.scenario=tasks or arrival follows."
+
+    def _check(self) -> None:
+        """Each class and each domain that is trained on needs rows to be scored on."""
+        dataset, shape = self.dataset, (self.cells.domains, -1)
+        size, probe, test = (
+            counts.reshape(shape)
+            for counts in (self.cells.size * self.started[-1], self.probe_size, self.test_size)
+        )
+        units = [("Class", dataset.class_names, 0)]
+        units += [("Domain", dataset.domain_names, 1)] * self.settings.by_domain
+        for kind, names, axis in units:
+            for i in np.flatnonzero(size.any(axis) & ~probe.any(axis))[:1]:
+                rows, most = size.sum(axis)[i], size.max(axis)[i]
+                if most >= 5:
+                    raise InputError(
+                        f"{kind} {names[i]!r} has no group that can be held out for the probe and "
+                        "leave every class another to train on. Use smaller groups."
+                    )
+                raise InputError(
+                    f"{kind} {names[i]!r} has {rows} training examples, and needs 5"
+                    f"{' of one class in one domain' * self.settings.by_domain} to hold one out "
+                    "for the probe. Is data.train_per_class too low?"
+                )
+            for i in np.flatnonzero(size.any(axis) & ~test.any(axis))[:1]:
+                raise InputError(f"{kind} {names[i]!r} has no test rows in this stream.")

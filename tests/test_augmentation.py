@@ -1,0 +1,59 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcl import InputError, engine, methods
+from jaxcl.augmentation import Augmentation, augment
+from jaxcl.models.network import ARCHITECTURES, Network
+from jaxcl.optimizer import Optimizer
+from jaxcl.state import Batch
+from tests.data.writers import noise
+from tests.support import prepare, tiny
+
+BOTH = Augmentation(crop_padding=1, flip=True)
+
+
+def variants(image, pad=1, flips=(1, -1)):
+    padded, (height, width, _) = np.pad(image, [[pad], [pad], [0]]), image.shape
+    corners = np.ndindex(2 * pad + 1, 2 * pad + 1)
+    crops = [padded[y : y + height, x : x + width] for y, x in corners]
+    return {crop[:, ::flip].tobytes() for crop in crops for flip in flips}
+
+
+@pytest.mark.parametrize(("pad", "flip"), [(0, False), (0, True), (2, False), (1, True)])
+def test_every_crop_and_flip_is_equally_likely(pad, flip):
+    image, how = noise(1, 5, 7, 3)[0], Augmentation(crop_padding=pad, flip=flip)
+    rows = jax.jit(augment, static_argnums=0)(how, jax.random.key(0), np.stack([image] * 5000))
+    counts = collections.Counter(row.tobytes() for row in np.asarray(rows))
+    assert set(counts) == variants(image, pad, (1, -1) if flip else (1,))
+    np.testing.assert_allclose(list(counts.values()), 5000 / len(counts), rtol=0.3)
+
+
+def test_new_and_replayed_rows_are_augmented_afresh_and_stored_raw():
+    trained = []
+
+    class Watched(Network):
+        def train(self, weights, x, valid):
+            jax.debug.callback(lambda x, valid: trained.append(np.asarray(x)[valid]), x, valid)
+            return super().train(weights, x, valid)
+
+    x, network = noise(1, 5, 7, 3), Watched(ARCHITECTURES["mlp"], (5, 7, 3), 2, width=2)
+    run = engine.Run(0, methods.er(), Optimizer(), network, 4, 4, online=True, augmentation=BOTH)
+    weights = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), network.weight_shapes)
+    state, step = jax.jit(engine.init)(run, weights, x[0]), jax.jit(engine.step)
+    for _ in range(3):
+        state, _ = step(run, state, Batch(x.repeat(4, 0), np.arange(4) % 2, np.ones(4, bool)), True)
+    jax.effects_barrier()
+    assert np.array_equal(state.memory.rows["x"], x.repeat(4, 0))
+    assert list(map(len, trained)) == [4, 8, 8] and not np.array_equal(trained[1], trained[2])
+    for rows in trained[2][:4], trained[2][4:]:
+        shown = {row.tobytes() for row in rows}
+        assert len(shown) > 1 and shown <= variants(x[0])
+
+
+def test_the_config_reaches_the_run_and_is_held_to_the_data():
+    assert prepare(tiny({"augmentation": BOTH})).run("er", 0).augmentation == BOTH
+    with pytest.raises(InputError, match="8 × 8 out of sight"):
+        prepare(tiny({"augmentation.crop_padding": 8}))
