@@ -1,6 +1,7 @@
 """One setting of a config, joined with its data: the stream, the network and the runs."""
 
 import dataclasses
+import warnings
 from typing import Self
 
 import jax
@@ -110,9 +111,9 @@ class Experiment:
     def overview(self) -> list[str]:
         """What the config came to on this data."""
         config, stream = self.config, self.stream
-        domains = f", in {stream.cells.domains} domains" * config.stream.by_domain
         return [
-            f"Data: {config.data.source}, {stream.dataset.in_words()}{domains}",
+            f"Data: {config.data.source}, {stream.dataset.in_words()}",
+            f"Stream: {stream.tasks} tasks, by {config.stream.scenario}",
             f"Network: {config.model.name}, {self.network.parameters:,} parameters",
         ]
 
@@ -138,4 +139,8 @@ def _check(config: Config, stream: Stream) -> None:
         raise InputError(
             "evaluation.task_incremental needs each class to be in one task, and in this stream "
             "classes return."
+        )
+    if config.evaluation.task_incremental and (stream.task_cells.sum(1) == 1).any():
+        warnings.warn(
+            "With evaluation.task_incremental, a task of one class is always right.", stacklevel=1
         )

@@ -100,8 +100,8 @@ def device_bytes(gigabytes: float | None) -> float:
 
 def check_fit(group: Group, budget: float) -> None:
     """Refuse what cannot fit, as far as that is known without compiling."""
-    streamed = _piece_bytes(group, budget) is not None
-    if (least := _run_bytes(group, streamed) + _data_bytes(group) * (not streamed)) > budget:
+    data = _data_bytes(group) if _piece_bytes(group, budget) is None else _probe_bytes(group)
+    if (least := size_in_bytes(group.state_shapes) + data) > budget:
         raise _too_large(group, least, budget)
 
 
@@ -111,7 +111,7 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
     The first try is sized from shapes. It is compiled, and shrunk if the analysis says so.
     """
     experiment, devices, piece = group.experiment, jax.local_devices(), _piece_bytes(group, budget)
-    state, on_cpu = _run_bytes(group, piece is not None), devices[0].platform == "cpu"
+    state, on_cpu = size_in_bytes(group.state_shapes), devices[0].platform == "cpu"
     if experiment.network.convolutional:
         # vmap would make its convolutions grouped ones, at twice the cost per run.
         most, block = 1, 1
@@ -119,6 +119,8 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
         most, block = _CPU_WAVE_BYTES // state, _CPU_BLOCK if state <= _CPU_VMAP_BYTES else 1
     else:
         most, block = _MOST_PER_DEVICE, _MOST_PER_DEVICE
+    if piece is not None:  # Each run then has its own copy of its probe.
+        most = min(most, int(_data_room(group, budget) // _probe_bytes(group)))
     most = max(1, min(most, _MOST_PER_DEVICE, int(budget // state)))
     # Rounding depends on the layout. To resume exactly, it must not depend on how far the sweep
     # has come. Only a CPU skips padding, though, and only a CPU is exact anyway.
@@ -138,20 +140,20 @@ def _data_bytes(group: Group) -> int:
     return (len(dataset.train.y) + len(dataset.test.y)) * row_bytes(dataset.train.x)
 
 
-def _run_bytes(group: Group, streamed: bool) -> int:
-    """What a device holds for one run. With the data on the host, that includes its probe."""
+def _probe_bytes(group: Group) -> int:
     stream = group.experiment.stream
-    probe = int(stream.probe_size.sum()) * row_bytes(stream.dataset.train.x)
-    return size_in_bytes(group.state_shapes) + probe * streamed
+    return int(stream.probe_size.sum()) * row_bytes(stream.dataset.train.x)
+
+
+def _data_room(group: Group, budget: float) -> float:
+    room = (budget - size_in_bytes(group.state_shapes)) / 2
+    return min(room, _CPU_DATA_BYTES) if jax.default_backend() == "cpu" else room
 
 
 def _piece_bytes(group: Group, budget: float) -> int | None:
     """How much of the data a device gets at a time, or None if it is to hold all of it."""
-    room = (budget - size_in_bytes(group.state_shapes)) / 2
-    if jax.default_backend() == "cpu":
-        room = min(room, _CPU_DATA_BYTES)
-    # Such a method is handed a whole task at once.
-    if _data_bytes(group) <= room or group.run(group.runs[0]).method.uses("end_task"):
+    whole_tasks = group.run(group.runs[0]).method.uses("end_task")  # The hook is handed one.
+    if whole_tasks or _data_bytes(group) <= _data_room(group, budget):
         return None
     return int(min(_PIECE_BYTES, budget / 16))
 

@@ -55,7 +55,7 @@ class Sweep:
         return self._experiments[run[:2]]
 
     def overview(self, runs: Iterable[RunId]) -> str:
-        distinct = {(e.config.data, e.network): e for e in map(self.experiment, runs)}
+        distinct = {(e.stream, e.network): e for e in map(self.experiment, runs)}
         lines = [line for experiment in distinct.values() for line in experiment.overview()]
         return "\n".join(sorted(dict.fromkeys(lines), key=lambda line: line.split(":")[0]))
 
@@ -75,6 +75,8 @@ class Sweep:
                 "planned": self._planned(),
                 "data_fingerprint": data.pop("", None),
                 "swept_data_fingerprints": data,
+                "name_fingerprints": {self._label(k): _names(d) for k, d in self.datasets.items()},
+                "own_data": sources.is_own(config.data),
                 "source_fingerprints": {path: value for path, value in code.items() if value},
             }
         )
@@ -118,6 +120,8 @@ class Sweep:
             config = checked(axes.applied(alone, setting))
             config = dataclasses.replace(config, seeds=self.config.seeds)
             stream = self._stream(config.data, config.stream, config.evaluation.probe_per_class)
+            if setting.get("stream.tasks", stream.tasks) != stream.tasks:
+                raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
             return Experiment.of(config, stream)
         except InputError as error:
             if not setting:
@@ -125,6 +129,7 @@ class Sweep:
             raise InputError(f"With {axes.in_words(setting)}: {error}") from error
 
     def _new_stream(self, data: Data, chosen: settings.Stream, probe: int | None) -> Stream:
+        settings.check(chosen)
         if data not in self.datasets:
             self.datasets[data] = self._load(data)
         dataset = self.datasets[data]
@@ -145,11 +150,18 @@ class Sweep:
         return axes.in_words({path: value for path, _, value in changes})
 
 
+def _names(dataset: Dataset) -> str:
+    """A stream may choose by these, and the data's fingerprint has only their numbers."""
+    names = json.dumps([dataset.class_names, dataset.domain_names])
+    return hashlib.sha256(names.encode()).hexdigest()[:16]
+
+
 def _fitted(stream: settings.Stream, dataset: Dataset) -> settings.Stream:
     """So that a shipped experiment runs on a user's cats and dogs. Another count is a choice."""
     cuts = stream.first_task_classes, stream.classes_per_task, stream.task_classes
     default = stream.scenario == "classes" and stream.tasks == settings.Stream().tasks
-    if not default or any(cuts) or dataset.classes * stream.visits >= stream.tasks:
+    listed = any(cuts) or not isinstance(stream.class_order, str)
+    if not default or listed or dataset.classes * stream.visits >= stream.tasks:
         return stream
     tasks = dataset.classes * stream.visits
     warnings.warn(

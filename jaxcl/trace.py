@@ -121,7 +121,7 @@ class Record:
         self, correct: np.ndarray, size: np.ndarray, task: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """By task and by class, given the current task of each line of counts."""
-        by_task = (correct @ self.task_classes.T) / (self.task_classes @ size)
+        by_task = (correct @ self.task_classes.T.astype(float)) / (self.task_classes @ size)
         task_started = np.arange(len(self.task_end)) <= task[:, None]
         scored = np.logical_or.accumulate(self.task_classes) * size
         shape = self.domains, len(size) // self.domains

@@ -42,7 +42,7 @@ def advance(wave, steps, real=Wave.advance):
 
 Wave.advance = advance
 run(tiny(json.loads(sys.argv[1])), "whole")
-planning._CPU_DATA_BYTES = 0  # Each device is sent only its own runs' rows.
+planning._CPU_DATA_BYTES = 20_000  # Each device is sent only its own runs' rows.
 run(tiny(json.loads(sys.argv[1])), "stopped", stop_after=9)
 """
 

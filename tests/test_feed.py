@@ -44,7 +44,7 @@ def test_a_command_streams_what_is_too_large_and_resumes_it(monkeypatch, compila
     config = tiny({"methods": "er_ed"})
     expected = traces(run(config, "held"))
     assert "streamed" not in dry_run.describe(Job.prepare(config, "plan"))
-    monkeypatch.setattr(planning, "_CPU_DATA_BYTES", 1000)
+    monkeypatch.setattr(planning, "_CPU_DATA_BYTES", 10_000)
     assert "streamed from the host" in dry_run.describe(Job.prepare(config, "plan"))
     compilations.clear()
     run(config, stop_after=8)

@@ -12,6 +12,7 @@ from PIL import Image
 import jaxcl
 from jaxcl import InputError
 from jaxcl.main import main
+from jaxcl.storage.workdir import Workdir
 from jaxcl.sweep import Sweep
 from tests.data.writers import noise, write_images, write_mnist
 from tests.support import TINY_FLAGS, assert_same, load, prepare, run, tiny, traces
@@ -98,6 +99,39 @@ def test_what_does_not_suit_the_data(changes, message):
         Sweep(tiny({"data.source": blobs(6, 10, 4)} | changes))
 
 
+def opened(changes):
+    Workdir("work").open(Sweep(tiny(changes)).description)
+
+
+def test_a_sweep_over_data_fields_does_not_let_other_data_in():
+    def swept(arrays, *values):
+        return {"data.source": arrays, "sweep": {"data.train_per_class": values}}
+
+    ours, other = blobs(6, 30, 4), blobs(6, 30, 5)
+    opened(swept(ours, 10))
+    with pytest.raises(InputError, match="nothing shows that it is the same data"):
+        opened(swept(other, 15))
+    with pytest.raises(InputError, match="data_fingerprint with"):
+        opened(swept(other, 10, 15))
+    opened(swept(ours, 10, 15))
+
+
+def test_renamed_classes_are_other_data():
+    arrays = blobs(6, 30, 4)
+    opened({"data.source": arrays})
+    with pytest.raises(InputError, match="class and domain names"):
+        opened({"data.source": arrays | {"y_train": arrays["y_train"] + 1}})
+
+
+def test_lists_can_be_swept_but_not_a_number_of_tasks_that_is_overruled():
+    orders = {"stream.class_order": [range(6), [5, 3, 1, 0, 2, 4]]}
+    results = run(tiny({"sweep": orders}))
+    trace = results.trace(seed=0, where={"stream.class_order": "5,3,1,0,2,4"})
+    assert np.flatnonzero(~np.isnan(trace.class_accuracy[0])).tolist() == [3, 5]
+    with pytest.raises(InputError, match="tasks=3: the stream has 2 tasks"):
+        Sweep(tiny({"stream.classes_per_task": 3, "sweep": {"stream.tasks": [2, 3]}}))
+
+
 def test_a_swept_path_stays_text_in_the_csv():
     digits_as("=1+1.npz")
     assert main(["run", *TINY_FLAGS, "--sweep", "data.source=digits,=1+1.npz", "--workdir=w"]) == 0
@@ -112,7 +146,7 @@ def test_inspect_counts_and_draws(capsys):
     write_images(Path("photos"), x, np.repeat(["red", "青\x1b"], [10, 20]))
     assert main(["data", "inspect", "photos", "--sheet", "sheet.png"]) == 0
     out = capsys.readouterr().out
-    assert "2 classes, 24 training and 6 test images of 8 × 8 × 3 uint8" in out
+    assert "'), 24 training and 6 test images of 8 × 8 × 3 uint8" in out
     lines = [line.split() for line in out.splitlines()]
     assert ["red", "0", "8", "2"] in lines and ["'\\u9752\\x1b'", "1", "16", "4"] in lines
     sheet = np.asarray(Image.open("sheet.png"))

@@ -129,9 +129,7 @@ def test_waves_shrink_to_what_the_compiler_says_will_fit(capsys, waves):
     (group,) = planning.groups(sweep, sweep.runs)
     whole, needed = planning.fit(group, 8, 1e12)
     assert whole.layout.width == 8
-    assert needed > 2 * 8 * jaxcl.pytree.size_in_bytes(
-        group.state_shapes
-    )
+    assert needed > 2 * 8 * jaxcl.pytree.size_in_bytes(group.state_shapes)
     budget = 0.6 * needed
     feed, fitted = planning.fit(group, 8, budget)
     assert feed.layout.width == 4 and fitted <= budget

@@ -118,12 +118,20 @@ def _values(config: Config, path: Any, given: Any) -> tuple[Any, ...]:
     given = names(given) if isinstance(given, str) else given
     if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
         raise InputError(f"The sweep over {path} needs a list of values, not {given!r}.")
-    values = tuple(value_at(override(config, path, value), path) for value in given)
+    values = tuple(_as_text(value_at(override(config, path, value), path)) for value in given)
     if not values:
         raise InputError(f"The sweep over {path} has no values.")
     if not all(isinstance(value, int | float | str | None) for value in values):
-        raise InputError(f"{path} cannot be swept: name one field that holds a number or a word.")
+        raise InputError(f"{path} cannot be swept: name one field of numbers, words or lists.")
     return values
+
+
+def _as_text(value: Any) -> Any:
+    """A list is known by the text that a flag would have, which fits a cell of a table."""
+    if not isinstance(value, tuple):
+        return value
+    items = [_as_text(item) if isinstance(item, tuple) else str(item) for item in value]
+    return ("/" if isinstance(value[0], tuple) else ",").join(items)
 
 
 def _points(values: Mapping[str, Any]) -> list[Setting]:

@@ -12,7 +12,6 @@ from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
 from jaxcl.models.network import ARCHITECTURES
-from jaxcl.streams import settings
 
 
 def checked(config: Config) -> Config:
@@ -20,7 +19,6 @@ def checked(config: Config) -> Config:
     if not isinstance(config, Config):
         raise InputError(f"Expected a jaxcl.config.Config, as load_config gives, not {config!r}.")
     config = dataclasses.replace(converted(config), recipes=_recipes(config.recipes))
-    settings.check(config.stream)
     if config.model.name not in ARCHITECTURES:
         raise unknown("model.name", config.model.name, ARCHITECTURES)
     for field, values in ("seeds", config.seeds), ("methods", config.methods):

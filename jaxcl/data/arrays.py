@@ -49,7 +49,7 @@ def load(
 
 def meaning(name: str) -> tuple[str, str] | None:
     """The field and the split of a name such as x_train, Y_test, train_images or groups."""
-    words = re.split(r"[_-]", str(name).lower())
+    words = re.split(r"[_-]", re.sub(r"(?<=[a-z])([XY])$", r"_\1", name).lower())
     for field, split in (words, words[::-1]) if len(words) == 2 else [(name.lower(), "train")]:
         if field in _FIELDS and split in (*TRAIN_NAMES, *TEST_NAMES):
             return _FIELDS[field], "train" if split in TRAIN_NAMES else split
@@ -71,14 +71,19 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
                 f"{source} has no {field}_{split}, only: {has}. "
                 "It needs x_train and y_train, and may have x_test with y_test."
             )
-    return {f"{f}_{splits[s]}": name for (f, s), name in found.items() if s in splits}
+    keys = {f"{f}_{splits[s]}": name for (f, s), name in found.items() if s in splits}
+    return {key: name for key, name in keys.items() if key != "task_test"}  # Tasks are of training.
 
 
 def _as_array(where: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
+        if array.dtype.kind == "U" and isinstance(value, list | tuple):
+            array = np.array(value, object)  # Or a NaN among names would become one.
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{where} is not an array: {error}") from error
+    if np.ma.is_masked(value):
+        raise InputError(f"{where} has masked values. Remove or fill them.")
     if not array.ndim or not array.size:
         raise InputError(f"{where} is empty: its shape is {array.shape}.")
     return array
@@ -115,6 +120,6 @@ def _channels(where: str, shape: tuple[int, ...]) -> str:
     if len(votes) != 1:
         raise InputError(
             f"{where} has shape {shape}, which is ambiguous: its channels could come first or "
-            "last. Set data.channels to first or last."
+            "last. With rows on the first axis, set data.channels to first or last."
         )
     return votes.pop()

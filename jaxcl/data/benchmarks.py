@@ -90,7 +90,10 @@ _MINI_IMAGENET = (
 
 def on_disk(name: str, root: Path, side: int | None = None) -> Origin | None:
     benchmark = BENCHMARKS[name]
-    found = (benchmark.locate(root / folder, side) for folder in (name, *benchmark.folders))
+    itself = [""] * (root.name.lower() == name)  # The data folder was named one level too deep.
+    found = (
+        benchmark.locate(root / folder, side) for folder in (name, *benchmark.folders, *itself)
+    )
     return next(filter(None, found), None)
 
 
@@ -109,6 +112,6 @@ def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
         failure = failure or "JAXCL_OFFLINE forbids a download.\n" * downloads.offline()
         advice = f"Put {', '.join(download.sha256)} from {download.hosts[0]} in {folder}"
     raise InputError(
-        f"Data for {name} is missing. Looked for it in {folder}.\n{failure}{advice}, "
+        f"{failure}Data for {name} is missing. Looked for it in {folder}.\n{advice}, "
         f"or point --data-dir or JAXCL_DATA_DIR at the folder that holds {name}/."
     )

@@ -12,7 +12,8 @@ import shutil
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -35,11 +36,11 @@ def load(
 ) -> Dataset:
     """What `prepare` gives, which depends on the origin's files and `options` alone."""
     root = folders.cache() / "decoded"
-    entry, stamp = root / f"{_hash([str(origin.place), options])}.json", _stamp(origin.files)
+    entry, stamp = root / f"{_hash([str(origin.place), options])}.json", _stamp(origin)
     with contextlib.suppress(OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError):
         if (about := json.loads(entry.read_bytes()))["stamp"] == stamp:
-            fingerprint, mean, std, *repeats = about["summary"]
-            summary = Summary(fingerprint, tuple(mean), tuple(std), *repeats)
+            fingerprint, mean, std, *findings = about["summary"]
+            summary = Summary(fingerprint, tuple(mean), tuple(std), *findings)
             if origin.mapped:
                 return prepare().summarised(summary)
             return _opened(root / summary.fingerprint, about).summarised(summary)
@@ -49,7 +50,7 @@ def load(
         root.mkdir(parents=True, exist_ok=True)
         dataset = dataset if origin.mapped else _stored(root, dataset)
         about = {"stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
-        if _stamp(origin.files) == stamp:
+        if _stamp(origin) == stamp:
             _replace(entry, about)
     except OSError as error:
         reason = f"Cannot cache the data in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
@@ -64,18 +65,30 @@ def _hash(values: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, values]).encode()).hexdigest()[:32]
 
 
-def _stamp(files: Sequence[Path]) -> str:
+def _stamp(origin: Origin) -> str:
     marks = []
-    for path in files:
+    for path in origin.files:
         with reading(path):
             status = path.stat()
-        marks.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            # Writing through a memory map that is still open need not change a file's times.
+            sample = _sample(path, status.st_size) if origin.mapped else 0
+        marks.append((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample))
     # An edit within one tick of the file system's clock would leave no mark, so let it pass.
     newest = max(mark[3] for mark in marks)
     tick = 0.02 if newest % 10**9 else 2.0
     if 0 <= (age := time.time() - newest / 1e9) < tick:
         time.sleep(tick - age)
     return _hash(marks)
+
+
+def _sample(path: Path, size: int) -> int:
+    """A checksum of 256 evenly spread pages: of the whole of a small file."""
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, size, max(4096, size // 256)):
+            file.seek(start)
+            checksum = zlib.crc32(file.read(4096), checksum)
+    return checksum
 
 
 def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:

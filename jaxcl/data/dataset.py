@@ -60,8 +60,11 @@ class Dataset:
         return "images" if self.has_images else "rows"
 
     def in_words(self) -> str:
+        """With a few names, which show at once if a folder's layout was misread."""
         train, test = len(self.train.y), len(self.test.y)
-        return f"{self.classes:,} classes, {train:,} training and {test:,} test {self.noun}"
+        some = ", ".join([*map(repr, self.class_names[:3]), *["..."] * (self.classes > 3)])
+        classes = f"{self.classes:,} classes" + f" ({some})" * (self.class_names[0] != "0")
+        return f"{classes}, {train:,} training and {test:,} test {self.noun}"
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -101,14 +104,21 @@ class Dataset:
             return self
         if classes is not None and classes > self.classes:
             raise InputError(f"data.classes is {classes}, but the data has only {self.classes}.")
-        names, (y, domain) = self.class_names[:classes], (self.train.y, self.train.domain)
+        names, (_, y, _, domain, task) = self.class_names[:classes], self.train
         keep = y < len(names)
         if train_per_class is not None:
+            ids = [own for own in (domain, task) if own is not None]
             rank = rank_in_class(y)
-            if domain is not None:  # A class's domains take turns, so that none is lost.
-                order = np.argsort(rank_in_class(domain * self.classes + y), kind="stable")
+            if ids:  # A class's domains and tasks take turns, so that none is lost.
+                strata = np.unique([y, *ids], axis=1, return_inverse=True)[1].ravel()
+                order = np.argsort(rank_in_class(strata), kind="stable")
                 rank[order] = rank_in_class(y[order])
-            keep &= rank < train_per_class
+            few = keep & (rank < train_per_class)
+            if any(len(np.unique(own[few])) < len(np.unique(own[keep])) for own in ids):
+                raise InputError(
+                    f"data.train_per_class={train_per_class} leaves some domain or task no rows."
+                )
+            keep = few
         train, test = self.train.take(keep), self.test.take(self.test.y < len(names))
         return dataclasses.replace(self, train=train, test=test, class_names=names)
 

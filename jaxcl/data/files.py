@@ -26,6 +26,8 @@ def listing(folder: Path) -> tuple[list[Path], list[Path]]:
         return [], []
     with reading(folder), os.scandir(folder) as scan:
         found = [e for e in scan if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+        # A pipe would block whoever opens it. A broken link is a missing file, and is reported.
+        found = [e for e in found if e.is_dir() or e.is_file() or not os.path.exists(e)]
         found.sort(key=lambda entry: entry.name)
         folders, files = (
             [folder / e.name for e in found if e.is_dir() == d] for d in (True, False)

@@ -38,8 +38,8 @@ def whole_groups(
 
     order = np.random.default_rng(0).permutation(len(taken))
     take_while_short(order, wanted, np.where(wanted > 0, 1.5 * wanted, np.inf))
-    # Strata whose groups are all too large for that get the smallest that they have.
+    # Strata whose other groups are too large for that get the smallest that they have.
     by_size = order[np.argsort(np.bincount(group)[order], kind="stable")]
-    if (held < np.minimum(wanted, 1)).any():
-        take_while_short(by_size, np.minimum(wanted, 1), np.inf)
+    if (held < wanted / 2).any():
+        take_while_short(by_size, wanted / 2, np.inf)
     return taken[group]

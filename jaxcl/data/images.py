@@ -25,6 +25,7 @@ _EXTENSIONS = {
     "WEBP": (".webp",),
     "PPM": (".ppm", ".pgm", ".pbm"),
 }
+FORMATS = ", ".join(_EXTENSIONS)
 _MOST_PIXELS = 150_000_000
 _LARGEST_KEPT = 128  # Images of one size keep it if no side is longer.
 _DEFAULT_SIDE = 64
@@ -56,17 +57,23 @@ def is_image(path: Path) -> bool:
 
 
 def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[str]]:
-    """From the headers: the shape that all are to get, and a note if that size is our choice."""
-    shapes = np.array(_each(_shape, files))
-    sizes, channels = shapes[:, :2], int(shapes[:, 2].max())
-    if side:
-        return Shape(side, side, channels), []
-    if (alike := (sizes == sizes[0]).all()) and sizes.max() <= _LARGEST_KEPT:
-        return Shape(int(sizes[0, 0]), int(sizes[0, 1]), channels), []
-    side = min(_DEFAULT_SIDE, int(np.median(sizes.min(1))))
-    why = f"are over {_LARGEST_KEPT} pixels a side" if alike else "differ in size"
-    note = f"The images {why}, and were resized to {side} × {side}. data.image_size sets that."
-    return Shape(side, side, channels), [note]
+    """From the headers: the shape that all are to get, and notes on what that loses."""
+    headers = np.array(_each(_header, files))
+    sizes, channels, notes = headers[:, :2], int(headers[:, 2].max()), []
+    if deep := [file for file, header in zip(files, headers, strict=True) if header[3]]:
+        notes.append(
+            f"Of {len(deep):,} images such as {deep[0]}, only the top 8 of 16 bits are kept. "
+            "If they use a small part of that range, save them as arrays of floats."
+        )
+    if not side and (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_KEPT:
+        return Shape(int(sizes[0, 0]), int(sizes[0, 1]), channels), notes
+    if not side:
+        side = min(_DEFAULT_SIDE, int(np.median(sizes.min(1))))
+        why = "differ in size" if (sizes != sizes[0]).any() else f"are over {_LARGEST_KEPT} a side"
+        notes.append(
+            f"The images {why}, and were resized to {side} × {side}. data.image_size sets that."
+        )
+    return Shape(side, side, channels), notes
 
 
 def decoded(files: Sequence[File], shape: Shape, as_seen: bool = True) -> Lazy:
@@ -124,24 +131,20 @@ def _opened(file: File) -> Iterator[Image.Image]:
         except Image.DecompressionBombError:
             raise too_large from None
         except UnidentifiedImageError:
-            raise ValueError(f"it is none of {', '.join(_EXTENSIONS)}") from None
+            raise ValueError(f"it is none of {FORMATS}") from None
         with image:
             if image.width * image.height > _MOST_PIXELS:
                 raise too_large
             yield image
 
 
-def _shape(file: File) -> Shape:
+def _header(file: File) -> tuple[int, int, int, bool]:
+    """The height, the width, the channels, and whether pixels have over 8 bits."""
     with _opened(file) as image:
+        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         # A TIFF reports its size already turned.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
-            5,
-            6,
-            7,
-            8,
-        )
-        width, height = image.size[::-1] if turned else image.size
-        return Shape(height, width, 1 if Image.getmodebase(image.mode) == "L" else 3)
+        width, height = image.size[::-1] if sideways and image.format != "TIFF" else image.size
+        return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3, image.mode[0] == "I"
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

@@ -1,5 +1,6 @@
 """Labels and ids as people have them, turned into names and numbers from 0."""
 
+import datetime
 import math
 import re
 import unicodedata
@@ -43,7 +44,7 @@ def composed(text: str) -> str:
 
 
 def _flat(where: str, column: np.ndarray) -> np.ndarray:
-    if column.ndim == 1 or (column.ndim == 2 and column.shape[1] == 1):
+    if column.ndim == 1 or (column.ndim == 2 and 1 in column.shape):
         return column.reshape(-1)
     is_table = column.ndim == 2 and column.dtype.kind in "biuf"
     if is_table and np.isin(column, (0, 1)).all() and (column.sum(1) == 1).all():
@@ -75,4 +76,4 @@ def _name(value: Any, whole: bool) -> str:
         return str(value) if math.isfinite(value) and not whole else ""
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
-    return composed(str(value)).strip() if isinstance(value, int | str) else ""
+    return composed(str(value)).strip() if isinstance(value, int | str | datetime.date) else ""

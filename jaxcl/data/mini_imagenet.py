@@ -21,13 +21,19 @@ SIDE = 84
 
 
 def locate(folder: Path, side: int | None) -> Origin | None:
-    return locate_files(folder, side) or _from_class_folders(folder, _shape(side))
+    found = _from_lists(folder, _shape(side)) or _from_packed(folder, side)
+    return found or _from_class_folders(folder, _shape(side))
 
 
 def locate_files(folder: Path, side: int | None) -> Origin | None:
-    """The forms that their files' names give away."""
-    shape = _shape(side)
-    return _from_lists(folder, shape) or _from_pickles(folder) or _from_parquet(folder, shape)
+    """The forms that cannot be taken for another data set."""
+    with reading(lists := folder / "train.csv"):
+        ours = first(folder, lists.name) and re.search(rb"\bn\d{8}\b", lists.read_bytes())
+    return (_from_lists(folder, _shape(side)) if ours else None) or _from_packed(folder, side)
+
+
+def _from_packed(folder: Path, side: int | None) -> Origin | None:
+    return _from_pickles(folder) or _from_parquet(folder, _shape(side))
 
 
 def _shape(side: int | None) -> Shape:
@@ -41,7 +47,7 @@ def _from_lists(folder: Path, shape: Shape) -> Origin | None:
     by_class: dict[str, list[Row]] = {}
     listed: dict[str, Row] = {}
     for path in lists:
-        if not (rows := read_rows(path, ("filename", "label"))):
+        if not (rows := read_rows(path, "filename", "label")):
             raise InputError(f"{path} lists no images.")
         for row in rows:
             file = row.cells["filename"]

@@ -19,8 +19,10 @@ def load(
 ) -> Dataset:
     """`shown` reports downloading and decoding on standard error. The data's notes are warnings."""
     source = data.source
+    if source in NAMES and os.path.exists(str(source)) and folders.data(data_dir) != Path.cwd():
+        warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
     if isinstance(source, Arrays):
-        place, given = "the arrays", source.arrays
+        place, given = "the dict", {k: v for k, v in source.arrays.items() if v is not None}
         dataset = _prepared(arrays.load(place, given, given.get, data.channels), data, place)
     elif source == "digits":
         place = "digits"
@@ -34,7 +36,7 @@ def load(
             lambda: _prepared(origin.read(), data, place),
             lambda: print(f"Reading {place}, once", file=sys.stderr) if shown else None,
         )
-    for note in (*dataset.notes, *_repeats(dataset, place, strict=source in NAMES)):
+    for note in (*dataset.notes, *_findings(dataset, place, strict=source in NAMES)):
         warnings.warn(note, stacklevel=1)
     return dataset
 
@@ -68,7 +70,7 @@ def _prepared(dataset: Dataset, data: Data, place: str) -> Dataset:
     return dataset
 
 
-def _repeats(dataset: Dataset, place: str, strict: bool) -> list[str]:
+def _findings(dataset: Dataset, place: str, strict: bool) -> list[str]:
     """Published sets hold a few duplicates, and a table of coarse features may hold many."""
     summary, notes = dataset.summary, []
     for count, name, split in (
@@ -83,4 +85,9 @@ def _repeats(dataset: Dataset, place: str, strict: bool) -> list[str]:
             raise InputError(f"{message}. Was a file copied under another's name?")
         if count > len(split.y) / 100:
             notes.append(f"{message}, which flatters the accuracies.")
+    if summary.scales_differ:
+        notes.append(
+            f"In {place}, the test inputs' mean or deviation is far from the training inputs'. "
+            "Were both scaled alike?"
+        )
     return notes

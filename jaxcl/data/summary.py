@@ -1,7 +1,7 @@
 """All that takes a pass over a data set's inputs, from one pass in bounded memory."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ class Summary(NamedTuple):
     std: tuple[float, ...]
     repeats_in_train: int  # Rows that equal another training row. These leak into the probe.
     repeats_in_test: int
+    scales_differ: bool  # The test inputs' are far from the training inputs'.
 
 
 def summarise(
@@ -32,28 +33,31 @@ def summarise(
         for _ in hashed(array):
             pass
 
-    trained, sums = [], _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
-    for block in hashed(x):
-        trained.append(_row_hashes(block))
-        sums.add(block.reshape(-1, x.shape[-1]))
+    def scan(array: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A hash of each row, and the mean and deviation of each channel."""
+        rows, sums = [], _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
+        for block in hashed(array):
+            rows.append(np.array([hash(row.tobytes()) for row in block], np.int64))
+            sums.add(block.reshape(-1, x.shape[-1]))
+        return np.concatenate(rows), *sums.mean_and_std()
+
+    trained, mean, std = scan(x)
     add(y)
-    tested = np.concatenate([_row_hashes(block) for block in hashed(x_test)])
+    tested, test_mean, test_std = scan(x_test)
     add(y_test)
     for name, array in ids.items():
         digest.update(name.encode())
         add(array)
-    distinct, (mean, std) = np.unique(np.concatenate(trained)), sums.mean_and_std()
+    distinct = np.unique(trained)
+    far = (test_std > 10 * std) | (std > 10 * test_std) | (abs(test_mean - mean) > 5 * std)
     return Summary(
         digest.hexdigest(),
         tuple(mean.tolist()),
         tuple(np.where(std.astype(np.float32) > 0, std, 1.0).tolist()),
         len(x) - len(distinct),
         int(np.isin(tested, distinct).sum()),
+        bool(2 * far[std > 0].sum() > (std > 0).sum()),
     )
-
-
-def _row_hashes(rows: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array([hash(row.tobytes()) for row in rows], np.int64)
 
 
 class _Histogram:

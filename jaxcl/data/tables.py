@@ -10,29 +10,37 @@ from typing import NamedTuple
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 
+_SPREADSHEET_ERRORS = "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"
+
 
 class Row(NamedTuple):
     where: str  # The file and the line.
-    cells: dict[str, str]
+    cells: dict[str, str]  # By the header's names, in lower case.
 
     def need(self, column: str) -> str:
-        if not self.cells[column]:
-            raise InputError(f"{self.where} has no {column}.")
-        return self.cells[column]
+        if (cell := self.cells[column]) in ("", *_SPREADSHEET_ERRORS):
+            raise InputError(f"{self.where} has no {column}{f', only {cell}' * bool(cell)}.")
+        return cell
 
 
-def read_rows(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> list[Row]:
-    """The rows under the header, with these columns and those optional ones that it has."""
+def read_rows(path: Path, *columns: str) -> list[Row]:
+    """The rows under the header that has these columns, each with a value in all of them."""
     with reading(path):
         text = _decode(path.read_bytes())
         for delimiter in ",;\t|":
             lines = _lines(text, delimiter)
-            for _, header in lines:  # Titles and comments may come first.
+            for number, header in lines:  # Titles and comments may come first.
                 names = [cell.lower() for cell in header]
-                if set(columns) <= set(names):
-                    body = [(f"{path}, line {n}", cells) for n, cells in lines if cells != header]
-                    return [_row(*line, names, columns, optional) for line in body]
-    raise InputError(f"{path} has no header with the columns {' and '.join(columns)}.")
+                if not set(columns) <= set(names):
+                    continue
+                if twice := [name for name in names if name and names.count(name) > 1]:
+                    raise InputError(f"{path}, line {number} has the column {twice[0]} twice.")
+                body = ((f"{path}, line {n}", cells) for n, cells in lines if cells != header)
+                return [_row(where, cells, names, columns) for where, cells in body]
+    raise InputError(
+        f"{path} has no header with the columns {' and '.join(columns)}. If it seems to, "
+        "save it as UTF-8."
+    )
 
 
 def _decode(content: bytes) -> str:
@@ -47,24 +55,24 @@ def _decode(content: bytes) -> str:
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     file = io.StringIO(text.rstrip("\x1a"), newline=None)
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    last = 0
     for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells) and not (cells[0].startswith("#") and _is_comment(cells)):
-            yield reader.line_num, cells
+        cells, first, last = [cell.strip() for cell in row], last + 1, reader.line_num
+        if last > first or (any(cells) and not _is_comment(cells)):
+            yield first, cells
 
 
 def _is_comment(cells: list[str]) -> bool:
     """A file may be named "#1.png", and a label "#ff0000"."""
-    return cells[0][1:2] in ("", " ", "#") or not any(cells[1:])
+    return cells[0][:1] == "#" and (cells[0][1:2] in ("", " ", "#") or not any(cells[1:]))
 
 
-def _row(
-    where: str, cells: list[str], names: list[str], columns: Sequence[str], optional: Sequence[str]
-) -> Row:
+def _row(where: str, cells: list[str], names: list[str], columns: Sequence[str]) -> Row:
+    if any("\n" in cell for cell in cells):  # It has swallowed the rows that follow.
+        raise InputError(f"{where} opens a quote that it does not close.")
     if any(cells[len(names) :]):
         raise InputError(f"{where} has more cells than the header. Put quotes around its text.")
-    padded = cells + [""] * len(names)
-    row = Row(where, {c: padded[names.index(c)] for c in (*columns, *optional) if c in names})
+    row = Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
     for column in columns:
         row.need(column)
     return row

@@ -10,7 +10,7 @@ FORMAT_VERSION = 3
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
 _LISTS = "methods", "seeds", "sweep", "planned"
-_MAPS = "recipes", "selected", "swept_data_fingerprints", "source_fingerprints"
+_MAPS = "recipes", "selected", "swept_data_fingerprints", "name_fingerprints", "source_fingerprints"
 
 
 # The fields that each format added, with the values that older runs had in effect.
@@ -44,13 +44,14 @@ def upgraded(stored: Description) -> Description:
         "format_version": FORMAT_VERSION,
         **{key: list(stored.get(key, ())) for key in _LISTS},
         **{key: dict(stored.get(key, {})) for key in _MAPS},
+        "own_data": bool(stored.get("own_data")),
         "redos": int(stored.get("redos", 0)),
     }
 
 
 def identity(description: Mapping[str, Any]) -> Description:
     """The settings that all the runs of one directory share, except where they are swept."""
-    free = "format_version", "checkpoint", "data_fingerprint", "redos", *_LISTS, *_MAPS
+    free = "format_version", "checkpoint", "data_fingerprint", "own_data", "redos", *_LISTS, *_MAPS
     return {key: value for key, value in description.items() if key not in free}
 
 
@@ -67,6 +68,11 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
         stored = stored | {"data": stored["data"] | {"source": wanted["data"]["source"]}}
     if changes := _in_words(identity(stored) | old, identity(wanted) | new):
         return f"another experiment: {changes}. Choose another --workdir."
+    if wanted["own_data"] and not old:  # A path may hold anything by now.
+        return (
+            "runs on other settings of data, so nothing shows that it is the same data. "
+            "Keep one of the earlier values in the sweep, or choose another --workdir."
+        )
     for name, recipe in wanted["recipes"].items():
         changes = _in_words(stored["recipes"].get(name, recipe), recipe)
         if changes and name not in redo:
@@ -108,6 +114,8 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
 def _data_fingerprints(description: Description) -> dict[str, str]:
     swept = description["swept_data_fingerprints"].items()
     named = {f"data_fingerprint with {setting}": value for setting, value in swept}
+    for setting, value in description["name_fingerprints"].items():
+        named[f"the hash of class and domain names{f' with {setting}' * bool(setting)}"] = value
     named["data_fingerprint"] = description["data_fingerprint"]
     return {name: value for name, value in named.items() if value}
 

@@ -43,13 +43,15 @@ class Cells:
         )
         # 5% of a cell, or 20 rows if that is more, but never over a fifth.
         wanted = np.maximum(self.size // 20, 20) if probe_per_class is None else probe_per_class
-        self._wanted = np.minimum(wanted, self.size // 5)
+        self.probe_wanted = np.minimum(wanted, self.size // 5)
 
     @functools.cached_property
     def probe_size(self) -> np.ndarray:
         """[cells] The same with every seed."""
         return (
-            self._wanted if self._by_groups is None else np.array(list(map(len, self._by_groups)))
+            self.probe_wanted
+            if self._by_groups is None
+            else np.array(list(map(len, self._by_groups)))
         )
 
     def probe(self, seed: int) -> list[np.ndarray]:
@@ -61,7 +63,7 @@ class Cells:
             # Each domain starts afresh, so that copies of an image are held out of all or none.
             if cell % self.dataset.classes == 0:
                 random = generator(seed, Purpose.PROBE)
-            chosen.append(random.permutation(rows)[: self._wanted[cell]])
+            chosen.append(random.permutation(rows)[: self.probe_wanted[cell]])
         return chosen
 
     @functools.cached_property
@@ -69,5 +71,5 @@ class Cells:
         """All seeds share it: other groups would differ in size, and need other programs."""
         if (group := self.dataset.train.group) is None:
             return None
-        held = holdout.whole_groups(self.train, group, self._wanted, keep=1)
+        held = holdout.whole_groups(self.train, group, self.probe_wanted, keep=1)
         return [rows[held[rows]] for rows in self.members]

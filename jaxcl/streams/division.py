@@ -32,9 +32,12 @@ class Dealt:
                 f"{visits[short][0]} visits."
             )
         self._part = rows // visits + (rank_in_class(cell) < rows % visits)
-        self._moved = (
-            np.floor(blur * self._part + 1e-9).astype(int).clip(0, (self._part - 1).clip(0))
-        )
+        # What one part cannot move of a row, the next makes up for.
+        moved = np.diff(np.floor(blur * np.cumsum(self._part) + 1e-9), prepend=0).astype(int)
+        self._moved = moved.clip(0, (self._part - 1).clip(0))
+        self._most_moved = np.ceil(blur * self._part).astype(int)
+        if blur and not self._moved.any():
+            raise InputError(f"stream.blur={blur} moves none of the {self._part.sum():,} rows.")
         self.recurring = bool(visits.max() > 1)
         self.task_cells = np.zeros((len(plan), cells.count), bool)
         self.task_cells[self._task, cell] = True
@@ -45,7 +48,7 @@ class Dealt:
         return self._counts().sum(1)
 
     def largest_in_any_order(self) -> int:
-        visitors = -(-self._moved // max(1, len(self.task_cells) - 1))
+        visitors = -(-self._most_moved // max(1, len(self.task_cells) - 1))
         return int(np.sort(self._part)[-self._longest :].sum() + visitors.sum())
 
     def task_of_rows(self, seed: int, probe: np.ndarray) -> np.ndarray:
@@ -90,14 +93,14 @@ class Given:
             task = np.arange(rows) * stream.tasks // rows
         else:
             raise InputError(
-                "stream.scenario=tasks needs a task for each training row: task_train among "
+                "stream.scenario=task_ids needs a task for each training row: task_train among "
                 "arrays, or a column task in a list of images."
             )
         _check_size(tasks := int(task.max()) + 1, cells)
         self.task_cells = np.zeros((tasks, cells.count), bool)
-        self.task_cells[task, cells.train] = True
-        self.arrival = np.argsort(self.task_cells.argmax(0), kind="stable")
         task[probe] = -1
+        self.task_cells[task[task >= 0], cells.train[task >= 0]] = True
+        self.arrival = np.argsort(self.task_cells.argmax(0), kind="stable")
         self._task, self.task_size = task, np.bincount(task[task >= 0], minlength=tasks)
         if not self.task_size.all():
             raise InputError(
@@ -118,7 +121,7 @@ def _by_arrival(task: np.ndarray) -> np.ndarray:
         raise InputError(
             f"With stream.scenario=arrival, the rows of a task must lie together, but "
             f"{task.max() + 1} tasks make {stretch[-1] + 1} stretches. Sort them, or use "
-            "stream.scenario=tasks."
+            "stream.scenario=task_ids."
         )
     return stretch
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Split
-from jaxcl.data.inputs import Lazy
+from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.errors import InputError
 from jaxcl.streams import settings
 from jaxcl.streams.purposes import Purpose, generator
@@ -29,6 +29,7 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
         places = math.prod(dataset.shape[:2])
         maps = [generator(0, Purpose.PIXELS, d).permutation(places) for d in domains]
         maps[0] = np.arange(places)
+        dataset = dataset if dataset.has_images else _standardised(dataset)
     elif dataset.has_images:
         maps = [_rotation(dataset.shape[0], dataset.shape[1], d * stream.rotation) for d in domains]
     else:
@@ -38,6 +39,16 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
         dataset, train=train, test=test, domain_names=tuple(map(str, domains))
     )
     return copied.summarised(dataset.summary)
+
+
+def _standardised(dataset: Dataset) -> Dataset:
+    """Each feature has its own mean and deviation, which must not stay behind when it moves."""
+    mean, std = np.array(dataset.normalisation, np.float32)
+
+    def scaled(x: Inputs) -> Lazy:
+        return Lazy(lambda rows: (x[rows] - mean) / std, np.arange(len(x)), x.shape[1:], mean.dtype)
+
+    return dataset.with_inputs(scaled).summarised(dataset.summary._replace(mean=(0.0,), std=(1.0,)))
 
 
 def _rotation(height: int, width: int, degrees: float) -> np.ndarray:

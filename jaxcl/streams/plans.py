@@ -55,7 +55,12 @@ def _sizes(stream: settings.Stream, classes: int) -> list[int]:
     """The visits in each task. If they do not divide, the first tasks get one more."""
     visits, tasks, first = classes * stream.visits, stream.tasks, stream.first_task_classes
     has = f"{classes} classes" + f" in {stream.visits} visits each" * (stream.visits > 1)
+    if not isinstance(stream.class_order, str):
+        has += " in stream.class_order"
     if stream.classes_per_task is not None:
+        if len(stream.classes_per_task) == 1:
+            (each,) = stream.classes_per_task
+            return [min(each, visits - start) for start in range(0, visits, each)]
         if (total := sum(stream.classes_per_task)) != visits:
             raise InputError(f"stream.classes_per_task adds up to {total}, and the data has {has}.")
         return list(stream.classes_per_task)

@@ -1,6 +1,7 @@
 """The `stream` section of a config."""
 
 import dataclasses
+import json
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -12,7 +13,9 @@ from jaxcl.errors import InputError
 
 
 def _items(value: Any, separator: str = ",") -> list[Any]:
-    if isinstance(value, str):
+    if isinstance(value, str) and value.startswith("["):
+        value = json.loads(value)
+    elif isinstance(value, str):
         value = [item.strip() for item in value.split(separator) if item.strip()]
     listed = isinstance(value, Iterable) and not isinstance(value, Mapping | set)
     if not (items := list(value) if listed else []):
@@ -35,14 +38,18 @@ def _order(value: Any) -> str | tuple[str, ...]:
     return value
 
 
+def _counts(value: Any) -> list[Any]:
+    return [value] if isinstance(value, int) else _items(value)
+
+
 def _tasks(value: Any) -> tuple[tuple[str, ...], ...]:
     return tuple(map(_names, _items(value, "/")))
 
 
 Order = Annotated[str | Sequence[str | int], PlainValidator(_order)]
 Lists = Annotated[str | Sequence[Sequence[str | int]], PlainValidator(_tasks)]
-Counts = Annotated[tuple[PositiveCount, ...], BeforeValidator(lambda value: _items(value, ","))]
-Scenario = Literal["classes", "domains", "rotated", "permuted", "tasks", "arrival"]
+Counts = Annotated[tuple[PositiveCount, ...], BeforeValidator(_counts)]
+Scenario = Literal["classes", "domains", "rotated", "permuted", "task_ids", "arrival"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +61,7 @@ class Stream:
     scenario: Scenario = "classes"  # What sets one task apart from the next.
     class_order: Order = "natural"  # Shuffled: each seed has its own.
     first_task_classes: PositiveCount | None = None
-    classes_per_task: Counts | None = None  # In place of `tasks`.
+    classes_per_task: Counts | None = None  # For each task, or one for all. In place of `tasks`.
     task_classes: Lists | None = None  # Each task's classes, in place of all the above.
     visits: Annotated[int, Field(ge=1, le=10_000)] = 1  # Parts in which each class arrives.
     domain_order: Order = "natural"
@@ -68,7 +75,7 @@ class Stream:
     @property
     def given(self) -> bool:
         """Whether the data says which task each row is in."""
-        return self.scenario in ("tasks", "arrival")
+        return self.scenario in ("task_ids", "arrival")
 
     @property
     def shuffled(self) -> bool:

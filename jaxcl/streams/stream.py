@@ -45,7 +45,7 @@ class Stream:
         else:
             built = cls(stream, cells, Dealt(cells, plans.plan(stream, cells, 0), stream.blur))
         built._check()
-        for note in built._unused():
+        for note in built._notes():
             warnings.warn(note, stacklevel=1)
         return built
 
@@ -147,13 +147,20 @@ class Stream:
     def _task_of_rows(self) -> np.ndarray:
         return self.division.task_of_rows(self.seed, self.probe)
 
-    def _unused(self) -> Iterator[str]:
+    def _notes(self) -> Iterator[str]:
         used = self.started[-1].reshape(self.cells.domains, -1)
         for kind, own in ("classes", used.any(0)), ("domains", used.any(1)):
             if not own.all():
                 yield f"The stream has {own.sum()} of the data's {len(own)} {kind}."
         if self.dataset.train.task is not None and not self.settings.given:
-            yield "The data has task ids, which only stream.scenario=tasks or arrival follows."
+            yield "The data has task ids, which only stream.scenario=task_ids or arrival follows."
+        if self.settings.given and len(np.unique(self.task_cells, axis=0)) < self.tasks:
+            yield (
+                "Some tasks have the same classes, and so will have the same accuracies. To score "
+                "each on its own rows, give their ids as domains, with stream.scenario=domains."
+            )
+        if 2 * self.cells.probe_size.sum() < self.cells.probe_wanted.sum():
+            yield f"The groups allow a probe of only {self.cells.probe_size.sum():,} rows."
 
     def _check(self) -> None:
         """Each class and each domain that is trained on needs rows to be scored on."""
@@ -170,12 +177,13 @@ class Stream:
                 if most >= 5:
                     raise InputError(
                         f"{kind} {names[i]!r} has no group that can be held out for the probe and "
-                        "leave every class another to train on. Use smaller groups."
+                        "leave every class another to train on"
+                        f"{' in each domain' * self.settings.by_domain}. Use smaller groups."
                     )
                 raise InputError(
                     f"{kind} {names[i]!r} has {rows} training examples, and needs 5"
                     f"{' of one class in one domain' * self.settings.by_domain} to hold one out "
-                    "for the probe. Is data.train_per_class too low?"
+                    "for the probe. If data.train_per_class is set, raise it."
                 )
             for i in np.flatnonzero(size.any(axis) & ~test.any(axis))[:1]:
                 raise InputError(f"{kind} {names[i]!r} has no test rows in this stream.")

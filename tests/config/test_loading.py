@@ -85,7 +85,6 @@ def test_a_method_is_overridden_by_the_names_of_its_parts():
         ("stream.task_classes", [[0], []], "not empty"),
         ("stream.task_classes", [[0.5]], "names or whole numbers"),
         ("stream.classes_per_task", "3,0", "greater than or equal to 1"),
-        ("stream.rotation", 30, "is for stream.scenario=rotated"),
         ("stream.blur", 1, "less than 1"),
         ("model.name", "vit", "Choose from: mlp"),
         ("methods", "er,er_edd", "Did you mean 'er_ed'"),

@@ -133,12 +133,14 @@ def test_holding_groups_out_never_cuts_one_or_takes_a_stratums_last(rows):
     assert set(strata[~held]) == set(strata)
 
 
-def test_fewer_rows_per_class_keeps_every_domain():
+@pytest.mark.filterwarnings("ignore:.*scaled alike")
+@pytest.mark.parametrize("ids", ["domain", "task"])
+def test_fewer_rows_per_class_keeps_every_domain_and_task(ids):
     row = np.arange(60)
-    dataset = load(
-        {"x": row, "y": row % 2, "domain": row // 20, "x_test": [-1, -2], "y_test": [0, 1]},
-        train_per_class=6,
-    )
+    arrays = {"x": row, "y": row % 2, ids: row // 20, "x_test": [-1, -2], "y_test": [0, 1]}
+    with pytest.raises(InputError, match="leaves some domain or task no rows"):
+        load(arrays, train_per_class=2)
+    dataset = load(arrays, train_per_class=6)
     assert dataset.train.x[:][:, 0].tolist() == [*range(4), *range(20, 24), *range(40, 44)]
 
 
@@ -177,12 +179,28 @@ def with_value(array, row, value):
 def test_bad_arrays_are_named(form, arrays, message):
     with pytest.raises(InputError, match=message) as error:
         load(FORMS[form](arrays))
-    assert ("the arrays" if form == "python" else "mine") in str(error.value)
+    assert ("the dict" if form == "python" else "mine") in str(error.value)
 
 
-def test_an_array_that_is_not_used_is_mentioned():
-    with pytest.warns(UserWarning, match="not used: subject_train"):
-        load(CLEAN | {"subject_train": Y})
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (CLEAN | {"subject_train": Y}, "not used: subject_train"),
+        (CLEAN | {"task_test": Y[:6]}, "not used: task_test"),
+        (CLEAN | {"x_train": X / 1.0, "x_test": CLEAN["x_test"] / 255}, "scaled alike"),
+        (CLEAN | {"x_train": X / 255, "x_test": CLEAN["x_test"] / 1.0}, "scaled alike"),
+    ],
+)
+def test_what_may_be_a_slip_is_mentioned(arrays, message):
+    with pytest.warns(UserWarning, match=message):
+        load(arrays)
+
+
+def test_missing_values_from_python_are_refused():
+    with pytest.raises(InputError, match="nan in row 29"):
+        load({"x": X, "y": ["a", "b"] * 14 + ["a", np.nan], "x_test": None})
+    with pytest.raises(InputError, match="masked values"):
+        load({"x": np.ma.masked_equal(X, 7), "y": Y})
 
 
 def test_cut_files_and_false_headers_are_named():

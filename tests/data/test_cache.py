@@ -52,6 +52,16 @@ def test_an_edit_that_keeps_size_and_date_is_seen_and_its_old_copy_goes():
     assert len(seen) == 3 and len(copies()) == 1
 
 
+def test_an_edit_through_an_open_memory_map_is_seen():
+    Path("mapped").mkdir()
+    np.save("mapped/y_train.npy", Y)
+    x, seen = np.lib.format.open_memmap("mapped/x_train.npy", "w+", X.dtype, X.shape), set()
+    for level in range(3):
+        x[:] = X ^ level
+        seen.add(load("mapped").fingerprint)
+    assert len(seen) == 3
+
+
 def test_a_file_that_moves_to_another_class_is_seen():
     paths = write_images(Path("photos"), X, Y)
     load("photos")

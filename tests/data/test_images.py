@@ -14,7 +14,8 @@ from tests.data.writers import SAVED_AS, noise, write_images
 from tests.support import load
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*has no test set", "ignore:.*(were resized|repeat a training)"
+    "ignore:.*has no test set",
+    "ignore:.*(were resized|repeat a training|16 bits|columns are not used)",
 )
 ROOT, X, Y = Path("photos"), noise(36, 6, 9, 3), np.repeat([2, 10, 33], 12)
 
@@ -26,12 +27,35 @@ def test_class_folders_are_the_arrays_that_they_were_written_from():
     assert dataset.fingerprint == load({"x_train": X, "y_train": Y}).fingerprint
 
 
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training", "val")])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("train", "test"),
+        ("Training", "val"),
+        ("training_set", "Test_Data"),
+        ("zip/seg_train/seg_train", "zip/seg_test/seg_test"),
+    ],
+)
 def test_split_folders(train, test):
     write_images(ROOT / train, X[..., 0], Y)
     write_images(ROOT / test, X[::12, ..., 1], Y[::12])
     arrays = {"x_train": X[..., 0], "y_train": Y, "x_test": X[::12, ..., 1], "y_test": Y[::12]}
     assert load("photos").fingerprint == load(arrays).fingerprint
+
+
+@pytest.mark.parametrize("heap", ["test", "test/unknown", "test/unknown/a"])
+def test_a_test_folder_without_labels_is_set_aside(heap):
+    write_images(ROOT / "train", X, Y)
+    write_images(ROOT, X[:2], [heap] * 2)
+    with pytest.warns(UserWarning, match="test.* is not used: it has no folders of these classes"):
+        assert load("photos").fingerprint == load({"x_train": X, "y_train": Y}).fingerprint
+
+
+def test_two_levels_that_could_each_be_the_classes_are_refused():
+    for style in "photo", "sketch":
+        write_images(ROOT / style, X, Y)
+    with pytest.raises(InputError, match="ambiguous: each of photo, sketch"):
+        load("photos")
 
 
 def test_a_class_may_be_called_train():
@@ -76,7 +100,8 @@ def test_a_messy_folder_gives_the_pictures_that_a_viewer_shows():
             (place / litter).write_bytes(b"\0\5\x16\7")
     with pytest.warns(UserWarning, match="differ in size, and were resized to 20 × 20"):
         dataset = load("photos")
-    assert dataset.class_names == ("été", "猫") and len(dataset.notes) == 1
+    assert dataset.class_names == ("été", "猫") and len(dataset.notes) == 2
+    assert "top 8 of 16 bits" in dataset.notes[0]
     red, blue = [255, 0, 0], [0, 0, 255]
     expected = [[red, blue]] * 6 + [[red, [255] * 3], [[90] * 3] * 2, [[100] * 3] * 2]
     for line in 2, 17:
@@ -138,6 +163,11 @@ def test_a_list_as_people_save_it_is_the_arrays(way):
     assert load(file).fingerprint == load({"x_train": X, "y_train": Y}).fingerprint
 
 
+def test_a_column_that_is_not_used_is_mentioned():
+    with pytest.warns(UserWarning, match="columns are not used: subject"):
+        load(write_list("filename,label,Subject", lambda i: ",a"))
+
+
 def test_a_list_with_splits_groups_domains_and_tasks():
     def more(i):
         return f",TEST,g{i},d{i % 3}," if i % 4 == 0 else f",train,g{i},d{i % 3},{i // 18}"
@@ -158,6 +188,9 @@ def test_a_list_with_splits_groups_domains_and_tasks():
         ("1/3.png", "1/1.png", "line 5: .* already listed in .*line 3"),
         ("3.png,2,train,a", "3.png,2,train,", "line 5 has no group"),
         ("3.png,2,train", "3.png,2,dev", "line 5: the split is 'dev'"),
+        ("3.png,2,train,a", '3.png,2,train,"a', "line 5 opens a quote"),
+        ("3.png,2,", "3.png,#N/A,", "line 5 has no label, only #N/A"),
+        ("group", "LABEL", "the column label twice"),
         ("filename", "image", "no header with the columns filename and label"),
     ],
 )

@@ -13,7 +13,7 @@ from jaxcl import InputError
 from tests.data.writers import SAVED_AS, write_mini_imagenet
 from tests.support import load
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Mini-ImageNet has 100 classes")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Mini-ImageNet has 100 classes|scaled alike)")
 MINI, OTHER = Path("data/mini_imagenet"), Path("other/mini_imagenet")
 SPLITS = {"train": "n03", "val": "n01", "test": "n02"}
 

@@ -13,7 +13,9 @@ from jaxcl.data.dataset import rank_in_class
 from tests.data.writers import noise
 from tests.support import prepare
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*The stream has", "ignore:.*repeat a training")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*The stream has", "ignore:.*(repeat a training|Were both|same classes)"
+)
 
 
 def labels(per_class):
@@ -69,6 +71,7 @@ def test_the_probe_takes_5_percent_or_20_rows_but_no_more_than_a_fifth():
     st.integers(0, 9),
 )
 def test_each_row_is_probed_or_trained_on_once_an_epoch(sizes, settings, seed):
+    hypothesis.assume(settings["blur"] == 0 or settings["visits"] == 1 or min(sizes) > 7)
     first = experiment(y := labels(sizes), settings).stream
     stream, epochs, steps, visits = (
         first.for_seed(seed),
@@ -107,6 +110,8 @@ def test_epochs_and_seeds_have_their_own_order():
     [
         ({"tasks": 3}, [[0, 1, 2], [3, 4], [5, 6]]),
         ({"tasks": 4, "first_task_classes": 4}, [[0, 1, 2, 3], [4], [5], [6]]),
+        ({"classes_per_task": "3"}, [[0, 1, 2], [3, 4, 5], [6]]),
+        ({"task_classes": "[[2, 0], [1]]"}, [[0, 2], [1]]),
         ({"classes_per_task": "1,4,2"}, [[0], [1, 2, 3, 4], [5, 6]]),
         ({"tasks": 3, "class_order": "6,0,3,2,5,1,4"}, [[0, 3, 6], [2, 5], [1, 4]]),
         ({"classes_per_task": [2, 1], "class_order": np.array([5, 0, 2])}, [[0, 5], [2]]),
@@ -146,6 +151,18 @@ def test_blurry_tasks_give_a_share_of_their_rows_to_the_others():
         [5, 5, 5, 5, 90, 90],
     ]
     assert blurry.stream.task_cells.sum(1).tolist() == [2, 2, 2]
+
+
+def test_a_blur_of_less_than_a_row_a_class_still_moves_its_share():
+    y = labels([10] * 20)
+    tasks = rows(experiment(y, {"tasks": 2, "blur": 0.1}))
+    assert [np.bincount(y[own] // 10).tolist() for own in tasks] == [[72, 8], [8, 72]]
+
+
+def test_one_small_group_does_not_become_the_whole_probe():
+    group = np.repeat(range(6), [200] * 5 + [2])
+    stream = experiment(np.arange(1002) % 2, {"tasks": 2}, group_train=group).stream
+    assert stream.probe_size.min() >= 100
 
 
 def test_classes_return_with_new_instances():
@@ -216,13 +233,32 @@ def test_permuted_tasks_move_the_pixels_of_all_images_alike():
     assert as_set(tasks[0]) | as_set(probes[0]) == as_set(noise(20, 5, 6, 3))
 
 
+def test_permuted_features_take_their_normalisation_along():
+    x = np.random.default_rng(0).normal(size=(200, 4)) * [1, 100, 0.01, 10] + [0, 5, -3, 1000]
+    built = experiment(labels([100] * 2), {"scenario": "permuted"}, x_train=x, x_test=x + 1e-3)
+    for task in batches(built):
+        given = (np.concatenate(task) - built.network.mean) / built.network.std
+        np.testing.assert_allclose([given.mean(0), given.std(0) - 1], 0, atol=0.2)
+
+
+def test_a_task_is_not_scored_on_a_class_whose_only_row_went_to_the_probe():
+    y, task = labels([30] * 2), np.zeros(60, int)
+    task[y == 1] = 1
+    probe = experiment(y, {"scenario": "task_ids"}, task_train=task).stream.probe
+    task[probe[y[probe] == 1][0]] = 0
+    stream = experiment(y, {"scenario": "task_ids"}, task_train=task).stream
+    assert stream.task_cells.tolist() == [[1, 0], [0, 1]]
+
+
 def test_tasks_from_the_data():
     y, task = labels([30] * 3), np.random.default_rng(1).choice([7, 100, 20], 90)
     task[y == 2] = 20
-    built = experiment(y, {"scenario": "tasks"}, task_train=task)
+    built = experiment(y, {"scenario": "task_ids"}, task_train=task)
     assert [set(task[own]) for own in rows(built)] == [{7}, {20}, {100}]
     assert built.stream.task_cells.tolist() == [[1, 1, 0], [1, 1, 1], [1, 1, 0]]
     assert not np.array_equal(rows(built)[0], np.sort(rows(built)[0]))
+    with pytest.warns(UserWarning, match="same accuracies.*scenario=domains"):
+        experiment(y, {"scenario": "task_ids"}, task_train=task)
     with pytest.warns(UserWarning, match="task ids"):
         experiment(y, {"tasks": 3}, task_train=task)
 
@@ -262,6 +298,8 @@ Y, HALVES = labels([10] * 3), np.arange(30) // 15
         ({"class_order": "0,1,0"}, {}, "'0' is more than once"),
         ({"task_classes": "0/1", "visits": 2}, {}, "nothing for stream.visits"),
         ({"visits": 9}, {}, "8 rows to train on, too few for 9 visits"),
+        ({"rotation": 30}, {}, "is for stream.scenario=rotated"),
+        ({"tasks": 3, "blur": 0.01}, {}, "moves none of the 24 rows"),
         ({"tasks": 1, "blur": 0.1}, {}, "only one task"),
         ({"scenario": "domains"}, {"domain_train": HALVES}, "each training and test row"),
         (
@@ -270,8 +308,8 @@ Y, HALVES = labels([10] * 3), np.arange(30) // 15
             "'1' has no test",
         ),
         ({"scenario": "rotated"}, {}, "needs images"),
-        ({"scenario": "tasks"}, {}, "needs a task for each"),
-        ({"scenario": "tasks"}, {"task_train": np.arange(30)}, "no rows left"),
+        ({"scenario": "task_ids"}, {}, "needs a task for each"),
+        ({"scenario": "task_ids"}, {"task_train": np.arange(30)}, "no rows left"),
         ({"scenario": "arrival"}, {"task_train": Y}, "must lie together"),
         ({}, {"group_train": Y}, "no group that can be held out"),
     ],
