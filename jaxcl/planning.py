@@ -7,19 +7,16 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
 from rich.filesize import decimal
 
-from jaxcl import programs
-from jaxcl.cursor import Cursor
 from jaxcl.data.inputs import row_bytes
 from jaxcl.engine import Run
 from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
-from jaxcl.feed import LONGEST_CHUNK, Feed
-from jaxcl.programs import Rows, Schedule
-from jaxcl.pytree import Tree, size_in_bytes
+from jaxcl.feed import Feed
+from jaxcl.footprint import peak_bytes
+from jaxcl.pytree import size_in_bytes
 from jaxcl.run_axis import Layout
 from jaxcl.state import State
 from jaxcl.sweep import Sweep
@@ -169,66 +166,13 @@ def _balanced(runs: int, devices: Sequence[Any], most: int, block: int, least_bl
 
 
 def _peak_bytes(group: Group, feed: Feed) -> int:
-    """Compiles the very programs that the waves will call, and allocates nothing."""
-    layout, experiment, cursor = feed.layout, group.experiment, Cursor(group.experiment, 0)
-    run, state, example = group.run(group.runs[0]), group.state_shapes, experiment.example
-
-    def stacked(one: Tree) -> Tree:
-        return _abstract(one, (layout.width,), layout.sharding())
-
-    def shared(tree: Tree) -> Tree:
-        return _abstract(tree, (), layout.sharding(by_run=False))
-
-    def table(rows: int, x: Tree = example) -> Tree:
-        return _abstract((x, np.int32(0)), (len(layout.devices) * rows,), layout.sharding())
-
-    steps = np.zeros(feed.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32)
-    rows, probe, (tested, _) = cursor.batches(steps), cursor.probe(), cursor.test(0)
-    tested = tested.replace(index=tested.index[: feed.lines(*tested.index.shape[::-1])])
-    window, held = (table(feed.table_rows("train", index.shape)) for index in (rows.index, probe))
-    test_table = table(feed.table_rows("test", tested.index.shape))
-    schedule = shared(Schedule(np.int32(0), steps > 0, steps))
-    runs, states = stacked(run), stacked(state)
-    testing = runs.scoring, states.student, states.seen, test_table, stacked(tested)
-    lowered = [
-        programs.chunk.lower(
-            layout, runs, states, window, stacked(rows), held, stacked(probe), schedule
-        ),
-        programs.test.lower(layout, run.network, *testing, schedule.steps),
-    ]
-    tables = [window, window, held, test_table] if feed.streamed else [window, test_table]
-    if not run.online:
-        offered = table(len(feed.cells.train), np.int32(0)) if feed.streamed else window
-        if feed.streamed and states.memory is not None:
-            slots = states.memory.group
-            tables += [offered, filling := table(feed.table_rows("train", slots.shape[1:]))]
-            index = np.zeros(slots.shape[1], np.int32)
-            admitted = stacked(Rows(index, index > 0, np.True_))
-            lowered.append(programs.fill.lower(layout, states.memory.rows["x"], filling, admitted))
-            states = programs.holding(states, slots)
-        task = stacked(cursor.task_rows(0))
-        lowered.append(programs.end_task.lower(layout, runs, states, offered, task))
-    resident = layout.per_device * size_in_bytes((state, rows))
-    resident += size_in_bytes(tables) // len(layout.devices)
     try:
-        reports = [program.compile().memory_analysis() for program in lowered]
+        return peak_bytes(group.experiment, feed, group.run(group.runs[0]), group.state_shapes)
     except jax.errors.JaxRuntimeError as error:
         # A TPU's compiler refuses a program that is too large, and gives no report.
-        if "RESOURCE_EXHAUSTED" not in str(error) or layout.per_device == 1:
+        if "RESOURCE_EXHAUSTED" not in str(error) or feed.layout.per_device == 1:
             raise
         return int(2 * device_bytes(None))
-    return resident + max(
-        r.temp_size_in_bytes + r.output_size_in_bytes - r.alias_size_in_bytes if r else 0
-        for r in reports
-    )
-
-
-def _abstract(tree: Tree, rows: tuple[int, ...], sharding: jax.sharding.Sharding) -> Tree:
-    def leaf(value: Tree) -> jax.ShapeDtypeStruct:
-        shape = *rows, *np.shape(value)
-        return jax.ShapeDtypeStruct(shape, jax.dtypes.result_type(value), sharding=sharding)
-
-    return jax.tree.map(leaf, tree)
 
 
 def _too_large(group: Group, needed: float, budget: float) -> InputError:

@@ -41,10 +41,8 @@ class Wave:
     ):
         self.records, self.step = list(records), len(records[0].loss)
         self._feed, self._layout = feed, (layout := feed.layout)
-        self._runs, self._cursors = (
-            layout.stack(runs),
-            [Cursor(experiment, r.seed) for r in records],
-        )
+        self._runs = layout.stack(runs)
+        self._cursors = [Cursor(experiment, record.seed) for record in records]
         self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
         self._windows = [self._window(self.step)]  # The present one, and maybe the next.
         data, probe = feed.place("train", layout.arrange([c.probe() for c in self._cursors]))
@@ -67,13 +65,11 @@ class Wave:
         """One compiled call of at most `steps` steps, and then the ends of tasks that have come."""
         start, cursors = self.step, {i: self._cursors[i] for i in self.live}
         self._windows = [window for window in self._windows if window.end > start]
-        end = min(start + steps, self._windows[0].end)
-        log = self._dispatch(self._windows[0], end, cursors)
+        window = self._windows[0]
+        log = self._dispatch(window, end := min(start + steps, window.end), cursors)
         # The devices are at work now, which hides the reading of the next window.
-        if len(self._windows) == 1 and any(
-            c.steps > self._windows[0].end for c in cursors.values()
-        ):
-            self._windows.append(self._window(self._windows[0].end))
+        if len(self._windows) == 1 and any(c.steps > window.end for c in cursors.values()):
+            self._windows.append(self._window(window.end))
         log, self.step = self._layout.unstack(log, len(self.records)), end
         for i, cursor in cursors.items():
             # Weights count only at a task's end: where else a chunk ends depends on the clock.
@@ -136,11 +132,8 @@ class Wave:
         """[runs, models, cells] Hits among the first `count` of these test rows."""
         layout, runs = self._layout, self._runs
         data, index = self._feed.place("test", rows.index)
-        seen, rows = (
-            engine.active_classes(runs, self._states),
-            layout.put(rows.replace(index=index)),
-        )
-        arguments = seen, data, rows, layout.replicate(np.int32(count))
+        seen, rows = engine.active_classes(runs, self._states), rows.replace(index=index)
+        arguments = seen, data, layout.put(rows), layout.replicate(np.int32(count))
         by_model = [
             programs.test(layout, runs.network, runs.scoring, weights, *arguments)
             for weights in engine.evaluated(runs, self._states)

@@ -5,6 +5,9 @@ stopped at step 8. `finished.json` has the losses that the stopped runs had when
 
 `formats/2/sweep` has two rates with shuffled classes: `er_ed` finished and selected from, and
 `er_mt_ed` stopped at steps 4 and 9.
+
+`formats/3/domains` has rotated, blurred and augmented tasks, and `formats/3/visits` returning
+classes in a user's arrays with groups. Each has `er` finished and `er_ed` stopped at step 5.
 """
 
 import csv
@@ -19,7 +22,7 @@ import jaxcl
 from jaxcl.sweep import Sweep
 from tests.support import run, tiny
 
-ONE, TWO = (Path(__file__).parent / "formats" / number for number in "12")
+ONE, TWO, THREE = (Path(__file__).parent / "formats" / number for number in "123")
 SETTINGS = {
     "mlp": {"model.width": 4, "stream.online": True, "evaluation.ema": True, "methods": "er_mt_ed"},
     "resnet": {"model.name": "slim_resnet18", "model.width": 1, "seeds": "0", "methods": "er"},
@@ -30,15 +33,41 @@ SWEEP = SETTINGS["mlp"] | {
     "seeds": "0",
     "sweep": {RATE: [0.05, 0.1]},
 }
+ROW = np.arange(240)
+STREAMS = {
+    "domains": {
+        "stream.scenario": "rotated",
+        "stream.rotation": 40,
+        "stream.domain_order": "shuffled",
+        "augmentation.crop_padding": 1,
+        "augmentation.flip": True,
+        "data.train_per_class": 10,
+    },
+    "visits": {
+        "data.source": {"x": ROW[:, None] ** [1, 2, 3] % 241, "y": ROW % 6, "group": ROW // 12},
+        "stream.visits": 2,
+    },
+}
 
 
-@pytest.mark.parametrize(("folder", "rows"), [(ONE / "mlp", 4), (TWO / "sweep", 6)], ids=["1", "2"])
+def stream(name, method):
+    usual = {"model.width": 4, "stream.blur": 0.1, "seeds": "0", "methods": method}
+    return tiny(usual | STREAMS[name])
+
+
+@pytest.mark.parametrize(
+    ("folder", "rows"),
+    [(ONE / "mlp", 4), (TWO / "sweep", 6), (THREE / "domains", 1)],
+    ids=list("123"),
+)
 def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, rows):
     written = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
     assert len(written) == rows
     for old, new in zip(written, jaxcl.load(folder).rows, strict=True):
         for key, text in old.items():
-            assert text == str(new[key]) or float(text) == pytest.approx(new[key])
+            assert text == str(new[key]).replace("nan", "") or float(text) == pytest.approx(
+                new[key]
+            )
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -63,6 +92,15 @@ def test_format_2_resumes_from_either_checkpoint(damaged, recwarn):
     for rate, expected in json.loads((TWO / "finished.json").read_text()):
         loss = results.trace("er_mt_ed", where={RATE: rate}).loss
         np.testing.assert_allclose(loss, expected, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*no test set")
+@pytest.mark.parametrize("name", STREAMS)
+def test_format_3_resumes(name):
+    """It holds every random choice of these streams and splits to what it was."""
+    shutil.copytree(THREE / name, "work")
+    expected = json.loads((THREE / "finished.json").read_text())[name]
+    np.testing.assert_allclose(run(stream(name, "er_ed")).trace("er_ed").loss, expected, rtol=1e-3)
 
 
 def test_default_work_directories_keep_their_names():
