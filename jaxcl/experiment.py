@@ -113,7 +113,7 @@ class Experiment:
         config, stream = self.config, self.stream
         return [
             f"Data: {config.data.source}, {stream.dataset.in_words()}",
-            f"Stream: {stream.tasks} tasks, by {config.stream.scenario}",
+            f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
             f"Network: {config.model.name}, {self.network.parameters:,} parameters",
         ]
 

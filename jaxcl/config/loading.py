@@ -17,16 +17,12 @@ from jaxcl.config.fields import names, override
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError, unknown
 
-_EVERY_EXPERIMENT_HAS: dict[str, dict[str, Any]] = {
-    "online": {"stream.online": True},
-    # The usual online protocol: each row is seen once, in batches of 10 + 10, with plain SGD.
-    "single_pass": {
-        "stream.online": True,
-        "stream.epochs": 1,
-        "stream.batch_size": 10,
-        "memory.batch_size": 10,
-        "optimizer.momentum": 0,
-    },
+# The usual online protocol: each row is seen once, in batches of 10 + 10, with plain SGD.
+_SINGLE_PASS = {
+    "stream.epochs": 1,
+    "stream.batch_size": 10,
+    "memory.batch_size": 10,
+    "optimizer.momentum": 0,
 }
 
 
@@ -122,7 +118,6 @@ def _execute(path: Path) -> tuple[Config, dict[str, Mapping[str, Any]]]:
     ):
         raise InputError(f'In {path}, VARIANTS must look like {{"small": {{"stream.epochs": 3}}}}.')
     # A file's own "online" adds to the built-in one, and so cannot forget to switch it on.
-    return config, {
-        name: {**_EVERY_EXPERIMENT_HAS.get(name, {}), **variants.get(name, {})}
-        for name in {**_EVERY_EXPERIMENT_HAS, **variants}
-    }
+    online = {"stream.online": True, **variants.get("online", {})}
+    single_pass = {**online, **_SINGLE_PASS, **variants.get("single_pass", {})}
+    return config, {**variants, "online": online, "single_pass": single_pass}

@@ -2,17 +2,20 @@
 
 import hashlib
 import http.server
+import importlib.util
+import tarfile
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxcl import InputError
 from jaxcl.data.benchmarks import BENCHMARKS
 from jaxcl.data.downloads import Download
 from jaxcl.main import main
-from tests.data.writers import write_mnist
+from tests.data.writers import write_cifar, write_mnist
 from tests.support import load
 
 FIRST, MNIST = "t10k-images-idx3-ubyte.gz", Path("data/mnist")
@@ -37,12 +40,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+def sha256(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
 @pytest.fixture
 def server(monkeypatch):
     write_mnist(Path("served"))
-    sums = {
-        f.name: hashlib.sha256(f.read_bytes()).hexdigest() for f in sorted(Path("served").iterdir())
-    }
+    sums = {file.name: sha256(file) for file in sorted(Path("served").iterdir())}
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.asked, server.visible = [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -105,3 +110,23 @@ def test_a_data_folder_that_cannot_be_made(server):
     Path("data").write_text("a file")
     with pytest.raises(InputError, match="Cannot write to"):
         load("mnist")
+
+
+def test_cifar_is_read_from_the_archive_that_was_downloaded(server, monkeypatch):
+    train, _ = write_cifar(Path("cifar-100-python"), ["train", "test"], "meta", "fine_label")
+    (name,) = BENCHMARKS["cifar100"].download.sha256
+    with tarfile.open(archive := Path("served", name), "w:gz") as file:
+        file.add("cifar-100-python")
+    download = Download((f"{server.url}/",), {name: sha256(archive)}, 1)
+    monkeypatch.setitem(BENCHMARKS, "cifar100", BENCHMARKS["cifar100"]._replace(download=download))
+    assert np.array_equal(load("cifar100").train.x, train) and server.asked == [f"/{name}"]
+
+
+@pytest.mark.parametrize("name", ["mnist", "fashion_mnist"])
+def test_addresses_and_checksums_are_those_that_tfds_records(name):
+    package = Path(importlib.util.find_spec("tensorflow_datasets").origin).parent
+    lines = (package / "url_checksums" / f"{name}.txt").read_text().splitlines()
+    hosts, sums, _ = BENCHMARKS[name].download
+    assert {hosts[0] + file: value for file, value in sums.items()} == {
+        url: value for url, _, value, _ in map(str.split, lines)
+    }

@@ -278,6 +278,7 @@ def test_the_single_pass_variant_is_ten_new_rows_and_ten_replayed_once():
     assert {len(batch) for task in batches(built) for batch in task} == {10}
     assert len(np.concatenate(rows(built))) == len(set(np.concatenate(rows(built)))) == 200
     assert built.run("er", 0).replay_rows == 10 and built.run("er", 0).online
+    assert "er_mt_ed" in jaxcl.load_config("split_mnist:single_pass").methods
 
 
 def test_five_tasks_shrink_to_a_users_three_classes_and_say_so():
