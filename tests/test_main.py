@@ -104,7 +104,7 @@ def test_traces_are_live_and_sigterm_saves_and_exits_143_even_if_nobody_reads_th
     with subprocess.Popen([*MODULE, *endless], stderr=subprocess.PIPE, text=True) as process:
         assert any("compiling" in line for line in process.stderr)
         process.stderr.close()
-        wait_until(lambda: Path("w/traces/er/seed-1.npz").exists(), [process])
+        wait_until(lambda: Path("w/traces/er/seed-0.npz").exists(), [process])
         live = jaxcl.load("w").trace(seed=0).loss
         assert not Path("w/checkpoints").exists()
         process.send_signal(signal.SIGTERM)  # Twice, as `timeout` does.
