@@ -51,6 +51,10 @@ class Group:
         return self.sweep.experiment(self.runs[0])
 
     @property
+    def data_bytes(self) -> int:
+        return self.experiment.stream.dataset.input_bytes
+
+    @property
     def shared_changes(self) -> dict[str, Any]:
         """What sets the group apart from the config."""
         others = [run.changes for run in self.runs]
@@ -97,7 +101,7 @@ def device_bytes(gigabytes: float | None) -> float:
 
 def check_fit(group: Group, budget: float) -> None:
     """Refuse what cannot fit, as far as that is known without compiling."""
-    data = _data_bytes(group) if _piece_bytes(group, budget) is None else _probe_bytes(group)
+    data = group.data_bytes if _piece_bytes(group, budget) is None else _probe_bytes(group)
     if (least := size_in_bytes(group.state_shapes) + data) > budget:
         raise _too_large(group, least, budget)
 
@@ -132,11 +136,6 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
         most = max(1, min(layout.per_device * 7 // 8, int(layout.per_device * budget / needed)))
 
 
-def _data_bytes(group: Group) -> int:
-    dataset = group.experiment.stream.dataset
-    return (len(dataset.train.y) + len(dataset.test.y)) * row_bytes(dataset.train.x)
-
-
 def _probe_bytes(group: Group) -> int:
     stream = group.experiment.stream
     return int(stream.probe_size.sum()) * row_bytes(stream.dataset.train.x)
@@ -150,7 +149,7 @@ def _data_room(group: Group, budget: float) -> float:
 def _piece_bytes(group: Group, budget: float) -> int | None:
     """How much of the data a device gets at a time, or None if it is to hold all of it."""
     whole_tasks = group.run(group.runs[0]).method.uses("end_task")  # The hook is handed one.
-    if whole_tasks or _data_bytes(group) <= _data_room(group, budget):
+    if whole_tasks or group.data_bytes <= _data_room(group, budget):
         return None
     return int(min(_PIECE_BYTES, budget / 16))
 

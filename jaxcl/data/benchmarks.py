@@ -100,12 +100,14 @@ def on_disk(name: str, root: Path, side: int | None = None) -> Origin | None:
 def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
     """A local copy, or else a download."""
     download, folder, failure = BENCHMARKS[name].download, root / name, ""
-    if download and not downloads.offline() and not on_disk(name, root, side):
+    found = on_disk(name, root, side)
+    if not found and download and not downloads.offline():
         try:
             downloads.fetch(download, folder, shown)
         except InputError as error:
             failure = f"{error}\n"
-    if found := on_disk(name, root, side):
+        found = on_disk(name, root, side)
+    if found:
         return found
     advice = _MINI_IMAGENET.format(folder=folder)
     if download:

@@ -24,11 +24,12 @@ from rich.filesize import decimal
 from jaxcl import folders
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, reading
-from jaxcl.data.inputs import Inputs, blocks, row_bytes
+from jaxcl.data.inputs import Inputs, blocks
 from jaxcl.data.summary import Summary
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
 _ABANDONED_SECONDS = 24 * 3600
+_TEXTS = "class_names", "domain_names", "notes"  # Of a data set; they are kept in its entry.
 
 
 def load(
@@ -55,7 +56,7 @@ def load(
     except OSError as error:
         reason = f"Cannot cache the data in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
         if not origin.mapped:
-            check_memory(origin.place, _bytes(dataset), reason)
+            check_memory(origin.place, dataset.input_bytes, reason)
             dataset = dataset.with_inputs(np.asarray)
         warnings.warn(reason, stacklevel=1)
     return dataset
@@ -92,11 +93,7 @@ def _sample(path: Path, size: int) -> int:
 
 
 def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:
-    return {key: getattr(dataset, key) for key in ("class_names", "domain_names", "notes")}
-
-
-def _bytes(dataset: Dataset) -> int:
-    return sum(len(split.x) * row_bytes(split.x) for split in (dataset.train, dataset.test))
+    return {key: getattr(dataset, key) for key in _TEXTS}
 
 
 def _opened(folder: Path, about: dict[str, Any]) -> Dataset:
@@ -104,13 +101,13 @@ def _opened(folder: Path, about: dict[str, Any]) -> Dataset:
         with np.load(folder / f"{name}.npz") as columns:
             return Split(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")), **columns)
 
-    texts = {key: tuple(about[key]) for key in ("class_names", "domain_names", "notes")}
+    texts = {key: tuple(about[key]) for key in _TEXTS}
     return Dataset(split("train"), split("test"), **texts)
 
 
 def _stored(root: Path, dataset: Dataset) -> Dataset:
     """Written a block at a time, so the data need not fit in memory."""
-    if (size := _bytes(dataset)) > shutil.disk_usage(root).free:
+    if (size := dataset.input_bytes) > shutil.disk_usage(root).free:
         raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
     with _scratch(root) as scratch:
         for name, split in ("train", dataset.train), ("test", dataset.test):

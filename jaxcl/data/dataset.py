@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxcl.data.inputs import Inputs, select
+from jaxcl.data.inputs import Inputs, row_bytes, select
 from jaxcl.data.summary import Summary, summarise
 from jaxcl.errors import InputError
 
@@ -50,6 +50,10 @@ class Dataset:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.train.x.shape[1:]
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(len(split.x) * row_bytes(split.x) for split in (self.train, self.test))
 
     @property
     def has_images(self) -> bool:
