@@ -7,40 +7,37 @@ import numpy as np
 from jaxcl.evaluation import block_size
 from jaxcl.experiment import Experiment
 from jaxcl.programs import Rows
-from jaxcl.streams.stream import in_blocks
+from jaxcl.streams.stream import Batches, in_blocks
 
 
 class Cursor:
     """Every table has the same shape whatever the seed and the task, so nothing recompiles."""
 
-    def __init__(self, experiment: Experiment, seed: int):
-        self._network, self.stream = experiment.network, experiment.stream.for_seed(seed)
-        self.probe_rows = experiment.probe_rows(self.stream)
-        self.steps = int(self.stream.task_end[-1])
-        self._task, self._index, self._valid = -1, np.zeros(0), np.zeros(0)
+    def __init__(self, experiment: Experiment, method: str, seed: int):
+        self._network, self.timetable = experiment.network, experiment.timetable(method, seed)
+        self.stream, self.probe_rows = self.timetable.stream, experiment.probe_rows(self.timetable)
+        self.steps = int(self.timetable.task_end[-1])
+        self._latest: dict[int, Batches] = {}
 
     def task(self, step: int) -> int:
         """The task of the update that follows `step` earlier ones."""
-        return int(np.searchsorted(self.stream.task_end, step + 1))
+        return int(np.searchsorted(self.timetable.task_end, step + 1))
 
     def end(self, step: int) -> int:
         """The number of that task's last update."""
-        return int(self.stream.task_end[self.task(step)])
+        return int(self.timetable.task_end[self.task(step)])
 
     def batches(self, steps: np.ndarray) -> Rows:
         """[steps, batch] For updates that all lie in one task, counted from 0."""
-        if (task := self.task(steps[0])) != self._task:
-            self._task, self._index, self._valid = (
-                task,
-                self.stream.index(task),
-                self.stream.valid(task),
-            )
-        own = steps - (self.end(steps[0]) - len(self._valid))
-        return Rows(self._index[own], self._valid[own], np.True_)
+        if (task := self.task(steps[0])) not in self._latest:
+            self._latest = {task: self.timetable.batches(task)}
+        batches = self._latest[task]
+        own = steps - (self.end(steps[0]) - len(batches.valid))
+        slot = None if batches.slot is None else batches.slot[own]
+        return Rows(batches.index[own], batches.valid[own], np.True_, slot)
 
     def task_rows(self, task: int) -> Rows:
-        rows, width = self.stream.rows(task), self.stream.largest_task
-        return Rows(in_blocks(rows, width)[0], np.arange(width) < len(rows), np.True_)
+        return Rows(*self.timetable.offered(task), np.True_)
 
     def probe(self) -> np.ndarray:
         return self._blocks(self.stream.probe)

@@ -57,7 +57,8 @@ def block_size(network: Network, rows_per_task: int) -> int:
     if jax.default_backend() != "cpu":
         limit = 1024
     elif network.convolutional:
-        limit = min(256, max(8, 50 * 32 * 32 // math.prod(network.shape[:-1])))
+        *size, channels = network.shape  # Latents have hundreds, and cost far more a position.
+        limit = min(256, max(8, 50 * 32 * 32 // (math.prod(size) * max(1, channels // 5))))
     else:
         limit = 256
     return math.ceil(rows_per_task / math.ceil(rows_per_task / limit))

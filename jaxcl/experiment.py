@@ -1,11 +1,13 @@
 """One setting of a config, joined with its data: the stream, the network and the runs."""
 
 import dataclasses
+import functools
 import warnings
 from typing import Self
 
 import jax
 import numpy as np
+from rich.filesize import decimal
 
 from jaxcl import engine
 from jaxcl.augmentation import Augmentation
@@ -13,9 +15,15 @@ from jaxcl.config.schema import Config, method_named
 from jaxcl.engine import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation import Scoring
+from jaxcl.latents import Latents
+from jaxcl.models.backbones import Backbone
 from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES, Network
-from jaxcl.state import State
+from jaxcl.models.pretrained import Pretrained
+from jaxcl.packing import Packing
+from jaxcl.pytree import size_in_bytes
+from jaxcl.state import State, Weights
 from jaxcl.streams.stream import Stream
+from jaxcl.timetable import Timetable
 from jaxcl.trace import Record, RunId
 
 
@@ -24,26 +32,50 @@ class Experiment:
     config: Config
     stream: Stream
     network: Network
+    pretrained: Pretrained | None = None
+    latents: Latents | None = None  # If given, they are the inputs of `stream` and `network`.
 
     @classmethod
-    def of(cls, config: Config, stream: Stream) -> Self:
+    def of(
+        cls,
+        config: Config,
+        stream: Stream,
+        pretrained: Pretrained | None = None,
+        latents: Latents | None = None,
+    ) -> Self:
         """Raises `InputError` if the config does not suit the data."""
         dataset, model, compute = stream.dataset, config.model, config.compute
         _check(config, stream)
+        architecture, shape, scale = ARCHITECTURES[model.name], dataset.shape, dataset.normalisation
+        if pretrained and model.latent_layer is not None:
+            architecture = pretrained.backbone.above(model.latent_layer)
+        elif pretrained:
+            architecture, scale = pretrained.backbone, (pretrained.mean, pretrained.std)
         network = Network(
-            ARCHITECTURES[model.name],
-            dataset.shape,
+            architecture,
+            shape,
             dataset.classes,
             model.width,
-            *dataset.normalisation,
+            *scale,
             compute.dtype,
             compute.matmul_precision,
         )
-        return cls(config, stream, network)
+        return cls(config, stream, network, pretrained, latents)
 
     @property
     def example(self) -> np.ndarray:
-        return self.stream.dataset.train.x[0]
+        """Shaped like one input."""
+        return np.zeros(self.stream.dataset.shape, self.stream.dataset.train.x.dtype)
+
+    @property
+    def initial_weights(self) -> Weights | None:
+        """Those that are not drawn at random."""
+        backbone = self.network.architecture
+        return (
+            self.pretrained.weights(backbone)
+            if self.pretrained and isinstance(backbone, Backbone)
+            else None
+        )
 
     def run(self, method: str, seed: int) -> Run:
         config, recipe = self.config, method_named(self.config.recipes, method)
@@ -63,6 +95,23 @@ class Experiment:
             evaluate_ema=config.evaluation.ema,
             augmentation=config.augmentation,
             scoring=self._scoring(seed),
+            packing=self._packing,
+        )
+
+    def timetable(self, method: str, seed: int) -> Timetable:
+        return Timetable(self.run(method, seed), self.stream.for_seed(seed))
+
+    @property
+    def _packing(self) -> Packing:
+        dtype = self.config.memory.dtype
+        return (
+            Packing() if dtype == "float32" else Packing(dtype, self.network.mean, self.network.std)
+        )
+
+    @functools.cached_property
+    def _stored_row_bytes(self) -> int:
+        return size_in_bytes(
+            jax.eval_shape(functools.partial(engine.stored_row, self._packing), self.example)
         )
 
     def _scoring(self, seed: int) -> Scoring:
@@ -77,44 +126,60 @@ class Experiment:
     def empty_record(self, run: RunId) -> Record:
         models = ("student", "ema") if self.config.evaluation.ema else ("student",)
         no_counts = np.zeros((0, len(models), self.stream.cells.count), np.int32)
-        stream = self.stream.for_seed(run.seed)
+        timetable = self.timetable(run.method, run.seed)
+        stream, capacity = timetable.stream, self.run(run.method, run.seed).memory_size
         return Record(
             **run._asdict(),
             models=models,
-            task_end=stream.task_end,
+            task_end=timetable.task_end,
             task_classes=stream.task_cells,
             probe_size=stream.probe_size,
             test_size=stream.test_size,
             domains=stream.cells.domains,
+            memory_bytes=capacity * self._stored_row_bytes,
             loss=np.zeros(0, np.float32),
             step=np.zeros(0, np.int64),
             probe_correct=no_counts,
             test_correct=no_counts,
         )
 
-    def probe_rows(self, stream: Stream) -> np.ndarray:
-        """[steps] How many rows of the probe are evaluated after each step of a seed's stream."""
-        every, step = self.config.evaluation.every, np.arange(1, stream.task_end[-1] + 1)
-        due = np.isin(step, stream.task_end) | (step % every == 0 if every else False)
-        rows = (stream.started @ stream.probe_size)[np.searchsorted(stream.task_end, step)]
+    def probe_rows(self, timetable: Timetable) -> np.ndarray:
+        """[steps] How many rows of the probe are evaluated after each step."""
+        stream, ends = timetable.stream, timetable.task_end
+        every, step = self.config.evaluation.every, np.arange(1, ends[-1] + 1)
+        due = np.isin(step, ends) | (step % every == 0 if every else False)
+        rows = (stream.started @ stream.probe_size)[np.searchsorted(ends, step)]
         return np.where(due, rows, 0).astype(np.int32)
+
+    @property
+    def tested(self) -> np.ndarray:
+        """[tasks] Whether the test set is evaluated at a task's end."""
+        every, task = self.config.evaluation.test_every, np.arange(1, self.stream.tasks + 1)
+        return (task == len(task)) | (task % every == 0 if every else False)
 
     def work(self, method: str) -> tuple[np.ndarray, np.ndarray]:
         """[steps] Rough costs of training and of evaluating one run, in forward passes of a row."""
-        run, stream = self.run(method, 0), self.stream
-        rows = stream.batch_size + run.replay_rows
+        run, timetable = self.run(method, 0), self.timetable(method, 0)
+        stream = timetable.stream
+        rows = stream.batch_size + run.replay_rows * (not run.method.uses("batches"))
         passes = 3 + 2 * run.method.uses("gradients") + run.method.distils
-        evaluated = self.probe_rows(stream).astype(float)
-        evaluated[stream.task_end - 1] += stream.started @ stream.test_size
+        evaluated = self.probe_rows(timetable).astype(float)
+        evaluated[timetable.task_end - 1] += stream.started @ stream.test_size * self.tested
         return np.full(len(evaluated), float(rows * passes)), evaluated * (1 + run.evaluate_ema)
 
     def overview(self) -> list[str]:
         """What the config came to on this data."""
-        config, stream = self.config, self.stream
+        config, stream, frozen = self.config, self.stream, ""
+        if self.latents:
+            frozen = (
+                f" above layer {config.model.latent_layer}, whose latents of "
+                f"{' × '.join(map(str, self.network.shape))} take "
+                f"{decimal(stream.dataset.input_bytes)} in the cache"
+            )
         return [
             f"Data: {config.data.source}, {stream.dataset.in_words()}",
             f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
-            f"Network: {config.model.name}, {self.network.parameters:,} parameters",
+            f"Network: {config.model.name}, {self.network.parameters:,} parameters{frozen}",
         ]
 
 
@@ -131,6 +196,11 @@ def _check(config: Config, stream: Stream) -> None:
         raise InputError(
             f"augmentation.crop_padding is {config.augmentation.crop_padding}, which could shift "
             f"an image of {shape[0]} × {shape[1]} out of sight."
+        )
+    if config.memory.dtype != "float32" and stream.dataset.train.x.dtype == np.uint8:
+        raise InputError(
+            f"memory.dtype={config.memory.dtype} is for latents and other floats. The inputs are "
+            "bytes, which the memory keeps as they are."
         )
     shared = (
         config.stream.by_domain or config.stream.visits > 1 or stream.task_cells.sum(0).max() > 1

@@ -16,9 +16,9 @@ from jaxcl.run_axis import Layout
 from jaxcl.state import State
 
 
-def peak_bytes(experiment: Experiment, feed: Feed, run: Run, state: State) -> int:
+def peak_bytes(experiment: Experiment, feed: Feed, method: str, run: Run, state: State) -> int:
     """On each device, for runs like `run` with states shaped like `state`. Allocates nothing."""
-    layout, shapes, cursor = feed.layout, _Shapes(feed.layout), Cursor(experiment, 0)
+    layout, shapes, cursor = feed.layout, _Shapes(feed.layout), Cursor(experiment, method, 0)
     steps = np.zeros(feed.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32)
     rows, probe, (tested, _) = cursor.batches(steps), cursor.probe(), cursor.test(0)
     blocks, block = tested.index.shape
@@ -27,7 +27,7 @@ def peak_bytes(experiment: Experiment, feed: Feed, run: Run, state: State) -> in
     def table(which: Which, index: np.ndarray) -> Tree:
         return shapes.table(feed.table_rows(which, index.shape), experiment.example)
 
-    window, held = table("train", rows.index), table("train", probe)
+    window, held = table("train", rows.index), table(feed.cells.probe_split, probe)
     test = table("test", tested.index)
     runs, states = shapes.stacked(run), shapes.stacked(state)
     schedule = shapes.shared(Schedule(np.int32(0), steps > 0, steps))
@@ -44,7 +44,9 @@ def peak_bytes(experiment: Experiment, feed: Feed, run: Run, state: State) -> in
             slots = np.zeros(run.memory_size, np.int32)
             filling = table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
             tables += [offered, filling[0]]
-            lowered.append(programs.fill.lower(layout, states.memory.rows["x"], *filling))
+            lowered.append(
+                programs.fill.lower(layout, run.packing, states.memory.rows["x"], *filling)
+            )
             states = programs.holding(states, shapes.stacked(slots))
         task = shapes.stacked(cursor.task_rows(0))
         lowered.append(programs.end_task.lower(layout, runs, states, offered, task))

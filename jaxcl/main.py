@@ -41,8 +41,8 @@ def _parser() -> argparse.ArgumentParser:
         required=True,
         metavar="FILE[:VARIANT]",
         help="a Python file with get_config(), or one of digits, split_mnist, rotated_mnist, "
-        "permuted_mnist, cifar10, cifar100 and mini_imagenet; variants such as online, "
-        "single_pass and small combine with commas",
+        "permuted_mnist, cifar10, cifar100, mini_imagenet, core50 and cifar100_nic; variants such "
+        "as online, single_pass and small combine with commas",
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
     flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")

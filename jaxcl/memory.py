@@ -64,6 +64,20 @@ def offer(
     )
 
 
+def overwrite(memory: Memory, key: Array, rows: Tree, valid: Array, count: Array) -> Memory:
+    """Put `count` random valid rows into the free slots, and then into distinct random ones."""
+    capacity, (row_key, slot_key) = len(memory.group), jax.random.split(key)
+    turn, slot = jnp.arange(min(capacity, len(valid))), jnp.arange(capacity)
+    chosen = jnp.lexsort((jax.random.bits(row_key, valid.shape), ~valid))[turn]
+    used = slot < memory.size
+    order = jnp.lexsort((jnp.where(used, jax.random.bits(slot_key, (capacity,)), 0), used))
+    slots = jnp.where(turn < count, order[turn], capacity)
+    written = jax.tree.map(
+        lambda a, new: a.at[slots].set(new[chosen], mode="drop"), memory.rows, rows
+    )
+    return memory.replace(rows=written, size=jnp.minimum(memory.size + count, capacity))
+
+
 def _survivors(group: Array, priority: Array, present: Array, capacity: int) -> Array:
     """Take each group's best row, then each group's second best, and so on until full.
 

@@ -73,7 +73,7 @@ def groups(sweep: Sweep, runs: Iterable[RunId]) -> list[Group]:
     def structure(run: RunId) -> Hashable:
         experiment = sweep.experiment(run)
         config, tree = experiment.config, jax.tree.structure(experiment.run(run.method, 0))
-        return run.method, tree, config.data, config.stream, config.evaluation
+        return run.method, tree, config.data, config.stream, config.model, config.evaluation
 
     alike: dict[Hashable, list[RunId]] = {}
     for run in runs:
@@ -166,7 +166,8 @@ def _balanced(runs: int, devices: Sequence[Any], most: int, block: int, least_bl
 
 def _peak_bytes(group: Group, feed: Feed) -> int:
     try:
-        return peak_bytes(group.experiment, feed, group.run(group.runs[0]), group.state_shapes)
+        run = group.run(group.runs[0])
+        return peak_bytes(group.experiment, feed, group.method, run, group.state_shapes)
     except jax.errors.JaxRuntimeError as error:
         # A TPU's compiler refuses a program that is too large, and gives no report.
         if "RESOURCE_EXHAUSTED" not in str(error) or feed.layout.per_device == 1:

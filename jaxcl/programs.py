@@ -15,7 +15,8 @@ from jaxcl import engine
 from jaxcl.engine import Purpose, Run
 from jaxcl.evaluation import Scoring, count_correct
 from jaxcl.models.network import Network
-from jaxcl.pytree import Node
+from jaxcl.packing import Packing
+from jaxcl.pytree import Node, Tree
 from jaxcl.run_axis import Layout
 from jaxcl.state import Batch, State, Weights
 
@@ -29,6 +30,7 @@ class Rows(Node):
     index: Table  # [runs, ...]
     valid: Table  # [runs, ...] False where `index` is padding.
     live: Table  # [runs] False for a run that takes no part.
+    slot: Table = None  # [runs, ...] As in `Batch`.
 
 
 class Schedule(Node):
@@ -45,8 +47,10 @@ class Log(Node):
     finite: Table  # Whether the student's weights are, after the last step.
 
 
-def init(layout: Layout, runs: Run, example: Table) -> State:
-    return _init_states(layout, runs, _init_weights(layout, runs.network, runs.seed), example)
+def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None = None) -> State:
+    """`pretrained` has some of the network's top-level subtrees."""
+    weights = _init_weights(layout, runs.network, runs.seed, pretrained or Weights({}, {}))
+    return _init_states(layout, runs, weights, example)
 
 
 # A program of its own, which all methods share. It runs once a wave, and optimising its many random
@@ -54,11 +58,15 @@ def init(layout: Layout, runs: Run, example: Table) -> State:
 @functools.partial(
     jax.jit, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0}
 )
-def _init_weights(layout: Layout, network: Network, seeds: Array) -> Weights:
-    def draw(seed: Array) -> Weights:
-        return network.init(engine.key_for(seed, Purpose.WEIGHTS))
+def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights) -> Weights:
+    def draw(given: Weights, seed: Array) -> Weights:
+        drawn = network.init(engine.key_for(seed, Purpose.WEIGHTS))
+        return Weights(drawn.params | given.params, drawn.statistics | given.statistics)
 
-    return layout.shard(lambda seeds, _: lax.map(draw, seeds))(seeds, None)
+    def one_device(seeds: Array, given: Weights) -> Weights:
+        return lax.map(functools.partial(draw, given), seeds)
+
+    return layout.shard(one_device)(seeds, given)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -98,11 +106,12 @@ def chunk(
         def one_step(i: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
             state, losses, correct = carry
             batch = _gather(run, data, rows.index[i], rows.valid[i])
+            batch = batch if rows.slot is None else batch.replace(slot=rows.slot[i])
             state, loss = engine.step(run, state, batch, schedule.last_pass[i])
             seen, due = engine.active_classes(run, state), schedule.probe_rows[i]
             counts = [
                 count_correct(run.network, run.scoring, weights, seen, probe_data, probe, due)
-                for weights in engine.evaluated(run, state)
+                for weights in engine.served(run, state)
             ]
             return state, losses.at[i].set(loss), correct.at[i].set(jnp.stack(counts))
 
@@ -116,6 +125,22 @@ def chunk(
     return layout.map(
         one_run, (data, probe_data), (schedule,), states, rows.live, runs, rows, probe
     )
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
+def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Array) -> State:
+    """For the live runs, whose next task trains on `counts[runs, classes]` rows."""
+
+    def one_run(_: Array, state: State, run: Run, counts: Array, live: Array) -> tuple[State, None]:
+        started = engine.start_task(run, state, counts)
+        student, parts = jax.tree.map(
+            lambda new, old: jnp.where(live, new, old),
+            (started.student, started.parts),
+            (state.student, state.parts),
+        )
+        return state.replace(student=student, parts=parts), None
+
+    return layout.map(one_run, (), (), states, live, runs, counts, live)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
@@ -141,13 +166,15 @@ def holding(states: State, x: Table) -> State:
     return states.replace(memory=states.memory.replace(rows=states.memory.rows | {"x": x}))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="stored")
-def fill(layout: Layout, stored: Array, data: Examples, rows: Rows) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="stored")
+def fill(layout: Layout, packing: Packing, stored: Tree, data: Examples, rows: Rows) -> Tree:
     """Put the inputs that `rows[runs, capacity]` names into their slots of the memory."""
 
-    def one_run(data: Examples, _: Array, stored: Array, rows: Rows) -> tuple[Array, None]:
-        valid = jnp.expand_dims(rows.valid, range(1, stored.ndim))
-        return jnp.where(valid, data[0][rows.index], stored), None
+    def one_run(data: Examples, _: Array, stored: Tree, rows: Rows) -> tuple[Tree, None]:
+        def write(new: Array, old: Array) -> Array:
+            return jnp.where(jnp.expand_dims(rows.valid, range(1, old.ndim)), new, old)
+
+        return jax.tree.map(write, packing.pack(data[0][rows.index]), stored), None
 
     return layout.map(one_run, (data,), (), stored, rows.live, rows)[0]
 

@@ -38,6 +38,7 @@ class Results:
                 row = {"method": record.method, "seed": record.seed, "model": model}
                 row |= {**self._setting(record), "status": record.status}
                 row |= self._metrics(record, model) | {"stage": self._stage(record)}
+                row |= {"memory_bytes": record.memory_bytes} if record.memory_bytes >= 0 else {}
                 rows.append({column: row.get(column, math.nan) for column in self._columns})
         return rows
 
@@ -75,7 +76,8 @@ class Results:
     @functools.cached_property
     def _columns(self) -> list[str]:
         stage = ["stage"] * bool(self.config["selected"])
-        return ["method", "seed", "model", *self._swept, "status", *metrics.NAMES, *stage]
+        measured = *metrics.NAMES, "memory_bytes"
+        return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
         if record.status == "done" and (record, model) not in self._computed:

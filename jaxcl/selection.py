@@ -40,6 +40,11 @@ def check(sweep: Sweep, metric: str) -> None:
     if len({run[:2] for run in sweep.runs}) == len(sweep.config.methods):
         raise InputError("--select has nothing to choose from. Add a --sweep over some field.")
     for config in (sweep.experiment(run).config for run in sweep.runs):
+        if config.evaluation.probe == "test":
+            raise InputError(
+                "--select would choose on the test set, since evaluation.probe is test. Set it to "
+                "held_out or, on CORe50, to last_group."
+            )
         if metric in _NEED_EVERY_STEP and config.evaluation.every != 1:
             raise InputError(f"--select {metric} needs evaluation.every=1.")
         if metric in _NEED_TWO_TASKS and config.stream.tasks == 1:

@@ -11,10 +11,21 @@ class Weights(Node):
     statistics: Tree  # Of the normalisation layers: moved by training passes, not by gradients.
 
 
+class Renorm(Node):
+    """What turns batch normalisation into batch renormalisation, for one training pass."""
+
+    r_max: Array
+    d_max: Array
+    rate: Array  # The weight of this batch in the moving averages.
+
+
 class Batch(Node):
     x: Array  # [rows, ...] As stored: the network normalises its own input.
     y: Array  # [rows]
     valid: Array  # [rows] False for padding.
+    # [rows] Where a method composes its own batches: the slot of the memory that takes a row's
+    # place, or -1.
+    slot: Array | None = None
 
 
 class State(Node):
@@ -29,3 +40,4 @@ class State(Node):
     seen: Array  # [classes] S: the classes that the student has been trained on.
     known: Array  # [classes] O: the classes that the teacher knows.
     step: Array  # Updates made so far.
+    task: Array | None = None  # Boundaries crossed so far.

@@ -11,18 +11,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxcl import fingerprint
+from jaxcl import fingerprint, folders
 from jaxcl.config import axes
-from jaxcl.config.checks import checked
+from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, value_at
 from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
+from jaxcl.latents import Latents
 from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.models import pretrained
+from jaxcl.models.pretrained import Pretrained
 from jaxcl.storage.description import FORMAT_VERSION, Description, differences, identity, upgraded
-from jaxcl.streams import settings
+from jaxcl.streams import domains, settings
+from jaxcl.streams.cells import Probe
 from jaxcl.streams.stream import Stream
 from jaxcl.trace import RunId
 
@@ -43,6 +47,10 @@ class Sweep:
         self.runs: list[RunId] = []
         self._load = functools.partial(sources.load, data_dir=data_dir, shown=shown)
         self._stream = functools.cache(self._new_stream)
+        self._pretrained = functools.cache(
+            functools.partial(pretrained.load, data_dir=folders.data(data_dir))
+        )
+        self._encoded = functools.cache(_encoded)
         self._experiments: dict[tuple[str, str], Experiment] = {}
         for method in config.methods:
             for setting in axes.settings(config, method):
@@ -76,6 +84,11 @@ class Sweep:
                 "data_fingerprint": data.pop("", None),
                 "swept_data_fingerprints": data,
                 "name_fingerprints": {self._label(k): _names(d) for k, d in self.datasets.items()},
+                "weight_fingerprints": {
+                    e.config.model.weights: e.pretrained.fingerprint
+                    for e in self._experiments.values()
+                    if e.pretrained
+                },
                 "own_data": sources.is_own(config.data),
                 "source_fingerprints": {path: value for path, value in code.items() if value},
             }
@@ -119,16 +132,25 @@ class Sweep:
             alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
             config = checked(axes.applied(alone, setting))
             config = dataclasses.replace(config, seeds=self.config.seeds)
-            stream = self._stream(config.data, config.stream, config.evaluation.probe_per_class)
+            check_backbone(config)
+            model, evaluation = config.model, config.evaluation
+            weights = None if model.weights is None else self._pretrained(model.name, model.weights)
+            probe = Probe(evaluation.probe, evaluation.probe_per_class)
+            stream = self._stream(config.data, config.stream, probe)
             if setting.get("stream.tasks", stream.tasks) != stream.tasks:
                 raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
-            return Experiment.of(config, stream)
+            latents = None
+            if weights:
+                pretrained.check_images(stream.dataset)
+            if weights and model.latent_layer is not None:
+                stream, latents = self._encoded(stream, weights, model.latent_layer)
+            return Experiment.of(config, stream, weights, latents)
         except InputError as error:
             if not setting:
                 raise
             raise InputError(f"With {axes.in_words(setting)}: {error}") from error
 
-    def _new_stream(self, data: Data, chosen: settings.Stream, probe: int | None) -> Stream:
+    def _new_stream(self, data: Data, chosen: settings.Stream, probe: Probe) -> Stream:
         settings.check(chosen)
         if data not in self.datasets:
             self.datasets[data] = self._load(data)
@@ -148,6 +170,13 @@ class Sweep:
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
         return axes.in_words({path: value for path, _, value in changes})
+
+
+def _encoded(stream: Stream, weights: Pretrained, layer: int) -> tuple[Stream, Latents]:
+    latents = Latents(
+        stream.dataset, domains.identity(stream.dataset, stream.settings), weights, layer
+    )
+    return stream.with_dataset(latents.dataset), latents
 
 
 def _names(dataset: Dataset) -> str:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from rich.filesize import decimal
 
 from jaxcl.columns import aligned
 from jaxcl.config.axes import in_words
@@ -19,6 +20,8 @@ _COLUMNS = {
     "aaa": "AAA",
     "plasticity": "plasticity",
 }
+# Where classes return, most tasks bring nothing new, and the papers count by class.
+_BY_CLASS = {"class_acc": "class ACC", "class_min_acc": "class min-ACC"}
 
 
 def summary(results: Results) -> str:
@@ -33,18 +36,30 @@ def summary(results: Results) -> str:
 
 def _table(results: Results, records: Sequence[Record]) -> list[str]:
     groups = collections.defaultdict(list)
+    columns = _COLUMNS | (_BY_CLASS if any(map(_classes_return, records)) else {})
+    sized = any(_memory_matters(results, record) for record in records)
     for record in records:
         setting = results._setting(record)
         values = tuple(str(setting.get(path, "-")) for path in results._swept)
         for model in record.models:
             name = record.method + " (ema)" * (model == "ema")
-            groups[name, *values].append(results._metrics(record, model))
+            groups[name, *values].append((results._metrics(record, model), record.memory_bytes))
     lines = [
-        [*names, str(len(rows)), *(_cell([row[key] for row in rows]) for key in _COLUMNS)]
+        [*names, str(len(rows)), *(_cell([row[key] for row, _ in rows]) for key in columns)]
+        + [decimal(rows[0][1]) if rows[0][1] > 0 else "-"] * sized
         for names, rows in groups.items()
     ]
-    header = ["method", *_short(results._swept), "seeds", *_COLUMNS.values()]
+    header = ["method", *_short(results._swept), "seeds", *columns.values(), *["memory"] * sized]
     return aligned([header, *lines]) if lines else []
+
+
+def _classes_return(record: Record) -> bool:
+    return bool(record.task_classes.sum(0).max() > 1)
+
+
+def _memory_matters(results: Results, record: Record) -> bool:
+    packed = results._value(record, "memory.dtype") != "float32"
+    return packed or results._value(record, "model.latent_layer") is not None
 
 
 def _short(paths: Sequence[str]) -> list[str]:
@@ -70,13 +85,16 @@ def _choices(results: Results) -> list[str]:
 def _notes(results: Results, done: Sequence[Record]) -> list[str]:
     sizes = np.concatenate([record.task_classes @ record.probe_size for record in done])
     size = f"{sizes.min()}" + f" to {sizes.max()}" * bool(sizes.max() > sizes.min())
+    tested = "ACC and class ACC are" if any(map(_classes_return, done)) else "ACC is"
+    sources = {results._value(record, "evaluation.probe") for record in done}
+    probe = "a probe, taken from the test set," if "test" in sources else "a held-out probe"
     notes = [
-        "In %, mean ± standard deviation over seeds. ACC is on the test set;",
-        f"the others are on a held-out probe of {size} rows a task.",
+        f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
+        f"the others are on {probe} of {size} rows a task.",
     ]
     for every in sorted({results._value(record, "evaluation.every") for record in done} - {1}):
         when = f"every {every} steps" if every else "at task ends only"
-        notes.append(f"The probe was evaluated {when}, so min-ACC and WC-ACC are upper bounds.")
+        notes.append(f"The probe was evaluated {when}, so the minima and WC-ACC are upper bounds.")
     return notes
 
 

@@ -18,7 +18,7 @@ class Trace:
     accuracy: np.ndarray  # [evaluations, tasks] On the probe.
     class_accuracy: np.ndarray  # [evaluations, classes]
     loss: np.ndarray  # [steps]
-    test_accuracy: np.ndarray  # [finished tasks, tasks] On the test set, at each task's end.
+    test_accuracy: np.ndarray  # [finished tasks, tasks] On the test set, at task ends.
     test_class_accuracy: np.ndarray  # [finished tasks, classes]
     task_end: np.ndarray  # [tasks] The number of each task's last update.
 
@@ -60,7 +60,7 @@ class Record:
     loss: np.ndarray  # [steps]
     step: np.ndarray  # [evaluations]
     probe_correct: np.ndarray  # [evaluations, models, cells]
-    test_correct: np.ndarray  # [finished tasks, models, cells]
+    test_correct: np.ndarray  # [finished tasks, models, cells] -1 where the test set was skipped.
     status: str = "unfinished"  # Or "done" or "diverged".
     checkpoint: str = ""  # Its folder under checkpoints/<method>/, and the run's row in it.
     checkpoint_row: int = 0
@@ -68,6 +68,7 @@ class Record:
     previous_checkpoint_row: int = 0
     setting: str = "{}"
     domains: int = 1
+    memory_bytes: int = -1  # Of its rows and labels, when full. Formats 1 to 3 do not say.
 
     @property
     def id(self) -> RunId:
@@ -114,6 +115,8 @@ class Record:
         finished = np.arange(len(self.test_correct))
         probe = self._accuracies(self.probe_correct[:, which], self.probe_size, task)
         test = self._accuracies(self.test_correct[:, which], self.test_size, finished)
+        for accuracy in test:
+            accuracy[self.test_correct[:, which, 0] < 0] = np.nan
         step, loss, task_end = self.step.copy(), self.loss.copy(), self.task_end.copy()
         return Trace(step, task, *probe, loss, *test, task_end)
 

@@ -1,6 +1,7 @@
 """The host loop: groups in turn, each in waves, each in chunks, with saving in between."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -52,6 +53,8 @@ class Trainer:
     ) -> None:
         self._stop_if_asked()
         label = f"{group.method}  {in_words(group.shared_changes)}".strip()
+        if latents := group.experiment.latents:
+            latents.compute(functools.partial(self._encoding, progress))
         progress.show(f"{label}  compiling", milestone=True)
         feed, _ = planning.fit(group, len(records), self._budget)
         self._feed = feed = self._feed if self._feed == feed else feed  # It may hold the data.
@@ -98,6 +101,10 @@ class Trainer:
                 trace_due = now + self._trace_seconds
         if diverged := [record for record in wave.records if record.status == "diverged"]:
             progress.note(_divergence(diverged))
+
+    def _encoding(self, progress: Progress, share: float) -> None:
+        self._stop_if_asked()
+        progress.show(f"computing latents, once  {share:.0%}")
 
     def _stop_if_asked(self) -> None:
         if self._stopping():

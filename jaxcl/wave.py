@@ -42,15 +42,20 @@ class Wave:
         self.records, self.step = list(records), len(records[0].loss)
         self._feed, self._layout = feed, (layout := feed.layout)
         self._runs = layout.stack(runs)
-        self._cursors = [Cursor(experiment, record.seed) for record in records]
+        self._cursors = [Cursor(experiment, record.method, record.seed) for record in records]
         self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
         self._windows = [self._window(self.step)]  # The present one, and maybe the next.
-        data, probe = feed.place("train", layout.arrange([c.probe() for c in self._cursors]))
+        self._tested, self._consolidates = experiment.tested, runs[0].method.uses("consolidate")
+        probes = layout.arrange([cursor.probe() for cursor in self._cursors])
+        data, probe = feed.place(feed.cells.probe_split, probes)
         self._probe = data, layout.put(probe)
         if states:
             self._states = layout.stack(states)
         else:
-            self._states = programs.init(layout, self._runs, experiment.example)
+            self._states = programs.init(
+                layout, self._runs, experiment.example, experiment.initial_weights
+            )
+            self._start_tasks(dict.fromkeys(self.live, 0))
 
     @property
     def live(self) -> list[int]:
@@ -79,8 +84,7 @@ class Wave:
             own = Log(log.loss[i, : end - start], correct, finite)
             self.records[i] = _extended(self.records[i], own, cursor.probe_rows[start:end] > 0)
         if ending := {i: cursors[i].task(start) for i in self.live if cursors[i].end(start) == end}:
-            self._test(ending)
-            self._end_tasks(ending)
+            self._boundary(ending)
 
     def _window(self, start: int) -> _Window:
         cursors = {i: self._cursors[i] for i in self.live if self._cursors[i].steps > start}
@@ -96,25 +100,67 @@ class Wave:
     def _dispatch(self, window: _Window, end: int, cursors: Mapping[int, Cursor]) -> Log:
         layout, steps = self._layout, self._padded(self.step, end)
         live = layout.arrange([i in cursors for i in range(len(self.records))], False)
-        index, valid = (a[:, steps - window.start] for a in (window.rows.index, window.rows.valid))
+        rows = jax.tree.map(lambda a: a[:, steps - window.start], window.rows.replace(live=None))
+        due = [self._due(cursor, steps) for cursor in cursors.values()]
         schedule = Schedule(
             np.int32(end - self.step),
             self._cursors[0].stream.last_pass(steps),
-            np.max([cursor.probe_rows[steps] for cursor in cursors.values()], axis=0),
+            np.max(due, axis=0),
         )
         self._states, log = programs.chunk(
             layout,
             self._runs,
             self._states,
             window.data,
-            layout.put(Rows(index, valid, live)),
+            layout.put(rows.replace(live=live)),
             *self._probe,
             layout.replicate(schedule),
         )
         return log
 
-    def _test(self, tasks: Mapping[int, int]) -> None:
+    def _due(self, cursor: Cursor, steps: np.ndarray) -> np.ndarray:
+        """Rows of the probe. A model that is about to be consolidated is evaluated after that."""
+        later = self._consolidates & (steps + 1 == cursor.end(steps[0]))
+        return np.where(later, 0, cursor.probe_rows[steps])
+
+    def _boundary(self, tasks: Mapping[int, int]) -> None:
         """`tasks` has the runs whose task has ended, with its number."""
+        if not self._runs.online:
+            rows = self._arranged({i: self._cursors[i].task_rows(t) for i, t in tasks.items()})
+            self._states = self._cross_by_number(rows) if self._feed.streamed else self._cross(rows)
+        if self._consolidates:
+            self._probe_anew(tasks)
+        due = {i: task for i, task in tasks.items() if self._tested[task]}
+        tested = self._test(due) if due else {}
+        for i in tasks:
+            record = self.records[i]
+            correct = tested.get(i, np.full(record.test_correct.shape[1:], -1, np.int32))
+            self.records[i] = record.replace(
+                test_correct=np.concatenate([record.test_correct, correct[None]]),
+                status="done" if self._cursors[i].steps == self.step else "unfinished",
+            )
+        self._start_tasks({i: task + 1 for i, task in tasks.items() if i in self.live})
+
+    def _start_tasks(self, tasks: Mapping[int, int]) -> None:
+        if not (tasks and self._runs.method.uses("start_task")):
+            return
+        counts = {i: self._cursors[i].timetable.counts(task) for i, task in tasks.items()}
+        idle = next(iter(counts.values())), False
+        own = [(counts[i], True) if i in counts else idle for i in range(len(self.records))]
+        arguments = self._layout.stack(own, idle)
+        self._states = programs.start_task(self._layout, self._runs, self._states, *arguments)
+
+    def _probe_anew(self, tasks: Mapping[int, int]) -> None:
+        live = self._layout.stack([i in tasks for i in range(len(self.records))], False)
+        count = max(self._cursors[i].probe_rows[self.step - 1] for i in tasks)
+        correct = self._count(self._probe[0], Rows(self._probe[1], None, live), count)
+        for i, task in tasks.items():
+            own = correct[i, None] * self._cursors[i].stream.started[task]
+            earlier = self.records[i].probe_correct[:-1]
+            self.records[i] = self.records[i].replace(probe_correct=np.concatenate([earlier, own]))
+
+    def _test(self, tasks: Mapping[int, int]) -> dict[int, np.ndarray]:
+        """[models, cells] for each of these runs."""
         tests, counts = zip(*(self._cursors[i].test(t) for i, t in tasks.items()), strict=True)
         rows = self._arranged(dict(zip(tasks, tests, strict=True)))
         _, blocks, block = rows.index.shape
@@ -122,31 +168,21 @@ class Wave:
         for first in range(0, -(-max(counts) // block), lines):
             piece = rows.index[:, np.minimum(np.arange(first, first + lines), blocks - 1)]
             count = min(max(counts) - first * block, lines * block)
-            correct += self._count(rows.replace(index=piece), count)
-        for i, task in tasks.items():
-            own = np.asarray(correct)[i, None] * self._cursors[i].stream.started[task]
-            test_correct = np.concatenate([self.records[i].test_correct, own])
-            self.records[i] = self.records[i].replace(test_correct=test_correct)
+            data, index = self._feed.place("test", piece)
+            correct += self._count(data, self._layout.put(rows.replace(index=index)), count)
+        started = {i: self._cursors[i].stream.started[task] for i, task in tasks.items()}
+        return {i: np.asarray(correct)[i] * cells for i, cells in started.items()}
 
-    def _count(self, rows: Rows, count: int) -> np.ndarray:
-        """[runs, models, cells] Hits among the first `count` of these test rows."""
+    def _count(self, data: Examples, rows: Rows, count: int) -> np.ndarray:
+        """[runs, models, cells] Hits among the first `count` of these rows."""
         layout, runs = self._layout, self._runs
-        data, index = self._feed.place("test", rows.index)
-        seen, rows = engine.active_classes(runs, self._states), rows.replace(index=index)
-        arguments = seen, data, layout.put(rows), layout.replicate(np.int32(count))
+        seen = engine.active_classes(runs, self._states)
+        arguments = seen, data, rows, layout.replicate(np.int32(count))
         by_model = [
             programs.test(layout, runs.network, runs.scoring, weights, *arguments)
             for weights in engine.evaluated(runs, self._states)
         ]
         return np.stack(layout.unstack(by_model, len(self.records)), axis=1)
-
-    def _end_tasks(self, tasks: Mapping[int, int]) -> None:
-        if not self._runs.online:
-            rows = self._arranged({i: self._cursors[i].task_rows(t) for i, t in tasks.items()})
-            self._states = self._cross_by_number(rows) if self._feed.streamed else self._cross(rows)
-        for i in tasks:
-            if self._cursors[i].steps == self.step:
-                self.records[i] = self.records[i].replace(status="done")
 
     def _cross(self, rows: Rows) -> State:
         data, _ = self._feed.place("train", rows.index)
@@ -165,7 +201,8 @@ class Wave:
         numbers = jax.device_get(states.memory.rows["x"])
         data, index = feed.place("train", numbers.clip(0))
         admitted = layout.put(Rows(index, numbers >= 0, rows.live))
-        return programs.holding(states, programs.fill(layout, memory.rows["x"], data, admitted))
+        x = programs.fill(layout, self._runs.packing, memory.rows["x"], data, admitted)
+        return programs.holding(states, x)
 
     def _arranged(self, rows: Mapping[int, Rows]) -> Rows:
         """Given the rows of some runs. The others take no part."""

@@ -5,6 +5,10 @@ import hypothesis
 import jax
 import pytest
 
+from jaxcl.errors import InputError
+from jaxcl.models import hub
+from tests.models import peers
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("quick")
 
@@ -35,6 +39,18 @@ def real_data():
     if not os.environ.get("JAXCL_TEST_DATA"):
         pytest.skip("JAXCL_TEST_DATA does not name a folder with the real data sets")
     return Path(os.environ["JAXCL_TEST_DATA"])
+
+
+@pytest.fixture
+def real_weights(monkeypatch):
+    """The one download of the tests: 47 MB, which stay in Hugging Face's cache."""
+    with monkeypatch.context() as online:
+        online.delenv("JAXCL_OFFLINE")
+        try:
+            hub.locate(peers.REAL, Path())
+        except InputError as error:
+            pytest.skip(str(error))
+    return peers.REAL
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The six methods on an MLP in float64 NumPy, with gradients by hand, written from the manual.
+"""All but AR1*, on an MLP in float64 NumPy with gradients by hand, from the manual.
 
 The memory keeps everything and replays all of it, so no random choice has to be shared.
 """
@@ -42,12 +42,13 @@ class Learner:
 
     def step(self, x, y, new):
         self.seen = sorted({*self.seen, *y[new]})
-        rows = [*new, *(self.memory if self.method != "finetune" else [])]
+        rows = [*new, *(self.memory if self.method.startswith("er") else [])]
         x, y, n = x[rows], y[rows], len(rows)
         logits = forward(self.weights, x)[2]
         p = softmax(logits, self.head())
-        loss = -np.log(p[range(n), y]).mean()
-        d_logits = (p - np.eye(p.shape[1])[y]) / n
+        share = 1 / self.counts[y] if self.method == "er_class_weight" else np.ones(n)
+        loss = -np.average(np.log(p[range(n), y]), weights=share)
+        d_logits = (p - np.eye(p.shape[1])[y]) * (share / share.sum())[:, None]
         d_new = d_logits * (np.arange(n) < len(new))[:, None]
         d_rest = d_logits - d_new
         if self.method in ("er_lwf", "er_ed", "er_mt_ed") and self.known:
@@ -117,7 +118,12 @@ def simulate(method, params, config, stream):
             trace[prefix + name].append(np.transpose(means))
 
     for task in range(stream.tasks):
-        for new, valid in zip(stream.index(task), stream.valid(task), strict=True):
+        rows = stream.rows(task)
+        if method == "joint":
+            rows = np.sort([*learner.memory, *rows])
+        learner.counts = np.bincount(data.train.y[[*learner.memory, *rows]])
+        batches = stream.batches(task, rows)
+        for new, valid in zip(batches.index, batches.valid, strict=True):
             trace["loss"].append(learner.step(x, data.train.y, new[valid]))
             score("", x, data.train, stream.probe, task)
         score("test_", x_test, data.test, np.arange(len(x_test)), task)

@@ -12,7 +12,8 @@ from jaxcl.methods.base import Method, Part, Terms
 from jaxcl.methods.cross_entropy import CrossEntropy
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.state import Batch
-from jaxcl.streams.stream import Stream
+from jaxcl.streams.cells import Probe
+from jaxcl.streams.stream import Batches, Stream
 from tests.support import (
     assert_matches_numpy,
     assert_same,
@@ -33,7 +34,7 @@ ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        *((method, {}) for method in BUILT_IN),
+        *((method, {}) for method in BUILT_IN if not method.startswith(("ar1", "er_under"))),
         *((method, ONLINE) for method in ("er", "er_lwf", "er_ed", "er_mt_ed")),
         ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
         ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
@@ -61,13 +62,11 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
 
         task_end = real.task_end[-1:]
 
-        def index(self, task):
-            return np.concatenate([real.for_seed(self.seed).index(t) for t in range(3)])
+        def batches(self, task, rows):
+            own = [real.for_seed(self.seed).batches(t) for t in range(3)]
+            return Batches(np.vstack([b.index for b in own]), np.vstack([b.valid for b in own]))
 
-        def valid(self, task):
-            return np.concatenate([real.valid(t) for t in range(3)])
-
-    stream = Hidden.of(real.dataset, dataclasses.replace(real.settings, tasks=1))
+    stream = Hidden.of(real.dataset, dataclasses.replace(real.settings, tasks=1), Probe())
     blind = finish(start(dataclasses.replace(experiment, stream=stream)))
     assert blind.step == told.step == 18
     assert_same(blind._states, told._states)

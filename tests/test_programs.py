@@ -32,7 +32,7 @@ def test_seeds_and_float_settings_do_not_recompile(compilations):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize("method", BUILT_IN)
+@pytest.mark.parametrize("method", [n for n in BUILT_IN if not BUILT_IN[n]().needs_boundaries])
 def test_the_step_lowers_for_accelerators_with_native_convolutions(method, platform):
     layout, arguments = chunk_arguments(BUILT_IN[method]())
     leaves, structure = jax.tree.flatten(arguments)

@@ -60,7 +60,7 @@ def die_at(monkeypatch, owner, name, call, error=SystemExit):
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"methods": name} for name in BUILT_IN),
+        *({"methods": name} for name in BUILT_IN if not BUILT_IN[name]().needs_boundaries),
         *({"methods": name, "stream.online": True} for name in ("er_ed", "er_mt_ed")),
         VECTORISED,
         {"methods": "er_mt_ed", "compute.dtype": "bfloat16"},

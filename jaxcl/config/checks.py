@@ -6,11 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxcl.augmentation import Augmentation
 from jaxcl.config.axes import checked_axes
 from jaxcl.config.fields import converted
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
+from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import ARCHITECTURES
 
 
@@ -28,9 +30,42 @@ def checked(config: Config) -> Config:
         if count > 1:
             raise InputError(f"{field} has {value!r} more than once.")
     for name in config.methods:
-        if method_named(config.recipes, name).uses("end_task") and config.stream.online:
+        if method_named(config.recipes, name).needs_boundaries and config.stream.online:
             raise InputError(f"{name} needs task boundaries, and an online stream has none.")
+    if config.stream.online and config.optimizer.later_learning_rate is not None:
+        raise InputError(
+            "optimizer.later_learning_rate needs task boundaries, and an online stream has none. "
+            "Set it to None."
+        )
     return dataclasses.replace(config, sweep=checked_axes(config))
+
+
+def check_backbone(config: Config) -> None:
+    """For one point of a grid, since these fields may be swept together."""
+    model, backbone = config.model, BACKBONES.get(config.model.name)
+    if backbone is None:
+        if model.weights is not None or model.latent_layer is not None:
+            raise InputError(
+                f"model.weights and model.latent_layer are for {' and '.join(BACKBONES)}, and "
+                f"model.name is {model.name}. Set them to None."
+            )
+        return
+    if model.width is not None:
+        raise InputError(f"{model.name} has its own width. Set model.width=None.")
+    if model.latent_layer is None:
+        return
+    if model.latent_layer > backbone.last:
+        raise InputError(
+            f"model.latent_layer is {model.latent_layer}, and {model.name} has the layers 0 to "
+            f"{backbone.last}."
+        )
+    if model.weights is None:
+        raise InputError("model.latent_layer freezes layers, so it needs model.weights for them.")
+    if config.augmentation != Augmentation():
+        raise InputError(
+            "augmentation changes images, and with model.latent_layer each is encoded only once. "
+            "Use one or the other."
+        )
 
 
 def _recipes(recipes: Any) -> dict[str, Method]:

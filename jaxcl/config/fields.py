@@ -118,7 +118,7 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
         value = _seeds(value) if path == "seeds" else names(value)
     elif isinstance(value, str) and type(None) in typing.get_args(annotation):
         value = None if value.lower() in ("none", "null") else value
-    if isinstance(value, bool) and annotation is not bool:
+    if isinstance(value, bool) and bool not in (annotation, *typing.get_args(annotation)):
         raise InputError(f"{path} cannot be {value}: it is not a switch.")
     try:
         return _adapter(annotation).validate_python(value)

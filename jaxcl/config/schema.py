@@ -1,10 +1,11 @@
 """The typed experiment. The annotations carry the bounds that `checks` holds each value to."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from jaxcl.augmentation import Augmentation
 from jaxcl.bounds import Count, Positive, PositiveCount
@@ -13,7 +14,12 @@ from jaxcl.errors import unknown
 from jaxcl.methods.base import Method
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.optimizer import Optimizer
+from jaxcl.streams.cells import ProbeSource
 from jaxcl.streams.settings import Stream
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +27,8 @@ class Model:
     name: str = "mlp"
     width: Annotated[int, Field(ge=1, le=2**16)] | None = None  # Units, or first-stage channels.
     mask_unseen: bool = True
+    weights: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
+    latent_layer: Count | None = None  # The last frozen one. Its output is cached and replayed.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +36,7 @@ class Memory:
     size: Count = 1000
     batch_size: PositiveCount | None = None  # Replayed rows per step. None follows the stream's.
     policy: Literal["class_balanced", "reservoir"] = "class_balanced"
+    dtype: Literal["float32", "bfloat16", "uint8"] = "float32"  # Of inputs that are floats.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +45,8 @@ class Evaluation:
     ema: bool = False
     task_incremental: bool = False  # Predict among the classes of an example's own task.
     probe_per_class: PositiveCount | None = None  # None is 5% of a class, and at least 20.
+    probe: ProbeSource = "held_out"
+    test_every: Count = 1  # Tasks between evaluations of the test set. The last always has one.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcl.data import cifar, downloads, mini_imagenet, mnist
+from jaxcl.data import cifar, core50, downloads, mini_imagenet, mnist
 from jaxcl.data.dataset import Origin
 from jaxcl.data.downloads import Download
 from jaxcl.errors import InputError
@@ -14,7 +14,14 @@ class Benchmark(NamedTuple):
     locate: Callable[[Path, int | None], Origin | None]  # Given a folder and `data.image_size`.
     folders: tuple[str, ...]  # Under the data folder, besides its own name. Some are torchvision's.
     download: Download | None = None
+    advice: str = ""  # On what to put in {folder}, where there is no download.
 
+
+_MINI_IMAGENET = (
+    "Its images are ImageNet's, and need that licence (https://image-net.org). Put one of these in "
+    "{folder}: train.csv, val.csv and test.csv with images/; a folder for each class; the three "
+    "mini-imagenet-cache-*.pkl; or the Parquet files of timm/mini-imagenet on Hugging Face"
+)
 
 BENCHMARKS = {
     "mnist": Benchmark(
@@ -78,14 +85,11 @@ BENCHMARKS = {
             169,
         ),
     ),
-    "mini_imagenet": Benchmark(mini_imagenet.locate, ("mini-imagenet", "miniimagenet")),
+    "mini_imagenet": Benchmark(
+        mini_imagenet.locate, ("mini-imagenet", "miniimagenet"), advice=_MINI_IMAGENET
+    ),
+    "core50": Benchmark(core50.locate, ("CORe50", ""), advice=core50.ADVICE),
 }
-
-_MINI_IMAGENET = (
-    "Its images are ImageNet's, and need that licence (https://image-net.org). Put one of these in "
-    "{folder}: train.csv, val.csv and test.csv with images/; a folder for each class; the three "
-    "mini-imagenet-cache-*.pkl; or the Parquet files of timm/mini-imagenet on Hugging Face"
-)
 
 
 def on_disk(name: str, root: Path, side: int | None = None) -> Origin | None:
@@ -109,7 +113,7 @@ def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
         found = on_disk(name, root, side)
     if found:
         return found
-    advice = _MINI_IMAGENET.format(folder=folder)
+    advice = BENCHMARKS[name].advice.format(folder=folder)
     if download:
         failure = failure or "JAXCL_OFFLINE forbids a download.\n" * downloads.offline()
         advice = f"Put {', '.join(download.sha256)} from {download.hosts[0]} in {folder}"

@@ -13,18 +13,19 @@ import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+import filelock
 import numpy as np
 from rich.filesize import decimal
 
 from jaxcl import folders
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, reading
-from jaxcl.data.inputs import Inputs, blocks
+from jaxcl.data.inputs import Inputs, blocks, row_bytes
 from jaxcl.data.summary import Summary
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
@@ -60,6 +61,69 @@ def load(
             dataset = dataset.with_inputs(np.asarray)
         warnings.warn(reason, stacklevel=1)
     return dataset
+
+
+def derived(
+    kind: str, key: Any, arrays: Mapping[str, Inputs], waiting: Callable[[float], None]
+) -> dict[str, np.ndarray]:
+    """`arrays`, which depend on `key` alone and are slow to read, from the cache.
+
+    One process writes them. The others call `waiting` until it is done.
+    """
+    root = folders.cache() / "decoded"
+    folder = root / f"{kind}-{_hash(key)}"
+
+    def opened() -> dict[str, np.ndarray] | None:
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            return {n: np.asarray(np.load(folder / f"{n}.npy", mmap_mode="r")) for n in arrays}
+        return None
+
+    size = sum(len(x) * row_bytes(x) for x in arrays.values())
+    if found := opened():
+        return found
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _alone(folder / "lock", lambda: waiting(0)) as locked:
+            if found := opened():
+                return found
+            for leftover in folder.glob("partial-*") if locked else ():
+                shutil.rmtree(leftover, ignore_errors=True)
+            _check_room(root, size)
+            with _scratch(folder) as scratch:
+                for name, x in arrays.items():
+                    _write_inputs(scratch / f"{name}.npy", x)
+                for file in scratch.iterdir():
+                    file.replace(folder / file.name)
+        if found := opened():
+            return found
+        raise OSError(errno.ENOENT, "they were removed as soon as written")
+    except OSError as error:
+        reason = f"Cannot cache the {kind} in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
+        check_memory(f"The {kind}", size, reason)
+        warnings.warn(reason, stacklevel=1)
+        return {name: np.asarray(x) for name, x in arrays.items()}
+
+
+@contextlib.contextmanager
+def _alone(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
+    """Gives False on a file system without locks, where work may be done twice."""
+    lock = filelock.FileLock(path)
+    try:
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=1)
+            except filelock.Timeout:
+                waiting()
+            except (NotImplementedError, OSError):
+                break
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+def _check_room(root: Path, size: int) -> None:
+    if size > shutil.disk_usage(root).free:
+        raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
 
 
 def _hash(values: Any) -> str:
@@ -107,8 +171,7 @@ def _opened(folder: Path, about: dict[str, Any]) -> Dataset:
 
 def _stored(root: Path, dataset: Dataset) -> Dataset:
     """Written a block at a time, so the data need not fit in memory."""
-    if (size := dataset.input_bytes) > shutil.disk_usage(root).free:
-        raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
+    _check_room(root, dataset.input_bytes)
     with _scratch(root) as scratch:
         for name, split in ("train", dataset.train), ("test", dataset.test):
             _write_inputs(scratch / f"{name}.npy", split.x)

@@ -20,6 +20,7 @@ class Split(NamedTuple):
     y: np.ndarray
     group: np.ndarray | None = None  # Rows of one group stay on one side of every split.
     domain: np.ndarray | None = None
+    # [rows, runs] where the data is published in several orders, with -1 for a run that is missing.
     task: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Split":
@@ -110,6 +111,8 @@ class Dataset:
             raise InputError(f"data.classes is {classes}, but the data has only {self.classes}.")
         names, (_, y, _, domain, task) = self.class_names[:classes], self.train
         keep = y < len(names)
+        if task is not None and task.ndim > 1:  # Its runs differ only in the order of their tasks.
+            task = task[:, (task[0] >= 0).argmax()]
         if train_per_class is not None:
             ids = [own for own in (domain, task) if own is not None]
             rank = rank_in_class(y)

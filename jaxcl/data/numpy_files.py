@@ -49,16 +49,19 @@ def locate_folder(folder: Path, data: Data) -> Origin | None:
     return Origin(folder, list(files.values()), read, mapped=True)
 
 
-def _objects(name: str, file: IO[bytes], size: int) -> np.ndarray | None:
-    """Check a header against the file's size. An array of objects, as pandas gives, is a pickle."""
+def read_header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the type, checked against the file's size."""
     npy = np.lib.format
     read = (
         npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     )
-    shape, _, dtype = read(file)
-    if dtype.hasobject:
-        return np.asarray(pickles.load(file))
+    shape, fortran, dtype = read(file)
     claimed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
-    if claimed != held:
+    if claimed != held and not dtype.hasobject:
         raise ValueError(f"{name} claims {claimed:,} bytes of shape {shape}, and has {held:,}")
-    return None
+    return shape, fortran, dtype
+
+
+def _objects(name: str, file: IO[bytes], size: int) -> np.ndarray | None:
+    """An array of objects, as pandas gives, is a pickle."""
+    return np.asarray(pickles.load(file)) if read_header(name, file, size)[2].hasobject else None

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from jaxcl.data import cifar, image_folders, image_lists, mini_imagenet, mnist, numpy_files
+from jaxcl.data import cifar, core50, image_folders, image_lists, mini_imagenet, mnist, numpy_files
 from jaxcl.data.dataset import Origin
 from jaxcl.data.files import first, listing
 from jaxcl.data.settings import Data
@@ -11,7 +11,8 @@ from jaxcl.errors import InputError
 
 _LAYOUTS = (
     "jaxcl reads an .npz file, a folder with x_train.npy and y_train.npy, a folder of images for "
-    "each class, a CSV file that lists images, or the files of MNIST, CIFAR or Mini-ImageNet."
+    "each class, a CSV file that lists images, or the files of MNIST, CIFAR, "
+    "Mini-ImageNet or CORe50."
 )
 
 
@@ -33,6 +34,8 @@ def _file(path: Path, data: Data) -> Origin:
 
 
 def _folder(folder: Path, data: Data) -> Origin:
+    if core50.lists.locate(folder) and (origin := core50.locate(folder, data.image_size)):
+        return origin
     found = {
         ".npy files": numpy_files.locate_folder(folder, data),
         "IDX files": mnist.locate(folder) or mnist.locate(folder / "raw"),

@@ -26,7 +26,7 @@ class Row(NamedTuple):
 def read_rows(path: Path, *columns: str) -> list[Row]:
     """The rows under the header that has these columns, each with a value in all of them."""
     with reading(path):
-        text = _decode(path.read_bytes())
+        text = decode(path.read_bytes())
         for delimiter in ",;\t|":
             lines = _lines(text, delimiter)
             for number, header in lines:  # Titles and comments may come first.
@@ -43,7 +43,7 @@ def read_rows(path: Path, *columns: str) -> list[Row]:
     )
 
 
-def _decode(content: bytes) -> str:
+def decode(content: bytes) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16")
     try:

@@ -9,7 +9,7 @@ from jaxcl.pytree import Tree
 
 
 class CrossEntropy(Part):
-    """CE(z, y) over the classes seen, as one plain mean over new and replayed rows."""
+    """CE(z, y) over the classes seen, as one mean over new and replayed rows."""
 
     name = "cross_entropy"
 
@@ -17,6 +17,6 @@ class CrossEntropy(Part):
         logits = masked(forward.logits, forward.seen)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, forward.y)
         return Terms(
-            plasticity=forward.mean(jnp.where(forward.replayed, 0, losses)),
-            stability=forward.mean(jnp.where(forward.replayed, losses, 0)),
+            plasticity=forward.weighted_mean(jnp.where(forward.replayed, 0, losses)),
+            stability=forward.weighted_mean(jnp.where(forward.replayed, losses, 0)),
         )

@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 
-from jaxcl.methods.base import Method
+from jaxcl.methods import batching, cwr
+from jaxcl.methods.balancing import ClassWeights, Undersampling
+from jaxcl.methods.base import Method, Part
 from jaxcl.methods.clipping import PlasticityClipping
 from jaxcl.methods.cross_entropy import CrossEntropy
 from jaxcl.methods.distillation import Distillation, ElasticDistillation
+from jaxcl.methods.joint import AllData
+from jaxcl.methods.renormalisation import BatchRenormalisation
+from jaxcl.methods.replacement import RandomReplacement
+from jaxcl.methods.synaptic_intelligence import SynapticIntelligence
 from jaxcl.teachers import Ema, MeanTeacher, Snapshot
 
 
@@ -40,6 +46,65 @@ def er_mt_ed(*, weight: float = 1.0, temperature: float = 1.0, momentum: float =
     return Method(parts, teacher=MeanTeacher(), ema=Ema(momentum))
 
 
+def er_undersample() -> Method:
+    """Replay, with each class of a task cut to the size of the rarest in the memory."""
+    return Method((CrossEntropy(), Undersampling()))
+
+
+def er_class_weight() -> Method:
+    """Replay, with each class weighted by the inverse of its count in the task and the memory."""
+    return Method((CrossEntropy(), ClassWeights()))
+
+
+def ar1(
+    *,
+    consolidation: cwr.Rule = "repeated",
+    batches: batching.Rule = "proportional",
+    si_weight: float | None = None,
+) -> Method:
+    """AR1* (Pellegrini et al., 2020). With `model.latent_layer`, its replay is latent replay."""
+    parts = (
+        CrossEntropy(),
+        batching.SharedBatches(batches),
+        BatchRenormalisation(),
+        cwr.CopyWeights(consolidation),
+        SynapticIntelligence(si_weight),
+        RandomReplacement(),
+    )
+    return Method(parts)
+
+
+def ar1_undersample(
+    *,
+    consolidation: cwr.Rule = "repeated",
+    batches: batching.Rule = "pooled",
+    si_weight: float | None = None,
+) -> Method:
+    """AR1* with undersampling. So few new rows are left that they are pooled with the memory."""
+    method = ar1(consolidation=consolidation, batches=batches, si_weight=si_weight)
+    return _adding(method, Undersampling())
+
+
+def ar1_class_weight(
+    *,
+    consolidation: cwr.Rule = "repeated",
+    batches: batching.Rule = "proportional",
+    si_weight: float | None = None,
+) -> Method:
+    """AR1* with class weights."""
+    method = ar1(consolidation=consolidation, batches=batches, si_weight=si_weight)
+    return _adding(method, ClassWeights())
+
+
+def joint(*, at_once: bool = False) -> Method:
+    """Train on all the data so far, or on all of it from the start: the upper bound."""
+    return Method((CrossEntropy(), AllData(at_once)), replay=False)
+
+
+def _adding(method: Method, part: Part) -> Method:
+    return method.replace(parts=(*method.parts, part))
+
+
 BUILT_IN: dict[str, Callable[[], Method]] = {
     "finetune": finetune,
     "er": er,
@@ -47,4 +112,10 @@ BUILT_IN: dict[str, Callable[[], Method]] = {
     "er_clip": er_clip,
     "er_ed": er_ed,
     "er_mt_ed": er_mt_ed,
+    "er_undersample": er_undersample,
+    "er_class_weight": er_class_weight,
+    "ar1": ar1,
+    "ar1_undersample": ar1_undersample,
+    "ar1_class_weight": ar1_class_weight,
+    "joint": joint,
 }

@@ -1,12 +1,20 @@
 """Layers with PyTorch's conventions, which the papers' figures rest on."""
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 from jax.nn.initializers import Initializer, variance_scaling
+
+from jaxcl.state import Renorm
+
+_RENORM: contextvars.ContextVar[Renorm | None] = contextvars.ContextVar("renorm", default=None)
 
 torch_uniform = variance_scaling(1 / 3, "fan_in", "uniform")  # U(±1/sqrt(fan_in))
 he_fan_out = variance_scaling(2, "fan_out", "normal")
@@ -36,6 +44,7 @@ class BatchNorm(nnx.Module):
 
     def __call__(self, x: Array, valid: Array | None) -> Array:
         dtype, x = x.dtype, x.astype(jnp.float32)  # bfloat16 is too coarse for these sums.
+        scale, bias = self.scale[...], self.bias[...]
         if valid is None:
             mean, variance = self.mean[...], self.variance[...]
         else:
@@ -47,18 +56,51 @@ class BatchNorm(nnx.Module):
 
             mean = average(x)
             variance = average(jnp.square(x - mean))
-            unbiased = variance * count / jnp.maximum(count - 1, 1)
-            self.mean[...] += (1 - self.momentum) * (mean - self.mean[...])
-            self.variance[...] += (1 - self.momentum) * (unbiased - self.variance[...])
-        scale = self.scale[...] * lax.rsqrt(variance + self.epsilon)
-        return ((x - mean) * scale + self.bias[...]).astype(dtype)
+            if (renorm := _RENORM.get()) is None:
+                unbiased = variance * count / jnp.maximum(count - 1, 1)
+                self.mean[...] += (1 - self.momentum) * (mean - self.mean[...])
+                self.variance[...] += (1 - self.momentum) * (unbiased - self.variance[...])
+            else:
+                r, d = self._corrections(renorm, *lax.stop_gradient((mean, variance)))
+                scale, bias = scale * r, scale * d + bias
+        return ((x - mean) * (scale * lax.rsqrt(variance + self.epsilon)) + bias).astype(dtype)
+
+    def _corrections(self, renorm: Renorm, mean: Array, variance: Array) -> tuple[Array, Array]:
+        """r and d of batch renormalisation (Ioffe, 2017). Also moves the stored statistics.
+
+        It averages σ, which is kept as σ² − ε so that inference is that of batch normalisation.
+        """
+        sigma, batch_sigma = (jnp.sqrt(v + self.epsilon) for v in (self.variance[...], variance))
+        r = jnp.clip(batch_sigma / sigma, 1 / renorm.r_max, renorm.r_max)
+        d = jnp.clip((mean - self.mean[...]) / sigma, -renorm.d_max, renorm.d_max)
+        change = renorm.rate * (batch_sigma - sigma)
+        self.mean[...] += renorm.rate * (mean - self.mean[...])
+        self.variance[...] += change * (2 * sigma + change)
+        return r, d
+
+
+@contextlib.contextmanager
+def renormalising(renorm: Renorm | None) -> Iterator[None]:
+    """Reaches each `BatchNorm` that is traced within, so that no network has to hand it down."""
+    token = _RENORM.set(renorm)
+    try:
+        yield
+    finally:
+        _RENORM.reset(token)
 
 
 class ConvNorm(nnx.Module):
     """A convolution, padded alike on both sides (unlike "SAME"), then batch normalisation."""
 
     def __init__(
-        self, inputs: int, outputs: int, size: int, stride: int, init: Initializer, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int,
+        init: Initializer,
+        rngs: nnx.Rngs,
+        **options: Any,  # For `nnx.Conv`.
     ):
         self.conv = nnx.Conv(
             inputs,
@@ -69,6 +111,7 @@ class ConvNorm(nnx.Module):
             use_bias=False,
             kernel_init=init,
             rngs=rngs,
+            **options,
         )
         self.norm = BatchNorm(outputs)
 

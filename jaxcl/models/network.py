@@ -10,17 +10,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxcl.models.backbones import BACKBONES
+from jaxcl.models.layers import renormalising
 from jaxcl.models.mlp import MLP
 from jaxcl.models.resnet import resnet32, slim_resnet18
 from jaxcl.pytree import Tree
-from jaxcl.state import Weights
+from jaxcl.state import Renorm, Weights
 
 ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
     "mlp": MLP,
     "slim_resnet18": slim_resnet18,
     "resnet32": resnet32,
+    **BACKBONES,
 }
-NEED_IMAGES = slim_resnet18, resnet32
+NEED_IMAGES = slim_resnet18, resnet32, *BACKBONES.values()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +46,12 @@ class Network:
     def init(self, key: Array) -> Weights:
         return _weights(self._build(key))
 
-    def train(self, weights: Weights, x: Array, valid: Array) -> tuple[Array, Tree]:
+    def train(
+        self, weights: Weights, x: Array, valid: Array, renorm: Renorm | None = None
+    ) -> tuple[Array, Tree]:
         """The logits, and the normalisation statistics after this batch."""
-        logits, module = self._call(weights, x, valid)
+        with renormalising(renorm):
+            logits, module = self._call(weights, x, valid)
         return logits, _weights(module).statistics
 
     def predict(self, weights: Weights, x: Array) -> Array:

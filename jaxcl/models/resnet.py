@@ -1,6 +1,7 @@
 """The residual networks of the continual-learning literature."""
 
 import math
+from typing import Any
 
 from flax import nnx
 from jax import Array
@@ -12,10 +13,14 @@ from jaxcl.models.layers import ConvNorm, he_fan_out, linear, torch_uniform
 class Block(nnx.Module):
     """Two 3x3 convolutions and a shortcut, which is projected where the shape changes."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int, init: Initializer, rngs: nnx.Rngs):
-        self.first = ConvNorm(inputs, outputs, 3, stride, init, rngs)
-        self.second = ConvNorm(outputs, outputs, 3, 1, init, rngs)
-        self.shortcut = ConvNorm(inputs, outputs, 1, stride, init, rngs) if stride > 1 else None
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, init: Initializer, rngs: nnx.Rngs, **conv: Any
+    ):
+        self.first = ConvNorm(inputs, outputs, 3, stride, init, rngs, **conv)
+        self.second = ConvNorm(outputs, outputs, 3, 1, init, rngs, **conv)
+        self.shortcut = (
+            ConvNorm(inputs, outputs, 1, stride, init, rngs, **conv) if stride > 1 else None
+        )
 
     def __call__(self, x: Array, valid: Array | None) -> Array:
         shortcut = x if self.shortcut is None else self.shortcut(x, valid)

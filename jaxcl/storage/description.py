@@ -6,11 +6,14 @@ from typing import Any
 
 Description = dict[str, Any]
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
 _LISTS = "methods", "seeds", "sweep", "planned"
-_MAPS = "recipes", "selected", "swept_data_fingerprints", "name_fingerprints", "source_fingerprints"
+_MAPS = (
+    *("recipes", "selected", "swept_data_fingerprints", "name_fingerprints"),
+    *("source_fingerprints", "weight_fingerprints"),
+)
 
 
 # The fields that each format added, with the values that older runs had in effect.
@@ -31,6 +34,13 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         },
         "augmentation": {"crop_padding": 0, "flip": False},
         "evaluation": {"task_incremental": False, "probe_per_class": None},
+    },
+    4: {
+        "stream": {"first_task_epochs": None, "run": 0},
+        "model": {"weights": None, "latent_layer": None},
+        "memory": {"dtype": "float32"},
+        "optimizer": {"later_learning_rate": None},
+        "evaluation": {"probe": "held_out", "test_every": 1},
     },
 }
 
@@ -68,7 +78,9 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
         stored = stored | {"data": stored["data"] | {"source": wanted["data"]["source"]}}
     if changes := _in_words(identity(stored) | old, identity(wanted) | new):
         return f"another experiment: {changes}. Choose another --workdir."
-    if wanted["own_data"] and not old:  # A path may hold anything by now.
+    if wanted["own_data"] and not any(
+        "data_fingerprint" in key for key in old
+    ):  # A path may hold anything by now.
         return (
             "runs on other settings of data, so nothing shows that it is the same data. "
             "Keep one of the earlier values in the sweep, or choose another --workdir."
@@ -116,6 +128,8 @@ def _data_fingerprints(description: Description) -> dict[str, str]:
     named = {f"data_fingerprint with {setting}": value for setting, value in swept}
     for setting, value in description["name_fingerprints"].items():
         named[f"the hash of class and domain names{f' with {setting}' * bool(setting)}"] = value
+    for source, value in description["weight_fingerprints"].items():
+        named[f"the hash of the weights {source}"] = value
     named["data_fingerprint"] = description["data_fingerprint"]
     return {name: value for name, value in named.items() if value}
 

@@ -4,6 +4,7 @@ A cell is a class or, where tasks are domains, one class in one domain: domain Ã
 """
 
 import functools
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,12 +14,20 @@ from jaxcl.errors import InputError
 from jaxcl.streams.purposes import Purpose, generator
 
 _MOST_CELLS = 1_000_000
+_STRIDE = 20  # CORe50's reduced test set is every 20th frame.
+
+ProbeSource = Literal["held_out", "test", "last_group"]
+
+
+class Probe(NamedTuple):
+    source: ProbeSource = "held_out"
+    per_class: int | None = None
 
 
 class Cells:
     """All that no seed changes."""
 
-    def __init__(self, dataset: Dataset, by_domain: bool, probe_per_class: int | None):
+    def __init__(self, dataset: Dataset, by_domain: bool, probe: Probe):
         self.dataset, self.domains = dataset, len(dataset.domain_names) if by_domain else 1
         if by_domain and (dataset.train.domain is None or dataset.test.domain is None):
             raise InputError(
@@ -42,22 +51,37 @@ class Cells:
             np.bincount(c, None, self.count) for c in (self.train, self.test)
         )
         # 5% of a cell, or 20 rows if that is more, but never over a fifth.
-        wanted = np.maximum(self.size // 20, 20) if probe_per_class is None else probe_per_class
+        wanted = np.maximum(self.size // 20, 20) if probe.per_class is None else probe.per_class
         self.probe_wanted = np.minimum(wanted, self.size // 5)
+        self.probe_source, self._per_class = probe
+        self.probe_split: Literal["train", "test"] = "test" if probe.source == "test" else "train"
+        if probe.source == "last_group" and dataset.train.group is None:
+            raise InputError(
+                "evaluation.probe=last_group needs data with groups, and this has none."
+            )
 
     @functools.cached_property
     def probe_size(self) -> np.ndarray:
         """[cells] The same with every seed."""
-        return (
-            self.probe_wanted
-            if self._by_groups is None
-            else np.array(list(map(len, self._by_groups)))
-        )
+        return self.probe_wanted if self._fixed is None else np.array(list(map(len, self._fixed)))
+
+    @functools.cached_property
+    def trained_size(self) -> np.ndarray:
+        """[cells] The rows that are left to train on."""
+        return self.size - np.bincount(self.train[self.withheld(0)], None, self.count)
+
+    def withheld(self, seed: int) -> np.ndarray:
+        """The training rows that the probe keeps from being trained on."""
+        if self.probe_source == "held_out":
+            return np.concatenate(self.probe(seed))
+        if self.probe_source == "test" or (group := self.dataset.train.group) is None:
+            return np.zeros(0, int)
+        return np.flatnonzero(group == group.max())
 
     def probe(self, seed: int) -> list[np.ndarray]:
-        """The training rows of each cell that are held out."""
-        if self._by_groups is not None:
-            return self._by_groups
+        """Its rows of each cell, in `probe_split`."""
+        if self._fixed is not None:
+            return self._fixed
         chosen = []
         for cell, rows in enumerate(self.members):
             # Each domain starts afresh, so that copies of an image are held out of all or none.
@@ -67,9 +91,20 @@ class Cells:
         return chosen
 
     @functools.cached_property
-    def _by_groups(self) -> list[np.ndarray] | None:
-        """All seeds share it: other groups would differ in size, and need other programs."""
+    def _fixed(self) -> list[np.ndarray] | None:
+        """One that all seeds share. Other groups would differ in size, and need other programs."""
+        if self.probe_source == "test":
+            return self._thinned(np.arange(len(self.test)), self.test)
+        if self.probe_source == "last_group":
+            return self._thinned(self.withheld(0), self.train)
         if (group := self.dataset.train.group) is None:
             return None
         held = holdout.whole_groups(self.train, group, self.probe_wanted, keep=1)
         return [rows[held[rows]] for rows in self.members]
+
+    def _thinned(self, rows: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
+        """Every so many of `rows`: every 20th, or more often if a cell would get under 20."""
+        least = np.unique(cells[rows], return_counts=True)[1].min()
+        stride = least // self._per_class if self._per_class else min(least // 20, _STRIDE)
+        rows = rows[:: max(1, stride)]
+        return [rows[own] for own in holdout.members(cells[rows], self.count)]

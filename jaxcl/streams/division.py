@@ -24,7 +24,7 @@ class Dealt:
         self._cells, self._longest = cells, max(map(len, plan))
         self._task = np.repeat(np.arange(len(plan)), list(map(len, plan)))
         self._cell = cell = np.concatenate(plan)
-        rows, visits = (cells.size - cells.probe_size)[cell], np.bincount(cell)[cell]
+        rows, visits = cells.trained_size[cell], np.bincount(cell)[cell]
         if (short := (visits > 1) & (rows < visits)).any():
             name = cells.dataset.class_names[cell[short.argmax()]]
             raise InputError(
@@ -51,12 +51,12 @@ class Dealt:
         visitors = -(-self._most_moved // max(1, len(self.task_cells) - 1))
         return int(np.sort(self._part)[-self._longest :].sum() + visitors.sum())
 
-    def task_of_rows(self, seed: int, probe: np.ndarray) -> np.ndarray:
+    def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:
         """[rows] -1 for those that are not trained on."""
         cells, counts = self._cells, self._counts()
         random, group = generator(seed, Purpose.DEALING), cells.dataset.train.group
         task = np.zeros(len(cells.train), np.min_scalar_type(-len(counts)))
-        task[probe] = -1
+        task[withheld] = -1
         # A visit brings new instances, so it takes whole groups as far as their sizes allow.
         turn = None if group is None else random.permutation(group.max() + 1)[group]
         for cell, rows in enumerate(cells.members):
@@ -84,8 +84,8 @@ class Given:
 
     recurring = True  # For all that is known.
 
-    def __init__(self, cells: Cells, stream: settings.Stream, probe: np.ndarray):
-        ids, rows = cells.dataset.train.task, len(cells.train)
+    def __init__(self, cells: Cells, stream: settings.Stream, withheld: np.ndarray):
+        ids, rows = _of_run(cells.dataset.train.task, stream.run), len(cells.train)
         if ids is not None:
             task = np.unique(ids, return_inverse=True)[1]
             task = _by_arrival(task) if stream.scenario == "arrival" else task
@@ -96,9 +96,12 @@ class Given:
                 "stream.scenario=task_ids needs a task for each training row: task_train among "
                 "arrays, or a column task in a list of images."
             )
-        _check_size(tasks := int(task.max()) + 1, cells)
+        tasks, task[withheld] = int(task.max()) + 1, -1
+        if cells.probe_source == "last_group":  # Its tasks go with it.
+            left, task[task >= 0] = np.unique(task[task >= 0], return_inverse=True)
+            tasks = max(1, len(left))
+        _check_size(tasks, cells)
         self.task_cells = np.zeros((tasks, cells.count), bool)
-        task[probe] = -1
         self.task_cells[task[task >= 0], cells.train[task >= 0]] = True
         self.arrival = np.argsort(self.task_cells.argmax(0), kind="stable")
         self._task, self.task_size = task, np.bincount(task[task >= 0], minlength=tasks)
@@ -106,13 +109,27 @@ class Given:
             raise InputError(
                 f"Task {self.task_size.argmin() + 1} of {tasks} has no rows left once the probe is "
                 "held out. Join it with another, or for an order of single rows, give no task ids."
+                + " If its group holds whole tasks, set evaluation.probe=last_group."
+                * (cells.dataset.train.group is not None)
             )
 
     def largest_in_any_order(self) -> int:
         return int(self.task_size.max())
 
-    def task_of_rows(self, seed: int, probe: np.ndarray) -> np.ndarray:
+    def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:
         return self._task
+
+
+def _of_run(ids: np.ndarray | None, run: int) -> np.ndarray | None:
+    if ids is None:
+        return None
+    runs = ids.reshape(len(ids), -1)
+    if run not in (present := np.flatnonzero(runs[0] >= 0)):
+        raise InputError(
+            f"stream.run is {run}, and the data has task ids only for run "
+            f"{', '.join(map(str, present))}."
+        )
+    return runs[:, run]
 
 
 def _by_arrival(task: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,12 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
         dataset, train=train, test=test, domain_names=tuple(map(str, domains))
     )
     return copied.summarised(dataset.summary)
+
+
+def identity(dataset: Dataset, stream: settings.Stream) -> list[Any]:
+    """What tells the inputs that `made` has given from any others."""
+    copied = stream.scenario in ("rotated", "permuted")
+    return [dataset.fingerprint, *[stream.scenario, stream.tasks, stream.rotation] * copied]
 
 
 def _standardised(dataset: Dataset) -> Dataset:

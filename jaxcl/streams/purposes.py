@@ -12,6 +12,7 @@ class Purpose(enum.IntEnum):
     VISITS = 3
     DEALING = 4
     PIXELS = 5
+    KEPT = 6
 
 
 def generator(seed: int, purpose: Purpose, *more: int) -> np.random.Generator:

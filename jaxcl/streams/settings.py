@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from jaxcl.bounds import Fraction, PositiveCount
+from jaxcl.bounds import Count, Fraction, PositiveCount
 from jaxcl.errors import InputError
 
 
@@ -56,6 +56,7 @@ Scenario = Literal["classes", "domains", "rotated", "permuted", "task_ids", "arr
 class Stream:
     tasks: PositiveCount = 5
     epochs: PositiveCount = 10  # Per task; online, passes over each mini-batch.
+    first_task_epochs: PositiveCount | None = None  # None is `epochs`.
     batch_size: PositiveCount = 128  # New rows per step.
     online: bool = False  # Boundary-free: the learner is told nothing about tasks.
     scenario: Scenario = "classes"  # What sets one task apart from the next.
@@ -67,6 +68,7 @@ class Stream:
     domain_order: Order = "natural"
     rotation: Annotated[float, Field(allow_inf_nan=False)] = 9.0  # Degrees from task to task.
     blur: Fraction = 0.0  # The share of each task's rows that arrive in the other tasks.
+    run: Count = 0  # Of data that is published in several orders, as CORe50 is in ten.
 
     @property
     def by_domain(self) -> bool:
@@ -87,6 +89,7 @@ _USED_BY = {
     **dict.fromkeys((*_CUTS, "task_classes"), ("classes",)),
     "domain_order": ("domains", "rotated", "permuted"),
     "rotation": ("rotated",),
+    "run": ("task_ids",),
     "blur": ("classes", "domains", "rotated", "permuted"),
 }
 
@@ -100,6 +103,11 @@ def check(stream: Stream) -> None:
                 f"stream.{name} is for stream.scenario={' or '.join(_USED_BY[name])}, "
                 f"and the scenario is {stream.scenario}."
             )
+    if stream.online and stream.first_task_epochs:
+        raise InputError(
+            "stream.first_task_epochs needs task boundaries, and an online stream has none. "
+            "Set it to None."
+        )
     clashes = [("classes_per_task", "first_task_classes"), *(("task_classes", n) for n in _CUTS)]
     for name, other in clashes:
         if name in changed and other in changed:

@@ -1,5 +1,6 @@
 """One seed's stream, as tables of row numbers."""
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -11,7 +12,7 @@ import numpy as np
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.streams import domains, plans
-from jaxcl.streams.cells import Cells
+from jaxcl.streams.cells import Cells, Probe
 from jaxcl.streams.division import Dealt, Given
 from jaxcl.streams.purposes import Purpose, generator
 from jaxcl.streams.settings import Stream as Settings
@@ -22,6 +23,15 @@ def in_blocks(rows: np.ndarray, block: int) -> np.ndarray:
     whole = len(rows) // block * block
     padding = np.resize(rows[whole:], -len(rows) % block)
     return np.concatenate([rows, padding]).reshape(-1, block).astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batches:
+    """The steps of a task. Each is [steps, batch]."""
+
+    index: np.ndarray  # Rows of the data.
+    valid: np.ndarray  # False for padding.
+    slot: np.ndarray | None = None  # The slot of the memory that takes a row's place, or -1.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,11 +47,11 @@ class Stream:
     seed: int = 0
 
     @classmethod
-    def of(cls, dataset: Dataset, stream: Settings, probe_per_class: int | None = None) -> Self:
+    def of(cls, dataset: Dataset, stream: Settings, probe: Probe) -> Self:
         """Raises `InputError` if the settings do not suit the data."""
-        cells = Cells(domains.made(dataset, stream), stream.by_domain, probe_per_class)
+        cells = Cells(domains.made(dataset, stream), stream.by_domain, probe)
         if stream.given:
-            built = cls(stream, cells, Given(cells, stream, np.concatenate(cells.probe(0))))
+            built = cls(stream, cells, Given(cells, stream, cells.withheld(0)))
         else:
             built = cls(stream, cells, Dealt(cells, plans.plan(stream, cells, 0), stream.blur))
         built._check()
@@ -89,7 +99,11 @@ class Stream:
     @functools.cached_property
     def task_end(self) -> np.ndarray:
         """[tasks] The number of each task's last update."""
-        return np.cumsum(-(-self.task_size // self.batch_size) * self.settings.epochs)
+        epochs = [self.epochs(task) for task in range(self.tasks)]
+        return np.cumsum(-(-self.task_size // self.batch_size) * epochs)
+
+    def epochs(self, task: int) -> int:
+        return (task == 0 and self.settings.first_task_epochs) or self.settings.epochs
 
     @functools.cached_property
     def started(self) -> np.ndarray:
@@ -107,8 +121,8 @@ class Stream:
 
     @functools.cached_property
     def probe(self) -> np.ndarray:
-        """The training rows that are held out."""
-        by_cell = self.cells.probe(0 if self.settings.given else self.seed)
+        """Its rows, in the split that `cells.probe_split` names."""
+        by_cell = self.cells.probe(self._probe_seed)
         return np.concatenate([by_cell[cell] for cell in self.division.arrival])
 
     def test(self) -> np.ndarray:
@@ -121,31 +135,47 @@ class Stream:
         """The rows that a task trains on."""
         return np.flatnonzero(self._task_of_rows == task)
 
-    def index(self, task: int) -> np.ndarray:
-        """[steps, batch] The new rows of each step of a task."""
-        random, rows = generator(self.seed, Purpose.ORDER, task), self.rows(task)
+    def rows_up_to(self, task: int) -> np.ndarray:
+        return np.flatnonzero((self._task_of_rows >= 0) & (self._task_of_rows <= task))
+
+    def batches(self, task: int, rows: np.ndarray | None = None) -> Batches:
+        """The epochs over `rows`, by default the task's own. The last batch may be short."""
+        random, epochs = generator(self.seed, Purpose.ORDER, task), self.epochs(task)
+        rows = self.rows(task) if rows is None else rows
 
         def epoch() -> np.ndarray:
             as_given = self.settings.scenario == "arrival"
             return in_blocks(rows if as_given else random.permutation(rows), self.batch_size)
 
+        valid = np.arange(len(rows) + -len(rows) % self.batch_size) < len(rows)
+        valid = valid.reshape(-1, self.batch_size)
         if self.settings.online:
-            return np.repeat(epoch(), self.settings.epochs, axis=0)
-        return np.concatenate([epoch() for _ in range(self.settings.epochs)])
-
-    def valid(self, task: int) -> np.ndarray:
-        """[steps, batch] False where `index` is padding: the last batch may be short."""
-        size, epochs = self.task_size[task], self.settings.epochs
-        epoch = np.arange(size + -size % self.batch_size).reshape(-1, self.batch_size) < size
-        return np.repeat(epoch, epochs, 0) if self.settings.online else np.tile(epoch, (epochs, 1))
+            return Batches(np.repeat(epoch(), epochs, 0), np.repeat(valid, epochs, 0))
+        return Batches(
+            np.concatenate([epoch() for _ in range(epochs)]), np.tile(valid, (epochs, 1))
+        )
 
     def last_pass(self, step: np.ndarray) -> np.ndarray:
         """Whether each of these updates, counted from 0, is the last on its mini-batch."""
         return (step + 1) % (self.settings.epochs if self.settings.online else 1) == 0
 
+    def with_dataset(self, dataset: Dataset) -> Self:
+        """The same rows, with other inputs."""
+        cells = copy.copy(self.cells)
+        cells.dataset = dataset
+        return dataclasses.replace(self, cells=cells)
+
+    @property
+    def _probe_seed(self) -> int:
+        return 0 if self.settings.given else self.seed
+
     @functools.cached_property
     def _task_of_rows(self) -> np.ndarray:
-        return self.division.task_of_rows(self.seed, self.probe)
+        return self.division.task_of_rows(self.seed, self.cells.withheld(self._probe_seed))
+
+    @property
+    def _drawn(self) -> bool:
+        return self.cells.probe_source == "held_out"
 
     def _notes(self) -> Iterator[str]:
         used = self.started[-1].reshape(self.cells.domains, -1)
@@ -154,12 +184,14 @@ class Stream:
                 yield f"The stream has {own.sum()} of the data's {len(own)} {kind}."
         if self.dataset.train.task is not None and not self.settings.given:
             yield "The data has task ids, which only stream.scenario=task_ids or arrival follows."
-        if self.settings.given and len(np.unique(self.task_cells, axis=0)) < self.tasks:
+        ids = self.dataset.train.task
+        users_own = self.settings.given and (ids is None or ids.ndim == 1)
+        if users_own and len(np.unique(self.task_cells, axis=0)) < self.tasks:
             yield (
                 "Some tasks have the same classes, and so will have the same accuracies. To score "
                 "each on its own rows, give their ids as domains, with stream.scenario=domains."
             )
-        if 2 * self.cells.probe_size.sum() < self.cells.probe_wanted.sum():
+        if 2 * self.cells.probe_size.sum() < self.cells.probe_wanted.sum() * self._drawn:
             yield f"The groups allow a probe of only {self.cells.probe_size.sum():,} rows."
 
     def _check(self) -> None:
@@ -169,11 +201,18 @@ class Stream:
             counts.reshape(shape)
             for counts in (self.cells.size * self.started[-1], self.probe_size, self.test_size)
         )
+        trained = self.cells.trained_size.reshape(shape)
         units = [("Class", dataset.class_names, 0)]
         units += [("Domain", dataset.domain_names, 1)] * self.settings.by_domain
         for kind, names, axis in units:
             for i in np.flatnonzero(size.any(axis) & ~probe.any(axis))[:1]:
                 rows, most = size.sum(axis)[i], size.max(axis)[i]
+                if not self._drawn:
+                    raise InputError(
+                        f"{kind} {names[i]!r} has no rows in the probe that evaluation.probe="
+                        f"{self.cells.probe_source} makes. Raise evaluation.probe_per_class, or "
+                        "use evaluation.probe=held_out."
+                    )
                 if most >= 5:
                     raise InputError(
                         f"{kind} {names[i]!r} has no group that can be held out for the probe and "
@@ -185,5 +224,7 @@ class Stream:
                     f"{' of one class in one domain' * self.settings.by_domain} to hold one out "
                     "for the probe. If data.train_per_class is set, raise it."
                 )
+            for i in np.flatnonzero(size.any(axis) & ~trained.any(axis))[:1]:
+                raise InputError(f"{kind} {names[i]!r} has no training rows outside the probe.")
             for i in np.flatnonzero(size.any(axis) & ~test.any(axis))[:1]:
                 raise InputError(f"{kind} {names[i]!r} has no test rows in this stream.")

@@ -32,7 +32,7 @@ def experiment(y, settings=None, name="digits", **arrays):
 
 def batches(experiment, seed=0):
     """For each task, the inputs of each step, as the cursor hands them to the program."""
-    cursor, x = Cursor(experiment, seed), experiment.stream.dataset.train.x
+    cursor, x = Cursor(experiment, "er", seed), experiment.stream.dataset.train.x
     steps = np.split(np.arange(cursor.steps), cursor.stream.task_end[:-1])
     tables = [cursor.batches(own) for own in steps]
     return [[x[i[v]] for i, v in zip(t.index, t.valid, strict=True)] for t in tables]
@@ -80,7 +80,7 @@ def test_each_row_is_probed_or_trained_on_once_an_epoch(sizes, settings, seed):
         np.zeros(len(y), int),
     )
     for task in range(stream.tasks):
-        index, valid = stream.index(task), stream.valid(task)
+        index, valid = stream.batches(task).index, stream.batches(task).valid
         last = stream.last_pass(np.arange(steps, steps := steps + len(index)))
         assert steps == stream.task_end[task] and valid.any(1).all()
         assert len(stream.rows(task)) <= stream.largest_task == first.largest_task
@@ -101,7 +101,7 @@ def test_each_row_is_probed_or_trained_on_once_an_epoch(sizes, settings, seed):
 
 def test_epochs_and_seeds_have_their_own_order():
     stream = experiment(labels([25, 25]), {"tasks": 1, "epochs": 2, "batch_size": 40}).stream
-    ranks = [np.argsort(stream.for_seed(seed).index(0)) for seed in (0, 1)]
+    ranks = [np.argsort(stream.for_seed(seed).batches(0).index) for seed in (0, 1)]
     assert len({tuple(epoch) for epoch in np.concatenate(ranks)}) == 4
 
 

@@ -1,0 +1,83 @@
+"""A data set as a backbone's frozen layers see it. They run once per image, for all runs."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcl.data import cache
+from jaxcl.data.dataset import Dataset
+from jaxcl.data.inputs import Inputs, Lazy
+from jaxcl.kernels import tuned
+from jaxcl.models.network import Network
+from jaxcl.models.pretrained import Pretrained
+from jaxcl.state import Weights
+
+_CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.
+_DEVICE_PIXELS = 2**22
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(network: Network, weights: Weights, x: jax.Array) -> jax.Array:
+    return tuned(network.predict)(weights, x)
+
+
+class Latents:
+    """Nothing is computed until `compute` is called, or a row of `dataset` is read."""
+
+    def __init__(self, images: Dataset, identity: list[Any], pretrained: Pretrained, layer: int):
+        """`identity` tells `images` from any others."""
+        lower = pretrained.backbone.up_to(layer)
+        shape = images.shape
+        self._network = Network(lower, shape, 0, None, pretrained.mean, pretrained.std)
+        self._weights, self._images = pretrained.weights(lower), images
+        self._key = [identity, pretrained.fingerprint, layer, jax.default_backend()]
+        self._splits: dict[str, np.ndarray] = {}
+        one = jax.ShapeDtypeStruct((1, *shape), np.uint8)
+        self._shape = jax.eval_shape(self._network.predict, self._weights, one).shape[1:]
+        train, test = (
+            getattr(images, split)._replace(
+                x=self._lazy(split, functools.partial(self._read, split))
+            )
+            for split in ("train", "test")
+        )
+        summary = images.summary._replace(mean=(0.0,), std=(1.0,))
+        self.dataset = dataclasses.replace(images, train=train, test=test).summarised(summary)
+
+    def compute(self, report: Callable[[float], None] = lambda share: None) -> None:
+        """Those that the cache lacks. `report` is told the share that is done, and may raise."""
+        weights = functools.cache(lambda: jax.device_put(self._weights))
+        train, total = (
+            len(self._images.train.y),
+            len(self._images.train.y) + len(self._images.test.y),
+        )
+
+        def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
+            report((before + rows[0]) / total)
+            return self._encoded(weights(), x[rows])
+
+        missing = {
+            split: self._lazy(
+                split, functools.partial(encoded, getattr(self._images, split).x, done)
+            )
+            for split, done in (("train", 0), ("test", train))
+        }
+        self._splits = self._splits or cache.derived("latents", self._key, missing, report)
+
+    def _lazy(self, split: str, read: Callable[[np.ndarray], np.ndarray]) -> Lazy:
+        rows = np.arange(len(getattr(self._images, split).y))
+        return Lazy(read, rows, self._shape, np.dtype(np.float32))
+
+    def _read(self, split: str, rows: np.ndarray) -> np.ndarray:
+        self.compute()
+        return self._splits[split][rows]
+
+    def _encoded(self, weights: Weights, x: np.ndarray) -> np.ndarray:
+        pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
+        block = max(1, min(128, pixels // math.prod(x.shape[1:3])))
+        padded = np.resize(x, (-(-len(x) // block), block, *x.shape[1:]))
+        return np.concatenate([_encode(self._network, weights, own) for own in padded])[: len(x)]

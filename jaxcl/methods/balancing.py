@@ -1,0 +1,44 @@
+"""Two ways to keep a task's many rows from outweighing the few of each class in the memory.
+
+Both are from Wei et al., "Reducing the stability gap for continual learning at the edge with
+class balancing".
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl.data.dataset import rank_in_class
+from jaxcl.methods.base import Census, Part, Task
+from jaxcl.pytree import Tree
+from jaxcl.state import Weights
+from jaxcl.streams.purposes import Purpose, generator
+
+
+class ClassWeights(Part):
+    """w_c = 1 / (rows of class c in the task and the memory), or 0 if there are none."""
+
+    name = "class_weights"
+
+    def init(self, student: Weights) -> Array:
+        return jnp.zeros(student.params["head"]["kernel"].shape[-1], jnp.float32)
+
+    def start_task(self, student: Weights, task: Census, own: Array) -> tuple[Weights, Tree]:
+        count = task.new + task.stored
+        return student, jnp.where(count > 0, 1 / count, 0).astype(own.dtype)
+
+    def weigh(self, y: Array, own: Array) -> Array:
+        return own[y]
+
+
+class Undersampling(Part):
+    """Each class of the task is cut to the count of the rarest class that is in the memory."""
+
+    name = "undersampling"
+
+    def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
+        if not len(task.stored):
+            return rows
+        rarest = np.unique(task.stored, return_counts=True)[1].min()
+        rows = generator(task.stream.seed, Purpose.KEPT, task.number).permutation(rows)
+        return np.sort(rows[rank_in_class(task.stream.dataset.train.y[rows]) < rarest])

@@ -1,0 +1,68 @@
+"""The steps of one run: the stream's own, or those that its method makes of each task.
+
+A method may choose by the labels in its memory. No weight affects those, so the memory is played
+through with labels alone, and every step is known before the first is made.
+"""
+
+import functools
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcl import engine, memory
+from jaxcl.engine import Run
+from jaxcl.memory import Memory
+from jaxcl.methods.base import Task
+from jaxcl.state import Batch
+from jaxcl.streams.stream import Batches, Stream, in_blocks
+
+
+@jax.jit
+def _remember(run: Run, stored: Memory, y: Array, valid: Array, step: Array, task: Array) -> Memory:
+    return engine.remember(run, stored, Batch(y, y, valid), step, task)
+
+
+class Timetable:
+    def __init__(self, run: Run, stream: Stream):
+        """`stream` is that of the run's seed."""
+        self.stream, self._run = stream, run
+        self._stored = [np.zeros(0, np.int32)] * stream.tasks
+        planned = run.method.uses("keep", "batches")
+        self.task_end = self._play_through() if planned else stream.task_end
+
+    def batches(self, task: int) -> Batches:
+        own, rows = self._task(task), self._kept(task)
+        for part in self._run.method.parts:
+            if (batches := part.batches(own, rows)) is not None:
+                return batches
+        return self.stream.batches(task, rows)
+
+    def counts(self, task: int) -> np.ndarray:
+        """[classes] The rows that a task trains on, less those of the memory."""
+        dataset = self.stream.dataset
+        return np.bincount(dataset.train.y[self._kept(task)], None, dataset.classes).astype("i4")
+
+    def offered(self, task: int) -> tuple[np.ndarray, np.ndarray]:
+        """The task's own rows, padded to one length, and which of them are real."""
+        rows, width = self.stream.rows(task), self.stream.largest_task
+        return in_blocks(rows, width)[0], np.arange(width) < len(rows)
+
+    def _task(self, task: int) -> Task:
+        return Task(self.stream, task, self._stored[task])
+
+    def _kept(self, task: int) -> np.ndarray:
+        own, parts = self._task(task), self._run.method.parts
+        return functools.reduce(lambda rows, p: p.keep(own, rows), parts, self.stream.rows(task))
+
+    def _play_through(self) -> np.ndarray:
+        run, ends, label = self._run, [0], np.int32(0)
+        stored = memory.init({"x": label, "y": label}, run.memory_size) if run.replay_rows else None
+        for task in range(self.stream.tasks):
+            ends.append(ends[-1] + len(self.batches(task).index))
+            if stored is not None and task + 1 < self.stream.tasks:
+                rows, valid = self.offered(task)
+                y = self.stream.dataset.train.y[rows].astype(np.int32)
+                stored = _remember(run, stored, y, valid, ends[-1], task)
+                self._stored[task + 1] = np.asarray(stored.rows["y"])[: int(stored.size)]
+        return np.array(ends[1:])
