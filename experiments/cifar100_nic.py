@@ -1,4 +1,4 @@
-"""New instances and classes from CIFAR-100: a stream of CORe50's shape that downloads in a minute.
+"""New instances and classes from CIFAR-100: a stream of CORe50's shape, without its 6 GB.
 
 A first task of 20 classes, and then 180 tasks of one. Each class arrives in two halves.
 
@@ -16,7 +16,7 @@ VARIANTS = {
         "stream.first_task_classes": 6,
         "model.latent_layer": 7,
         "memory.size": 300,
-        "evaluation.every": 2,
+        "evaluation.every": 3,
         "seeds": (0, 1, 2),
     },
 }
@@ -26,13 +26,20 @@ def get_config() -> Config:
     return Config(
         data=Data(source="cifar100", image_size=96),
         stream=Stream(
-            tasks=181, first_task_classes=20, visits=2, first_task_epochs=4, epochs=1, batch_size=32
+            tasks=181,
+            first_task_classes=20,
+            visits=2,
+            class_order="shuffled",  # Where AR1* ends depends much on the last few tasks.
+            first_task_epochs=4,
+            epochs=1,
+            batch_size=32,
         ),
         model=Model(
             name="resnet18", weights="timm/resnet18.a1_in1k", latent_layer=6, mask_unseen=False
         ),
         memory=Memory(size=1000),
-        optimizer=Optimizer(learning_rate=0.001, momentum=0.9, weight_decay=0.0005, reset="once"),
+        # At CORe50's rate of 0.001, all three methods do worse on the probe of :small.
+        optimizer=Optimizer(learning_rate=0.01, momentum=0.9, weight_decay=0.0005, reset="once"),
         evaluation=Evaluation(test_every=0),
         seeds=(0, 1, 2, 3, 4),
         methods=("ar1", "ar1_undersample", "ar1_class_weight"),

@@ -49,24 +49,20 @@ class Latents:
         self.dataset = dataclasses.replace(images, train=train, test=test).summarised(summary)
 
     def compute(self, report: Callable[[float], None] = lambda share: None) -> None:
-        """Those that the cache lacks. `report` is told the share that is done, and may raise."""
-        weights = functools.cache(lambda: jax.device_put(self._weights))
-        train, total = (
-            len(self._images.train.y),
-            len(self._images.train.y) + len(self._images.test.y),
-        )
+        """Unless the cache has them. `report` is told the share that is done, and may raise."""
+        if self._splits:
+            return
+        weights, train, test = jax.device_put(self._weights), self._images.train, self._images.test
 
         def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
-            report((before + rows[0]) / total)
-            return self._encoded(weights(), x[rows])
+            report((before + rows[0]) / (len(train.y) + len(test.y)))
+            return self._encoded(weights, x[rows])
 
-        missing = {
-            split: self._lazy(
-                split, functools.partial(encoded, getattr(self._images, split).x, done)
-            )
-            for split, done in (("train", 0), ("test", train))
+        splits = {
+            "train": self._lazy("train", functools.partial(encoded, train.x, 0)),
+            "test": self._lazy("test", functools.partial(encoded, test.x, len(train.y))),
         }
-        self._splits = self._splits or cache.derived("latents", self._key, missing, report)
+        self._splits = cache.derived("latents", self._key, splits, lambda: report(0))
 
     def _lazy(self, split: str, read: Callable[[np.ndarray], np.ndarray]) -> Lazy:
         rows = np.arange(len(getattr(self._images, split).y))

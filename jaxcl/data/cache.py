@@ -64,7 +64,7 @@ def load(
 
 
 def derived(
-    kind: str, key: Any, arrays: Mapping[str, Inputs], waiting: Callable[[float], None]
+    kind: str, key: Any, arrays: Mapping[str, Inputs], waiting: Callable[[], None]
 ) -> dict[str, np.ndarray]:
     """`arrays`, which depend on `key` alone and are slow to read, from the cache.
 
@@ -83,7 +83,7 @@ def derived(
         return found
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _alone(folder / "lock", lambda: waiting(0)) as locked:
+        with _alone(folder / "lock", waiting) as locked:
             if found := opened():
                 return found
             for leftover in folder.glob("partial-*") if locked else ():

@@ -81,3 +81,38 @@ def write_images(folder, x, y):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(path)
     return paths
+
+
+def core50_pixels(name, side=8):
+    """Noise that follows from a frame's name, on a colour that follows from its object."""
+    session, thing, frame = map(int, name[-13:-4].split("_"))
+    colour = np.random.default_rng(thing).integers(200, size=3)
+    grain = np.random.default_rng([session, thing, frame]).integers(56, size=(side, side, 3))
+    return (colour + grain).astype(np.uint8)
+
+
+def write_core50(folder, objects=50, frames=2, runs=2):
+    """The real layout with short sequences. Returns each run's lists, with the test list last."""
+
+    def sequence(s, o):
+        return [f"s{s}/o{o}/C_{s:02}_{o:02}_{f:03}.png" for f in range(300 - frames, 300)]
+
+    things, written = range(1, objects + 1), []
+    test = [name for s in (3, 7, 10) for o in sorted(things, key=str) for name in sequence(s, o)]
+    for run in range(runs):
+        left = {o: [1, 2, 4, 5, 6, 8, 9, 11] for o in things}
+        first = [name for o in things[::5] for name in sequence(left[o].pop(0), o)]
+        order = np.random.default_rng(run).permutation([o for o in things for _ in left[o]])
+        tasks = [first, *(sequence(left[o].pop(0), o)[::-1] for o in order)]
+        (own := folder / "NIC_v2_391" / f"run{run}").mkdir(parents=True)
+        for name, paths in [
+            ("test", test),
+            *((f"train_batch_{i:02}", t) for i, t in enumerate(tasks)),
+        ]:
+            lines = [f"{path} {int(path[-10:-8]) - 1}\n" for path in paths]
+            (own / f"{name}_filelist.txt").write_text("".join(lines))
+        written.append([*tasks, test])
+    for name in (name for own in written[0] for name in own):
+        (path := folder / "core50_128x128" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(core50_pixels(name)).save(path)
+    return written

@@ -114,7 +114,7 @@ def _steps(timetable, task, stored, pooled):
 
 
 def test_runs_with_steps_of_their_own_may_be_vectorised_and_streamed():
-    experiment = nic("ar1_undersample", changes={"memory.size": 29})
+    experiment = nic("ar1_undersample", changes={"memory.size": 29, "stream.batch_size": 5})
     alone = finish(start(experiment))
     assert len({tuple(record.task_end) for record in alone.records}) == 2
     together = finish(start(experiment, on_one_device(1, 2), piece_bytes=2000))

@@ -40,9 +40,7 @@ def _dataset(folder: Path, runs: dict[int, Run], found: Frames) -> Dataset:
     tasks = task_table(runs)
     first = runs[min(runs)]
     _check_frames(first, found)
-    train, test = np.sort(_joined(first.tasks)), first.test.frames
-    # The official order, in which every 20th frame makes the reduced test set: o1, o10, o11, ...
-    test = test[np.lexsort((test, object_of(test).astype(str), session_of(test)))]
+    train, test = np.sort(_joined(first.tasks)), in_official_order(first.test.frames)
     objects = np.unique(object_of(np.append(train, test)))
     y, y_test = (np.searchsorted(objects, object_of(own)).astype(np.int32) for own in (train, test))
     sessions = np.unique(session_of(train), return_inverse=True)[1].astype(np.int32)
@@ -55,6 +53,11 @@ def _dataset(folder: Path, runs: dict[int, Run], found: Frames) -> Dataset:
         return dataset
     words = "{:,} tasks, {:,} training and {:,} test frames".format
     return dataset.noting(f"{folder} has {words(*sizes)}. NICv2-391 has {words(*_OFFICIAL)}.")
+
+
+def in_official_order(test: np.ndarray) -> np.ndarray:
+    """Every 20th frame of it makes the reduced test set. Objects go o1, o10, o11 and so on."""
+    return test[np.lexsort((test, object_of(test).astype(str), session_of(test)))]
 
 
 def task_table(runs: dict[int, Run]) -> np.ndarray:
