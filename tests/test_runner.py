@@ -18,7 +18,7 @@ def test_what_a_run_leaves():
     stored = json.loads(Path("work/config.json").read_text())
     assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (3, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES]
+    assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES, "memory_bytes"]
     assert [tuple(row.values())[:4] for row in rows] == [
         ("er", seed, model, "done") for seed in "01" for model in ("student", "ema")
     ]
@@ -55,7 +55,7 @@ def test_sparser_evaluation_sees_the_same_run(every, steps):
     sparse = results.trace(seed=0)
     assert sparse.step.tolist() == steps
     assert_same((sparse.loss, sparse.accuracy), (dense.loss, dense.accuracy[sparse.step - 1]))
-    assert Path("work/results.csv").read_text().endswith(",,,,\n")
+    assert Path("work/results.csv").read_text().endswith(f",,,,,{20 * (64 + 4)}\n")
     assert "upper bounds" in summary(results)
 
 
