@@ -45,7 +45,7 @@ class Job:
     ) -> Self:
         """Raises `InputError` if anything is wrong. Writes nothing to the work directory."""
         part = (0, 1) if shard is None else part_of("--shard", shard)
-        if stop_after is not None and operator.index(stop_after) < 1:
+        if stop_after is not None and (stop_after := operator.index(stop_after)) < 1:
             raise InputError(f"--stop-after must be 1 or more, not {stop_after}.")
         if device_memory is not None and not 0 < device_memory < math.inf:
             raise InputError(

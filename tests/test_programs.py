@@ -3,9 +3,13 @@ import re
 import jax
 import pytest
 
-from jaxcl import methods, programs
+from jaxcl import engine, methods, programs
+from jaxcl.engine import Run
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models.network import ARCHITECTURES, Network
+from jaxcl.optimizer import Optimizer
+from jaxcl.packing import Packing
+from jaxcl.state import Batch
 from tests.support import SMALL_RESNET, assert_same, chunk_arguments, run, start, tiny
 
 MLP = Network(ARCHITECTURES["mlp"], (8, 8, 3), 4, width=8, std=(255.0,))
@@ -56,6 +60,29 @@ def test_a_dense_step_and_a_boundary_lower_for_accelerators(platform):
 
     text = jax.export.export(jax.jit(task), platforms=[platform])(*leaves).mlir_module()
     assert "stablehlo.dot_general" in text and "stablehlo.sort" in text
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_ar1_on_latents_lowers_for_accelerators_with_native_convolutions(platform):
+    network = Network(ARCHITECTURES["mobilenet_v1"].above(24), (2, 2, 8), 4)
+    run = Run(
+        0,
+        methods.ar1_class_weight(si_weight=1.0),
+        Optimizer(),
+        network,
+        5,
+        5,
+        packing=Packing("uint8"),
+    )
+
+    def task(x, y):
+        state = engine.start_task(run, engine.init(run, network.init(jax.random.key(0)), x[0]), y)
+        state, _ = engine.step(run, state, Batch(x, y, y >= 0, y), True)
+        return jax.tree.leaves(engine.end_task(run, state, Batch(x, y, y >= 0)))
+
+    rows = jax.ShapeDtypeStruct((4, 2, 2, 8), "f4"), jax.ShapeDtypeStruct((4,), "i4")
+    text = jax.export.export(jax.jit(task), platforms=[platform])(*rows).mlir_module()
+    assert "feature_group_count = 8" in text and "callback" not in text
 
 
 def test_a_chunk_reuses_the_state_and_leaves_the_data_on_the_device():

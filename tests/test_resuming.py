@@ -78,6 +78,15 @@ def test_stopping_and_going_on_changes_nothing(changes):
     assert kept(changes["methods"]) == [18]
 
 
+def test_a_method_with_steps_of_its_own_goes_on_from_a_boundary_and_from_within_a_task():
+    """Its head is consolidated at one task's end, and reset for the next."""
+    config = tiny({"methods": "ar1_undersample", "recipes.ar1_undersample.si.weight": 10})
+    expected = run(config, "undisturbed")
+    for stop in expected.trace(seed=0).task_end[0] + np.array([0, 1]):
+        run(config, stop_after=stop)
+    assert_same(outcome(run(config)), outcome(expected))
+
+
 def test_seeds_may_go_on_apart_and_under_any_path():
     path = "p[lr=0.1]/é 100% #*"
     run(tiny(), path, stop_after=8)

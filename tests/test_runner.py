@@ -16,7 +16,7 @@ from tests.support import assert_same, run, tiny, traces
 def test_what_a_run_leaves():
     results = run(tiny({"evaluation.ema": True}))
     stored = json.loads(Path("work/config.json").read_text())
-    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (3, 20, [0, 1])
+    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (4, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
     assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES, "memory_bytes"]
     assert [tuple(row.values())[:4] for row in rows] == [
@@ -59,6 +59,13 @@ def test_sparser_evaluation_sees_the_same_run(every, steps):
     assert "upper bounds" in summary(results)
 
 
+def test_the_test_set_can_be_skipped_at_all_but_some_tasks_and_the_last():
+    dense, results = run(tiny(), "dense").trace(seed=0), run(tiny({"evaluation.test_every": 2}))
+    sparse = results.trace(seed=0)
+    assert np.isnan(sparse.test_class_accuracy[0]).all() and np.isnan(results.rows[0]["forgetting"])
+    assert_same(sparse.test_accuracy[1:], dense.test_accuracy[1:])
+
+
 def test_64_bit_mode_changes_nothing():
     with jax.enable_x64(True):
         results = run(tiny())
@@ -85,7 +92,9 @@ def test_one_run_diverges_and_its_neighbours_finish():
     assert [row["status"] for row in results.rows] == ["done"] * 4 + ["diverged"] * 4
     healthy = run(tiny(rates | {"sweep": {"optimizer.learning_rate": [0.01, 0.05]}}), "healthy")
     assert results.rows[:4] == healthy.rows[4:]
-    assert "er,0,student,1e+20,diverged" + "," * 13 + "\n" in Path("work/results.csv").read_text()
+    assert (
+        "er,0,student,1e+20,diverged" + "," * 14 + "1360\n" in Path("work/results.csv").read_text()
+    )
     trace = results.trace(seed=0, where={"optimizer.learning_rate": 1e20})
     assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
     text = summary(results)

@@ -190,6 +190,18 @@ def test_the_memory_rule_matches_numpy():
         np.testing.assert_allclose(*shares, atol=0.05)
 
 
+def test_undersampling_on_plain_replay_cuts_each_class_to_the_rarest_that_is_stored():
+    experiment = prepare(tiny({"methods": "er_undersample", "memory.size": 23}))
+    wave, timetable = start(experiment), experiment.timetable("er_undersample", 1)
+    y = experiment.stream.dataset.train.y
+    for task, rarest in (1, 11), (2, 5):
+        wave.advance(1000)
+        assert_same(wave.states().memory.rows["y"][1], timetable._stored[task])
+        batches = timetable.batches(task)
+        rows = np.unique(batches.index[batches.valid])
+        assert y[rows].tolist().count(2 * task) == y[rows].tolist().count(2 * task + 1) == rarest
+
+
 def test_joint_trains_on_all_so_far_or_passes_over_everything():
     config = tiny({"recipes.at_once": methods.joint(at_once=True), "methods": "joint,at_once"})
     so_far, at_once = (prepare(config).timetable(name, 1) for name in config.methods)

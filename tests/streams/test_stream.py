@@ -10,6 +10,7 @@ import jaxcl
 from jaxcl import InputError
 from jaxcl.cursor import Cursor
 from jaxcl.data.dataset import rank_in_class
+from jaxcl.streams.cells import Probe
 from tests.data.writers import noise
 from tests.support import prepare
 
@@ -51,7 +52,8 @@ def test_the_probe_takes_5_percent_or_20_rows_but_no_more_than_a_fifth():
     stream = experiment(y).stream
     assert y[stream.probe].tolist() == [0] * 250 + [1] * 20 + [2] * 20 + [3] * 10 + [4]
     assert set(stream.probe) != set(stream.for_seed(1).probe)
-    assert stream.of(stream.dataset, stream.settings, 15).probe_size.tolist() == [15, 15, 15, 10, 1]
+    fewer = stream.of(stream.dataset, stream.settings, Probe(per_class=15))
+    assert fewer.probe_size.tolist() == [15, 15, 15, 10, 1]
 
 
 @hypothesis.settings(max_examples=60)
