@@ -25,8 +25,8 @@ VARIANTS = {
     "small": {
         "data.train_per_class": 160,
         "data.image_size": 64,
-        "memory.size": 100,
-        "stream.batch_size": 32,
+        "memory.size": 400,  # With fewer slots than tasks, the last tasks would get none.
+        "stream.batch_size": 64,
         "evaluation.probe_per_class": 10,
         "evaluation.every": 0,
         "seeds": (0,),

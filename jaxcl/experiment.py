@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import Self
 
 import jax
@@ -11,11 +12,12 @@ from rich.filesize import decimal
 
 from jaxcl import engine
 from jaxcl.augmentation import Augmentation
-from jaxcl.config.schema import Config, method_named
+from jaxcl.config.schema import Config, Memory, method_named
 from jaxcl.engine import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation import Scoring
 from jaxcl.latents import Latents
+from jaxcl.methods.base import Method
 from jaxcl.models.backbones import Backbone
 from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES, Network
 from jaxcl.models.pretrained import Pretrained
@@ -60,6 +62,9 @@ class Experiment:
             compute.dtype,
             compute.matmul_precision,
         )
+        for name in config.methods:
+            for doubt in _doubts(method_named(config.recipes, name), config.memory, stream):
+                warnings.warn(f"{name} {doubt}", stacklevel=1)
         return cls(config, stream, network, pretrained, latents)
 
     @property
@@ -79,8 +84,10 @@ class Experiment:
 
     def run(self, method: str, seed: int) -> Run:
         config, recipe = self.config, method_named(self.config.recipes, method)
-        # Room beyond the size of the data would only hold padding.
-        capacity = min(config.memory.size, int(self.stream.task_size.sum()))
+        capacity = config.memory.size
+        # Room beyond the size of the data only holds padding, but a method's own rule may count it.
+        if not recipe.uses("admit"):
+            capacity = min(capacity, int(self.stream.task_size.sum()))
         replay_rows = min(config.memory.batch_size or config.stream.batch_size, capacity)
         return Run(
             seed=seed,
@@ -181,6 +188,17 @@ class Experiment:
             f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
             f"Network: {config.model.name}, {self.network.parameters:,} parameters{frozen}",
         ]
+
+
+def _doubts(method: Method, memory: Memory, stream: Stream) -> Iterator[str]:
+    if not method.replay:
+        return
+    for part in method.parts:
+        yield from part.doubts(stream, memory.size)
+    if method.uses("admit") and memory.policy != Memory().policy:
+        yield "has a memory rule of its own, and does not use memory.policy."
+    if method.uses("batches") and memory.batch_size:
+        yield "takes stream.batch_size for the total, and does not use memory.batch_size."
 
 
 def _check(config: Config, stream: Stream) -> None:

@@ -54,9 +54,15 @@ class Latents:
             return
         weights, train, test = jax.device_put(self._weights), self._images.train, self._images.test
 
+        pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
+        block = max(1, min(128, pixels // math.prod(self._images.shape[:2])))
+
         def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
-            report((before + rows[0]) / (len(train.y) + len(test.y)))
-            return self._encoded(weights, x[rows])
+            done = []
+            for own in np.resize(rows, (-(-len(rows) // block), block)):
+                report((before + own[0]) / (len(train.y) + len(test.y)))
+                done.append(np.asarray(_encode(self._network, weights, x[own])))
+            return np.concatenate(done)[: len(rows)]
 
         splits = {
             "train": self._lazy("train", functools.partial(encoded, train.x, 0)),
@@ -71,9 +77,3 @@ class Latents:
     def _read(self, split: str, rows: np.ndarray) -> np.ndarray:
         self.compute()
         return self._splits[split][rows]
-
-    def _encoded(self, weights: Weights, x: np.ndarray) -> np.ndarray:
-        pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
-        block = max(1, min(128, pixels // math.prod(x.shape[1:3])))
-        padded = np.resize(x, (-(-len(x) // block), block, *x.shape[1:]))
-        return np.concatenate([_encode(self._network, weights, own) for own in padded])[: len(x)]

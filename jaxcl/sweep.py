@@ -21,6 +21,7 @@ from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
 from jaxcl.latents import Latents
+from jaxcl.methods.base import Method
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models import pretrained
 from jaxcl.models.pretrained import Pretrained
@@ -29,6 +30,8 @@ from jaxcl.streams import domains, settings
 from jaxcl.streams.cells import Probe
 from jaxcl.streams.stream import Stream
 from jaxcl.trace import RunId
+
+_FIRST_METHODS = "finetune", "er", "er_lwf", "er_clip", "er_ed", "er_mt_ed"
 
 
 class Sweep:
@@ -101,7 +104,8 @@ class Sweep:
         the values on an axis, which like seeds only choose among runs.
         """
         config, description = self.config, self.description
-        redefined = {name: config.recipes[name] for name in config.recipes if name in BUILT_IN}
+        built_in = {name for name in BUILT_IN if not _namesake(name, config.recipes.get(name))}
+        redefined = {name: config.recipes[name] for name in config.recipes if name in built_in}
         changes = [
             *differences(identity(as_dict(Config())), identity(description)),
             *differences(as_dict({n: BUILT_IN[n]() for n in redefined}), as_dict(redefined)),
@@ -111,8 +115,8 @@ class Sweep:
             path
             for axis in config.sweep
             for path in axis.values
-            if axes.owner(path) in (None, *BUILT_IN)
-            and BUILT_IN.keys() & (axis.methods or BUILT_IN)
+            if axes.owner(path) in (None, *built_in)
+            and built_in.intersection(axis.methods or built_in)
         }
         if swept:
             named["sweep"] = sorted(swept)
@@ -170,6 +174,13 @@ class Sweep:
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
         return axes.in_words({path: value for path, _, value in changes})
+
+
+def _namesake(name: str, recipe: Method | None) -> bool:
+    """Whether this may be a method of the user's own, from before jaxcl had one of that name."""
+    if recipe is None or name in _FIRST_METHODS:
+        return False
+    return not set(map(type, recipe.parts)) >= set(map(type, BUILT_IN[name]().parts))
 
 
 def _encoded(stream: Stream, weights: Pretrained, layer: int) -> tuple[Stream, Latents]:

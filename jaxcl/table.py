@@ -87,15 +87,23 @@ def _notes(results: Results, done: Sequence[Record]) -> list[str]:
     size = f"{sizes.min()}" + f" to {sizes.max()}" * bool(sizes.max() > sizes.min())
     tested = "ACC and class ACC are" if any(map(_classes_return, done)) else "ACC is"
     sources = {results._value(record, "evaluation.probe") for record in done}
-    probe = "a probe, taken from the test set," if "test" in sources else "a held-out probe"
+    probe = "a held-out probe" if "test" not in sources else "a probe"
     notes = [
         f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
         f"the others are on {probe} of {size} rows a task.",
     ]
+    if "test" in sources:
+        notes.append("With evaluation.probe=test, that probe is a part of the test set.")
+    for method in sorted({r.method for r in done if results._value(r, _at_once(r)) is True}):
+        notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
     for every in sorted({results._value(record, "evaluation.every") for record in done} - {1}):
         when = f"every {every} steps" if every else "at task ends only"
         notes.append(f"The probe was evaluated {when}, so the minima and WC-ACC are upper bounds.")
     return notes
+
+
+def _at_once(record: Record) -> str:
+    return f"recipes.{record.method}.all_data.at_once"
 
 
 def _left_out(results: Results) -> list[str]:

@@ -107,3 +107,8 @@ def test_default_work_directories_keep_their_names():
     assert Sweep(jaxcl.load_config("digits")).default_workdir().name == "digits-c810e689"
     swept = jaxcl.load_config("digits", {"sweep": {RATE: [0.1]}})
     assert Sweep(swept).default_workdir().name == "digits-sweep-defb9d89"
+    # A method of the user's own, whose name has since been built in.
+    own = jaxcl.load_config("digits", {"recipes.joint": jaxcl.methods.er(), "methods": "joint"})
+    assert Sweep(own).default_workdir().name == "digits-c810e689"
+    changed = jaxcl.load_config("digits", {"methods": "ar1", "recipes.ar1.cwr.rule": "once"})
+    assert Sweep(changed).default_workdir().name != "digits-c810e689"

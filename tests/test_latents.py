@@ -31,11 +31,9 @@ def tensors():
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The number of images in each call of the frozen layers."""
-    counts, real = [], latents.Latents._encoded
-    monkeypatch.setattr(
-        latents.Latents, "_encoded", lambda s, w, x: counts.append(len(x)) or real(s, w, x)
-    )
+    """The size of each block that the frozen layers are run on."""
+    counts, real = [], latents._encode
+    monkeypatch.setattr(latents, "_encode", lambda n, w, x: counts.append(len(x)) or real(n, w, x))
     return counts
 
 
@@ -43,8 +41,7 @@ def test_each_image_is_encoded_once_for_all_runs_and_commands(tensors, encoded):
     config = tiny(FROZEN | {"sweep": {"optimizer.learning_rate": [0.001, 0.002]}})
     assert "latents of 1 × 1 × 1024" in dry_run.describe(Job.prepare(config)) and not encoded
     run(config, stop_after=8)
-    data = prepare(config).stream.dataset
-    assert sum(encoded) == len(data.train.y) + len(data.test.y)
+    assert encoded == [128] * 4  # 150 training and 215 test images.
     encoded.clear()
     expected = run(config, "undisturbed")
     assert not encoded

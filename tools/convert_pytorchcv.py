@@ -22,6 +22,8 @@ from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.models import pretrained
 
+_REMEDY = "Use pytorchcv's own file for mobilenet_w1, or torch.save that model's state_dict()."
+
 
 def downloaded() -> Path:
     try:
@@ -40,10 +42,15 @@ def read(source: Path) -> dict[str, np.ndarray]:
         content = source.read_bytes()
         if source.suffix == ".zip":
             with zipfile.ZipFile(source) as archive:
-                (name,) = (name for name in archive.namelist() if name.endswith(".pth"))
-                content = archive.read(name)
+                names = (n for n in archive.namelist() if not Path(n).name.startswith("."))
+                content = archive.read(next((n for n in names if n.endswith(".pth")), "a .pth"))
+    try:
         state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        return {name: tensor.contiguous().numpy() for name, tensor in state.items()}
+        return {name: tensor.float().contiguous().numpy() for name, tensor in state.items()}
+    except Exception as error:
+        raise InputError(
+            f"{source} is not a plain state_dict of tensors ({type(error).__name__}). {_REMEDY}"
+        ) from error
 
 
 def convert(source: Path, target: Path) -> None:
@@ -54,7 +61,8 @@ def convert(source: Path, target: Path) -> None:
         try:
             pretrained.load("mobilenet_v1", str(trial), Path(scratch))
         except InputError as error:
-            raise InputError(str(error).replace(str(trial), str(source))) from error
+            cause = str(error).replace(str(trial), str(source)).partition(" Set model.")[0]
+            raise InputError(f"{cause} {_REMEDY}") from error
     try:
         target.write_bytes(content)
     except OSError as error:

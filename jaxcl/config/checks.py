@@ -31,7 +31,9 @@ def checked(config: Config) -> Config:
             raise InputError(f"{field} has {value!r} more than once.")
     for name in config.methods:
         if method_named(config.recipes, name).needs_boundaries and config.stream.online:
-            raise InputError(f"{name} needs task boundaries, and an online stream has none.")
+            raise InputError(
+                f"{name} needs task boundaries, and an online stream has none. Leave it or :online out."
+            )
     if config.stream.online and config.optimizer.later_learning_rate is not None:
         raise InputError(
             "optimizer.later_learning_rate needs task boundaries, and an online stream has none. "

@@ -123,7 +123,8 @@ class Dataset:
             few = keep & (rank < train_per_class)
             if any(len(np.unique(own[few])) < len(np.unique(own[keep])) for own in ids):
                 raise InputError(
-                    f"data.train_per_class={train_per_class} leaves some domain or task no rows."
+                    f"data.train_per_class={train_per_class} leaves some domain or task no rows. "
+                    "Raise it."
                 )
             keep = few
         train, test = self.train.take(keep), self.test.take(self.test.y < len(names))

@@ -17,6 +17,11 @@ _LAYOUTS = (
 
 
 def locate(path: Path, data: Data) -> Origin:
+    # CORe50's frames are of no use without the lists beside them.
+    frames = path.name in ("core50_128x128", "core50_128x128.zip", "core50_imgs.npz")
+    place = path.parent if frames and not core50.lists.locate(path) else path
+    if core50.lists.locate(place) and (origin := core50.locate(place, data.image_size)):
+        return origin
     return _folder(path, data) if path.is_dir() else _file(path, data)
 
 
@@ -34,8 +39,6 @@ def _file(path: Path, data: Data) -> Origin:
 
 
 def _folder(folder: Path, data: Data) -> Origin:
-    if core50.lists.locate(folder) and (origin := core50.locate(folder, data.image_size)):
-        return origin
     found = {
         ".npy files": numpy_files.locate_folder(folder, data),
         "IDX files": mnist.locate(folder) or mnist.locate(folder / "raw"),

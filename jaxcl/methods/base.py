@@ -79,6 +79,10 @@ class Part(Node):
 
     name: ClassVar[str]  # Its place in a config: recipes.<method>.<name>.<field>
 
+    def doubts(self, stream: Stream, capacity: int) -> list[str]:
+        """Warnings about this stream and this size of memory, each to follow the method's name."""
+        return []
+
     def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
         """The rows of the data to train on. The memory is still offered the task's own."""
         return rows

@@ -7,19 +7,30 @@ import numpy as np
 from jaxcl.methods.base import Part, Task
 from jaxcl.pytree import static
 from jaxcl.streams.purposes import Purpose, generator
-from jaxcl.streams.stream import Batches
+from jaxcl.streams.stream import Batches, Stream
 
 Rule = Literal["proportional", "pooled"]
 
 
 class SharedBatches(Part):
-    """An epoch passes once over the task's rows and once over the memory.
+    """An epoch uses each of the task's rows and each slot of the memory at most once.
 
     Within, the n rows are numbered from 0, and the slots from n on. -1 is padding.
     """
 
     name = "batches"
     rule: Rule = static(default="proportional")
+
+    def doubts(self, stream: Stream, capacity: int) -> list[str]:
+        if self.rule == "pooled" or not capacity or stream.tasks == 1:
+            return []
+        stored = np.minimum(np.cumsum(stream.task_size)[:-1], capacity)
+        sizes = zip(stream.task_size[1:], stored, strict=True)
+        used = sum((_proportional(n, own, stream.batch_size) >= n).sum() for n, own in sizes)
+        return [
+            f"replays only {used / stored.sum():.0%} of its memory, since the proportions of a "
+            "batch are rounded. Lower stream.batch_size, or set its batches.rule to pooled."
+        ] * bool(2 * used < stored.sum())
 
     def batches(self, task: Task, rows: np.ndarray) -> Batches:
         stream, n, stored = task.stream, len(rows), len(task.stored)

@@ -21,9 +21,9 @@ class AllData(Part):
     def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
         return task.stream.rows_up_to(task.stream.tasks - 1 if self.at_once else task.number)
 
-    def batches(self, task: Task, rows: np.ndarray) -> Batches | None:
+    def batches(self, task: Task, rows: np.ndarray) -> Batches:
         if not self.at_once:
-            return None
+            return task.stream.batches(task.number, rows, mixed=True)
         stream, total = task.stream, len(rows)
         size = stream.task_size * stream.settings.epochs
         start, count = size[: task.number].sum(), size[task.number]

@@ -6,12 +6,19 @@ from jax import Array
 from jaxcl.memory import Memory, overwrite
 from jaxcl.methods.base import Part
 from jaxcl.pytree import Tree
+from jaxcl.streams.stream import Stream
 
 
 class RandomReplacement(Part):
     """After task i, from 0, h = ⌊capacity / (i + 1)⌋ of its rows take random slots."""
 
     name = "replacement"
+
+    def doubts(self, stream: Stream, capacity: int) -> list[str]:
+        return [
+            f"stores nothing after task {capacity} of {stream.tasks}, since each task's share of "
+            "the memory is rounded down. Raise memory.size."
+        ] * (0 < capacity < stream.tasks - 1)
 
     def admit(self, memory: Memory, key: Array, rows: Tree, valid: Array, task: Array) -> Memory:
         h = jnp.minimum(len(memory.group) // (task + 1), valid.sum(dtype=jnp.int32))

@@ -57,7 +57,8 @@ class Cells:
         self.probe_split: Literal["train", "test"] = "test" if probe.source == "test" else "train"
         if probe.source == "last_group" and dataset.train.group is None:
             raise InputError(
-                "evaluation.probe=last_group needs data with groups, and this has none."
+                "evaluation.probe=last_group needs data with groups: group_train among arrays, or "
+                "a column group in a list of images."
             )
 
     @functools.cached_property
@@ -103,8 +104,12 @@ class Cells:
         return [rows[held[rows]] for rows in self.members]
 
     def _thinned(self, rows: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
-        """Every so many of `rows`: every 20th, or more often if a cell would get under 20."""
-        least = np.unique(cells[rows], return_counts=True)[1].min()
-        stride = least // self._per_class if self._per_class else min(least // 20, _STRIDE)
-        rows = rows[:: max(1, stride)]
-        return [rows[own] for own in holdout.members(cells[rows], self.count)]
+        """Every 20th of `rows`, or as many more or fewer as gives each cell what it should have."""
+        by_cell = holdout.members(cells[rows], self.count)
+        least, wanted = min(len(own) for own in by_cell if len(own)), self._per_class or 20
+        stride = max(1, least // wanted if self._per_class else min(least // wanted, _STRIDE))
+        chosen = [own[own % stride == 0] for own in by_cell]
+        # Counting across the cells is CORe50's way, and is uneven unless they lie in long runs.
+        if any(len(a) < min(wanted, len(b)) for a, b in zip(chosen, by_cell, strict=True)):
+            chosen = [own[::stride] for own in by_cell]
+        return [rows[own] for own in chosen]

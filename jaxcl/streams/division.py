@@ -103,7 +103,8 @@ class Given:
         _check_size(tasks, cells)
         self.task_cells = np.zeros((tasks, cells.count), bool)
         self.task_cells[task[task >= 0], cells.train[task >= 0]] = True
-        self.arrival = np.argsort(self.task_cells.argmax(0), kind="stable")
+        used = np.flatnonzero(self.task_cells.any(0))
+        self.arrival = used[np.argsort(self.task_cells.argmax(0)[used], kind="stable")]
         self._task, self.task_size = task, np.bincount(task[task >= 0], minlength=tasks)
         if not self.task_size.all():
             raise InputError(

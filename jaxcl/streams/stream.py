@@ -138,13 +138,16 @@ class Stream:
     def rows_up_to(self, task: int) -> np.ndarray:
         return np.flatnonzero((self._task_of_rows >= 0) & (self._task_of_rows <= task))
 
-    def batches(self, task: int, rows: np.ndarray | None = None) -> Batches:
-        """The epochs over `rows`, by default the task's own. The last batch may be short."""
+    def batches(self, task: int, rows: np.ndarray | None = None, mixed: bool = False) -> Batches:
+        """The epochs over `rows`, by default the task's own. The last batch may be short.
+
+        `mixed` shuffles them even in a stream that keeps the data's order.
+        """
         random, epochs = generator(self.seed, Purpose.ORDER, task), self.epochs(task)
         rows = self.rows(task) if rows is None else rows
 
         def epoch() -> np.ndarray:
-            as_given = self.settings.scenario == "arrival"
+            as_given = self.settings.scenario == "arrival" and not mixed
             return in_blocks(rows if as_given else random.permutation(rows), self.batch_size)
 
         valid = np.arange(len(rows) + -len(rows) % self.batch_size) < len(rows)
@@ -210,8 +213,7 @@ class Stream:
                 if not self._drawn:
                     raise InputError(
                         f"{kind} {names[i]!r} has no rows in the probe that evaluation.probe="
-                        f"{self.cells.probe_source} makes. Raise evaluation.probe_per_class, or "
-                        "use evaluation.probe=held_out."
+                        f"{self.cells.probe_source} makes. Use evaluation.probe=held_out."
                     )
                 if most >= 5:
                     raise InputError(

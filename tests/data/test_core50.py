@@ -77,7 +77,7 @@ def test_every_form_gives_the_same_data(lists, form):
     for path in RUN.iterdir() if form == "windows" else ():
         text = path.read_text().replace("/", "\\").replace(" ", "\t").replace("\n", " \r\n\r\n")
         path.write_bytes(text.encode("utf-8-sig"))
-    source = ROOT.rename("elsewhere") if form == "a path" else "core50"
+    source = ROOT.rename("elsewhere") / "core50_128x128" if form == "a path" else "core50"
     assert load(source).fingerprint == expected
 
 
@@ -178,6 +178,7 @@ def test_the_experiment_is_the_papers_table(lists):
     assert pairs == {(500, 32), (1000, 64), (1500, 128)}
 
 
+@pytest.mark.filterwarnings("ignore:.*stores nothing after task 40")
 def test_all_391_tasks_need_no_compilation_that_the_first_two_did_not(compilations):
     write_core50(ROOT, runs=1)
     peers.write_random("pytorchcv_mobilenet", "w.safetensors")

@@ -202,6 +202,39 @@ def test_undersampling_on_plain_replay_cuts_each_class_to_the_rarest_that_is_sto
         assert y[rows].tolist().count(2 * task) == y[rows].tolist().count(2 * task + 1) == rarest
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"memory.policy": "reservoir"}, "does not use memory.policy"),
+        ({"stream.batch_size": 32}, "ar1 replays only 0% of its memory"),
+        (
+            {"memory.size": 3, "stream.tasks": 6, "stream.batch_size": 4},
+            "nothing after task 3 of 6",
+        ),
+    ],
+)
+def test_settings_that_round_replay_away_or_do_nothing_get_a_warning(changes, message, recwarn):
+    prepare(tiny({"methods": "ar1", "stream.batch_size": 6}))
+    assert not recwarn
+    prepare(tiny({"methods": "ar1"} | changes))
+    assert any(message in str(warning.message) for warning in recwarn)
+
+
+def test_a_memory_larger_than_the_data_keeps_all_of_it():
+    experiment = prepare(
+        tiny({"methods": "ar1", "memory.size": 999, "stream.classes_per_task": "1,4,1"})
+    )
+    assert [len(own) for own in experiment.timetable("ar1", 0)._stored] == [0, 20, 100]
+
+
+def test_joint_mixes_the_tasks_even_of_a_stream_that_keeps_its_order():
+    y = np.repeat(range(6), 30)
+    arrays = {"x_train": np.eye(180), "y_train": y, "x_test": np.eye(180) / 2, "y_test": y}
+    config = tiny({"data.source": arrays, "stream.scenario": "arrival", "methods": "joint"})
+    timetable = prepare(config).timetable("joint", 0)
+    assert len(set(timetable.stream.dataset.train.y[timetable.batches(2).index[0]])) > 3
+
+
 def test_joint_trains_on_all_so_far_or_passes_over_everything():
     config = tiny({"recipes.at_once": methods.joint(at_once=True), "methods": "joint,at_once"})
     so_far, at_once = (prepare(config).timetable(name, 1) for name in config.methods)

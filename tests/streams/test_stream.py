@@ -321,3 +321,24 @@ Y, HALVES = labels([10] * 3), np.arange(30) // 15
 def test_impossible_streams(settings, arrays, message):
     with pytest.raises(InputError, match=message):
         experiment(Y, settings, **arrays)
+
+
+def test_a_probe_from_a_test_set_in_any_order_has_enough_of_each_class():
+    stream = prepare(
+        jaxcl.load_config("digits", {"evaluation.probe": "test", "evaluation.probe_per_class": 5})
+    ).stream
+    counts = np.bincount(stream.dataset.test.y[stream.probe])
+    assert counts.tolist() == stream.probe_size.tolist() and set(counts) <= {5, 6, 7}
+    assert stream.task_size.sum() == len(stream.dataset.train.y)
+
+
+@pytest.mark.filterwarnings("ignore:The stream has 4 of")
+def test_a_class_that_only_the_last_group_has_is_left_out_of_all_scoring():
+    y = np.append(np.repeat(range(4), 10), np.repeat(range(5), 2))
+    ids = np.minimum(np.arange(50) // 20, 2)
+    arrays = {"x_train": np.eye(50), "y_train": y, "x_test": np.eye(50) / 2, "y_test": y}
+    changes = {"data.source": arrays | {"task_train": ids, "group_train": ids}}
+    changes |= {"stream.scenario": "task_ids", "evaluation.probe": "last_group"}
+    stream = prepare(jaxcl.load_config("digits", changes)).stream
+    assert stream.tasks == 2 and y[stream.probe].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert y[stream.test()].tolist() == sorted(y[y < 4])

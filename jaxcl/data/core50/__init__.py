@@ -15,7 +15,7 @@ from jaxcl.errors import InputError
 
 _SITE = "https://vlomonaco.github.io/core50"
 _FRAMES = "core50_128x128.zip (6 GB, unpacked or not) or core50_imgs.npz with paths.pkl"
-_LISTS = "batches_filelists_NICv2.zip (unpacked or not) or LUP.pkl with paths.pkl"
+_LISTS = "batches_filelists_NICv2.zip (or its NIC_v2_391/run0/ and so on) or LUP.pkl with paths.pkl"
 ADVICE = f"From {_SITE}, put {_FRAMES}, and {_LISTS}, in {{folder}}"
 
 _OFFICIAL = 391, 119_894, 44_972
@@ -93,8 +93,8 @@ def _check_frames(run: Run, found: Frames) -> None:
     if len(missing := np.setdiff1d(listed, found.numbers)):
         raise InputError(
             f"{found.place} lacks {len(missing):,} of the {len(listed):,} listed frames, such as "
-            f"{name_of(missing[0])} of {_listing(everything, missing[0])[0]}. Unpack it again, or "
-            f"get a complete copy from {_SITE}."
+            f"{name_of(missing[0])} of {_listing(everything, missing[0])[0]}. Unpack it again, "
+            f"leave only a complete zip file, or get a complete copy from {_SITE}."
         )
     if len(unlisted := np.setdiff1d(found.numbers, listed)):
         raise InputError(

@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 
 def locate(folder: Path) -> Source[dict[int, Run]] | None:
-    for place in folder / _FOLDER, folder / _ARCHIVE / _FOLDER:
+    for place in folder / _FOLDER, folder / _ARCHIVE / _FOLDER, folder / _FOLDER / _FOLDER:
         files = [file for run in listing(place)[0] for file in listing(run)[1]]
         if readers := {f.as_posix(): f.read_bytes for f in files if _LIST.fullmatch(f.as_posix())}:
             return Source(list(map(Path, readers)), functools.partial(_from_texts, readers))
