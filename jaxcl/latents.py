@@ -31,8 +31,7 @@ class Latents:
 
     def __init__(self, images: Dataset, identity: list[Any], pretrained: Pretrained, layer: int):
         """`identity` tells `images` from any others."""
-        lower = pretrained.backbone.up_to(layer)
-        shape = images.shape
+        lower, shape = pretrained.backbone.up_to(layer), images.shape
         self._network = Network(lower, shape, 0, None, pretrained.mean, pretrained.std)
         self._weights, self._images = pretrained.weights(lower), images
         self._key = [identity, pretrained.fingerprint, layer, jax.default_backend()]
@@ -53,7 +52,6 @@ class Latents:
         if self._splits:
             return
         weights, train, test = jax.device_put(self._weights), self._images.train, self._images.test
-
         pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
         block = max(1, min(128, pixels // math.prod(self._images.shape[:2])))
 

@@ -8,6 +8,10 @@ stopped at step 8. `finished.json` has the losses that the stopped runs had when
 
 `formats/3/domains` has rotated, blurred and augmented tasks, and `formats/3/visits` returning
 classes in a user's arrays with groups. Each has `er` finished and `er_ed` stopped at step 5.
+
+`formats/4/features` has `ar1_undersample` with synaptic intelligence and a memory of bytes, and
+`formats/4/latents` has `ar1_class_weight` above a frozen MobileNet with one of bfloat16. Each has
+seed 0 finished and seed 1 stopped in its second task.
 """
 
 import csv
@@ -20,9 +24,10 @@ import pytest
 
 import jaxcl
 from jaxcl.sweep import Sweep
+from tests.models import peers
 from tests.support import run, tiny
 
-ONE, TWO, THREE = (Path(__file__).parent / "formats" / number for number in "123")
+ONE, TWO, THREE, FOUR = (Path(__file__).parent / "formats" / number for number in "1234")
 SETTINGS = {
     "mlp": {"model.width": 4, "stream.online": True, "evaluation.ema": True, "methods": "er_mt_ed"},
     "resnet": {"model.name": "slim_resnet18", "model.width": 1, "seeds": "0", "methods": "er"},
@@ -48,6 +53,34 @@ STREAMS = {
         "stream.visits": 2,
     },
 }
+AR1 = {
+    "features": {
+        "data.source": STREAMS["visits"]["data.source"],
+        "model.width": 4,
+        "memory.dtype": "uint8",
+        "optimizer.later_learning_rate": 0.3,
+        "evaluation.probe": "test",
+        "methods": "ar1_undersample",
+        "recipes.ar1_undersample.si.weight": 10,
+    },
+    "latents": {
+        "data.classes": 3,
+        "model.name": "mobilenet_v1",
+        "model.width": None,
+        "model.weights": "w.safetensors",
+        "model.latent_layer": 26,
+        "memory.dtype": "bfloat16",
+        "memory.size": 8,
+        "optimizer.learning_rate": 0.01,
+        "methods": "ar1_class_weight",
+    },
+}
+
+
+def ar1(name, seeds):
+    peers.write_random("pytorchcv_mobilenet", "w.safetensors")
+    usual = {"stream.batch_size": 7, "stream.first_task_epochs": 1, "optimizer.reset": "once"}
+    return tiny(usual | {"evaluation.test_every": 0, "seeds": seeds} | AR1[name])
 
 
 def stream(name, method):
@@ -57,8 +90,8 @@ def stream(name, method):
 
 @pytest.mark.parametrize(
     ("folder", "rows"),
-    [(ONE / "mlp", 4), (TWO / "sweep", 6), (THREE / "domains", 1)],
-    ids=list("123"),
+    [(ONE / "mlp", 4), (TWO / "sweep", 6), (THREE / "domains", 1), (FOUR / "latents", 1)],
+    ids=list("1234"),
 )
 def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, rows):
     written = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
@@ -101,6 +134,14 @@ def test_format_3_resumes(name):
     shutil.copytree(THREE / name, "work")
     expected = json.loads((THREE / "finished.json").read_text())[name]
     np.testing.assert_allclose(run(stream(name, "er_ed")).trace("er_ed").loss, expected, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*no test set")
+@pytest.mark.parametrize("name", AR1)
+def test_format_4_resumes(name):
+    shutil.copytree(FOUR / name, "work")
+    expected = json.loads((FOUR / "finished.json").read_text())[name]
+    np.testing.assert_allclose(run(ar1(name, "1")).trace(seed=1).loss, expected, rtol=1e-3)
 
 
 def test_default_work_directories_keep_their_names():

@@ -32,7 +32,8 @@ def checked(config: Config) -> Config:
     for name in config.methods:
         if method_named(config.recipes, name).needs_boundaries and config.stream.online:
             raise InputError(
-                f"{name} needs task boundaries, and an online stream has none. Leave it or :online out."
+                f"{name} needs task boundaries, and an online stream has none. "
+                "Leave out the method or :online."
             )
     if config.stream.online and config.optimizer.later_learning_rate is not None:
         raise InputError(
