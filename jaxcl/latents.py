@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcl.data import cache
+from jaxcl.data import derived
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.kernels import tuned
@@ -66,7 +66,7 @@ class Latents:
             "train": self._lazy("train", functools.partial(encoded, train.x, 0)),
             "test": self._lazy("test", functools.partial(encoded, test.x, len(train.y))),
         }
-        self._splits = cache.derived("latents", self._key, splits, lambda: report(0))
+        self._splits = derived.load("latents", self._key, splits, lambda: report(0))
 
     def _lazy(self, split: str, read: Callable[[np.ndarray], np.ndarray]) -> Lazy:
         rows = np.arange(len(getattr(self._images, split).y))

@@ -5,13 +5,12 @@ import functools
 import hashlib
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxcl import fingerprint, folders
+from jaxcl import fingerprint, folders, naming
 from jaxcl.config import axes
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, value_at
@@ -21,17 +20,13 @@ from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
 from jaxcl.latents import Latents
-from jaxcl.methods.base import Method
-from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models import pretrained
 from jaxcl.models.pretrained import Pretrained
-from jaxcl.storage.description import FORMAT_VERSION, Description, differences, identity, upgraded
+from jaxcl.storage.description import FORMAT_VERSION, Description, differences, upgraded
 from jaxcl.streams import domains, settings
 from jaxcl.streams.cells import Probe
 from jaxcl.streams.stream import Stream
 from jaxcl.trace import RunId
-
-_FIRST_METHODS = "finetune", "er", "er_lwf", "er_clip", "er_ed", "er_mt_ed"
 
 
 class Sweep:
@@ -98,37 +93,7 @@ class Sweep:
         )
 
     def default_workdir(self) -> Path:
-        """Named by what differs from the defaults, so that a field added later renames nothing.
-
-        Methods of the user's own do not count: adding one should not repeat the baselines. Nor do
-        the values on an axis, which like seeds only choose among runs.
-        """
-        config, description = self.config, self.description
-        built_in = {name for name in BUILT_IN if not _namesake(name, config.recipes.get(name))}
-        redefined = {name: config.recipes[name] for name in config.recipes if name in built_in}
-        changes = [
-            *differences(identity(as_dict(Config())), identity(description)),
-            *differences(as_dict({n: BUILT_IN[n]() for n in redefined}), as_dict(redefined)),
-        ]
-        named: dict[str, Any] = {path: value for path, _, value in changes}
-        swept = {
-            path
-            for axis in config.sweep
-            for path in axis.values
-            if axes.owner(path) in (None, *built_in)
-            and built_in.intersection(axis.methods or built_in)
-        }
-        if swept:
-            named["sweep"] = sorted(swept)
-        if not any(path.startswith("data.") for path in swept):
-            named["data_fingerprint"] = description["data_fingerprint"]
-        name = str(config.data.source)
-        if sources.is_own(config.data):  # However its path is spelt, and wherever it lies.
-            name, named["data.source"] = Path(os.path.abspath(name)).stem, None
-        digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
-        name = re.sub(r"\W+", "_", name).strip("_")[:40] or "data"
-        name += "-online" * config.stream.online + "-sweep" * bool(swept)
-        return Path("runs", f"{name}-{digest[:8]}")
+        return naming.default_workdir(self.config, self.description)
 
     def _prepare(self, method: str, setting: axes.Setting) -> Experiment:
         try:
@@ -174,13 +139,6 @@ class Sweep:
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
         return axes.in_words({path: value for path, _, value in changes})
-
-
-def _namesake(name: str, recipe: Method | None) -> bool:
-    """Whether this may be a method of the user's own, from before jaxcl had one of that name."""
-    if recipe is None or name in _FIRST_METHODS:
-        return False
-    return not set(map(type, recipe.parts)) >= set(map(type, BUILT_IN[name]().parts))
 
 
 def _encoded(stream: Stream, weights: Pretrained, layer: int) -> tuple[Stream, Latents]:

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import jaxcl
 from jaxcl import dry_run, latents
-from jaxcl.data import cache
+from jaxcl.data import derived
 from jaxcl.data.inputs import Lazy
 from jaxcl.errors import InputError
 from jaxcl.job import Job
@@ -87,22 +87,22 @@ def test_whatever_changes_a_latent_changes_its_place_in_the_cache(tensors):
 def test_the_cache_is_written_once_and_survives_damage_and_interruption():
     reads, expected = [], np.arange(12.0).reshape(6, 2)
 
-    def derived(read=lambda rows: reads.append(rows) or expected[rows]):
+    def cached(read=lambda rows: reads.append(rows) or expected[rows]):
         x = Lazy(read, np.arange(6), (2,), expected.dtype)
-        return cache.derived("latents", "key", {"train": x}, lambda: None)["train"]
+        return derived.load("latents", "key", {"train": x}, lambda: None)["train"]
 
     with pytest.raises(ZeroDivisionError):
-        derived(lambda rows: 1 / 0)
+        cached(lambda rows: 1 / 0)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert_same([f.result() for f in [pool.submit(derived) for _ in range(3)]], [expected] * 3)
+        assert_same([f.result() for f in [pool.submit(cached) for _ in range(3)]], [expected] * 3)
     assert len(reads) == 1
     (file,) = Path("cache").rglob("*.npy")
     file.write_bytes(file.read_bytes()[:-1])
-    assert_same(derived(), expected)
+    assert_same(cached(), expected)
     shutil.rmtree("cache")
     Path("cache").touch()
     with pytest.warns(UserWarning, match="Cannot cache the latents"):
-        assert_same(derived(), expected)
+        assert_same(cached(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*(no test set|scaled alike)")

@@ -13,19 +13,18 @@ import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-import filelock
 import numpy as np
 from rich.filesize import decimal
 
 from jaxcl import folders
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, reading
-from jaxcl.data.inputs import Inputs, blocks, row_bytes
+from jaxcl.data.inputs import Inputs, blocks
 from jaxcl.data.summary import Summary
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
@@ -38,7 +37,7 @@ def load(
 ) -> Dataset:
     """What `prepare` gives, which depends on the origin's files and `options` alone."""
     root = folders.cache() / "decoded"
-    entry, stamp = root / f"{_hash([str(origin.place), options])}.json", _stamp(origin)
+    entry, stamp = root / f"{key_of([str(origin.place), options])}.json", _stamp(origin)
     with contextlib.suppress(OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError):
         if (about := json.loads(entry.read_bytes()))["stamp"] == stamp:
             fingerprint, mean, std, *findings = about["summary"]
@@ -63,70 +62,12 @@ def load(
     return dataset
 
 
-def derived(
-    kind: str, key: Any, arrays: Mapping[str, Inputs], waiting: Callable[[], None]
-) -> dict[str, np.ndarray]:
-    """`arrays`, which depend on `key` alone and are slow to read, from the cache.
-
-    One process writes them. The others call `waiting` until it is done.
-    """
-    root = folders.cache() / "decoded"
-    folder = root / f"{kind}-{_hash(key)}"
-
-    def opened() -> dict[str, np.ndarray] | None:
-        with contextlib.suppress(OSError, EOFError, ValueError):
-            return {n: np.asarray(np.load(folder / f"{n}.npy", mmap_mode="r")) for n in arrays}
-        return None
-
-    size = sum(len(x) * row_bytes(x) for x in arrays.values())
-    if found := opened():
-        return found
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with _alone(folder / "lock", waiting) as locked:
-            if found := opened():
-                return found
-            for leftover in folder.glob("partial-*") if locked else ():
-                shutil.rmtree(leftover, ignore_errors=True)
-            _check_room(root, size)
-            with _scratch(folder) as scratch:
-                for name, x in arrays.items():
-                    _write_inputs(scratch / f"{name}.npy", x)
-                for file in scratch.iterdir():
-                    file.replace(folder / file.name)
-        if found := opened():
-            return found
-        raise OSError(errno.ENOENT, "they were removed as soon as written")
-    except OSError as error:
-        reason = f"Cannot cache the {kind} in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
-        check_memory(f"The {kind}", size, reason)
-        warnings.warn(reason, stacklevel=1)
-        return {name: np.asarray(x) for name, x in arrays.items()}
-
-
-@contextlib.contextmanager
-def _alone(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
-    """Gives False on a file system without locks, where work may be done twice."""
-    lock = filelock.FileLock(path)
-    try:
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=1)
-            except filelock.Timeout:
-                waiting()
-            except (NotImplementedError, OSError):
-                break
-        yield lock.is_locked
-    finally:
-        lock.release()
-
-
-def _check_room(root: Path, size: int) -> None:
+def check_room(root: Path, size: int) -> None:
     if size > shutil.disk_usage(root).free:
         raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
 
 
-def _hash(values: Any) -> str:
+def key_of(values: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, values]).encode()).hexdigest()[:32]
 
 
@@ -143,7 +84,7 @@ def _stamp(origin: Origin) -> str:
     tick = 0.02 if newest % 10**9 else 2.0
     if 0 <= (age := time.time() - newest / 1e9) < tick:
         time.sleep(tick - age)
-    return _hash(marks)
+    return key_of(marks)
 
 
 def _sample(path: Path, size: int) -> int:
@@ -171,10 +112,10 @@ def _opened(folder: Path, about: dict[str, Any]) -> Dataset:
 
 def _stored(root: Path, dataset: Dataset) -> Dataset:
     """Written a block at a time, so the data need not fit in memory."""
-    _check_room(root, dataset.input_bytes)
-    with _scratch(root) as scratch:
+    check_room(root, dataset.input_bytes)
+    with scratch_in(root) as scratch:
         for name, split in ("train", dataset.train), ("test", dataset.test):
-            _write_inputs(scratch / f"{name}.npy", split.x)
+            write_inputs(scratch / f"{name}.npy", split.x)
             columns = {k: v for k, v in split._asdict().items() if k != "x" and v is not None}
             np.savez(scratch / f"{name}.npz", **columns)
         summary = _opened(scratch, _texts(dataset)).summary
@@ -184,7 +125,7 @@ def _stored(root: Path, dataset: Dataset) -> Dataset:
     return _opened(folder, _texts(dataset)).summarised(summary)
 
 
-def _write_inputs(path: Path, x: Inputs) -> None:
+def write_inputs(path: Path, x: Inputs) -> None:
     with path.open("wb") as file:
         header = {"descr": x.dtype.str, "fortran_order": False, "shape": x.shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -195,7 +136,7 @@ def _write_inputs(path: Path, x: Inputs) -> None:
 
 
 @contextlib.contextmanager
-def _scratch(root: Path) -> Iterator[Path]:
+def scratch_in(root: Path) -> Iterator[Path]:
     for folder in root.glob("partial-*"):  # Left by a kill.
         with contextlib.suppress(OSError):
             if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
@@ -210,7 +151,7 @@ def _scratch(root: Path) -> Iterator[Path]:
 def _replace(entry: Path, about: dict[str, Any]) -> None:
     """Also drops the arrays that the entry named before, unless another entry needs them."""
     earlier = _fingerprint(entry)
-    with _scratch(entry.parent) as scratch:
+    with scratch_in(entry.parent) as scratch:
         (scratch / entry.name).write_text(json.dumps(about))
         (scratch / entry.name).replace(entry)
     if earlier and earlier not in map(_fingerprint, entry.parent.glob("*.json")):
