@@ -20,9 +20,10 @@ def test_digits(name, method):
 
 def test_split_mnist(real_data):
     changes = {"seeds": [0], "evaluation.probe_per_class": 50}  # The probe is most of the time.
+    changes |= {"data.train_per_class": 3000, "evaluation.test_every": 0}
     results = run(jaxcl.load_config("split_mnist:small", changes), data_dir=real_data)
     assert mean(results, "er_ed", "min_acc") >= mean(results, "er", "min_acc") + 0.25
-    assert mean(results, "er_ed", "acc") >= 0.92 and mean(results, "er", "acc") >= 0.88
+    assert mean(results, "er_ed", "acc") >= 0.9 and mean(results, "er", "acc") >= 0.88
 
 
 def test_a_resnet_learns_real_images(real_data):

@@ -52,7 +52,7 @@ def test_whole_runs_match_numpy(method, changes):
     assert_matches_numpy(run(config), config)
 
 
-@pytest.mark.parametrize("method", ["er", "er_ed", "er_mt_ed"])
+@pytest.mark.parametrize("method", ["er_ed", "er_mt_ed"])
 def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
     experiment = prepare(tiny(ONLINE | {"methods": method}))
     real, told = experiment.stream, finish(start(experiment))

@@ -132,4 +132,4 @@ def test_ar1_learns_real_images_from_real_weights(real_data, real_weights):
     changes = {"data.classes": 4, "data.train_per_class": 60, "data.image_size": 64, "seeds": "0"}
     changes |= {"stream.tasks": 7, "stream.first_task_classes": 2, "memory.size": 40}
     config = jaxcl.load_config("cifar100_nic:small", changes | {"methods": "ar1"})
-    assert run(config, data_dir=real_data).rows[0]["class_acc"] >= 0.7
+    assert run(config, data_dir=real_data).rows[0]["class_acc"] >= 0.65

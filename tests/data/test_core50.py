@@ -182,7 +182,7 @@ def test_the_experiment_is_the_papers_table(lists):
 def test_all_391_tasks_need_no_compilation_that_the_first_two_did_not(compilations):
     write_core50(ROOT, runs=1)
     peers.write_random("pytorchcv_mobilenet", "w.safetensors")
-    changes = {"model.weights": "w.safetensors", "model.latent_layer": 24, "memory.size": 40}
+    changes = {"model.weights": "w.safetensors", "model.latent_layer": 26, "memory.size": 40}
     changes |= {"stream.batch_size": 32, "evaluation.every": 0, "evaluation.probe_per_class": 1}
     config = jaxcl.load_config("core50", changes | {"seeds": "0", "methods": "ar1_undersample"})
     run(config, "start", stop_after=7)
