@@ -3,7 +3,7 @@
 A first task of 20 classes, and then 180 tasks of one. Each class arrives in two halves.
 
 jaxcl run --config cifar100_nic          # meant for an accelerator
-jaxcl run --config cifar100_nic:small    # minutes a run on two cores
+jaxcl run --config cifar100_nic:small    # 7 minutes a seed on two cores
 """
 
 from jaxcl.config import Config, Data, Evaluation, Memory, Model, Optimizer, Stream

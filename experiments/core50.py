@@ -2,8 +2,8 @@
 
 Three pairs of memory and total batch, three methods, and five seeds on run 0 of the file lists.
 
-jaxcl run --config core50 --data-dir DIR                   # meant for an accelerator
-jaxcl run --config core50 --data-dir DIR --methods joint   # the upper bound
+jaxcl run --config core50 --data-dir DIR    # meant for an accelerator
+jaxcl run --config core50 --data-dir DIR --methods joint --config.stream.epochs=4   # upper bound
 """
 
 from jaxcl import methods
