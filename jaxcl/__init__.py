@@ -15,9 +15,22 @@ if TYPE_CHECKING:
     from jaxcl.config.loading import load_config
     from jaxcl.results import Results, load
     from jaxcl.runner import run
+    from jaxcl.serving.exporting import load_model
+    from jaxcl.serving.learner import Learner
+    from jaxcl.serving.predictor import Predictor
     from jaxcl.trace import Trace
 
-__all__ = ["InputError", "Results", "Trace", "load", "load_config", "run"]
+__all__ = [
+    "InputError",
+    "Learner",
+    "Predictor",
+    "Results",
+    "Trace",
+    "load",
+    "load_config",
+    "load_model",
+    "run",
+]
 
 # Imported on first use, so that `jaxcl --help` and `jaxcl.load` need not wait for JAX.
 _HOMES = {
@@ -26,6 +39,9 @@ _HOMES = {
     "load": "results",
     "run": "runner",
     "Trace": "trace",
+    "Learner": "serving.learner",
+    "Predictor": "serving.predictor",
+    "load_model": "serving.exporting",
 }
 
 

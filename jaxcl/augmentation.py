@@ -1,7 +1,7 @@
 """Random changes to the images of a step. The memory, the probe and the test set keep theirs."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,11 @@ from pydantic import Field
 class Augmentation:
     crop_padding: Annotated[int, Field(ge=0, le=4096)] = 0  # Zeros on each side, before a crop.
     flip: bool = False  # Left to right, half of the time.
+
+    @classmethod
+    def suiting(cls, shape: tuple[int, ...]) -> Self:
+        """For images that nothing else is known of. A mirror could change their class."""
+        return cls(crop_padding=min(shape[:2]) // 16)
 
 
 def augment(how: Augmentation, key: Array, x: Array) -> Array:

@@ -1,8 +1,10 @@
 """What each subcommand does with its parsed arguments. Each returns an exit status."""
 
 import dataclasses
+import json
 import re
 from argparse import Namespace
+from typing import Any
 
 import jax
 
@@ -14,6 +16,8 @@ from jaxcl.errors import InputError
 from jaxcl.job import Job, part_of
 from jaxcl.results import load
 from jaxcl.runner import Execution
+from jaxcl.serving import exporting
+from jaxcl.serving.finished import Finished
 from jaxcl.table import summary
 
 DIVERGED = 3
@@ -40,6 +44,37 @@ def report(args: Namespace) -> int:
     loaded = [load(directory) for directory in args.directories]
     print("\n\n".join(f"{results.workdir}\n{summary(results)}" for results in loaded))
     return 0
+
+
+def export(args: Namespace) -> int:
+    code, where = load_config(args.config) if args.config else None, dict(map(_pair, args.where))
+    remedy = "Name its experiment file with --config."
+    with jax.enable_x64(False):
+        chosen = args.directory, args.method, args.seed, where
+        run = Finished.open(*chosen, code, remedy, trains=False, data_dir=args.data_dir)
+        record, (trained, model) = run.record, run.trained(args.model)
+    origin = {
+        "method": record.method,
+        "seed": record.seed,
+        "model": model,
+        "step": len(record.loss),
+    }
+    place = exporting.export(trained, run.class_names, args.out, origin | record.id.changes)
+    print(f"Exported the {model} of {record.method}, seed {record.seed}, to {place}")
+    return 0
+
+
+def _pair(flag: str) -> tuple[str, Any]:
+    path, equals, text = flag.partition("=")
+    if not equals:
+        raise InputError(f"--where cannot be {flag!r}: write FIELD=VALUE, as in memory.size=500.")
+    try:
+        words = "none", "true", "false"
+        return path, json.loads(
+            text.lower().replace("none", "null") if text.lower() in words else text
+        )
+    except ValueError:
+        return path, text
 
 
 def _config(args: Namespace, overrides: dict[str, str]) -> Config:

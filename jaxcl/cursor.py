@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxcl.diagnostics import Focus
 from jaxcl.evaluation import block_size
 from jaxcl.experiment import Experiment
 from jaxcl.programs import Rows
@@ -46,6 +47,11 @@ class Cursor:
         """The test set, and how many of its rows belong to the tasks so far."""
         count = self.stream.started[task] @ self.stream.test_size
         return Rows(self._blocks(self.stream.test()), None, np.True_), int(count)
+
+    def focus(self, task: int) -> Focus:
+        cells, shape = self.stream.task_cells[task], (-1, self._network.classes)
+        own, started = (a.reshape(shape).any(0) for a in (cells, self.stream.started[task]))
+        return Focus(cells, np.stack([started & ~own, own]))
 
     def _blocks(self, rows: np.ndarray) -> np.ndarray:
         parts = 1 if self.stream.division.recurring else self.stream.tasks

@@ -59,7 +59,7 @@ def _steps(group: Group, stop: int | None) -> str:
     stream, method = group.experiment.stream, group.run(group.runs[0]).method
     steps = int(group.experiment.timetable(group.method, 0).task_end[-1])
     about = "about " * (stream.settings.shuffled or method.uses("keep"))
-    whose = f" of {group.method}" * method.uses("keep", "batches")
+    whose = f" of {group.method}" * (method.uses("keep", "batches") or method.repeats > 1)
     text = f"Steps: {about}{steps:,} a run{whose}, in {stream.tasks} tasks"
     return text + f", stopping at {stop}" * ((stop or math.inf) < steps)
 
@@ -68,7 +68,7 @@ def _disk(group: Group) -> int:
     """The trace and the last checkpoint of one run, before compression."""
     experiment = group.experiment
     probe_rows = experiment.probe_rows(experiment.timetable(group.method, 0))
-    models = 1 + experiment.config.evaluation.ema
+    models = len(group.run(group.runs[0]).models)
     counts = int(np.count_nonzero(probe_rows)) * experiment.stream.cells.count * models
     return size_in_bytes(group.state_shapes) + 4 * (len(probe_rows) + counts)
 

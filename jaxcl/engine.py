@@ -1,6 +1,8 @@
 """One run as pure functions: `init`, `step` and a task's two ends. No method is named here."""
 
 import enum
+import zlib
+from collections.abc import Callable
 
 import chex
 import jax
@@ -8,16 +10,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcl import memory
+from jaxcl import memory, optimizer
 from jaxcl.augmentation import Augmentation, augment
+from jaxcl.diagnostics import gradient_balance
 from jaxcl.evaluation import Scoring
 from jaxcl.memory import Memory
-from jaxcl.methods.base import Census, Forward, Method, Terms, Update
+from jaxcl.methods.arguments import Census, Context, Forward, Setup, Terms, Update
+from jaxcl.methods.base import Method, Part
 from jaxcl.models.network import Network
-from jaxcl.optimizer import Optimizer, sgd
+from jaxcl.optimizer import Optimizer
 from jaxcl.packing import Packing
 from jaxcl.pytree import Node, Tree, static
-from jaxcl.state import Batch, State, Weights
+from jaxcl.state import HEAD, PARTS, Batch, Output, State, Weights
 
 
 class Run(Node):
@@ -33,15 +37,29 @@ class Run(Node):
     online: bool = static(default=False)
     mask_unseen: bool = static(default=True)
     evaluate_ema: bool = static(default=False)
+    log_gradients: bool = static(default=False)
     augmentation: Augmentation = static(default=Augmentation())
     scoring: Scoring = Scoring()
     packing: Packing = static(default=Packing())
 
     @property
     def counts_tasks(self) -> bool:
-        optimizer = self.optimizer
-        varies = optimizer.later_learning_rate is not None or optimizer.reset == "once"
+        varies = self.optimizer.later_learning_rate is not None or self.optimizer.reset == "once"
         return not self.online and (varies or self.method.uses("start_task", "admit"))
+
+    @property
+    def stores_each_step(self) -> bool:
+        return self.online or self.method.stores_each_step
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """Those that are evaluated."""
+        return ("ema",) if self.method.serve_ema else ("student", "ema")[: 1 + self.evaluate_ema]
+
+
+class Info(Node):
+    loss: Array
+    scalars: dict[str, Array]  # What the parts log, and the diagnostics.
 
 
 class Purpose(enum.IntEnum):
@@ -49,6 +67,9 @@ class Purpose(enum.IntEnum):
     DRAW = 1
     OFFER = 2
     AUGMENT = 3
+    DROPOUT = 4
+    SETUP = 5
+    HOOKS = 6
 
 
 def key_for(seed: Array | int, purpose: Purpose, step: Array | int = 0) -> Array:
@@ -60,28 +81,39 @@ def key_for(seed: Array | int, purpose: Purpose, step: Array | int = 0) -> Array
 def init(run: Run, student: Weights, example: Array) -> State:
     """The state before the first step. `example` is one input, as it is stored."""
     method, zero = run.method, jnp.zeros((), jnp.int32)
+
+    def setup(part: Part, turn: int) -> Setup:
+        features, number = run.network.output_shapes.features, zlib.crc32(part.name.encode()) >> 1
+        key = jax.random.split(key_for(run.seed, Purpose.SETUP, number))[turn]
+        return Setup(
+            student, run.network.classes, None if features is None else features.shape[1], key
+        )
+
+    if trained := {part.name: part.params(setup(part, 0)) for part in method.using("params")}:
+        student = student.replace(params=student.params | {PARTS: trained})
     state = State(
         student=student,
-        optimizer=sgd(run.optimizer).init(student.params),
+        optimizer=optimizer.build(run.optimizer).init(student.params),
         snapshot=None,
-        ema=student if run.evaluate_ema else None,
-        memory=memory.init(stored_row(run.packing, example), run.memory_size)
-        if run.replay_rows
-        else None,
-        parts={part.name: part.init(student) for part in method.parts},
+        ema=student if "ema" in run.models else None,
+        memory=memory.init(stored_row(run, example), run.memory_size) if run.replay_rows else None,
+        parts={p.name: None for p in method.parts}
+        | {p.name: p.init(setup(p, 1)) for p in method.using("init")},
         seen=jnp.zeros(run.network.classes, bool),
         known=jnp.zeros(run.network.classes, bool),
         step=zero,
         task=zero if run.counts_tasks else None,
     )
-    # Donation needs each leaf to have a buffer of its own.
-    return jax.tree.map(jnp.copy, method.teacher.init(state))
+    # Donation needs each leaf to have a buffer of its own. A Python number would be weakly typed.
+    return jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), method.teacher.init(state))
 
 
-def stored_row(packing: Packing, example: Array) -> Tree:
+def stored_row(run: Run, example: Array) -> Tree:
     """What the memory keeps of one example."""
-    x = jax.tree.map(lambda a: a[0], packing.pack(example[None]))
-    return {"x": x, "y": jnp.zeros((), jnp.int32)}
+    rows = {"x": run.packing.pack(example[None]), "y": jnp.zeros(1, jnp.int32)}
+    if run.method.uses("note"):
+        rows |= _notes(run, optax.tree.zeros_like(run.network.output_shapes))
+    return jax.tree.map(lambda a: a[0], rows)
 
 
 def start_task(run: Run, state: State, counts: Array) -> State:
@@ -97,36 +129,41 @@ def start_task(run: Run, state: State, counts: Array) -> State:
     return state.replace(student=student, parts=own)
 
 
-def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State, Array]:
-    """One update on `batch` and a draw from the memory. Returns the new state and the loss.
+def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State, Info]:
+    """One update on `batch` and a draw from the memory.
 
     `last_pass` is whether this is the last update on this mini-batch. No task is named.
     """
     chex.assert_shape(batch.x, (len(batch.y), *run.network.shape))
     method = run.method
-    rows, replayed = _with_replay(run, state, batch)
-    state = state.replace(seen=state.seen.at[rows.y].max(rows.valid))
+    rows, replayed, notes = _with_replay(run, state, batch)
+    state = _having_seen(state, rows)
     key = key_for(run.seed, Purpose.AUGMENT, state.step)
     rows = rows.replace(x=augment(run.augmentation, key, rows.x))
-    loss, gradient, statistics = _differentiate(run, state, rows, replayed)
+    info, gradient, forward, statistics = _differentiate(run, state, rows, replayed, notes)
 
-    params = state.student.params
-    updates, optimizer = sgd(run.optimizer, state.task).update(gradient, state.optimizer, params)
+    params, rule = state.student.params, optimizer.build(run.optimizer, state.task)
+    updates, moments = rule.update(gradient, state.optimizer, params)
     student = Weights(optax.apply_updates(params, updates), statistics)
     ema = None if state.ema is None else method.ema.update(state.ema, student, state.step)
-    update = Update(params, student.params, gradient, rows.valid.sum())
-    own = {part.name: part.after_step(update, state.parts[part.name]) for part in method.parts}
+    own = {
+        p.name: p.after_step(
+            Update(_as_seen_by(p, forward), student.params, gradient), state.parts[p.name]
+        )
+        for p in method.parts
+    }
     state = state.replace(
-        student=student, optimizer=optimizer, ema=ema, parts=own, step=state.step + 1
+        student=student, optimizer=moments, ema=ema, parts=own, step=state.step + 1
     )
 
     state = method.teacher.after_step(state, last_pass, run.online)
-    if run.online:
+    if run.stores_each_step:
         # A diverged run stores blanks. The point is the dependency, which orders this write after
         # the draw: without one, XLA keeps them apart by copying the whole memory at every step.
-        x, y = (jnp.where(jnp.isfinite(loss), a, 0) for a in (batch.x, batch.y))
-        state = _remember(run, state, Batch(x, y, batch.valid), last_pass)
-    return state, loss
+        x, y = (jnp.where(jnp.isfinite(info.loss), a, 0) for a in (batch.x, batch.y))
+        new = jax.tree.map(lambda a: a[: len(y)], Output(forward.logits, forward.features))
+        state = _remember(run, state, Batch(x, y, batch.valid), last_pass, _notes(run, new))
+    return state, info
 
 
 def end_task(run: Run, state: State, rows: Batch) -> State:
@@ -135,9 +172,11 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
     for part in run.method.parts:
         student, own[part.name] = part.consolidate(student, own[part.name])
     state = state.replace(student=student, parts=own)
-    own = {p.name: p.end_task(state, rows, state.parts[p.name]) for p in run.method.parts}
-    state = _remember(run, run.method.teacher.end_task(state.replace(parts=own)), rows)
-    cleared = sgd(run.optimizer).init(student.params)
+    context = _context(run, state, Purpose.HOOKS)
+    own = {p.name: p.end_task(context, rows, state.parts[p.name]) for p in run.method.parts}
+    state = run.method.teacher.end_task(state.replace(parts=own))
+    state = state if run.stores_each_step else _remember(run, state, rows)
+    cleared = optimizer.build(run.optimizer).init(student.params)
     if run.optimizer.reset == "once":
         cleared = optax.tree.where(state.task == 0, cleared, state.optimizer)
     return state.replace(
@@ -147,10 +186,16 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
 
 
 def remember(
-    run: Run, stored: Memory, batch: Batch, step: Array, task: Tree, due: Array | bool = True
+    run: Run,
+    stored: Memory,
+    batch: Batch,
+    step: Array,
+    task: Tree,
+    due: Array | bool = True,
+    notes: Tree = None,
 ) -> Memory:
     """The memory after it has been offered `batch`."""
-    rows = {"x": run.packing.pack(batch.x), "y": batch.y}
+    rows = {"x": run.packing.pack(batch.x), "y": batch.y} | (notes or {})
     for part in run.method.using("admit"):
         # By task and not by step, so that methods with steps of their own store the same rows.
         return part.admit(stored, key_for(run.seed, Purpose.OFFER, task), rows, batch.valid, task)
@@ -165,10 +210,12 @@ def active_classes(run: Run, state: State) -> Array:
 
 
 def evaluated(run: Run, state: State) -> list[Weights]:
-    """The student and, if asked for, its moving average."""
-    if run.evaluate_ema and state.ema is not None:
-        return [state.student, state.ema]
-    return [state.student]
+    """The weights of `run.models`."""
+    models: list[Weights] = [getattr(state, name) for name in run.models]
+    for part in run.method.using("head"):
+        context, own = _context(run, state, Purpose.HOOKS), state.parts[part.name]
+        models = [w.replace(params=w.params | {HEAD: part.head(context, w, own)}) for w in models]
+    return models
 
 
 def served(run: Run, state: State) -> list[Weights]:
@@ -179,63 +226,117 @@ def served(run: Run, state: State) -> list[Weights]:
     return evaluated(run, state.replace(student=student))
 
 
-def _with_replay(run: Run, state: State, batch: Batch) -> tuple[Batch, Array]:
-    """All the rows of a step, and which of them are replayed."""
+def _context(run: Run, state: State, purpose: Purpose) -> Context:
+    seen, rate = active_classes(run, state), run.optimizer.rate(state.task)
+    key = key_for(run.seed, purpose, state.step)
+    return Context(run.network, run.packing, state.student, state.memory, seen, rate, key)
+
+
+def _having_seen(state: State, rows: Batch) -> State:
+    return state.replace(seen=state.seen.at[rows.y].max(rows.valid))
+
+
+def _with_replay(run: Run, state: State, batch: Batch) -> tuple[Batch, Array, Tree]:
+    """All the rows of a step, which of them are replayed, and the notes that those have."""
     new = Batch(batch.x, batch.y, batch.valid)
     if state.memory is None:
-        return new, jnp.zeros_like(new.valid)
+        return new, jnp.zeros_like(new.valid), None
+    context = _context(run, _having_seen(state, new), Purpose.DRAW)
     if batch.slot is not None:
-        rows, replayed = jax.tree.map(lambda a: a[batch.slot], state.memory.rows), batch.slot >= 0
-        whole = jnp.expand_dims(replayed, range(1, new.x.ndim))
-        x = jnp.where(whole, run.packing.unpack(rows["x"]), new.x)
-        return Batch(x, jnp.where(replayed, rows["y"], new.y), new.valid), replayed
-    key = key_for(run.seed, Purpose.DRAW, state.step)
-    rows, valid = memory.draw(state.memory, key, run.replay_rows)
-    old = Batch(run.packing.unpack(rows["x"]), rows["y"], valid)
-    joined = jax.tree.map(lambda *a: jnp.concatenate(a), new, old)
-    return joined, jnp.arange(len(joined.y)) >= len(new.y)
+        old, replayed = context.stored(batch.slot, new.valid), batch.slot >= 0
+        x = jnp.where(jnp.expand_dims(replayed, range(1, new.x.ndim)), old.x, new.x)
+        return Batch(x, jnp.where(replayed, old.y, new.y), new.valid), replayed, None
+    chooser, *_ = *run.method.using("choose"), Part()
+    slots, valid = chooser.choose(context, new, run.replay_rows, state.parts.get(chooser.name))
+    joined = jax.tree.map(lambda *a: jnp.concatenate(a), new, context.stored(slots, valid))
+
+    def of_all_rows(stored: Array) -> Array:
+        return jnp.pad(stored[slots], [(len(new.y), 0)] + [(0, 0)] * (stored.ndim - 1))
+
+    notes = jax.tree.map(of_all_rows, state.memory.rows.get("notes"))
+    return joined, jnp.arange(len(joined.y)) >= len(new.y), notes
 
 
-def _remember(run: Run, state: State, batch: Batch, due: Array | bool = True) -> State:
+def _notes(run: Run, output: Output) -> Tree:
+    notes = {part.name: part.note(output) for part in run.method.using("note")}
+    return {"notes": notes} if notes else {}
+
+
+def _remember(
+    run: Run, state: State, batch: Batch, due: Array | bool = True, notes: Tree = None
+) -> State:
     if state.memory is None:
         return state
-    return state.replace(memory=remember(run, state.memory, batch, state.step, state.task, due))
+    stored = remember(run, state.memory, batch, state.step, state.task, due, notes)
+    return state.replace(memory=stored)
 
 
-def _teacher_logits(run: Run, state: State, x: Array) -> Array | None:
-    teacher = run.method.teacher.weights(state)
-    if teacher is None:
+def _teacher_output(run: Run, state: State, x: Array) -> Output | None:
+    if (teacher := run.method.teacher.weights(state)) is None:
         return None
+    shapes = run.network.output_shapes
     return lax.cond(
         state.known.any(),
-        lambda: run.network.predict(teacher, x),
-        lambda: jnp.zeros((len(x), run.network.classes), jnp.float32),
+        lambda: run.network.infer(teacher, x),
+        lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),
     )
 
 
+def _as_seen_by(part: Part, forward: Forward) -> Forward:
+    """`forward` has the notes of all parts."""
+    params = forward.params.get(PARTS, {}).get(part.name)
+    return forward.replace(own_params=params, note=(forward.note or {}).get(part.name))
+
+
 def _differentiate(
-    run: Run, state: State, rows: Batch, replayed: Array
-) -> tuple[Array, Tree, Tree]:
-    """The loss, its gradient as the method wants it applied, and the new statistics."""
-    parts, seen = run.method.parts, active_classes(run, state)
-    targets = _teacher_logits(run, state, rows.x)
-    renorm = next((p.renorm(state.parts[p.name]) for p in run.method.using("renorm")), None)
-    factors = [part.weigh(rows.y, state.parts[part.name]) for part in run.method.using("weigh")]
-    weight = jnp.stack(factors).prod(0) if factors else None
+    run: Run, state: State, rows: Batch, replayed: Array, notes: Tree
+) -> tuple[Info, Tree, Forward, Tree]:
+    """The loss, its gradient as the method wants it applied, the pass, and the new statistics."""
+    method, own, teacher = run.method, state.parts, _teacher_output(run, state, rows.x)
+    renorm = next((part.renorm(own[part.name]) for part in method.using("renorm")), None)
+    factors = [part.weigh(rows.y, own[part.name]) for part in method.using("weigh")]
+    key = key_for(run.seed, Purpose.DROPOUT, state.step)
 
     def losses(params: Tree) -> tuple[Array, Tree]:
         weights = state.student.replace(params=params)
-        logits, statistics = run.network.train(weights, rows.x, rows.valid, renorm)
+        output, statistics = run.network.train(weights, rows.x, rows.valid, renorm, key)
         forward = Forward(
-            params, logits, targets, rows.y, rows.valid, replayed, seen, state.known, weight
+            params=params,
+            logits=output.logits,
+            features=output.features,
+            teacher_logits=teacher.logits if teacher else None,
+            teacher_features=teacher.features if teacher else None,
+            y=rows.y,
+            valid=rows.valid,
+            replayed=replayed,
+            seen=active_classes(run, state),
+            known=state.known,
+            weight=jnp.stack(factors).prod(0) if factors else None,
+            note=notes,
         )
-        terms = [part.loss(forward, state.parts[part.name]) for part in parts]
-        return jnp.array([[t.plasticity, t.stability] for t in terms]).sum(0), statistics
+        terms = [part.loss(_as_seen_by(part, forward), own[part.name]) for part in method.parts]
+        return jnp.array([[t.plasticity, t.stability] for t in terms]).sum(0), (forward, statistics)
 
-    loss, pull_back, statistics = jax.vjp(losses, state.student.params, has_aux=True)
-    if not run.method.uses("gradients"):
-        return loss.sum(), pull_back(jnp.ones_like(loss))[0], statistics
-    gradients = Terms(*(pull_back(unit)[0] for unit in jnp.eye(2, dtype=loss.dtype)))
-    for part in parts:
-        gradients = part.gradients(gradients, state.parts[part.name])
-    return loss.sum(), optax.tree.add(gradients.plasticity, gradients.stability), statistics
+    loss, pull_back, (forward, statistics) = jax.vjp(losses, state.student.params, has_aux=True)
+    gradient, scalars = _combined(run, own, lambda *shares: pull_back(jnp.array(shares))[0])
+    for part in method.using("log"):
+        logged = part.log(_as_seen_by(part, forward), own[part.name])
+        scalars |= {f"{part.name}.{key}": jnp.float32(value) for key, value in logged.items()}
+    return Info(loss.sum(), scalars), gradient, forward, statistics
+
+
+def _combined(
+    run: Run, own: Tree, gradient_of: Callable[[float, float], Tree]
+) -> tuple[Tree, dict[str, Array]]:
+    """The gradient to apply, and its diagnostics. Each `gradient_of` is a backward pass."""
+    if run.method.uses("gradients"):
+        terms = changed = Terms(gradient_of(1.0, 0.0), gradient_of(0.0, 1.0))
+        for part in run.method.parts:
+            changed = part.gradients(changed, own[part.name])
+        total = optax.tree.add(changed.plasticity, changed.stability)
+    else:
+        total = gradient_of(1.0, 1.0)
+        if run.log_gradients:  # By subtraction, so that the update is that of a run without.
+            stability = gradient_of(0.0, 1.0)
+            terms = Terms(optax.tree.sub(total, stability), stability)
+    return total, gradient_balance(terms.plasticity, terms.stability) if run.log_gradients else {}

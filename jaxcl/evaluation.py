@@ -1,6 +1,7 @@
 """Correct predictions per class, as integers. Accuracies and metrics are left to NumPy."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -38,18 +39,35 @@ def count_correct(
 
     `rows` is traced: one program serves every task, and does no work for those not yet seen.
     """
-    (x, y), block, task = data, index.shape[1], scoring.task_of_class
+    task = scoring.task_of_class
 
-    def add_block(i: Array, counts: Array) -> Array:
-        cells = y[index[i]]
+    def add(counts: Array, logits: Array, cells: Array, real: Array) -> Array:
         labels = cells % network.classes
         allowed = seen if task is None else seen & (task == task[labels, None])
-        predictions = masked(network.predict(weights, x[index[i]]), allowed).argmax(-1)
-        hit = (predictions == labels) & seen[labels] & (i * block + jnp.arange(block) < rows)
+        hit = (masked(logits, allowed).argmax(-1) == labels) & seen[labels] & real
         return counts.at[cells].add(hit.astype(counts.dtype))
 
     none = jnp.zeros(scoring.domains * network.classes, jnp.int32)
-    return lax.fori_loop(0, -(-rows // block), add_block, none)
+    return fold(add, none, network, weights, data, index, rows)
+
+
+def fold(
+    add: Callable[[Array, Array, Array, Array], Array],
+    total: Array,
+    network: Network,
+    weights: Weights,
+    data: tuple[Array, Array],
+    index: Array,
+    rows: Array,
+) -> Array:
+    """`total = add(total, logits, cells, real)` for each block that has some of the `rows`."""
+    (x, y), block = data, index.shape[1]
+
+    def add_block(i: Array, total: Array) -> Array:
+        real = i * block + jnp.arange(block) < rows
+        return add(total, network.predict(weights, x[index[i]]), y[index[i]], real)
+
+    return lax.fori_loop(0, -(-rows // block), add_block, total)
 
 
 def block_size(network: Network, rows_per_task: int) -> int:

@@ -1,7 +1,6 @@
 """One setting of a config, joined with its data: the stream, the network and the runs."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Iterator
 from typing import Self
@@ -10,8 +9,8 @@ import jax
 import numpy as np
 from rich.filesize import decimal
 
-from jaxcl import engine
-from jaxcl.augmentation import Augmentation
+from jaxcl import assembly, engine, rehearsal
+from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Config, Memory, method_named
 from jaxcl.engine import Run
 from jaxcl.errors import InputError
@@ -19,14 +18,13 @@ from jaxcl.evaluation import Scoring
 from jaxcl.latents import Latents
 from jaxcl.methods.base import Method
 from jaxcl.models.backbones import Backbone
-from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES, Network
+from jaxcl.models.network import Network
 from jaxcl.models.pretrained import Pretrained
-from jaxcl.packing import Packing
 from jaxcl.pytree import size_in_bytes
 from jaxcl.state import State, Weights
 from jaxcl.streams.stream import Stream
 from jaxcl.timetable import Timetable
-from jaxcl.trace import Record, RunId
+from jaxcl.trace import LOGIT_EDGES, Record, RunId
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +34,9 @@ class Experiment:
     network: Network
     pretrained: Pretrained | None = None
     latents: Latents | None = None  # If given, they are the inputs of `stream` and `network`.
+    _row_bytes: dict[str, int] = dataclasses.field(
+        default_factory=dict, compare=False
+    )  # By method.
 
     @classmethod
     def of(
@@ -46,23 +47,23 @@ class Experiment:
         latents: Latents | None = None,
     ) -> Self:
         """Raises `InputError` if the config does not suit the data."""
-        dataset, model, compute = stream.dataset, config.model, config.compute
-        _check(config, stream)
-        architecture, shape, scale = ARCHITECTURES[model.name], dataset.shape, dataset.normalisation
-        if pretrained and model.latent_layer is not None:
-            architecture = pretrained.backbone.above(model.latent_layer)
-        elif pretrained:
-            architecture, scale = pretrained.backbone, (pretrained.mean, pretrained.std)
-        network = Network(
-            architecture,
-            shape,
+        dataset = stream.dataset
+        assembly.check_inputs(config, dataset.shape, dataset.train.x.dtype.name)
+        _check_scoring(config, stream)
+        scale = (pretrained.mean, pretrained.std) if pretrained and not latents else None
+        network = assembly.network(
+            config.model,
+            config.compute,
+            dataset.shape,
             dataset.classes,
-            model.width,
-            *scale,
-            compute.dtype,
-            compute.matmul_precision,
+            scale or dataset.normalisation,
+            pretrained.backbone if pretrained else None,
         )
         for name in config.methods:
+            if rehearsal.needed(config, name):
+                run = assembly.run(config, name, 0, network, int(stream.task_size.sum()))
+                example = np.zeros(dataset.shape, dataset.train.x.dtype)
+                rehearsal.rehearse(name, run, example, stream.batch_size)
             for doubt in _doubts(method_named(config.recipes, name), config.memory, stream):
                 warnings.warn(f"{name} {doubt}", stacklevel=1)
         return cls(config, stream, network, pretrained, latents)
@@ -83,43 +84,13 @@ class Experiment:
         )
 
     def run(self, method: str, seed: int) -> Run:
-        config, recipe = self.config, method_named(self.config.recipes, method)
-        capacity = config.memory.size
-        # Room beyond the size of the data only holds padding, but a method's own rule may count it.
-        if not recipe.uses("admit"):
-            capacity = min(capacity, int(self.stream.task_size.sum()))
-        replay_rows = min(config.memory.batch_size or config.stream.batch_size, capacity)
-        return Run(
-            seed=seed,
-            method=recipe,
-            optimizer=config.optimizer,
-            network=self.network,
-            memory_size=capacity if recipe.replay else 0,
-            replay_rows=replay_rows if recipe.replay else 0,
-            class_balanced=config.memory.policy == "class_balanced",
-            online=config.stream.online,
-            mask_unseen=config.model.mask_unseen,
-            evaluate_ema=config.evaluation.ema,
-            augmentation=config.augmentation,
-            scoring=self._scoring(seed),
-            packing=self._packing,
+        run = assembly.run(
+            self.config, method, seed, self.network, int(self.stream.task_size.sum())
         )
+        return run.replace(scoring=self._scoring(seed))
 
     def timetable(self, method: str, seed: int) -> Timetable:
         return Timetable(self.run(method, seed), self.stream.for_seed(seed))
-
-    @property
-    def _packing(self) -> Packing:
-        dtype = self.config.memory.dtype
-        return (
-            Packing() if dtype == "float32" else Packing(dtype, self.network.mean, self.network.std)
-        )
-
-    @functools.cached_property
-    def _stored_row_bytes(self) -> int:
-        return size_in_bytes(
-            jax.eval_shape(functools.partial(engine.stored_row, self._packing), self.example)
-        )
 
     def _scoring(self, seed: int) -> Scoring:
         if not self.config.evaluation.task_incremental:
@@ -131,10 +102,13 @@ class Experiment:
         return jax.eval_shape(engine.init, run, self.network.weight_shapes, self.example)
 
     def empty_record(self, run: RunId) -> Record:
-        models = ("student", "ema") if self.config.evaluation.ema else ("student",)
-        no_counts = np.zeros((0, len(models), self.stream.cells.count), np.int32)
-        timetable = self.timetable(run.method, run.seed)
-        stream, capacity = timetable.stream, self.run(run.method, run.seed).memory_size
+        own, timetable = self.run(run.method, run.seed), self.timetable(run.method, run.seed)
+        stream, models = timetable.stream, own.models
+        no_counts = np.zeros((0, len(models), stream.cells.count), np.int32)
+        bins = (len(LOGIT_EDGES) - 1) * self.config.evaluation.logits
+        if run.method not in self._row_bytes:
+            row = jax.eval_shape(engine.stored_row, own, self.example)
+            self._row_bytes[run.method] = size_in_bytes(row)
         return Record(
             **run._asdict(),
             models=models,
@@ -143,11 +117,12 @@ class Experiment:
             probe_size=stream.probe_size,
             test_size=stream.test_size,
             domains=stream.cells.domains,
-            memory_bytes=capacity * self._stored_row_bytes,
+            memory_bytes=own.memory_size * self._row_bytes[run.method],
             loss=np.zeros(0, np.float32),
             step=np.zeros(0, np.int64),
             probe_correct=no_counts,
             test_correct=no_counts,
+            logit_counts=np.zeros((0, len(models), 2, bins), np.int32),
         )
 
     def probe_rows(self, timetable: Timetable) -> np.ndarray:
@@ -169,10 +144,11 @@ class Experiment:
         run, timetable = self.run(method, 0), self.timetable(method, 0)
         stream = timetable.stream
         rows = stream.batch_size + run.replay_rows * (not run.method.uses("batches"))
-        passes = 3 + 2 * run.method.uses("gradients") + run.method.distils
+        passes = 3 + 2 * (run.method.uses("gradients") or run.log_gradients) + run.method.distils
         evaluated = self.probe_rows(timetable).astype(float)
+        evaluated += (evaluated > 0) * run.memory_size * run.method.nearest_mean
         evaluated[timetable.task_end - 1] += stream.started @ stream.test_size * self.tested
-        return np.full(len(evaluated), float(rows * passes)), evaluated * (1 + run.evaluate_ema)
+        return np.full(len(evaluated), float(rows * passes)), evaluated * len(run.models)
 
     def overview(self) -> list[str]:
         """What the config came to on this data."""
@@ -186,7 +162,8 @@ class Experiment:
         return [
             f"Data: {config.data.source}, {stream.dataset.in_words()}",
             f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
-            f"Network: {config.model.name}, {self.network.parameters:,} parameters{frozen}",
+            f"Network: {as_dict(config.model.network) or config.model.name}, "
+            f"{self.network.parameters:,} parameters{frozen}",
         ]
 
 
@@ -201,25 +178,7 @@ def _doubts(method: Method, memory: Memory, stream: Stream) -> Iterator[str]:
         yield "takes stream.batch_size for the total, and does not use memory.batch_size."
 
 
-def _check(config: Config, stream: Stream) -> None:
-    shape, has_images = stream.dataset.shape, stream.dataset.has_images
-    if not has_images and config.augmentation != Augmentation():
-        raise InputError(f"augmentation needs images, and the data has {shape[0]} features a row.")
-    if not has_images and ARCHITECTURES[config.model.name] in NEED_IMAGES:
-        raise InputError(
-            f"model.name={config.model.name} needs images, and the data has {shape[0]} features a "
-            "row. Set model.name=mlp."
-        )
-    if has_images and config.augmentation.crop_padding >= min(shape[:2]):
-        raise InputError(
-            f"augmentation.crop_padding is {config.augmentation.crop_padding}, which could shift "
-            f"an image of {shape[0]} × {shape[1]} out of sight."
-        )
-    if config.memory.dtype != "float32" and stream.dataset.train.x.dtype == np.uint8:
-        raise InputError(
-            f"memory.dtype={config.memory.dtype} is for latents and other floats. The inputs are "
-            "bytes, which the memory keeps as they are."
-        )
+def _check_scoring(config: Config, stream: Stream) -> None:
     shared = (
         config.stream.by_domain or config.stream.visits > 1 or stream.task_cells.sum(0).max() > 1
     )

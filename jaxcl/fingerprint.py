@@ -40,7 +40,7 @@ def of(subject: Any) -> str | None:
 
 def _code_in(value: Any) -> Iterator[Any]:
     """The classes and functions in a tree of settings. config.json has the plain values."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         for item in value:
             yield from _code_in(item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

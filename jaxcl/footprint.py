@@ -1,6 +1,7 @@
 """The device memory that a wave needs, from compiling the very programs that it will call."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -32,7 +33,15 @@ def peak_bytes(experiment: Experiment, feed: Feed, method: str, run: Run, state:
     runs, states = shapes.stacked(run), shapes.stacked(state)
     schedule = shapes.shared(Schedule(np.int32(0), steps > 0, steps))
     training = window, shapes.stacked(rows), held, shapes.stacked(probe), schedule
-    testing = states.student, states.seen, test, shapes.stacked(tested), schedule.steps
+    live = shapes.stacked(np.True_)
+    model = jax.eval_shape(functools.partial(programs.evaluated, layout), runs, states, live)[0]
+    testing = (
+        _abstract(model, (), layout.sharding()),
+        states.seen,
+        test,
+        shapes.stacked(tested),
+        schedule.steps,
+    )
     lowered = [
         programs.chunk.lower(layout, runs, states, *training),
         programs.test.lower(layout, run.network, runs.scoring, *testing),
@@ -40,7 +49,7 @@ def peak_bytes(experiment: Experiment, feed: Feed, method: str, run: Run, state:
     tables = [window, window, held, test] if feed.streamed else [window, test]
     if not run.online:
         offered = shapes.table(len(feed.cells.train), np.int32(0)) if feed.streamed else window
-        if feed.streamed and states.memory is not None:
+        if feed.streamed and states.memory is not None and not run.stores_each_step:
             slots = np.zeros(run.memory_size, np.int32)
             filling = table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
             tables += [offered, filling[0]]

@@ -24,11 +24,18 @@ _CONVOLUTION = core.primitives.conv_general_dilated_p
 _PATCH_BYTES = 2**21  # Patches are built a block at a time, so that they stay in the cache.
 
 
+def debugging() -> bool:
+    """Whether jit is off, so that someone can see values where there would be tracers."""
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
 def tuned(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` of pytrees of arrays, with each convolution in the platform's fastest form."""
 
     @functools.wraps(function)
     def wrapped(*args: Any) -> Any:
+        if debugging():
+            return function(*args)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         outputs = core.jaxpr_as_fun(_rewrite(program))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

@@ -22,7 +22,7 @@ _DEVICE_PIXELS = 2**22
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _encode(network: Network, weights: Weights, x: jax.Array) -> jax.Array:
+def encode(network: Network, weights: Weights, x: jax.Array) -> jax.Array:
     return tuned(network.predict)(weights, x)
 
 
@@ -59,7 +59,7 @@ class Latents:
             done = []
             for own in np.resize(rows, (-(-len(rows) // block), block)):
                 report((before + own[0]) / (len(train.y) + len(test.y)))
-                done.append(np.asarray(_encode(self._network, weights, x[own])))
+                done.append(np.asarray(encode(self._network, weights, x[own])))
             return np.concatenate(done)[: len(rows)]
 
         splits = {

@@ -69,8 +69,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     report = commands.add_parser("report", help="print the tables of work directories")
     report.add_argument("directories", nargs="+", metavar="DIR")
+    _add_export_flags(commands.add_parser("export", help="write a run's model", allow_abbrev=False))
     _add_data_actions(commands.add_parser("data", help="list, download and inspect data sets"))
     return parser
+
+
+def _add_export_flags(export: argparse.ArgumentParser) -> None:
+    export.description = "Flags that are not needed to leave exactly one run may be left out."
+    flag = export.add_argument
+    flag("directory", metavar="DIR", help="a work directory")
+    flag("--out", required=True, metavar="FOLDER", help="gets model.safetensors and model.jax")
+    flag("--method", metavar="NAME")
+    flag("--seed", metavar="N", type=int)
+    flag(
+        "--where", metavar="FIELD=VALUE", action="append", default=[], help="in a sweep; repeatable"
+    )
+    flag("--model", choices=("student", "ema"), help="default: the first that the run evaluated")
+    flag("--config", metavar="FILE[:VARIANT]", help="if the method or the network is your own")
+    flag("--data-dir", metavar="DIR", help="where model.weights may lie; " + _DATA_DIR)
 
 
 def _add_data_actions(data: argparse.ArgumentParser) -> None:
@@ -116,7 +132,9 @@ def main(arguments: Sequence[str]) -> int:
             return data_commands.run(args)
         from jaxcl import commands  # JAX takes seconds to import, and --help should not.
 
-        return commands.run(args, overrides) if args.command == "run" else commands.report(args)
+        if args.command == "run":
+            return commands.run(args, overrides)
+        return commands.report(args) if args.command == "report" else commands.export(args)
     except InputError as error:
         print(f"jaxcl: {error}", file=sys.stderr)
         return BAD_INPUT

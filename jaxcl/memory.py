@@ -91,12 +91,11 @@ def _survivors(group: Array, priority: Array, present: Array, capacity: int) -> 
     return jnp.zeros_like(present).at[best].set(True) & present
 
 
-def draw(memory: Memory, key: Array, count: int) -> tuple[Tree, Array]:
-    """`count` rows, uniformly and without replacement, and which of them are real."""
+def draw(memory: Memory, key: Array, count: int) -> tuple[Array, Array]:
+    """`count` slots, uniformly and without replacement, and which of them are real."""
     valid = jnp.arange(count) < memory.size
     chosen = _distinct(key, jnp.maximum(memory.size, count), count)
-    slots = jnp.where(memory.size < count, jnp.arange(count) * valid, chosen)
-    return jax.tree.map(lambda a: a[slots], memory.rows), valid
+    return jnp.where(memory.size < count, jnp.arange(count) * valid, chosen), valid
 
 
 def _distinct(key: Array, size: Array, count: int) -> Array:

@@ -54,4 +54,7 @@ def _namesake(name: str, recipe: Method | None) -> bool:
     """Whether this may be a method of the user's own, from before jaxcl had one of that name."""
     if recipe is None or name in _FIRST_METHODS:
         return False
-    return not set(map(type, recipe.parts)) >= set(map(type, BUILT_IN[name]().parts))
+    ours = BUILT_IN[name]()
+    if name == "rar":  # Its parts are those of `er`.
+        return not recipe.augment and recipe.repeats == 1
+    return not set(map(type, recipe.parts)) >= set(map(type, ours.parts))

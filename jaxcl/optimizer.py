@@ -1,5 +1,6 @@
 """The optimiser's settings. They are leaves, so that they change without a new compilation."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -19,15 +20,19 @@ class Optimizer(Node, kw_only=True):
     weight_decay: NonNegative = 0.0
     # Clear v at each task's end, or "once", at the first's. Never in an online stream.
     reset: bool | Literal["once"] = static(default=True)
+    # From the rate to an optax optimiser, such as `optax.adam`, in place of SGD and its momentum.
+    transform: Callable[[Any], optax.GradientTransformation] | None = static(default=None)
+
+    def rate(self, task: Array | None) -> Any:
+        if self.later_learning_rate is None or task is None:
+            return self.learning_rate
+        return jnp.where(task > 0, self.later_learning_rate, self.learning_rate)
 
 
-def sgd(settings: Optimizer, task: Array | None = None) -> optax.GradientTransformation:
-    rate: Any = settings.learning_rate
-    if settings.later_learning_rate is not None and task is not None:
-        rate = jnp.where(task > 0, settings.later_learning_rate, rate)
+def build(settings: Optimizer, task: Array | None = None) -> optax.GradientTransformation:
+    decay, rate = optax.add_decayed_weights(settings.weight_decay), settings.rate(task)
     # Named, because the names are stored in checkpoints.
-    return optax.named_chain(
-        ("decay", optax.add_decayed_weights(settings.weight_decay)),
-        ("momentum", optax.trace(settings.momentum)),
-        ("rate", optax.scale(-rate)),
-    )
+    if settings.transform is not None:
+        return optax.named_chain(("decay", decay), ("transform", settings.transform(rate)))
+    momentum = optax.trace(settings.momentum)
+    return optax.named_chain(("decay", decay), ("momentum", momentum), ("rate", optax.scale(-rate)))

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl import engine
-from jaxcl.engine import Purpose, Run
+from jaxcl.diagnostics import Focus, count_logits
+from jaxcl.engine import Info, Purpose, Run
 from jaxcl.evaluation import Scoring, count_correct
 from jaxcl.models.network import Network
 from jaxcl.packing import Packing
-from jaxcl.pytree import Node, Tree
+from jaxcl.pytree import Node, Tree, all_finite
 from jaxcl.run_axis import Layout
 from jaxcl.state import Batch, State, Weights
 
@@ -45,6 +46,7 @@ class Log(Node):
     loss: Table  # [lines]
     correct: Table  # [lines, models, cells]
     finite: Table  # Whether the student's weights are, after the last step.
+    scalars: dict[str, Table]  # [lines]
 
 
 def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None = None) -> State:
@@ -60,8 +62,7 @@ def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None =
 )
 def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights) -> Weights:
     def draw(given: Weights, seed: Array) -> Weights:
-        drawn = network.init(engine.key_for(seed, Purpose.WEIGHTS))
-        return Weights(drawn.params | given.params, drawn.statistics | given.statistics)
+        return network.init(engine.key_for(seed, Purpose.WEIGHTS)).overlaid(given)
 
     def one_device(seeds: Array, given: Weights) -> Weights:
         return lax.map(functools.partial(draw, given), seeds)
@@ -103,24 +104,25 @@ def chunk(
         rows: Rows,
         probe: Array,
     ) -> tuple[State, Log]:
-        def one_step(i: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-            state, losses, correct = carry
+        def update(i: Array | int, state: State) -> tuple[State, Info]:
             batch = _gather(run, data, rows.index[i], rows.valid[i])
             batch = batch if rows.slot is None else batch.replace(slot=rows.slot[i])
-            state, loss = engine.step(run, state, batch, schedule.last_pass[i])
-            seen, due = engine.active_classes(run, state), schedule.probe_rows[i]
-            counts = [
-                count_correct(run.network, run.scoring, weights, seen, probe_data, probe, due)
-                for weights in engine.served(run, state)
-            ]
-            return state, losses.at[i].set(loss), correct.at[i].set(jnp.stack(counts))
+            return engine.step(run, state, batch, schedule.last_pass[i])
 
-        cells = run.scoring.domains * run.network.classes
-        shape = len(rows.index), len(engine.evaluated(run, state)), cells
-        start = state, jnp.zeros(shape[0], jnp.float32), jnp.zeros(shape, jnp.int32)
-        state, losses, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
-        finite = jnp.stack([jnp.isfinite(a).all() for a in jax.tree.leaves(state.student)]).all()
-        return state, Log(losses, correct, finite)
+        def one_step(i: Array, carry: tuple[State, Info, Array]) -> tuple[State, Info, Array]:
+            state, info = update(i, carry[0])
+            counts = _probed(run, state, probe_data, probe, schedule.probe_rows[i])
+            info, counts = jax.tree.map(lambda a, new: a.at[i].set(new), carry[1:], (info, counts))
+            return state, info, counts
+
+        logs = run.log_gradients or run.method.uses("log")  # Their names take a second trace.
+        names = jax.eval_shape(lambda state: update(0, state)[1].scalars, state) if logs else ()
+        lines, cells = len(rows.index), run.scoring.domains * run.network.classes
+        zeros = jnp.zeros(lines, jnp.float32)
+        none = jnp.zeros((lines, len(run.models), cells), jnp.int32)
+        start = state, Info(zeros, dict.fromkeys(names, zeros)), none
+        state, info, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
+        return state, Log(info.loss, correct, all_finite(state.student), info.scalars)
 
     return layout.map(
         one_run, (data, probe_data), (schedule,), states, rows.live, runs, rows, probe
@@ -206,6 +208,60 @@ def test(
 
     own = scoring, weights, seen, rows.index
     return layout.map(one_run, (data,), (count,), None, rows.live, *own)[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def histogram(
+    layout: Layout,
+    network: Network,
+    weights: Weights,
+    focus: Focus,
+    data: Examples,
+    rows: Rows,
+    count: Array,
+) -> Array:
+    """[runs, old and new, bins] The logits of the same examples."""
+
+    def one_run(
+        data: Examples, count: Array, needed: Array, _: None, *own: Any
+    ) -> tuple[None, Array]:
+        weights, focus, index = own
+        return None, count_logits(network, weights, focus, data, index, needed * count)
+
+    return layout.map(one_run, (data,), (count,), None, rows.live, weights, focus, rows.index)[1]
+
+
+def evaluated(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
+    """At a task's end. Only a head that a part fits takes a program."""
+    if runs.method.uses("head"):
+        return _with_heads(layout, runs, states, live)
+    return engine.evaluated(runs, states)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_heads(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
+    def one_run(needed: Array, _: None, run: Run, state: State) -> tuple[None, list[Weights]]:
+        return None, engine.evaluated(run, state)
+
+    return layout.map(one_run, (), (), None, live, runs, states)[1]
+
+
+def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) -> Array:
+    """[models, cells] Hits among the first `due` rows of the probe."""
+
+    def count() -> Array:
+        seen = engine.active_classes(run, state)
+        return jnp.stack(
+            [
+                count_correct(run.network, run.scoring, weights, seen, data, probe, due)
+                for weights in engine.served(run, state)
+            ]
+        )
+
+    if not run.method.uses("head"):
+        return count()
+    shape = len(run.models), run.scoring.domains * run.network.classes
+    return lax.cond(due > 0, count, lambda: jnp.zeros(shape, jnp.int32))
 
 
 def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:

@@ -57,6 +57,7 @@ def _data(dataset: Dataset) -> dict[str, Any]:
     return {
         "fingerprint": dataset.fingerprint,
         "shape": dataset.shape,
+        "dtype": dataset.train.x.dtype.name,
         "class_names": dataset.class_names,
         "domain_names": dataset.domain_names,
         "notes": dataset.notes,

@@ -5,12 +5,23 @@ from collections.abc import Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 Tree = Any
 
 
 def size_in_bytes(tree: Tree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def named(tree: Tree) -> dict[str, Any]:
+    """The leaves, by the names that they are stored under."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

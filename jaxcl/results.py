@@ -46,13 +46,29 @@ class Results:
         self,
         method: str | None = None,
         seed: int | None = None,
-        model: str = "student",
+        model: str | None = None,
         where: Mapping[str, Any] | None = None,
     ) -> Trace:
         """The trace of one run. `where` picks values of swept fields: `{"memory.size": 500}`.
 
-        Whatever is not needed to leave exactly one run may be left out.
+        Whatever is not needed to leave exactly one run may be left out. The model is by default
+        the student, or the one that a method such as `stable` serves.
         """
+        record = self._find(method, seed, where)
+        return record.trace(record.model(model))
+
+    def __repr__(self) -> str:
+        return f"<jaxcl.Results: {len(self._records)} runs in {self.workdir}>"
+
+    @functools.cached_property
+    def _columns(self) -> list[str]:
+        stage = ["stage"] * bool(self.config["selected"])
+        measured = *metrics.NAMES, "memory_bytes"
+        return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
+
+    def _find(
+        self, method: str | None, seed: int | None, where: Mapping[str, Any] | None
+    ) -> Record:
         if not isinstance(where or {}, Mapping) or any(map(np.ndim, (where or {}).values())):
             raise InputError(f'where must look like {{"memory.size": 500}}, not {where!r}.')
         found = [r for r in self._records if method in (None, r.method) and seed in (None, r.seed)]
@@ -63,21 +79,7 @@ class Results:
         if len(found) != 1:
             asked = f"method={method!r} and seed={seed!r}" + f", where {where}" * bool(where)
             raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._choices()}")
-        if model not in found[0].models:
-            raise InputError(
-                f"The model {model!r} was not evaluated, only {' and '.join(found[0].models)}. "
-                'evaluation.ema=true adds "ema".'
-            )
-        return found[0].trace(model)
-
-    def __repr__(self) -> str:
-        return f"<jaxcl.Results: {len(self._records)} runs in {self.workdir}>"
-
-    @functools.cached_property
-    def _columns(self) -> list[str]:
-        stage = ["stage"] * bool(self.config["selected"])
-        measured = *metrics.NAMES, "memory_bytes"
-        return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
+        return found[0]
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
         if record.status == "done" and (record, model) not in self._computed:
@@ -134,7 +136,10 @@ class Results:
         by_method = {method: sorted(own) for method, own in seeds.items()}
         choices = f"Name one of its methods and seeds: {by_method}."
         listed = {path: list(own) for path, own in values.items()}
-        return choices + f" In where={{...}}, name one value of each of {listed}." * bool(listed)
+        return (
+            choices
+            + f" In where={{...}} or --where, name one value of each of {listed}." * bool(listed)
+        )
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:

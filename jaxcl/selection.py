@@ -52,7 +52,7 @@ def check(sweep: Sweep, metric: str) -> None:
 
 
 def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | None:
-    """By the student's mean over the sweep's seeds. None until every run has ended.
+    """By the first model's mean over the sweep's seeds. None until every run has ended.
 
     A setting that diverged on any seed is out. A tie goes to the earlier in the grid.
     """
@@ -64,7 +64,7 @@ def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | Non
     for (method, _), runs in itertools.groupby(sweep.runs, lambda run: run[:2]):
         own = [records[run] for run in runs]
         if all(record.status == "done" for record in own):
-            score = float(np.mean([results._metrics(r, "student")[metric] for r in own]))
+            score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in own]))
             if method not in chosen or sign * score > sign * chosen[method].score:
                 chosen[method] = Choice(own[0], score)
     return chosen

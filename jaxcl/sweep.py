@@ -10,10 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxcl import fingerprint, folders, naming
+from jaxcl import folders, naming
 from jaxcl.config import axes
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, value_at
+from jaxcl.config.restoring import code_fingerprints
 from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
 from jaxcl.data.dataset import Dataset
@@ -22,7 +23,12 @@ from jaxcl.experiment import Experiment
 from jaxcl.latents import Latents
 from jaxcl.models import pretrained
 from jaxcl.models.pretrained import Pretrained
-from jaxcl.storage.description import FORMAT_VERSION, Description, differences, upgraded
+from jaxcl.storage.description import (
+    FORMAT_VERSION,
+    Description,
+    differences,
+    upgraded,
+)
 from jaxcl.streams import domains, settings
 from jaxcl.streams.cells import Probe
 from jaxcl.streams.stream import Stream
@@ -71,9 +77,6 @@ class Sweep:
         config = self.config
         recipes = {name: method_named(config.recipes, name) for name in config.methods}
         data = {self._label(key): dataset.fingerprint for key, dataset in self.datasets.items()}
-        code = {f"recipes.{name}": fingerprint.of(recipe) for name, recipe in recipes.items()}
-        networks = {e.config.model.name: e.network.architecture for e in self._experiments.values()}
-        code |= {f"model.{name}": fingerprint.of(network) for name, network in networks.items()}
         return upgraded(
             {
                 "format_version": FORMAT_VERSION,
@@ -88,7 +91,7 @@ class Sweep:
                     if e.pretrained
                 },
                 "own_data": sources.is_own(config.data),
-                "source_fingerprints": {path: value for path, value in code.items() if value},
+                "source_fingerprints": code_fingerprints(config),
             }
         )
 
@@ -110,7 +113,7 @@ class Sweep:
                 raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
             latents = None
             if weights:
-                pretrained.check_images(stream.dataset)
+                pretrained.check_images(stream.dataset.train.x)
             if weights and model.latent_layer is not None:
                 stream, latents = self._encoded(stream, weights, model.latent_layer)
             return Experiment.of(config, stream, weights, latents)

@@ -23,7 +23,9 @@ class Ema(Node):
     def update(self, average: Weights, student: Weights, step: Array) -> Weights:
         """`step` counts the updates before this one."""
         momentum = jnp.where(step < self.warmup_steps, self.warmup_momentum, self.momentum)
-        return optax.incremental_update(student, average, 1 - momentum)
+        moved = optax.incremental_update(student, average, 1 - momentum)
+        # A user's network may keep a counter, which has no average.
+        return jax.tree.map(lambda a, new: a if a.dtype == new.dtype else new, moved, student)
 
 
 class Teacher(Node):

@@ -5,6 +5,7 @@ through with labels alone, and every step is known before the first is made.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,7 +14,8 @@ from jax import Array
 from jaxcl import engine, memory
 from jaxcl.engine import Run
 from jaxcl.memory import Memory
-from jaxcl.methods.base import Task
+from jaxcl.methods.arguments import Task
+from jaxcl.methods.base import Method
 from jaxcl.state import Batch
 from jaxcl.streams.stream import Batches, Stream, in_blocks
 
@@ -23,20 +25,36 @@ def _remember(run: Run, stored: Memory, y: Array, valid: Array, step: Array, tas
     return engine.remember(run, stored, Batch(y, y, valid), step, task)
 
 
+def steps(method: Method, task: Task, rows: np.ndarray, usual: Callable[[], Batches]) -> Batches:
+    """A task's batches: a part's, or else the `usual` ones. `rows` are those that are kept."""
+    own = (part.batches(task, rows) for part in method.parts)
+    batches = next((each for each in own if each is not None), None) or usual()
+    tables = vars(batches).values()
+    return Batches(*(a if a is None else np.repeat(a, method.repeats, 0) for a in tables))  # type: ignore[arg-type]
+
+
+def kept(method: Method, task: Task, rows: np.ndarray) -> np.ndarray:
+    return functools.reduce(lambda rows, part: part.keep(task, rows), method.parts, rows)
+
+
 class Timetable:
     def __init__(self, run: Run, stream: Stream):
         """`stream` is that of the run's seed."""
         self.stream, self._run = stream, run
         self._stored = [np.zeros(0, np.int32)] * stream.tasks
         planned = run.method.uses("keep", "batches")
-        self.task_end = self._play_through() if planned else stream.task_end
+        self.task_end = self._play_through() if planned else stream.task_end * run.method.repeats
 
     def batches(self, task: int) -> Batches:
-        own, rows = self._task(task), self._kept(task)
-        for part in self._run.method.parts:
-            if (batches := part.batches(own, rows)) is not None:
-                return batches
-        return self.stream.batches(task, rows)
+        rows = self._kept(task)
+        usual = functools.partial(self.stream.batches, task, rows)
+        return steps(self._run.method, self._task(task), rows, usual)
+
+    def last_pass(self, step: np.ndarray) -> np.ndarray:
+        """Whether each of these updates, counted from 0, is the last on its mini-batch."""
+        settings = self.stream.settings
+        passes = self._run.method.repeats * (settings.epochs if settings.online else 1)
+        return (step + 1) % passes == 0
 
     def counts(self, task: int) -> np.ndarray:
         """[classes] The rows that a task trains on, less those of the memory."""
@@ -49,11 +67,12 @@ class Timetable:
         return in_blocks(rows, width)[0], np.arange(width) < len(rows)
 
     def _task(self, task: int) -> Task:
-        return Task(self.stream, task, self._stored[task])
+        stream, stored = self.stream, self._stored[task]
+        y = stream.dataset.train.y
+        return Task(task, stream.seed, stream.epochs(task), stream.batch_size, y, stored, stream)
 
     def _kept(self, task: int) -> np.ndarray:
-        own, parts = self._task(task), self._run.method.parts
-        return functools.reduce(lambda rows, p: p.keep(own, rows), parts, self.stream.rows(task))
+        return kept(self._run.method, self._task(task), self.stream.rows(task))
 
     def _play_through(self) -> np.ndarray:
         run, ends, label = self._run, [0], np.int32(0)

@@ -8,6 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxcl.errors import InputError
+
+LOGIT_EDGES = np.linspace(-64, 64, 513)  # A logit beyond them counts in the outermost bin.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
@@ -21,6 +25,11 @@ class Trace:
     test_accuracy: np.ndarray  # [finished tasks, tasks] On the test set, at task ends.
     test_class_accuracy: np.ndarray  # [finished tasks, classes]
     task_end: np.ndarray  # [tasks] The number of each task's last update.
+    # [steps] What the method logs, and the diagnostics of `evaluation.gradients`.
+    scalars: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # [finished tasks, old and new, bins] With `evaluation.logits`, and their [bins + 1] edges.
+    logit_counts: np.ndarray | None = None
+    logit_edges: np.ndarray | None = None
 
 
 class RunId(NamedTuple):
@@ -69,6 +78,12 @@ class Record:
     setting: str = "{}"
     domains: int = 1
     memory_bytes: int = -1  # Of its rows and labels, when full. Formats 1 to 3 do not say.
+    scalar_names: tuple[str, ...] = ()
+    scalars: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    # [finished tasks, models, old and new, bins] It has no bins unless they are asked for.
+    logit_counts: np.ndarray = dataclasses.field(
+        default_factory=lambda: np.zeros((0, 0, 2, 0), np.int32)
+    )
 
     @property
     def id(self) -> RunId:
@@ -84,11 +99,14 @@ class Record:
     def rewound(self) -> Self:
         """An unfinished run as it was at its checkpoint. Traces are written more often."""
         step = int(self.checkpoint.split("-")[1]) if self.checkpoint else 0
+        tasks = np.count_nonzero(self.task_end <= step)
         return self.replace(
             loss=self.loss[:step],
+            scalars=self.scalars[:step],
+            logit_counts=self.logit_counts[:tasks],
             step=self.step[self.step <= step],
             probe_correct=self.probe_correct[self.step <= step],
-            test_correct=self.test_correct[: np.count_nonzero(self.task_end <= step)],
+            test_correct=self.test_correct[:tasks],
         )
 
     def with_checkpoint(self, name: str, row: int) -> Self:
@@ -110,6 +128,16 @@ class Record:
             previous_checkpoint_row=0,
         ).rewound()
 
+    def model(self, name: str | None) -> str:
+        """One of those that were evaluated, by default the first."""
+        if name not in (None, *self.models):
+            remedy = 'evaluation.ema=true adds "ema".' if "student" in self.models else ""
+            raise InputError(
+                f"The model {name!r} was not evaluated, only {' and '.join(self.models)}. "
+                + (remedy or f"{self.method} serves the moving average of its weights.")
+            )
+        return name or self.models[0]
+
     def trace(self, model: str) -> Trace:
         which, task = self.models.index(model), np.searchsorted(self.task_end, self.step)
         finished = np.arange(len(self.test_correct))
@@ -118,7 +146,12 @@ class Record:
         for accuracy in test:
             accuracy[self.test_correct[:, which, 0] < 0] = np.nan
         step, loss, task_end = self.step.copy(), self.loss.copy(), self.task_end.copy()
-        return Trace(step, task, *probe, loss, *test, task_end)
+        scalars = dict(zip(self.scalar_names, self.scalars.T.copy(), strict=True))
+        trace = Trace(step, task, *probe, loss, *test, task_end, scalars)
+        if not self.logit_counts.shape[-1]:
+            return trace
+        counts, edges = self.logit_counts[:, which].copy(), LOGIT_EDGES.copy()
+        return dataclasses.replace(trace, logit_counts=counts, logit_edges=edges)
 
     def _accuracies(
         self, correct: np.ndarray, size: np.ndarray, task: np.ndarray

@@ -133,7 +133,7 @@ def _status(wave: Wave) -> str:
         if len(record.step) and record.status != "diverged"
     ]
     if latest:
-        accuracy = np.nanmean([record.trace("student").accuracy for record in latest])
+        accuracy = np.nanmean([record.trace(record.models[0]).accuracy for record in latest])
         status += f"  accuracy {accuracy:.1%}"
     return status
 

@@ -3,11 +3,12 @@
 With shuffled classes their tasks may end at different steps. A chunk then stops at the first end.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxcl import engine, programs
 from jaxcl.cursor import Cursor
@@ -15,7 +16,7 @@ from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
 from jaxcl.feed import LONGEST_CHUNK, Feed
 from jaxcl.programs import Examples, Log, Rows, Schedule
-from jaxcl.state import State
+from jaxcl.state import State, Weights
 from jaxcl.trace import Record
 
 
@@ -45,7 +46,8 @@ class Wave:
         self._cursors = [Cursor(experiment, record.method, record.seed) for record in records]
         self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
         self._windows = [self._window(self.step)]  # The present one, and maybe the next.
-        self._tested, self._consolidates = experiment.tested, runs[0].method.uses("consolidate")
+        self._tested, self._histograms = experiment.tested, experiment.config.evaluation.logits
+        self._consolidates = runs[0].method.uses("consolidate", "head")
         probes = layout.arrange([cursor.probe() for cursor in self._cursors])
         data, probe = feed.place(feed.cells.probe_split, probes)
         self._probe = data, layout.put(probe)
@@ -81,7 +83,8 @@ class Wave:
             finite = log.finite[i] or end < cursor.end(start)
             # A wave evaluates a run's later tasks too, if other runs have reached theirs.
             correct = log.correct[i, : end - start] * cursor.stream.started[cursor.task(start)]
-            own = Log(log.loss[i, : end - start], correct, finite)
+            scalars = {name: values[i, : end - start] for name, values in log.scalars.items()}
+            own = Log(log.loss[i, : end - start], correct, finite, scalars)
             self.records[i] = _extended(self.records[i], own, cursor.probe_rows[start:end] > 0)
         if ending := {i: cursors[i].task(start) for i in self.live if cursors[i].end(start) == end}:
             self._boundary(ending)
@@ -104,7 +107,7 @@ class Wave:
         due = [self._due(cursor, steps) for cursor in cursors.values()]
         schedule = Schedule(
             np.int32(end - self.step),
-            self._cursors[0].stream.last_pass(steps),
+            self._cursors[0].timetable.last_pass(steps),
             np.max(due, axis=0),
         )
         self._states, log = programs.chunk(
@@ -128,15 +131,18 @@ class Wave:
         if not self._runs.online:
             rows = self._arranged({i: self._cursors[i].task_rows(t) for i, t in tasks.items()})
             self._states = self._cross_by_number(rows) if self._feed.streamed else self._cross(rows)
+        live = self._layout.stack([i in tasks for i in range(len(self.records))], False)
+        models = programs.evaluated(self._layout, self._runs, self._states, live)
         if self._consolidates:
-            self._probe_anew(tasks)
+            self._probe_anew(models, tasks, live)
         due = {i: task for i, task in tasks.items() if self._tested[task]}
-        tested = self._test(due) if due else {}
+        tested = self._test(models, due) if due else {}
+        counted = self._count_logits(models, due) if due and self._histograms else {}
         for i in tasks:
-            record = self.records[i]
-            correct = tested.get(i, np.full(record.test_correct.shape[1:], -1, np.int32))
+            record, logits = self.records[i], self.records[i].logit_counts
             self.records[i] = record.replace(
-                test_correct=np.concatenate([record.test_correct, correct[None]]),
+                test_correct=_appended(record.test_correct, tested.get(i, -1)),
+                logit_counts=_appended(logits, counted.get(i, 0)) if self._histograms else logits,
                 status="done" if self._cursors[i].steps == self.step else "unfinished",
             )
         self._start_tasks({i: task + 1 for i, task in tasks.items() if i in self.live})
@@ -150,37 +156,49 @@ class Wave:
         arguments = self._layout.stack(own, idle)
         self._states = programs.start_task(self._layout, self._runs, self._states, *arguments)
 
-    def _probe_anew(self, tasks: Mapping[int, int]) -> None:
-        live = self._layout.stack([i in tasks for i in range(len(self.records))], False)
+    def _probe_anew(self, models: list[Weights], tasks: Mapping[int, int], live: Array) -> None:
         count = max(self._cursors[i].probe_rows[self.step - 1] for i in tasks)
-        correct = self._count(self._probe[0], Rows(self._probe[1], None, live), count)
+        rows, count = Rows(self._probe[1], None, live), self._layout.replicate(np.int32(count))
+        correct = self._count(models, self._probe[0], rows, count)
         for i, task in tasks.items():
             own = correct[i, None] * self._cursors[i].stream.started[task]
             earlier = self.records[i].probe_correct[:-1]
             self.records[i] = self.records[i].replace(probe_correct=np.concatenate([earlier, own]))
 
-    def _test(self, tasks: Mapping[int, int]) -> dict[int, np.ndarray]:
+    def _test(self, models: list[Weights], tasks: Mapping[int, int]) -> dict[int, np.ndarray]:
         """[models, cells] for each of these runs."""
+        correct = np.asarray(sum(self._count(models, *piece) for piece in self._test_set(tasks)))
+        return {i: correct[i] * self._cursors[i].stream.started[task] for i, task in tasks.items()}
+
+    def _count_logits(
+        self, models: list[Weights], tasks: Mapping[int, int]
+    ) -> dict[int, np.ndarray]:
+        """[models, old and new, bins] for each of these runs."""
+        layout, network, counts = self._layout, self._runs.network, 0
+        focus = layout.stack([c.focus(tasks.get(i, 0)) for i, c in enumerate(self._cursors)])
+        for piece in self._test_set(tasks):
+            by_model = [programs.histogram(layout, network, w, focus, *piece) for w in models]
+            counts += np.stack(layout.unstack(by_model, len(self.records)), axis=1)
+        return {i: np.asarray(counts)[i] for i in tasks}
+
+    def _test_set(self, tasks: Mapping[int, int]) -> Iterator[tuple[Examples, Rows, Array]]:
+        """In pieces that fit the devices, each with the number of its rows that count."""
         tests, counts = zip(*(self._cursors[i].test(t) for i, t in tasks.items()), strict=True)
-        rows = self._arranged(dict(zip(tasks, tests, strict=True)))
+        layout, rows = self._layout, self._arranged(dict(zip(tasks, tests, strict=True)))
         _, blocks, block = rows.index.shape
-        lines, correct = self._feed.lines(block, blocks), 0
+        lines = self._feed.lines(block, blocks)
         for first in range(0, -(-max(counts) // block), lines):
             piece = rows.index[:, np.minimum(np.arange(first, first + lines), blocks - 1)]
-            count = min(max(counts) - first * block, lines * block)
+            count = np.int32(min(max(counts) - first * block, lines * block))
             data, index = self._feed.place("test", piece)
-            correct += self._count(data, self._layout.put(rows.replace(index=index)), count)
-        started = {i: self._cursors[i].stream.started[task] for i, task in tasks.items()}
-        return {i: np.asarray(correct)[i] * cells for i, cells in started.items()}
+            yield data, layout.put(rows.replace(index=index)), layout.replicate(count)
 
-    def _count(self, data: Examples, rows: Rows, count: int) -> np.ndarray:
+    def _count(self, models: list[Weights], data: Examples, rows: Rows, count: Array) -> np.ndarray:
         """[runs, models, cells] Hits among the first `count` of these rows."""
         layout, runs = self._layout, self._runs
-        seen = engine.active_classes(runs, self._states)
-        arguments = seen, data, rows, layout.replicate(np.int32(count))
+        arguments = engine.active_classes(runs, self._states), data, rows, count
         by_model = [
-            programs.test(layout, runs.network, runs.scoring, weights, *arguments)
-            for weights in engine.evaluated(runs, self._states)
+            programs.test(layout, runs.network, runs.scoring, w, *arguments) for w in models
         ]
         return np.stack(layout.unstack(by_model, len(self.records)), axis=1)
 
@@ -193,7 +211,7 @@ class Wave:
     def _cross_by_number(self, rows: Rows) -> State:
         """Only the inputs that the memory admits are read."""
         layout, feed, states = self._layout, self._feed, self._states
-        if (memory := states.memory) is not None:
+        if (memory := None if self._runs.stores_each_step else states.memory) is not None:
             states = programs.holding(states, layout.put(np.full(memory.group.shape, -1, np.int32)))
         states = programs.end_task(layout, self._runs, states, feed.numbers, layout.put(rows))
         if memory is None or states.memory is None:
@@ -210,13 +228,22 @@ class Wave:
         return self._layout.arrange([rows.get(i, idle) for i in range(len(self.records))], idle)
 
 
+def _appended(table: np.ndarray, line: np.ndarray | int) -> np.ndarray:
+    return np.concatenate([table, np.full((1, *table.shape[1:]), line, table.dtype)])
+
+
 def _extended(record: Record, log: Log, evaluated: np.ndarray) -> Record:
     """`record` after one more chunk. A diverged run's trace ends with the step that failed."""
     healthy = np.isfinite(log.loss)
     healthy[-1] &= bool(log.finite)
     good = len(healthy) if healthy.all() else int(healthy.argmin())
     lines = np.flatnonzero(evaluated[:good])
+    names = sorted(log.scalars)
+    scalars = np.array([log.scalars[name] for name in names], np.float32).T
+    scalars = scalars.reshape(len(healthy), len(names))[: good + 1]
     return record.replace(
+        scalar_names=tuple(names),
+        scalars=np.concatenate([record.scalars.reshape(len(record.loss), len(names)), scalars]),
         loss=np.concatenate([record.loss, log.loss[: good + 1]]),
         step=np.concatenate([record.step, len(record.loss) + lines + 1]),
         probe_correct=np.concatenate([record.probe_correct, log.correct[lines]]),

@@ -7,6 +7,8 @@ import collections
 
 import numpy as np
 
+RAR_REPEATS = 2
+
 
 def softmax(logits, classes):
     result = np.zeros_like(logits)
@@ -30,67 +32,149 @@ def backward(weights, x, d_logits):
     return [gradient for a, d in layers for gradient in (a.T @ d, d.sum(0))]
 
 
+def unit(a):
+    return a / np.maximum(np.linalg.norm(a, axis=-1, keepdims=True), 1e-12)
+
+
+def dot(a, b):
+    return sum((one * other).sum() for one, other in zip(a, b, strict=True))
+
+
 class Learner:
     def __init__(self, method, weights, config):
         self.method, self.config = method, config
-        self.weights = self.ema = self.snapshot = weights
-        self.velocity = [0] * 6
+        self.weights = self.ema = self.snapshot = self.anchor = weights
+        self.velocity, self.fisher = [0] * 6, [0] * 6
         self.seen, self.known, self.memory, self.steps = [], [], [], 0
+        self.stored_logits, self.means, self.mass, self.covariance = [], {}, {}, 0
+        self.repeats = RAR_REPEATS if method == "rar" else 1
+        self.stores_early = method in ("er_ace", "derpp", "stable")
+        recipe = config.recipes.get(method)
+        self.nearest_mean = bool(recipe and recipe.nearest_mean)
 
     def head(self):
         return self.seen if self.config.model.mask_unseen else list(range(len(self.weights[-1])))
 
     def step(self, x, y, new):
-        self.seen = sorted({*self.seen, *y[new]})
-        rows = [*new, *(self.memory if self.method.startswith("er") else [])]
-        x, y, n = x[rows], y[rows], len(rows)
-        logits = forward(self.weights, x)[2]
-        p = softmax(logits, self.head())
-        share = 1 / self.counts[y] if self.method == "er_class_weight" else np.ones(n)
-        loss = -np.average(np.log(p[range(n), y]), weights=share)
-        d_logits = (p - np.eye(p.shape[1])[y]) * (share / share.sum())[:, None]
-        d_new = d_logits * (np.arange(n) < len(new))[:, None]
-        d_rest = d_logits - d_new
-        if self.method in ("er_lwf", "er_ed", "er_mt_ed") and self.known:
-            t = 2 if self.method == "er_lwf" else 1
-            teacher = self.ema if self.method == "er_mt_ed" else self.snapshot
+        self.x, self.y, self.seen = x, y, sorted({*self.seen, *y[new]})
+        old = [] if self.method in ("finetune", "joint", "ewc") else self.memory
+        x, y, is_new = x[[*new, *old]], y[[*new, *old]], np.arange(len(new) + len(old)) < len(new)
+        _, features, logits = forward(self.weights, x)
+        loss, d_logits = self.cross_entropy(logits, y, is_new)
+        d_new = d_logits * is_new[:, None]
+        extra, d_extra = self.on_logits(x, logits, is_new)
+        plastic = backward(self.weights, x, d_new)
+        stable = backward(self.weights, x, d_logits - d_new + d_extra)
+        if self.method == "ewc":
+            moved = [w - a for w, a in zip(self.weights, self.anchor, strict=True)]
+            pull = [10 * f * d for f, d in zip(self.fisher, moved, strict=True)]
+            extra, stable = dot(pull, moved), [2 * each for each in pull]
+        norms = np.sqrt([dot(plastic, plastic), dot(stable, stable)])
+        self.balance = *norms, dot(plastic, stable) / norms.prod() if norms.all() else np.nan
+        if self.method == "er_clip":
+            plastic = [g * min(1, 0.3 / norms[0]) for g in plastic]
+        if self.method == "agem":
+            conflict = min(0, dot(plastic, stable))
+            stable = [-conflict / norms[1] ** 2 * r if conflict else 0 for r in stable]
+        self.track(x, y, is_new, features)
+        self.update([a + b for a, b in zip(plastic, stable, strict=True)])
+        stream = self.config.stream
+        if self.steps % (self.repeats * (stream.epochs if stream.online else 1)) == 0:
+            self.stored_logits += list(logits[is_new])
+            if stream.online or self.stores_early:
+                self.consolidate(new)
+            elif self.method == "er_mt_ed":
+                self.known = self.seen
+        return loss + extra
+
+    def cross_entropy(self, logits, y, is_new):
+        p, sizes = softmax(logits, self.head()), np.where(is_new, is_new.sum(), (~is_new).sum())
+        share = 1 / self.counts[y] if self.method == "er_class_weight" else np.ones(len(y))
+        share /= share.sum()
+        if self.method == "er_ace":
+            p[is_new] = softmax(logits[is_new], np.unique(y[is_new]))
+            share = 1 / sizes / (1 if is_new.all() else 2)
+        if self.method in ("derpp", "agem"):
+            share = np.where(is_new | (self.method == "agem"), 1, 0.5) / sizes
+        d_logits = (p - np.eye(p.shape[1])[y]) * share[:, None]
+        return -share @ np.log(p[range(len(y)), y]), d_logits
+
+    def on_logits(self, x, logits, is_new):
+        """A further loss, and its gradient."""
+        if self.method in ("er_lwf", "er_ed", "er_mt_ed", "stable") and self.known:
+            t, n = 2 if self.method == "er_lwf" else 1, len(x)
+            teacher = self.snapshot if self.method in ("er_lwf", "er_ed") else self.ema
             q = softmax(forward(teacher, x)[2] / t, self.known)
             p = softmax(logits / t, self.known if self.method == "er_lwf" else self.head())
-            loss -= (q[:, self.known] * np.log(p[:, self.known])).sum() / n
-            d_rest = d_rest + (p - q) / t / n
-        plastic, stable = backward(self.weights, x, d_new), backward(self.weights, x, d_rest)
-        if self.method == "er_clip":
-            norm = np.sqrt(sum((g**2).sum() for g in plastic))
-            plastic = [g * min(1, 0.3 / norm) for g in plastic]
+            return -(q[:, self.known] * np.log(p[:, self.known])).sum() / n, (p - q) / t / n
+        if self.method == "derpp" and self.memory:
+            error = logits - np.vstack([logits[is_new], *self.stored_logits])
+            count = error[~is_new].size
+            return 0.1 * (error**2).sum() / count, 0.2 * error / count
+        return 0, 0
+
+    def track(self, x, y, is_new, features):
+        """What the fitted heads keep."""
+        if self.method != "stable":
+            self.means |= {c: unit(features[y == c]).mean(0) for c in set(y)}
+            return
+        f = unit(forward(self.ema, x)[1] if self.known else features)
+        for c in set(y):
+            rows = f[(y == c) & ~is_new] if c in y[~is_new] else f[y == c]
+            earlier = min(self.mass.get(c, 0), 45)
+            self.mass[c] = earlier + len(rows)
+            self.means[c] = (earlier * self.means.get(c, 0) + rows.sum(0)) / self.mass[c]
+        residuals = f - [self.means[c] for c in y]
+        self.covariance = 0.95 * self.covariance + 0.05 * residuals.T @ residuals / len(y)
+
+    def update(self, gradient):
         sgd = self.config.optimizer
         self.velocity = [
-            sgd.momentum * v + a + b + sgd.weight_decay * w
-            for v, a, b, w in zip(self.velocity, plastic, stable, self.weights, strict=True)
+            sgd.momentum * v + g + sgd.weight_decay * w
+            for v, g, w in zip(self.velocity, gradient, self.weights, strict=True)
         ]
         pairs = zip(self.weights, self.velocity, strict=True)
         self.weights = [w - sgd.learning_rate * v for w, v in pairs]
         m = 0.9 if self.steps < 100 else 0.99
         self.ema = [m * e + (1 - m) * w for e, w in zip(self.ema, self.weights, strict=True)]
         self.steps += 1
-        if not self.config.stream.online and self.method == "er_mt_ed":
-            self.known = self.seen
-        if self.config.stream.online and self.steps % self.config.stream.epochs == 0:
-            self.consolidate(new)
-        return loss
+
+    def scores(self, weights, x):
+        _, features, logits = forward(weights, x)
+        if self.nearest_mean:
+            stored, y = unit(forward(weights, self.x[self.memory])[1]), self.y[self.memory]
+            means = self.means | {c: stored[y == c].mean(0) for c in set(y)}
+            for c, mean in means.items():
+                logits[:, c] = -np.linalg.norm(unit(features) - unit(mean), axis=1)
+        if self.method == "stable":
+            values, vectors = np.linalg.eigh(self.covariance)
+            whiten = vectors / np.sqrt(0.5 * values + 0.5 * values.mean())
+            centre = np.mean(list(self.means.values()), 0)
+            for c, mean in self.means.items():
+                logits[:, c] = (unit(features) - centre) @ whiten @ unit((mean - centre) @ whiten)
+        return logits
 
     def consolidate(self, rows):
         self.memory, self.snapshot, self.known = [*self.memory, *rows], self.weights, self.seen
 
     def end_task(self, rows):
         if not self.config.stream.online:
-            self.consolidate(rows)
+            if self.method == "ewc":
+                for row in rows:
+                    x = self.x[[row]]
+                    d_logits = softmax(forward(self.weights, x)[2], self.head())
+                    d_logits[0, self.y[row]] -= 1
+                    pairs = zip(self.fisher, backward(self.weights, x, d_logits), strict=True)
+                    self.fisher = [f + g**2 / len(rows) for f, g in pairs]
+                self.anchor = self.weights
+            self.consolidate([] if self.stores_early else rows)
             if self.config.optimizer.reset:
                 self.velocity = [0] * 6
 
     def hits(self, x, y, rivals):
         """[student and EMA, rows] `rivals` has the classes that each row may be taken for."""
         allowed = rivals & np.isin(range(rivals.shape[1]), self.head())
-        logits = [forward(weights, x)[2] for weights in (self.weights, self.ema)]
+        logits = [self.scores(weights, x) for weights in (self.weights, self.ema)]
         return (np.where(allowed, logits, -np.inf).argmax(-1) == y) & allowed.any(1)
 
 
@@ -123,11 +207,20 @@ def simulate(method, params, config, stream):
             rows = np.sort([*learner.memory, *rows])
         learner.counts = np.bincount(data.train.y[[*learner.memory, *rows]])
         batches = stream.batches(task, rows)
-        for new, valid in zip(batches.index, batches.valid, strict=True):
-            trace["loss"].append(learner.step(x, data.train.y, new[valid]))
+        steps = [new[valid] for new, valid in zip(batches.index, batches.valid, strict=True)]
+        for step in range(1, len(steps) * learner.repeats + 1):
+            trace["loss"].append(
+                learner.step(x, data.train.y, steps[(step - 1) // learner.repeats])
+            )
+            trace["balance"].append(learner.balance)
+            if step == len(steps) * learner.repeats:
+                learner.end_task(stream.rows(task))
             score("", x, data.train, stream.probe, task)
         score("test_", x_test, data.test, np.arange(len(x_test)), task)
-        learner.end_task(stream.rows(task))
+        own = np.flatnonzero(stream.task_cells[task, : data.classes])
+        logits = forward(learner.weights, x_test[np.isin(data.test.y, own)])[2]
+        trace["logits"].append([logits[:, np.setdiff1d(learner.seen, own)], logits[:, own]])
     return {
-        name: np.stack(values, 1 if "accuracy" in name else 0) for name, values in trace.items()
+        name: np.stack(values, 1) if "accuracy" in name else values
+        for name, values in trace.items()
     }

@@ -1,5 +1,6 @@
 """A tiny experiment, and a tiny convolutional run. Tests share them to share compilations."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ from jaxcl.models.network import Network
 from jaxcl.models.resnet import ResNet
 from jaxcl.optimizer import Optimizer
 from jaxcl.run_axis import Layout
+from jaxcl.storage import checkpoints
 from jaxcl.sweep import Sweep
 from jaxcl.trace import RunId
 from jaxcl.wave import Wave
@@ -38,7 +40,10 @@ TINY = {
     "seeds": "0,1",
     "methods": "er",
 }
+# What `reference` assumes: every row that was ever offered is replayed.
+REPLAY_ALL = {"memory.size": 240, "memory.batch_size": 240, "evaluation.ema": True}
 TINY_FLAGS = ["--config", "digits", *(f"--config.{key}={value}" for key, value in TINY.items())]
+DOCS = Path(__file__).parents[1] / "docs"
 MODULE = [sys.executable, "-m", "jaxcl.main"]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
@@ -87,12 +92,14 @@ def assert_matches_numpy(results, config, rtol=1e-4, atol=0):
     for row, seed in enumerate(config.seeds):
         params = jax.tree.map(lambda a, row=row: a[row], initial)
         expected = reference.simulate(method, params, config, stream.for_seed(seed))
-        loss = expected.pop("loss")
-        for which, model in enumerate(["student", "ema"]):
-            trace = results.trace(method, seed, model)
-            np.testing.assert_allclose(trace.loss, loss, rtol, atol)
-            for name, values in expected.items():
-                np.testing.assert_allclose(getattr(trace, name), values[which], err_msg=name)
+        for model in results._find(method, seed, None).models:
+            trace, which = results.trace(method, seed, model), int(model == "ema")
+            np.testing.assert_allclose(trace.loss, expected["loss"], rtol, atol)
+            for name in (name for name in expected if "accuracy" in name):
+                np.testing.assert_allclose(
+                    getattr(trace, name), expected[name][which], err_msg=name
+                )
+    return expected
 
 
 def traces(results):
@@ -101,6 +108,22 @@ def traces(results):
         record.id: {k: v for k, v in vars(record).items() if "checkpoint" not in k}
         for record in results._records
     }
+
+
+def outcome(results):
+    """The traces, and each run's weights, momentum, teacher and memory at its end."""
+    states = {}
+    for record in results._records:
+        stored = checkpoints.read(
+            results.workdir / "checkpoints" / record.method / record.checkpoint
+        )
+        states[record.id] = {name: a[record.checkpoint_row] for name, a in stored.items()}
+    return traces(results), states
+
+
+def example(page, number=0):
+    """One of the manual's blocks of Python."""
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S)[number]
 
 
 def files(folder="work"):

@@ -35,9 +35,9 @@ def test_new_and_replayed_rows_are_augmented_afresh_and_stored_raw():
     trained = []
 
     class Watched(Network):
-        def train(self, weights, x, valid, renorm):
+        def train(self, weights, x, valid, *rest):
             jax.debug.callback(lambda x, valid: trained.append(np.asarray(x)[valid]), x, valid)
-            return super().train(weights, x, valid, renorm)
+            return super().train(weights, x, valid, *rest)
 
     x, network = noise(1, 5, 7, 3), Watched(ARCHITECTURES["mlp"], (5, 7, 3), 2, width=2)
     run = engine.Run(0, methods.er(), Optimizer(), network, 4, 4, online=True, augmentation=BOTH)

@@ -9,17 +9,11 @@ import jaxcl
 from jaxcl.config import Config
 from jaxcl.config.fields import as_dict
 from jaxcl.sweep import Sweep
-from tests.support import prepare, run
-
-DOCS = Path(__file__).parents[1] / "docs"
+from tests.support import DOCS, example, prepare, run
 
 
 def page(name):
     return (DOCS / name).read_text("utf-8")
-
-
-def example(name):
-    return re.search(r"```python\n(.*?)```", page(name), re.S)[1]
 
 
 def test_the_python_example():

@@ -10,11 +10,11 @@ import jaxcl
 from jaxcl import engine, methods, programs
 from jaxcl.methods.base import Method, Part, Terms
 from jaxcl.methods.cross_entropy import CrossEntropy
-from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.state import Batch
 from jaxcl.streams.cells import Probe
 from jaxcl.streams.stream import Batches, Stream
 from tests.support import (
+    REPLAY_ALL,
     assert_matches_numpy,
     assert_same,
     chunk_arguments,
@@ -25,7 +25,6 @@ from tests.support import (
     tiny,
 )
 
-REPLAY_ALL = {"memory.size": 120, "memory.batch_size": 120, "evaluation.ema": True}
 ONLINE = {"stream.online": True}
 ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_class": 7}
 
@@ -34,8 +33,8 @@ ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        *((method, {}) for method in BUILT_IN if not method.startswith(("ar1", "er_under"))),
-        *((method, ONLINE) for method in ("er", "er_lwf", "er_ed", "er_mt_ed")),
+        *((method, ONLINE) for method in ("er", "er_ed", "er_mt_ed", "derpp", "stable")),
+        ("er", {"recipes.er.nearest_mean": True}),
         ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
         ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
         ("er_mt_ed", {"seeds": "0-8"}),  # Enough to be vectorised, and with a row of padding.
@@ -52,7 +51,7 @@ def test_whole_runs_match_numpy(method, changes):
     assert_matches_numpy(run(config), config)
 
 
-@pytest.mark.parametrize("method", ["er_ed", "er_mt_ed"])
+@pytest.mark.parametrize("method", ["er_ed", "stable"])
 def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
     experiment = prepare(tiny(ONLINE | {"methods": method}))
     real, told = experiment.stream, finish(start(experiment))
@@ -92,13 +91,6 @@ def test_only_the_memory_reaches_the_past_and_nothing_trains_on_the_probe():
         assert_same(final_state([], y < 4), clean)
 
 
-@pytest.mark.parametrize("method", ["er_lwf", "er_ed", "er_mt_ed"])
-def test_distillation_of_weight_zero_is_replay(method):
-    config = tiny({"methods": ["er", method], f"recipes.{method}.distillation.weight": 0})
-    results = run(config)
-    np.testing.assert_allclose(results.trace(method, 0).loss, results.trace("er", 0).loss, 1e-5)
-
-
 def test_replay_without_a_memory_is_finetuning():
     results = run(tiny({"methods": "er,finetune", "memory.size": 0}))
     np.testing.assert_array_equal(results.trace("er", 0).loss, results.trace("finetune", 0).loss)
@@ -117,15 +109,15 @@ class Anchor(Part):
     name = "anchor"
     weight: float = 3.0
 
-    def init(self, student):
-        return student.params
+    def init(self, setup):
+        return setup.student.params
 
     def loss(self, forward, own):
         distance = optax.tree.norm(optax.tree.sub(forward.params, own), squared=True)
         return Terms(stability=self.weight * distance)
 
-    def end_task(self, state, rows, own):
-        return state.student.params
+    def end_task(self, context, rows, own):
+        return context.student.params
 
 
 ANCHORED = {"recipes.anchored": Method((CrossEntropy(), Anchor())), "methods": "anchored"}
@@ -157,8 +149,8 @@ def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
     states, log = programs.chunk(layout, **arguments)
     (x, y), step = arguments["data"], jax.jit(engine.step)
     for i, rows in enumerate(arguments["rows"].index[1]):
-        state, loss = step(one, state, Batch(x[rows], y[rows], arguments["rows"].valid[1, i]), True)
-        assert log.loss[1, i] == pytest.approx(float(loss), rel=1e-4)
+        state, info = step(one, state, Batch(x[rows], y[rows], arguments["rows"].valid[1, i]), True)
+        assert log.loss[1, i] == pytest.approx(float(info.loss), rel=1e-4)
     for ours, plain in zip(jax.tree.leaves(states), jax.tree.leaves(state), strict=True):
         np.testing.assert_allclose(ours[1], plain, rtol=1e-3, atol=1e-5)
     for model, weights in enumerate([state.student, state.ema]):

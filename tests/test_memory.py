@@ -86,7 +86,7 @@ def test_a_class_is_sampled_uniformly_across_its_visits():
 def test_every_subset_is_drawn_equally_often(size, count):
     state = fill(12, [0] * size, jax.random.key(0))
     keys = jax.random.split(jax.random.key(1), 20_000)
-    ids = jax.vmap(lambda key: draw(state, key, count)[0]["id"])(keys)
+    ids = jax.vmap(lambda key: state.rows["id"][draw(state, key, count)[0]])(keys)
     subsets = collections.Counter(map(frozenset, ids.tolist()))
     assert set(subsets) == set(map(frozenset, itertools.combinations(range(size), count)))
     assert_uniform(list(subsets.values()), len(keys) / len(subsets))
@@ -103,5 +103,7 @@ def test_the_parallel_draw_is_floyds_algorithm(size):
 
 @pytest.mark.parametrize("size", [0, 1, 4, 5])
 def test_a_draw_from_few_rows_has_each_once(size):
-    rows, valid = draw(fill(9, [0] * size + [-1], jax.random.key(0)), jax.random.key(1), 5)
+    state = fill(9, [0] * size + [-1], jax.random.key(0))
+    slots, valid = draw(state, jax.random.key(1), 5)
+    rows = jax.tree.map(lambda a: a[slots], state.rows)
     assert sorted(rows["id"][valid].tolist()) == list(range(size))

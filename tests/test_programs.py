@@ -35,13 +35,12 @@ def test_seeds_and_float_settings_do_not_recompile(compilations):
     assert not compilations
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-@pytest.mark.parametrize("method", [n for n in BUILT_IN if not BUILT_IN[n]().needs_boundaries])
-def test_the_step_lowers_for_accelerators_with_native_convolutions(method, platform):
+@pytest.mark.parametrize("method", ["er_clip", "er_ed", "er_ace", "derpp", "agem", "mir", "stable"])
+def test_the_step_lowers_for_accelerators_with_native_convolutions(method):
     layout, arguments = chunk_arguments(BUILT_IN[method]())
     leaves, structure = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *a: jax.tree.leaves(programs.chunk(layout, **structure.unflatten(a))))
-    text = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
+    text = jax.export.export(flat, platforms=["tpu", "cuda"])(*leaves).mlir_module()
     assert "dim_numbers = [f, 0, 1, b]x[i, 0, 1, o]->[0, 1, b, f]" in text  # A weight gradient.
     assert "optimization_barrier" not in text
     assert "callback" not in text

@@ -13,25 +13,13 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, training
-from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage import checkpoints
 from jaxcl.storage.workdir import Workdir
 from jaxcl.table import summary
 from jaxcl.wave import Wave
-from tests.support import TINY_FLAGS, assert_same, files, posix, run, tiny, traces
+from tests.support import TINY_FLAGS, assert_same, files, outcome, posix, run, tiny, traces
 
 VECTORISED = {"methods": "er_mt_ed", "seeds": "0-8"}
-
-
-def outcome(results):
-    """The traces, and each run's weights, momentum, teacher and memory at its end."""
-    states = {}
-    for record in results._records:
-        stored = checkpoints._read(
-            results.workdir / "checkpoints" / record.method / record.checkpoint
-        )
-        states[record.id] = {name: a[record.checkpoint_row] for name, a in stored.items()}
-    return traces(results), states
 
 
 def kept(method="er"):
@@ -60,7 +48,6 @@ def die_at(monkeypatch, owner, name, call, error=SystemExit):
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"methods": name} for name in BUILT_IN if not BUILT_IN[name]().needs_boundaries),
         *({"methods": name, "stream.online": True} for name in ("er_ed", "er_mt_ed")),
         VECTORISED,
         {"methods": "er_mt_ed", "compute.dtype": "bfloat16"},

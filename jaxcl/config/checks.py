@@ -2,16 +2,20 @@
 
 import collections
 import dataclasses
+import difflib
+import inspect
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from jaxcl.augmentation import Augmentation
 from jaxcl.config.axes import checked_axes
 from jaxcl.config.fields import converted
-from jaxcl.config.schema import Config, method_named
+from jaxcl.config.schema import Config, Model, method_named
 from jaxcl.errors import InputError, unknown
-from jaxcl.methods.base import Method
+from jaxcl.methods.base import Method, Part
+from jaxcl.methods.nearest_mean import NearestMean
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import ARCHITECTURES
 
@@ -29,18 +33,22 @@ def checked(config: Config) -> Config:
         value, count = collections.Counter(values).most_common(1)[0]
         if count > 1:
             raise InputError(f"{field} has {value!r} more than once.")
+    if config.model.network is not None and config.model.name != Model().name:
+        raise InputError(
+            f"model.network takes the place of model.name, which is {config.model.name}. "
+            f"Set model.network to None, or leave model.name at {Model().name}."
+        )
     for name in config.methods:
-        if method_named(config.recipes, name).needs_boundaries and config.stream.online:
-            raise InputError(
-                f"{name} needs task boundaries, and an online stream has none. "
-                "Leave out the method or :online."
-            )
+        _check_method(name, method_named(config.recipes, name), config)
     if config.stream.online and config.optimizer.later_learning_rate is not None:
         raise InputError(
             "optimizer.later_learning_rate needs task boundaries, and an online stream has none. "
             "Set it to None."
         )
-    return dataclasses.replace(config, sweep=checked_axes(config))
+    sweep = checked_axes(config)
+    if config.optimizer.transform and any("optimizer.momentum" in axis.values for axis in sweep):
+        raise InputError("optimizer.momentum is SGD's, and optimizer.transform takes SGD's place.")
+    return dataclasses.replace(config, sweep=sweep)
 
 
 def check_backbone(config: Config) -> None:
@@ -71,6 +79,48 @@ def check_backbone(config: Config) -> None:
         )
 
 
+def _check_method(name: str, method: Method, config: Config) -> None:
+    if method.needs_boundaries and config.stream.online:
+        raise InputError(
+            f"{name} needs task boundaries, and an online stream has none. "
+            "Leave out the method or :online."
+        )
+    if method.nearest_mean and not (method.replay and config.memory.size):
+        raise InputError(f"recipes.{name}.nearest_mean needs a memory, and {name} has none here.")
+    if method.nearest_mean and method.uses("head"):
+        raise InputError(f"{name} has a head of its own, so it cannot take nearest_mean.")
+    own_plan = method.replay and method.uses("keep", "batches", "admit")
+    if own_plan and (method.stores_each_step or method.uses("choose")):
+        raise InputError(
+            f"{name} plans its tasks from its memory, so it can neither store rows after each "
+            "step (store_early, note) nor choose which to replay."
+        )
+    if len(method.using("choose")) > 1:
+        raise InputError(f"Only one part of {name} can choose what is replayed.")
+
+
+def _check_parts(name: str, parts: Any) -> None:
+    if not (isinstance(parts, tuple | list) and parts and all(isinstance(p, Part) for p in parts)):
+        raise InputError(
+            f"The parts of {name} must be a list such as [CrossEntropy(), Mine()], not {parts!r}."
+        )
+    taken = {field.name for field in dataclasses.fields(Method)} | {NearestMean.name}
+    for part in parts:
+        if part.name in taken or not re.fullmatch(r"\w+", part.name):
+            raise InputError(
+                f"In {name}, {type(part).__name__} cannot be called {part.name!r}: that is taken, "
+                'or not a word. Give its class another, as in name = "mine".'
+            )
+        taken.add(part.name)
+        written = [key for key, value in vars(type(part)).items() if inspect.isfunction(value)]
+        hooks = [key for key in vars(Part) if not key.startswith("_")]
+        for key in set(written) - set(hooks):
+            for hook in difflib.get_close_matches(key, set(hooks) - set(written), 1, 0.88):
+                warnings.warn(
+                    f"{type(part).__name__}.{key} is no hook. Is it {hook}?", stacklevel=1
+                )
+
+
 def _recipes(recipes: Any) -> dict[str, Method]:
     if not isinstance(recipes, Mapping):
         raise InputError(
@@ -88,4 +138,8 @@ def _recipes(recipes: Any) -> dict[str, Method]:
             raise InputError(
                 f"recipes.{name} must be a method, such as jaxcl.methods.er_ed(), not {method!r}."
             )
-    return {name: converted(method, f"recipes.{name}.") for name, method in recipes.items()}
+        _check_parts(name, method.parts)
+    return {
+        name: converted(method.replace(parts=tuple(method.parts)), f"recipes.{name}.")
+        for name, method in recipes.items()
+    }

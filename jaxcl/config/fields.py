@@ -8,6 +8,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import pydantic
 
@@ -52,9 +53,11 @@ def as_dict(node: Any) -> Any:
         return {key: as_dict(value) for key, value in node.items()}
     if isinstance(node, Arrays):
         return repr(node)  # They have a fingerprint.
-    if not dataclasses.is_dataclass(node) and callable(node):
+    if callable(node):
         return getattr(node, "__qualname__", type(node).__name__)  # Its code has a fingerprint.
-    if not dataclasses.is_dataclass(node):
+    if isinstance(node, np.ndarray | np.generic | jax.Array):
+        return node.tolist()
+    if not _is_section(node):
         return list(map(as_dict, node)) if isinstance(node, tuple) else node
     plain = as_dict(_children(node))
     if isinstance(node, Config):
@@ -63,6 +66,11 @@ def as_dict(node: Any) -> Any:
         for key, piece in [("teacher", node.teacher), *((p.name, p) for p in node.parts)]:
             plain[key] = {"kind": type(piece).__name__, **plain[key]}
     return plain
+
+
+def _is_section(value: Any) -> bool:
+    """A Linen module is a dataclass too, but its fields are code's."""
+    return dataclasses.is_dataclass(value) and not callable(value)
 
 
 def _children(node: Any) -> dict[str, Any]:
@@ -77,7 +85,7 @@ def _children(node: Any) -> dict[str, Any]:
 
 def _paths(node: Any, prefix: str) -> Iterator[str]:
     for key, value in _children(node).items():
-        if dataclasses.is_dataclass(value):
+        if _is_section(value):
             yield from _paths(value, f"{prefix}{key}.")
         else:
             yield prefix + key
@@ -85,7 +93,7 @@ def _paths(node: Any, prefix: str) -> Iterator[str]:
 
 def _set(node: Any, prefix: str, keys: list[str], value: Any) -> Any:
     (key, *rest), children = keys, _children(node)
-    if key not in children or (rest and not dataclasses.is_dataclass(children[key])):
+    if key not in children or (rest and not _is_section(children[key])):
         raise unknown("field", prefix + ".".join(keys), _paths(node, prefix))
     if rest:
         value = _set(children[key], f"{prefix}{key}.", rest, value)
@@ -111,8 +119,14 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
         if not isinstance(given, annotation):
             fields = ", ".join(f"{path}.{field.name}" for field in dataclasses.fields(annotation))
             remedy = f" Set one of its fields: {fields}." if fields else ""
+            remedy += " An optax optimiser goes in optimizer.transform." * (path == "optimizer")
             raise InputError(f"{path} must be a {annotation.__name__}, not {given!r}.{remedy}")
         return converted(given, f"{path}.")
+    if path.endswith("optimizer.transform") and hasattr(given, "update"):
+        raise InputError(
+            f"{path} must be a function of the learning rate, such as optax.adam or "
+            "lambda rate: optax.adamw(rate, weight_decay=0.01), so that sweeps can set the rate."
+        )
     value = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
     if isinstance(value, str) and typing.get_origin(annotation) is tuple:
         value = _seeds(value) if path == "seeds" else names(value)
@@ -122,6 +136,8 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
         raise InputError(f"{path} cannot be {value}: it is not a switch.")
     try:
         return _adapter(annotation).validate_python(value)
+    except pydantic.PydanticSchemaGenerationError:
+        return given  # A field of the user's own part, of a type that no flag could give.
     except pydantic.ValidationError as error:
         reason = error.errors()[0]["msg"].replace("Input should", "it should")
         shown = textwrap.shorten(repr(given), 200, placeholder=" ...")

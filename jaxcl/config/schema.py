@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -29,6 +29,7 @@ class Model:
     mask_unseen: bool = True
     weights: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
     latent_layer: Count | None = None  # The last frozen one. Its output is cached and replayed.
+    network: Callable[..., Any] | None = None  # Builds a Flax module of the user's own.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,8 @@ class Evaluation:
     probe_per_class: PositiveCount | None = None  # None is 5% of a class, and at least 20.
     probe: ProbeSource = "held_out"
     test_every: Count = 1  # Tasks between evaluations of the test set. The last always has one.
+    gradients: bool = False  # Record the plasticity and stability gradients' norms and cosine.
+    logits: bool = False  # Record histograms of old and new classes' logits at task ends.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ def load(
     def place(key: str) -> str:
         return where(keys[key]) if where else f"{keys[key]} of {source}"
 
-    arrays = {key: _as_array(place(key), get(name)) for key, name in keys.items()}
+    arrays = {key: as_array(place(key), get(name)) for key, name in keys.items()}
     given = {key[2:]: array for key, array in arrays.items() if key.startswith("x_")}
     if len({array.dtype.kind == "f" for array in given.values()}) > 1:
         raise InputError(
@@ -40,7 +40,7 @@ def load(
             f"{given['test'].dtype}, so their scales may differ. Give both the same type."
         )
     dtype = np.uint8 if all(a.dtype in (np.uint8, bool) for a in given.values()) else np.float32
-    x = {s: _inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
+    x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
     dataset = assemble(source, x, arrays, place)
     if unused := [str(name) for name in names if name not in keys.values()]:
         return dataset.noting(f"In {source}, these are not used: {', '.join(unused)}.")
@@ -75,7 +75,7 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
     return {key: name for key, name in keys.items() if key != "task_test"}  # Tasks are of training.
 
 
-def _as_array(where: str, value: Any) -> np.ndarray:
+def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype.kind == "U" and isinstance(value, list | tuple):
@@ -84,12 +84,14 @@ def _as_array(where: str, value: Any) -> np.ndarray:
         raise InputError(f"{where} is not an array: {error}") from error
     if np.ma.is_masked(value):
         raise InputError(f"{where} has masked values. Remove or fill them.")
-    if not array.ndim or not array.size:
+    if not array.ndim and may_be_empty:
+        raise InputError(f"{where} is one value, and should have one for each row: [{value!r}].")
+    if not array.ndim or not (array.size or may_be_empty):
         raise InputError(f"{where} is empty: its shape is {array.shape}.")
     return array
 
 
-def _inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
+def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
     """With channels last. Rows are converted and checked as they are read."""
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise InputError(f"{where} holds {array.dtype} values, and should hold real numbers.")

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxcl.data.dataset import rank_in_class
-from jaxcl.methods.base import Census, Part, Task
+from jaxcl.methods.arguments import Census, Setup, Task
+from jaxcl.methods.base import Part
 from jaxcl.pytree import Tree
 from jaxcl.state import Weights
 from jaxcl.streams.purposes import Purpose, generator
@@ -18,10 +19,8 @@ from jaxcl.streams.purposes import Purpose, generator
 class ClassWeights(Part):
     """w_c = 1 / (rows of class c in the task and the memory), or 0 if there are none."""
 
-    name = "class_weights"
-
-    def init(self, student: Weights) -> Array:
-        return jnp.zeros(student.params["head"]["kernel"].shape[-1], jnp.float32)
+    def init(self, setup: Setup) -> Array:
+        return jnp.zeros(setup.classes, jnp.float32)
 
     def start_task(self, student: Weights, task: Census, own: Array) -> tuple[Weights, Tree]:
         count = task.new + task.stored
@@ -34,11 +33,9 @@ class ClassWeights(Part):
 class Undersampling(Part):
     """Each class of the task is cut to the count of the rarest class that is in the memory."""
 
-    name = "undersampling"
-
     def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
         if not len(task.stored):
             return rows
         rarest = np.unique(task.stored, return_counts=True)[1].min()
-        rows = generator(task.stream.seed, Purpose.KEPT, task.number).permutation(rows)
-        return np.sort(rows[rank_in_class(task.stream.dataset.train.y[rows]) < rarest])
+        rows = generator(task.seed, Purpose.KEPT, task.number).permutation(rows)
+        return np.sort(rows[rank_in_class(task.y[rows]) < rarest])

@@ -1,83 +1,35 @@
 """What a method is made of: a memory, a teacher and a few parts."""
 
-from typing import ClassVar, NamedTuple
+import re
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl.bounds import PositiveCount
 from jaxcl.memory import Memory
+from jaxcl.methods.arguments import Census, Context, Forward, Setup, Task, Terms, Update
 from jaxcl.pytree import Node, Tree, static
-from jaxcl.state import Batch, Renorm, State, Weights
+from jaxcl.state import Batch, Head, Output, Renorm, Weights
 from jaxcl.streams.stream import Batches, Stream
 from jaxcl.teachers import Ema, Teacher
 
 _AT_BOUNDARIES = "keep", "batches", "start_task", "consolidate", "end_task", "admit"
 
 
-class Terms(Node):
-    """A loss or a gradient, split into what serves the new rows and what serves the past."""
-
-    plasticity: Tree = 0.0
-    stability: Tree = 0.0
-
-
-class Forward(Node):
-    """One training pass over new and replayed rows."""
-
-    params: Tree
-    logits: Array  # [rows, classes]
-    teacher_logits: Array | None
-    y: Array  # [rows]
-    valid: Array  # [rows]
-    replayed: Array  # [rows]
-    seen: Array  # [classes] S, or all classes if the head is not masked.
-    known: Array  # [classes] O
-    weight: Array | None = None  # [rows] Of each in the supervised loss. None is equal weights.
-
-    def mean(self, values: Array) -> Array:
-        """The mean of one value per row over the valid rows."""
-        return jnp.where(self.valid, values, 0).sum() / jnp.maximum(self.valid.sum(), 1)
-
-    def weighted_mean(self, values: Array) -> Array:
-        if self.weight is None:
-            return self.mean(values)
-        total = self.mean(self.weight)
-        return self.mean(self.weight * values) / jnp.where(total > 0, total, 1)
-
-
-class Update(Node):
-    """One step of the optimiser."""
-
-    before: Tree  # The parameters.
-    after: Tree
-    gradient: Tree  # Of the loss, without weight decay.
-    rows: Array  # How many it was computed from.
-
-
-class Census(Node):
-    """A task that starts."""
-
-    number: Array  # From 0.
-    new: Array  # [classes] Rows of the task that will be trained on.
-    stored: Array  # [classes] Rows in the memory.
-
-
-class Task(NamedTuple):
-    """A task that is being planned, on the host and before any training."""
-
-    stream: Stream
-    number: int
-    stored: np.ndarray  # The labels in the memory, by slot.
-
-
 class Part(Node):
     """One idea. Its fields are its hyperparameters, and it overrides only the hooks it needs.
 
-    They stand here in the order of their calls.
+    They stand here in the order of their calls. Those that docs/extending.md lists are public.
     """
 
-    name: ClassVar[str]  # Its place in a config: recipes.<method>.<name>.<field>
+    # Its place in a config: recipes.<method>.<name>.<field>. By default the class's, in snake case.
+    name: ClassVar[str] = ""
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        super().__init_subclass__(kw_only)
+        cls.name = cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     def doubts(self, stream: Stream, capacity: int) -> list[str]:
         """Warnings about this stream and this size of memory, each to follow the method's name."""
@@ -91,12 +43,20 @@ class Part(Node):
         """The task's steps, in place of the stream's epochs and the random replay draw."""
         return None
 
-    def init(self, student: Weights) -> Tree:
+    def params(self, setup: Setup) -> Tree:
+        """Parameters that the optimiser trains with the student's: `Forward.own_params`."""
+        return None
+
+    def init(self, setup: Setup) -> Tree:
         """What the part keeps for itself. The other hooks get it as `own`."""
         return None
 
     def start_task(self, student: Weights, task: Census, own: Tree) -> tuple[Weights, Tree]:
         return student, own
+
+    def choose(self, context: Context, new: Batch, count: int, own: Tree) -> tuple[Array, Array]:
+        """The `count` slots of the memory to replay, and which of them are real."""
+        return context.draw(count)
 
     def renorm(self, own: Tree) -> Renorm | None:
         """To renormalise where the network would normalise."""
@@ -110,6 +70,10 @@ class Part(Node):
         """Added to the other parts' losses."""
         return Terms()
 
+    def log(self, forward: Forward, own: Tree) -> dict[str, Array]:
+        """Scalars for the trace, which has them as "<part>.<key>"."""
+        return {}
+
     def gradients(self, gradients: Terms, own: Tree) -> Terms:
         """Change the two gradients before they are summed. Costs a second backward pass."""
         return gradients
@@ -118,15 +82,23 @@ class Part(Node):
         """The new `own`."""
         return own
 
+    def note(self, output: Output) -> Tree:
+        """[rows, ...] To store with each new row, and to get back as `Forward.note`."""
+        return None
+
     def served(self, student: Weights, own: Tree) -> Weights:
         """The weights to evaluate within a task."""
         return student
+
+    def head(self, context: Context, weights: Weights, own: Tree) -> Head | None:
+        """To classify the features with, wherever `weights` are evaluated."""
+        return None
 
     def consolidate(self, student: Weights, own: Tree) -> tuple[Weights, Tree]:
         """At a task's end, before it is evaluated."""
         return student, own
 
-    def end_task(self, state: State, rows: Batch, own: Tree) -> Tree:
+    def end_task(self, context: Context, rows: Batch, own: Tree) -> Tree:
         """The new `own`. It is handed the whole task, so the data must fit on the device."""
         return own
 
@@ -136,10 +108,17 @@ class Part(Node):
 
 
 class Method(Node):
+    """Parts, whose losses are added, and the switches that any method has."""
+
     parts: tuple[Part, ...]
     replay: bool = static(default=True)
     teacher: Teacher = Teacher()
     ema: Ema = Ema()  # Serves the mean teacher, and `evaluation.ema` for any method.
+    serve_ema: bool = static(default=False)  # Evaluate the moving average, and nothing else.
+    nearest_mean: bool = static(default=False)  # Classify by the memory's mean features.
+    augment: bool = static(default=False)  # By `Augmentation.suiting`, if the config has none.
+    repeats: PositiveCount = static(default=1)  # Of each of the stream's steps.
+    store_early: bool = static(default=False)  # After each step, also where tasks have ends.
 
     @property
     def distils(self) -> bool:
@@ -148,6 +127,10 @@ class Method(Node):
     @property
     def needs_boundaries(self) -> bool:
         return self.uses(*_AT_BOUNDARIES)
+
+    @property
+    def stores_each_step(self) -> bool:
+        return self.store_early or self.uses("note")
 
     def using(self, hook: str) -> list[Part]:
         """The parts that override this hook."""

@@ -4,7 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from jaxcl.methods.base import Part, Task
+from jaxcl.methods.arguments import Task
+from jaxcl.methods.base import Part
 from jaxcl.pytree import static
 from jaxcl.streams.purposes import Purpose, generator
 from jaxcl.streams.stream import Batches, Stream
@@ -33,13 +34,13 @@ class SharedBatches(Part):
         ] * bool(2 * used < stored.sum())
 
     def batches(self, task: Task, rows: np.ndarray) -> Batches:
-        stream, n, stored = task.stream, len(rows), len(task.stored)
-        random = generator(stream.seed, Purpose.ORDER, task.number)
-        rows, epochs = random.permutation(rows), stream.epochs(task.number)
+        size, n, stored = task.batch_size, len(rows), len(task.stored)
+        random = generator(task.seed, Purpose.ORDER, task.number)
+        rows, epochs = random.permutation(rows), task.epochs
         if stored and self.rule == "pooled":
-            table = [_pooled(n + stored, stream.batch_size, random) for _ in range(epochs)]
+            table = [_pooled(n + stored, size, random) for _ in range(epochs)]
         else:
-            table = [_proportional(n, stored, stream.batch_size)] * epochs
+            table = [_proportional(n, stored, size)] * epochs
         items = np.concatenate(table)
         index = rows[np.where(items < n, items, 0).clip(0)]
         slot = np.where(items >= n, items - n, -1)

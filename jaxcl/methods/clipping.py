@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxcl.bounds import Positive
-from jaxcl.methods.base import Part, Terms
+from jaxcl.methods.arguments import Terms
+from jaxcl.methods.base import Part
 from jaxcl.pytree import Tree
 
 

@@ -5,7 +5,9 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.methods.base import Census, Part
+from jaxcl.errors import InputError
+from jaxcl.methods.arguments import Census, Setup
+from jaxcl.methods.base import Part
 from jaxcl.pytree import Node, static
 from jaxcl.state import Weights
 
@@ -32,8 +34,10 @@ class CopyWeights(Part):
     rule: Rule = static(default="repeated")
     serve_consolidated: bool = static(default=False)  # Also within a task.
 
-    def init(self, student: Weights) -> Consolidated:
-        cw = jnp.zeros_like(_head(student))
+    def init(self, setup: Setup) -> Consolidated:
+        if "kernel" not in setup.student.params.get("head", ()):
+            raise InputError("CWR* needs a network whose last layer is a dense one named head.")
+        cw = jnp.zeros_like(_head(setup.student))
         none = jnp.zeros(cw.shape[1], jnp.int32)
         return Consolidated(cw, none, none, none)
 

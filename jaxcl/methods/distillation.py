@@ -5,8 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl.bounds import NonNegative, Positive
+from jaxcl.errors import InputError
 from jaxcl.evaluation import masked
-from jaxcl.methods.base import Forward, Part, Terms
+from jaxcl.methods.arguments import Forward, Terms
+from jaxcl.methods.base import Part
 from jaxcl.pytree import Tree
 
 
@@ -16,7 +18,6 @@ class Distillation(Part):
     This is Learning without Forgetting (Li and Hoiem, 2016). There is no T² factor.
     """
 
-    name = "distillation"
     weight: NonNegative = 1.0
     temperature: Positive = 1.0
 
@@ -25,7 +26,8 @@ class Distillation(Part):
         return forward.known
 
     def loss(self, forward: Forward, own: Tree) -> Terms:
-        assert forward.teacher_logits is not None, "Distillation needs a teacher."
+        if forward.teacher_logits is None:
+            raise InputError("Distillation needs a teacher, as in Method(..., teacher=Snapshot()).")
         z, u = forward.logits / self.temperature, forward.teacher_logits / self.temperature
         q = jax.nn.softmax(masked(u, forward.known))
         log_p = jax.nn.log_softmax(masked(z, self.support(forward)))

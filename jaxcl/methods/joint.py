@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxcl.methods.base import Part, Task
+from jaxcl.methods.arguments import Task
+from jaxcl.methods.base import Part
 from jaxcl.pytree import static
 from jaxcl.streams.purposes import Purpose, generator
 from jaxcl.streams.stream import Batches, in_blocks
@@ -15,13 +16,14 @@ class AllData(Part):
     task is only a stretch of those, as long as its own epochs would be.
     """
 
-    name = "all_data"
     at_once: bool = static(default=False)
 
     def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
+        assert task.stream is not None
         return task.stream.rows_up_to(task.stream.tasks - 1 if self.at_once else task.number)
 
     def batches(self, task: Task, rows: np.ndarray) -> Batches:
+        assert task.stream is not None
         if not self.at_once:
             return task.stream.batches(task.number, rows, mixed=True)
         stream, total = task.stream, len(rows)

@@ -6,9 +6,14 @@ from jaxcl.methods import batching, cwr
 from jaxcl.methods.balancing import ClassWeights, Undersampling
 from jaxcl.methods.base import Method, Part
 from jaxcl.methods.clipping import PlasticityClipping
-from jaxcl.methods.cross_entropy import CrossEntropy
+from jaxcl.methods.cross_entropy import AsymmetricCrossEntropy, CrossEntropy, SeparateCrossEntropy
+from jaxcl.methods.dark_replay import DarkReplay
+from jaxcl.methods.discriminant import Discriminant
 from jaxcl.methods.distillation import Distillation, ElasticDistillation
+from jaxcl.methods.ewc import FisherPenalty
+from jaxcl.methods.interference import Interference
 from jaxcl.methods.joint import AllData
+from jaxcl.methods.projection import Projection
 from jaxcl.methods.renormalisation import BatchRenormalisation
 from jaxcl.methods.replacement import RandomReplacement
 from jaxcl.methods.synaptic_intelligence import SynapticIntelligence
@@ -44,6 +49,48 @@ def er_mt_ed(*, weight: float = 1.0, temperature: float = 1.0, momentum: float =
     """Replay, and elastic distillation from the moving average of the student."""
     parts = CrossEntropy(), ElasticDistillation(weight, temperature)
     return Method(parts, teacher=MeanTeacher(), ema=Ema(momentum))
+
+
+def stable(*, weight: float = 1.0, momentum: float = 0.99) -> Method:
+    """The recommended method: `er_mt_ed` with shifts, whose teacher is served with a fitted head.
+
+    It makes no use of task boundaries.
+    """
+    method = _adding(er_mt_ed(weight=weight, momentum=momentum), Discriminant())
+    return method.replace(serve_ema=True, augment=True, store_early=True)
+
+
+def er_ace() -> Method:
+    """Replay, with the new rows' softmax over their own classes (Caccia et al., 2022).
+
+    Only stored rows teach it to tell new classes from old, so they are stored as they come.
+    """
+    return Method((AsymmetricCrossEntropy(),), store_early=True)
+
+
+def derpp(*, alpha: float = 0.1, beta: float = 0.5) -> Method:
+    """DER++ (Buzzega et al., 2020): replay of stored logits (α) and of labels (β)."""
+    return Method((SeparateCrossEntropy(beta), DarkReplay(alpha)))
+
+
+def agem() -> Method:
+    """A-GEM (Chaudhry et al., 2019): steps that do not raise the loss of a draw from the memory."""
+    return Method((SeparateCrossEntropy(), Projection()))
+
+
+def ewc(*, weight: float = 10.0, decay: float = 1.0) -> Method:
+    """Online EWC (Schwarz et al., 2018), with no memory."""
+    return Method((CrossEntropy(), FisherPenalty(weight, decay)), replay=False)
+
+
+def mir(*, candidates: int = 5) -> Method:
+    """Replay of the rows that the next step would harm most (Aljundi et al., 2019)."""
+    return Method((CrossEntropy(), Interference(candidates)))
+
+
+def rar(*, repeats: int = 10) -> Method:
+    """Repeated augmented rehearsal (Zhang et al., 2022)."""
+    return Method((CrossEntropy(),), augment=True, repeats=repeats)
 
 
 def er_undersample() -> Method:
@@ -118,4 +165,11 @@ BUILT_IN: dict[str, Callable[[], Method]] = {
     "ar1_undersample": ar1_undersample,
     "ar1_class_weight": ar1_class_weight,
     "joint": joint,
+    "er_ace": er_ace,
+    "derpp": derpp,
+    "agem": agem,
+    "ewc": ewc,
+    "mir": mir,
+    "rar": rar,
+    "stable": stable,
 }

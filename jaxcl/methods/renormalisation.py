@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxcl.bounds import Fraction, NonNegative
-from jaxcl.methods.base import Census, Part, Update
+from jaxcl.methods.arguments import Census, Setup, Update
+from jaxcl.methods.base import Part
 from jaxcl.state import Renorm, Weights
 
 
@@ -24,7 +25,7 @@ class BatchRenormalisation(Part):
     first_rate: Fraction = 0.01  # Of the moving averages, in the first task.
     rate: Fraction = 5e-5
 
-    def init(self, student: Weights) -> Renorm:
+    def init(self, setup: Setup) -> Renorm:
         return Renorm(*jnp.array([1, 0, self.first_rate], jnp.float32))
 
     def start_task(self, student: Weights, task: Census, own: Renorm) -> tuple[Weights, Renorm]:
@@ -36,7 +37,7 @@ class BatchRenormalisation(Part):
 
     def after_step(self, update: Update, own: Renorm) -> Renorm:
         """As in the authors' code, a limit's last step may overshoot."""
-        step = self.growth * update.rows
+        step = self.growth * update.forward.valid.sum()
         return own.replace(
             r_max=own.r_max + jnp.where(own.r_max < self.r_max, step, 0),
             d_max=own.d_max + jnp.where(own.d_max < self.d_max, step, 0),

@@ -6,7 +6,8 @@ import optax
 from jax import Array
 
 from jaxcl.bounds import NonNegative, Positive
-from jaxcl.methods.base import Census, Forward, Part, Terms, Update
+from jaxcl.methods.arguments import Census, Forward, Setup, Terms, Update
+from jaxcl.methods.base import Part
 from jaxcl.pytree import Node, Tree
 from jaxcl.state import Weights
 
@@ -30,10 +31,10 @@ class SynapticIntelligence(Part):
     weight: NonNegative | None = None
     max_importance: Positive = 0.001
 
-    def init(self, student: Weights) -> Paths | None:
+    def init(self, setup: Setup) -> Paths | None:
         if self.weight is None:
             return None
-        return Paths(*[optax.tree.zeros_like(_kernels(student.params))] * 3)
+        return Paths(*[optax.tree.zeros_like(_kernels(setup.student.params))] * 3)
 
     def start_task(self, student: Weights, task: Census, own: Paths | None) -> tuple[Weights, Tree]:
         if own is None:
@@ -54,7 +55,7 @@ class SynapticIntelligence(Part):
     def after_step(self, update: Update, own: Paths | None) -> Paths | None:
         if own is None:
             return None
-        moved = map(_kernels, (update.gradient, update.after, update.before))
+        moved = map(_kernels, (update.gradient, update.after, update.forward.params))
         return own.replace(
             omega=jax.tree.map(lambda w, g, a, b: w + g * (a - b), own.omega, *moved)
         )

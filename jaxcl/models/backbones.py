@@ -85,12 +85,13 @@ class Layers(nnx.Module):
             else None
         )
 
-    def __call__(self, x: Array, valid: Array | None) -> Array:
+    def __call__(self, x: Array, valid: Array | None) -> Array | tuple[Array, Array]:
         if x.shape[-1] == 1:  # A grey image.
             x = jnp.repeat(x, 3, axis=-1)
         for number in sorted(self.layers):
             x = self.layers[number](x, valid)
-        return x if self.head is None else self.head(x.mean((1, 2)))
+        features = x.mean((1, 2))
+        return x if self.head is None else (self.head(features), features)
 
 
 BACKBONES = {

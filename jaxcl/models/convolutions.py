@@ -37,7 +37,7 @@ def _shifts(x: Array, kernel: Array, strides: Sequence[int], padding: Any) -> Ar
     height, width = (n - k + 1 for n, k in zip(padded.shape[1:3], window, strict=True))
     terms = [
         lax.slice(
-            padded, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, *strides, 1)
+            padded, (0, i, j, 0), (x.shape[0], i + height, j + width, x.shape[3]), (1, *strides, 1)
         )
         * kernel[i, j, 0].astype(jnp.float32)
         for i, j in np.ndindex(window)
@@ -56,7 +56,7 @@ def _taps(x: Array, kernel: Array, strides: Sequence[int], padding: Any) -> Arra
         if (first > last).any():
             continue
         start, stop = first * strides + offset, last * strides + offset + 1
-        seen = lax.slice(x, (0, *start, 0), (len(x), *stop, x.shape[3]), (1, *strides, 1))
+        seen = lax.slice(x, (0, *start, 0), (x.shape[0], *stop, x.shape[3]), (1, *strides, 1))
         rows = seen.reshape(-1, x.shape[3])
         product = jnp.matmul(rows, kernel[tap], preferred_element_type=jnp.float32)
         margins = zip(first, size - 1 - last, strict=True)

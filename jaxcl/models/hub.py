@@ -46,7 +46,7 @@ def _fetched(repository: str, name: str) -> Path:
         reason = "JAXCL_OFFLINE forbids a download"
     except Exception as error:  # Which ones the Hub's client raises depends on its version.
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        reason = f"the Hub answered {status}" if status else type(error).__name__
+        reason = f"the Hub answered {status}" if status else "it could not be reached"
     raise InputError(
         f"Could not get {name} of {repository} from Hugging Face: {reason}. Check the name and "
         f"the network, or set model.weights to a folder with its {_WEIGHTS} and {_CONFIG}."

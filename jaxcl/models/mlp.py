@@ -16,6 +16,7 @@ class MLP(nnx.Module):
         self.second = linear(width, width, rngs)
         self.head = linear(width, classes, rngs)
 
-    def __call__(self, x: Array) -> Array:
-        x = nnx.relu(self.first(x.reshape(len(x), -1)))
-        return self.head(nnx.relu(self.second(x)))
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        x = nnx.relu(self.first(x.reshape(x.shape[0], -1)))
+        features = nnx.relu(self.second(x))
+        return self.head(features), features

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
+from jaxcl.errors import InputError
+from jaxcl.models import adapters
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.layers import renormalising
 from jaxcl.models.mlp import MLP
 from jaxcl.models.resnet import resnet32, slim_resnet18
 from jaxcl.pytree import Tree
-from jaxcl.state import Renorm, Weights
+from jaxcl.state import HEAD, PARTS, Output, Renorm, Weights
 
-ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
+ARCHITECTURES: dict[str, Callable[..., Any]] = {
     "mlp": MLP,
     "slim_resnet18": slim_resnet18,
     "resnet32": resnet32,
@@ -30,11 +31,10 @@ NEED_IMAGES = slim_resnet18, resnet32, *BACKBONES.values()
 class Network:
     """Compared by value, so that equal networks share their compiled programs.
 
-    `architecture(shape, classes, rngs)` builds the module. It is called as `module(x)`, or as
-    `module(x, valid)` if it takes that argument: the real rows in training, None in inference.
+    `adapters` says how `architecture` is called, and how the module that it builds is.
     """
 
-    architecture: Callable[..., nnx.Module]
+    architecture: Callable[..., Any]
     shape: tuple[int, ...]
     classes: int
     width: int | None = None  # None is the architecture's own.
@@ -44,23 +44,35 @@ class Network:
     precision: str = "highest"  # Of matrix products and convolutions.
 
     def init(self, key: Array) -> Weights:
-        return _weights(self._build(key))
+        return self._adapter.init(key)
 
     def train(
-        self, weights: Weights, x: Array, valid: Array, renorm: Renorm | None = None
-    ) -> tuple[Array, Tree]:
-        """The logits, and the normalisation statistics after this batch."""
+        self,
+        weights: Weights,
+        x: Array,
+        valid: Array,
+        renorm: Renorm | None = None,
+        key: Array | None = None,
+    ) -> tuple[Output, Tree]:
+        """The output, and the normalisation statistics after this batch. `key` is for dropout."""
         with renormalising(renorm):
-            logits, module = self._call(weights, x, valid)
-        return logits, _weights(module).statistics
+            return self._call(weights, x, valid, key)
+
+    def infer(self, weights: Weights, x: Array) -> Output:
+        """In inference mode. No state comes back, so evaluating cannot change a run."""
+        return self._call(weights, x, None, None)[0]
 
     def predict(self, weights: Weights, x: Array) -> Array:
-        """The logits in inference mode. No state comes back, so evaluating cannot change a run."""
-        return self._call(weights, x, None)[0]
+        return self.infer(weights, x).logits
 
     @property
     def weight_shapes(self) -> Weights:
-        return _weights(self._abstract)
+        return self._adapter.shapes
+
+    @property
+    def output_shapes(self) -> Output:
+        """For one row."""
+        return self._traced[1]
 
     @property
     def parameters(self) -> int:
@@ -69,29 +81,40 @@ class Network:
     @functools.cached_property
     def convolutional(self) -> bool:
         """Read from the program, so that it does not matter which layer convolves."""
-        x = jax.ShapeDtypeStruct((1, *self.shape), jnp.float32)
-        return "conv_general_dilated" in str(jax.make_jaxpr(self.predict)(self.weight_shapes, x))
+        return "conv_general_dilated" in str(self._traced[0])
 
     @functools.cached_property
-    def _abstract(self) -> nnx.Module:
-        return nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+    def _traced(self) -> tuple[Any, Output]:
+        x = jax.ShapeDtypeStruct((1, *self.shape), jnp.float32)
+        return jax.make_jaxpr(self.infer, return_shape=True)(self.weight_shapes, x)
 
-    def _build(self, key: Array) -> nnx.Module:
-        options = {} if self.width is None else {"width": self.width}
-        return self.architecture(self.shape, self.classes, nnx.Rngs(key), **options)
+    @functools.cached_property
+    def _adapter(self) -> adapters.Nnx | adapters.Linen:
+        return adapters.of(self.architecture, self.shape, self.classes, self.width)
 
-    def _call(self, weights: Weights, x: Array, valid: Array | None) -> tuple[Array, nnx.Module]:
-        params = jax.tree.map(lambda a: a.astype(self.dtype), weights.params)
-        module = nnx.merge(nnx.graphdef(self._abstract), params, weights.statistics)
-        assert callable(module)
+    def _call(
+        self, weights: Weights, x: Array, valid: Array | None, key: Array | None
+    ) -> tuple[Output, Tree]:
+        own = {name: layer for name, layer in weights.params.items() if name not in (HEAD, PARTS)}
+        cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), own))
         mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
         x = ((x.astype(jnp.float32) - mean) / std).astype(self.dtype)
-        takes_valid = "valid" in inspect.signature(module).parameters
         with jax.default_matmul_precision(self.precision):
-            logits = module(x, valid) if takes_valid else module(x)
-        return logits.astype(jnp.float32), module
+            result, statistics = self._adapter.call(cast, x, valid, key)
+            output = self._output(result, x.shape[0])
+            if head := weights.params.get(HEAD):
+                output = output.replace(logits=head.logits(output.features))
+        return output, statistics
 
-
-def _weights(module: nnx.Module) -> Weights:
-    params, statistics = nnx.state(module, nnx.Param, ...)
-    return Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(statistics))
+    def _output(self, result: Any, rows: int) -> Output:
+        logits, features = (
+            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        )
+        # The frozen layers of a backbone have no classes, and give latents.
+        if self.classes and getattr(logits, "shape", None) != (rows, self.classes):
+            raise InputError(
+                f"The network must return logits of shape (rows, {self.classes}), or (logits, "
+                f"features). For {rows} rows it gave {jax.tree.map(jnp.shape, result)}."
+            )
+        features = None if features is None else features.reshape(rows, -1).astype(jnp.float32)
+        return Output(logits.astype(jnp.float32), features)

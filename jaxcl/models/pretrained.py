@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from jaxcl.data.dataset import Dataset
 from jaxcl.data.files import check_memory, reading
+from jaxcl.data.inputs import Inputs
 from jaxcl.errors import InputError
 from jaxcl.models import hub
 from jaxcl.models.backbones import BACKBONES, Backbone
@@ -75,8 +75,8 @@ class Pretrained:
     std: Triple
     fingerprint: str
 
-    def weights(self, part: Backbone) -> Weights:
-        """Those of some of the layers."""
+    def weights(self, part: Any) -> Weights:
+        """Those of a `Backbone` that has some of the layers."""
         wanted = range(part.first, part.last + 1)
         own = [
             {key: layer for key, layer in tree.items() if int(key) in wanted}
@@ -123,9 +123,8 @@ def load(model: str, source: str, data_dir: Path) -> Pretrained:
     return Pretrained(backbone, layers, mean, std, digest.hexdigest())
 
 
-def check_images(dataset: Dataset) -> None:
-    x = dataset.train.x
-    if not dataset.has_images or x.dtype != np.uint8 or x.shape[-1] not in (1, 3):
+def check_images(x: Inputs) -> None:
+    if len(x.shape) != 4 or x.dtype != np.uint8 or x.shape[-1] not in (1, 3):
         raise InputError(
             f"model.weights need grey or RGB images of bytes, from 0 to 255, and the data has "
             f"{x.dtype} rows of shape {x.shape[1:]}. Save such images as uint8."

@@ -53,18 +53,19 @@ class ResNet(nnx.Module):
         self.pool = min(pool, *size)
         self.head = linear(width * math.prod(n // self.pool for n in size), classes, rngs)
 
-    def __call__(self, x: Array, valid: Array | None) -> Array:
+    def __call__(self, x: Array, valid: Array | None) -> tuple[Array, Array]:
         x = nnx.relu(self.stem(x, valid))
         for block in self.blocks:
             x = block(x, valid)
-        return self.head(_average_pool(x, self.pool).reshape(len(x), -1))
+        features = _average_pool(x, self.pool).reshape(x.shape[0], -1)
+        return self.head(features), features
 
 
 def _average_pool(x: Array, size: int) -> Array:
     """Windows side by side; what does not fill one is dropped. At 84 px, 11x11 becomes 2x2."""
     rows, columns = x.shape[1] // size, x.shape[2] // size
     x = x[:, : rows * size, : columns * size]
-    return x.reshape(len(x), rows, size, columns, size, -1).mean((2, 4))
+    return x.reshape(x.shape[0], rows, size, columns, size, -1).mean((2, 4))
 
 
 def slim_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 20) -> ResNet:

@@ -18,7 +18,7 @@ import numpy as np
 from etils import epath
 
 from jaxcl.errors import InputError
-from jaxcl.pytree import Tree
+from jaxcl.pytree import Tree, named
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
 
@@ -35,7 +35,7 @@ def save(path: AnyPath, states: Tree) -> None:
     try:
         with files.writing(path), _within_reach(path) as local:
             with _checkpointer() as checkpointer:
-                checkpointer.save(local, _named(states))
+                checkpointer.save(local, named(states))
             checksums = {name: _checksum(local / name, sync=True) for name in _names(local)}
             if local != path:
                 files.copy(local, path)
@@ -50,8 +50,8 @@ def save(path: AnyPath, states: Tree) -> None:
 
 def restore(path: AnyPath, like: Tree, rows: Sequence[int]) -> list[Tree]:
     """The states in these rows, each with the structure, shapes and types of `like`."""
-    stored = _read(path)
-    wanted, structure = _named(like), jax.tree.structure(like)
+    stored = read(path)
+    wanted, structure = named(like), jax.tree.structure(like)
     for name, leaf in wanted.items():
         found = stored.get(name)
         if found is None or (found.shape[1:], found.dtype) != (leaf.shape, leaf.dtype):
@@ -62,7 +62,7 @@ def restore(path: AnyPath, like: Tree, rows: Sequence[int]) -> list[Tree]:
     return [jax.tree.unflatten(structure, [stored[name][row] for name in wanted]) for row in rows]
 
 
-def _read(path: AnyPath) -> dict[str, np.ndarray]:
+def read(path: AnyPath) -> dict[str, np.ndarray]:
     """Only proven damage raises `Damaged`, since falling back discards steps."""
     try:
         with _within_reach(path) as local:
@@ -153,8 +153,3 @@ def _checksum(file: Path, sync: bool = False) -> int:
         if sync:
             os.fsync(content.fileno())
     return crc
-
-
-def _named(tree: Tree) -> dict[str, Tree]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}

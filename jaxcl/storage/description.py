@@ -6,7 +6,7 @@ from typing import Any
 
 Description = dict[str, Any]
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
 _LISTS = "methods", "seeds", "sweep", "planned"
@@ -14,7 +14,7 @@ _MAPS = (
     *("recipes", "selected", "swept_data_fingerprints", "name_fingerprints"),
     *("source_fingerprints", "weight_fingerprints"),
 )
-
+CODE_FIELDS = "model.network", "optimizer.transform"  # Like recipes, they hold the user's code.
 
 # The fields that each format added, with the values that older runs had in effect.
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
@@ -42,6 +42,15 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "optimizer": {"later_learning_rate": None},
         "evaluation": {"probe": "held_out", "test_every": 1},
     },
+    5: {
+        "model": {"network": None},
+        "optimizer": {"transform": None},
+        "evaluation": {"gradients": False, "logits": False},
+    },
+}
+_ADDED_TO_RECIPES: dict[int, dict[str, Any]] = {
+    5: {"repeats": 1}
+    | dict.fromkeys(("serve_ema", "nearest_mean", "augment", "store_early"), False)
 }
 
 
@@ -49,6 +58,8 @@ def upgraded(stored: Description) -> Description:
     """In the present format."""
     for version in range(int(stored["format_version"]) + 1, FORMAT_VERSION + 1):
         stored = stored | {key: stored.get(key, {}) | new for key, new in _ADDED[version].items()}
+        new = _ADDED_TO_RECIPES.get(version, {})
+        stored |= {"recipes": {name: own | new for name, own in stored["recipes"].items()}}
     return {
         **stored,
         "format_version": FORMAT_VERSION,
@@ -94,7 +105,8 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
         affected = [name] if kind == "recipes" else stored["methods"]
         changed = stored["source_fingerprints"].get(path, fingerprint) != fingerprint
         if changed and not set(affected) <= set(redo):
-            return f"runs from before the source code of {name} changed. {_remedy(affected)}"
+            what = name if kind == "recipes" else path
+            return f"runs from before the source code of {what} changed. {_remedy(affected)}"
     return None
 
 

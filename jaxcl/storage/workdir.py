@@ -155,4 +155,6 @@ def _parsed(content: bytes) -> Record:
         # Earlier formats lack the last few fields, which have defaults.
         arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
-    return Record(**values).replace(models=tuple(arrays["models"].tolist()))
+    for name in {"models", "scalar_names"} & set(values):
+        values[name] = tuple(values[name].tolist())
+    return Record(**values)

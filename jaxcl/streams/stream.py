@@ -34,6 +34,20 @@ class Batches:
     slot: np.ndarray | None = None  # The slot of the memory that takes a row's place, or -1.
 
 
+def passes(
+    rows: np.ndarray, size: int, epochs: int, online: bool, random: np.random.Generator | None
+) -> Batches:
+    """Epochs over `rows` or, online, over each mini-batch in turn. Unshuffled without `random`."""
+
+    def epoch() -> np.ndarray:
+        return in_blocks(rows if random is None else random.permutation(rows), size)
+
+    valid = (np.arange(len(rows) + -len(rows) % size) < len(rows)).reshape(-1, size)
+    if online:
+        return Batches(np.repeat(epoch(), epochs, 0), np.repeat(valid, epochs, 0))
+    return Batches(np.concatenate([epoch() for _ in range(epochs)]), np.tile(valid, (epochs, 1)))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
     """The probe and the test set list their cells in order of arrival.
@@ -143,24 +157,10 @@ class Stream:
 
         `mixed` shuffles them even in a stream that keeps the data's order.
         """
-        random, epochs = generator(self.seed, Purpose.ORDER, task), self.epochs(task)
         rows = self.rows(task) if rows is None else rows
-
-        def epoch() -> np.ndarray:
-            as_given = self.settings.scenario == "arrival" and not mixed
-            return in_blocks(rows if as_given else random.permutation(rows), self.batch_size)
-
-        valid = np.arange(len(rows) + -len(rows) % self.batch_size) < len(rows)
-        valid = valid.reshape(-1, self.batch_size)
-        if self.settings.online:
-            return Batches(np.repeat(epoch(), epochs, 0), np.repeat(valid, epochs, 0))
-        return Batches(
-            np.concatenate([epoch() for _ in range(epochs)]), np.tile(valid, (epochs, 1))
-        )
-
-    def last_pass(self, step: np.ndarray) -> np.ndarray:
-        """Whether each of these updates, counted from 0, is the last on its mini-batch."""
-        return (step + 1) % (self.settings.epochs if self.settings.online else 1) == 0
+        as_given = self.settings.scenario == "arrival" and not mixed
+        random = None if as_given else generator(self.seed, Purpose.ORDER, task)
+        return passes(rows, self.batch_size, self.epochs(task), self.settings.online, random)
 
     def with_dataset(self, dataset: Dataset) -> Self:
         """The same rows, with other inputs."""

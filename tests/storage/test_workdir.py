@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import jaxcl
@@ -15,7 +16,6 @@ from jaxcl.config import Axis
 from jaxcl.data import digits
 from jaxcl.data.dataset import Split
 from jaxcl.models.mlp import MLP
-from jaxcl.models.network import ARCHITECTURES
 from jaxcl.results import Reader
 from jaxcl.storage.workdir import Workdir
 from jaxcl.sweep import Sweep
@@ -141,12 +141,21 @@ def test_an_edited_method_is_refused_until_it_is_redone():
     assert run(edited).rows == new.rows
 
 
-def test_an_edited_network_needs_every_method_redone(monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, "own", lambda *a, width: MLP(*a, width=width))
-    config = tiny({"model.name": "own", "methods": "er,finetune"})
-    Workdir("work").open(Sweep(config).description)
-    monkeypatch.setitem(ARCHITECTURES, "own", lambda *a, width: MLP(*a, width=width + 1))
-    with pytest.raises(InputError, match=r"source code of own changed.*--redo er,finetune\."):
+@pytest.mark.parametrize(
+    ("path", "before", "after"),
+    [
+        (
+            "model.network",
+            lambda shape, classes, rngs, width: MLP(shape, classes, rngs, width),
+            lambda shape, classes, rngs, width: MLP(shape, classes, rngs, width + 1),
+        ),
+        ("optimizer.transform", lambda rate: optax.sgd(rate), lambda rate: optax.sgd(2 * rate)),
+    ],
+)
+def test_an_edited_network_or_optimiser_needs_every_method_redone(path, before, after):
+    Workdir("work").open(Sweep(tiny({path: before, "methods": "er,finetune"})).description)
+    config = tiny({path: after, "methods": "er,finetune"})
+    with pytest.raises(InputError, match=rf"source code of {path} changed.*--redo er,finetune\."):
         run(config, redo=["er"])
     Workdir("work").open(Sweep(config).description, redo=["er", "finetune"])
 

@@ -83,7 +83,7 @@ def test_each_row_is_probed_or_trained_on_once_an_epoch(sizes, settings, seed):
     )
     for task in range(stream.tasks):
         index, valid = stream.batches(task).index, stream.batches(task).valid
-        last = stream.last_pass(np.arange(steps, steps := steps + len(index)))
+        last = np.arange(steps, steps := steps + len(index)) % epochs == epochs - 1
         assert steps == stream.task_end[task] and valid.any(1).all()
         assert len(stream.rows(task)) <= stream.largest_task == first.largest_task
         assert not np.isin(index, stream.probe).any()

@@ -1,0 +1,79 @@
+"""A config from the plain values that were stored, and from the user's code, which is never."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxcl import fingerprint
+from jaxcl.config.checks import checked
+from jaxcl.config.fields import as_dict, override, value_at
+from jaxcl.config.schema import Config, method_named
+from jaxcl.errors import InputError
+from jaxcl.methods.base import Method, Part
+from jaxcl.storage.description import CODE_FIELDS, Description, differences
+from jaxcl.teachers import Teacher
+
+_SECTIONS = "stream", "augmentation", "model", "memory", "optimizer", "evaluation", "compute"
+
+
+def code_fingerprints(config: Config) -> dict[str, str]:
+    """Of the user's own code in the methods that are run, the network and the optimiser."""
+    code = {f"recipes.{name}": method_named(config.recipes, name) for name in config.methods}
+    code |= {path: value_at(config, path) for path in CODE_FIELDS}
+    return {path: own for path, value in code.items() if (own := fingerprint.of(value))}
+
+
+def restored(
+    stored: Description, method: str, changes: Mapping[str, Any], code: Config | None, remedy: str
+) -> Config:
+    """The config of one run of `method`, less its data. `remedy` says how to give `code`."""
+    path, hashes = f"recipes.{method}", stored["source_fingerprints"]
+    needed = [field for field in CODE_FIELDS if _at(stored, field)] + [path] * (path in hashes)
+    config = Config(methods=(method,))
+    for field in needed:
+        is_there = code and (method in code.recipes if field == path else value_at(code, field))
+        if code is None or not is_there:
+            raise InputError(f"{field} was code of your own, which is not stored. {remedy}")
+        config = override(config, field, value_at(code, field))
+    if path not in needed:
+        config = override(config, path, _shipped(stored["recipes"][method]))
+    now = as_dict(config)
+    for section in (*_SECTIONS, path):
+        for field, ours, theirs in differences(_at(now, section), _at(stored, section), section):
+            is_code = field.endswith(".kind") or isinstance(ours, dict) or isinstance(theirs, dict)
+            if is_code:
+                raise InputError(f"{field} was {theirs}, and in your code it is {ours}. {remedy}")
+            if not callable(value_at(config, field)):
+                config = override(config, field, theirs)
+    for field, value in changes.items():
+        config = config if field.startswith("data.") else override(config, field, value)
+    config = checked(config)
+    for field, own in code_fingerprints(config).items():
+        if hashes.get(field, own) != own:
+            warnings.warn(f"The source code of {field} has changed since then.", stacklevel=1)
+    return config
+
+
+def _at(tree: Mapping[str, Any], path: str) -> Any:
+    section, _, key = path.partition(".")
+    return tree[section][key] if key else tree[section]
+
+
+def _shipped(stored: Mapping[str, Any]) -> Method:
+    """A method of jaxcl's own parts, each with its stored settings."""
+    kinds = {kind.__name__: kind for root in (Part, Teacher) for kind in _family(root)}
+    pieces = {
+        name: kinds[own["kind"]](**{key: value for key, value in own.items() if key != "kind"})
+        for name, own in stored.items()
+        if isinstance(own, dict) and "kind" in own
+    }
+    teacher = pieces.pop("teacher")
+    return dataclasses.replace(Method(tuple(pieces.values())), teacher=teacher)
+
+
+def _family(kind: Any) -> Iterator[type]:
+    if kind.__module__.startswith("jaxcl."):
+        yield kind
+        for child in kind.__subclasses__():
+            yield from _family(child)

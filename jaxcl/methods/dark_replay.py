@@ -1,0 +1,25 @@
+"""Dark experience replay (Buzzega et al., 2020)."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcl.bounds import NonNegative
+from jaxcl.methods.arguments import Forward, Terms
+from jaxcl.methods.base import Part
+from jaxcl.pytree import Tree
+from jaxcl.state import Output
+
+
+class DarkReplay(Part):
+    """α · mean over replayed rows and all classes of (z − z_stored)²"""
+
+    weight: NonNegative = 0.1
+
+    def note(self, output: Output) -> Array:
+        return output.logits
+
+    def loss(self, forward: Forward, own: Tree) -> Terms:
+        if forward.note is None:  # There is no memory.
+            return Terms()
+        error = jnp.square(forward.logits - forward.note).mean(-1)
+        return Terms(stability=self.weight * forward.mean(error, forward.replayed))

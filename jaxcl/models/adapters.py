@@ -1,0 +1,164 @@
+"""An NNX or a Linen module behind one interface: `init`, `shapes` and `call`.
+
+What builds a module is given those of `shape`, `classes`, `rngs` and `width` that it names. The
+module is given `x`, and if it names them, `train` and `valid`: the real rows in training, and None
+in inference.
+"""
+
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from jax import Array
+
+from jaxcl.errors import InputError
+from jaxcl.pytree import Tree
+from jaxcl.state import Weights
+
+Build = Callable[[Array], Any]
+
+_VALID: contextvars.ContextVar[Array | None] = contextvars.ContextVar("valid", default=None)
+
+
+def of(
+    architecture: Callable[..., Any], shape: tuple[int, ...], classes: int, width: int | None
+) -> "Nnx | Linen":
+    if isinstance(architecture, nnx.Module | linen.Module):
+        name = type(architecture).__name__
+        raise InputError(
+            f"model.network is a module that is already built. Give its class, {name}, or a "
+            "function that builds it, so that each seed and data set gets its own."
+        )
+    is_nnx = isinstance(architecture, type) and issubclass(architecture, nnx.Module)
+    signature = inspect.signature(architecture.__init__ if is_nnx else architecture)
+    named = list(signature.parameters.values())[is_nnx:]
+    names = [parameter.name for parameter in named]
+    for p in named:
+        needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        if needed and p.name not in ("shape", "classes", "rngs", *["width"] * bool(width)):
+            raise InputError(
+                f"model.network needs the argument {p.name!r}, and can be given only shape, "
+                "classes, rngs and, if model.width is set, width. Rename it, or give it a default."
+            )
+    if width and "width" not in names:
+        raise InputError("model.width is set, and model.network takes no width. Set it to None.")
+
+    def build(key: Array) -> Any:
+        offered = {"shape": shape, "classes": classes, "rngs": nnx.Rngs(key), "width": width}
+        return architecture(**{k: v for k, v in offered.items() if k in names and v is not None})
+
+    built = []
+
+    def look() -> nnx.Module | None:
+        built.append(module := build(jax.random.key(0)))
+        return module if isinstance(module, nnx.Module) else None
+
+    if (abstract := nnx.eval_shape(look)) is not None:
+        return Nnx(build, abstract)
+    if isinstance(built[0], linen.Module):
+        return Linen(built[0], shape)
+    raise InputError(f"model.network must build a Flax module, and gave {built[0]!r}.")
+
+
+class Nnx:
+    def __init__(self, build: Build, abstract: nnx.Module):
+        self._build, self.shapes = build, _weights(abstract)
+        for _, layer in nnx.iter_modules(abstract):
+            if type(layer) is nnx.BatchNorm:
+                object.__setattr__(layer, "__class__", _PaddedBatchNorm)
+        self._rngs = nnx.to_pure_dict(nnx.state(abstract, nnx.RngState))
+        abstract.train()
+        self._training = nnx.graphdef(abstract)
+        abstract.eval()
+        self._inference = nnx.graphdef(abstract)
+
+    def init(self, key: Array) -> Weights:
+        return _weights(self._build(key))
+
+    def call(
+        self, weights: Weights, x: Array, valid: Array | None, key: Array | None
+    ) -> tuple[Any, Tree]:
+        graph = self._inference if valid is None else self._training
+        module = nnx.merge(graph, weights.params, weights.statistics, self._streams(key))
+        assert callable(module)
+        token = _VALID.set(valid)
+        try:
+            result = module(x, **_options(module, valid))
+        finally:
+            _VALID.reset(token)
+        return result, weights.statistics if valid is None else _weights(module).statistics
+
+    def _streams(self, key: Array | None) -> Tree:
+        """A module's generators start afresh from the step's key, so that none is stored."""
+        leaves, structure = jax.tree.flatten(self._rngs)
+
+        def fresh(number: int, like: jax.ShapeDtypeStruct) -> Array:
+            if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+                return jnp.zeros(like.shape, like.dtype)
+            own = jax.random.fold_in(jax.random.key(0) if key is None else key, number)
+            return jax.random.split(own, like.shape)
+
+        return jax.tree.unflatten(structure, [fresh(*each) for each in enumerate(leaves)])
+
+
+class Linen:
+    def __init__(self, module: linen.Module, shape: tuple[int, ...]):
+        self._module, self._shape = module, shape
+        self.shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
+
+    def init(self, key: Array) -> Weights:
+        x, options = jnp.zeros((2, *self._shape)), _options(self._module, jnp.ones(2, bool))
+        variables = dict(self._module.init(key, x, **options))
+        return Weights(variables.pop("params", {}), variables)
+
+    def call(
+        self, weights: Weights, x: Array, valid: Array | None, key: Array | None
+    ) -> tuple[Any, Tree]:
+        def leave_padding_out(call: Callable[..., Any], args: Any, kwargs: Any, at: Any) -> Any:
+            if isinstance(at.module, linen.BatchNorm) and at.method_name == "__call__":
+                kwargs = _masking(args, kwargs, valid)
+            return call(*args, **kwargs)
+
+        with linen.intercept_methods(leave_padding_out):
+            result, changed = self._module.apply(
+                {"params": weights.params, **weights.statistics},
+                x,
+                **_options(self._module, valid),
+                rngs=None if valid is None else jax.random.key(0) if key is None else key,
+                mutable=[] if valid is None else list(weights.statistics),
+            )
+        return result, weights.statistics | dict(changed)
+
+
+class _PaddedBatchNorm(nnx.BatchNorm):
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        return super().__call__(*args, **_masking(args, kwargs, _VALID.get()))
+
+
+def _masking(args: Any, kwargs: dict[str, Any], valid: Array | None) -> dict[str, Any]:
+    """Flax's batch normalisation would count padding, which is half a batch until replay starts."""
+    if valid is None or kwargs.get("mask") is not None:
+        return kwargs
+    x = args[0] if args else kwargs["x"]
+    if len(x) != len(valid):
+        raise InputError(
+            "A BatchNorm of the network does not have the rows on its first axis. Take `valid` "
+            "in __call__, and give that layer a mask which leaves the other rows out."
+        )
+    return kwargs | {"mask": jnp.broadcast_to(jnp.expand_dims(valid, range(1, x.ndim)), x.shape)}
+
+
+def _options(module: Any, valid: Array | None) -> dict[str, Any]:
+    train = valid is not None
+    offered = {"valid": valid, "train": train, "training": train, "deterministic": not train}
+    named = inspect.signature(module.__call__).parameters
+    return {name: value for name, value in offered.items() if name in named}
+
+
+def _weights(module: nnx.Module) -> Weights:
+    params, _, statistics = nnx.state(module, nnx.Param, nnx.RngState, ...)
+    return Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(statistics))

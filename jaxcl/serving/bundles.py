@@ -1,0 +1,72 @@
+"""A safetensors file of named arrays, with a description in its header. Nothing is pickled."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxcl.data.files import reading
+from jaxcl.errors import InputError
+from jaxcl.pytree import Tree, named
+from jaxcl.storage import files
+from jaxcl.storage.description import FORMAT_VERSION
+
+_OPENED_BY = {"model": "jaxcl.load_model", "learner": "jaxcl.Learner.load"}
+_TYPES = {"BOOL": np.bool_, "BF16": ml_dtypes.bfloat16}
+
+
+def packed(kind: str, about: Mapping[str, Any], tree: Tree) -> bytes:
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in named(tree).items()}
+    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
+    return safetensors.numpy.save(arrays, {"jaxcl": text, "crc32": _checksum(text, arrays)})
+
+
+def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """What `packed` was given as `about`, and the arrays."""
+    if (content := files.read(place := files.locate(path))) is None:
+        raise InputError(f"There is no file {place}.")
+    with reading(str(place)):
+        tensors = safetensors.deserialize(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        if "jaxcl" not in (metadata := header.get("__metadata__") or {}):
+            raise InputError(f"{place} is a safetensors file that jaxcl did not write.")
+        about = json.loads(metadata["jaxcl"])
+        if about["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{place} has format version {about['format_version']}, and this jaxcl reads up "
+                f"to {FORMAT_VERSION}. Upgrade jaxcl."
+            )
+        if about["kind"] != kind:
+            raise InputError(f"{place} holds a {about['kind']}: use {_OPENED_BY[about['kind']]}.")
+        arrays = {name: _array(**tensor) for name, tensor in tensors}
+        if _checksum(metadata["jaxcl"], arrays) != metadata["crc32"]:
+            raise ValueError("its content does not match its checksum")
+    return about, arrays
+
+
+def filled(like: Tree, arrays: Mapping[str, np.ndarray], source: object) -> Tree:
+    """`like` with each leaf taken from `arrays` by its name."""
+    for name, leaf in (wanted := named(like)).items():
+        found = arrays.get(name)
+        if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
+            raise InputError(f"In {source}, {name} does not fit this network and method.")
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+
+
+def _array(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
+    kind = _TYPES.get(dtype) or f"<{dtype[0].lower()}{int(dtype[1:]) // 8}"
+    return np.frombuffer(data, kind).reshape(shape)
+
+
+def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        crc = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, crc)
+    return str(crc)

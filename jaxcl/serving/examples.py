@@ -1,0 +1,82 @@
+"""Labelled rows from outside: checked, encoded by frozen layers, and given units of the head."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcl.data import arrays, labels
+from jaxcl.engine import Run
+from jaxcl.errors import InputError
+from jaxcl.evaluation import block_size
+from jaxcl.latents import encode
+from jaxcl.serving import steps
+from jaxcl.serving.blueprint import Blueprint, rows
+from jaxcl.serving.predictor import are_numbers, in_fixed_blocks
+from jaxcl.state import Weights
+from jaxcl.streams.stream import in_blocks
+
+
+class Labelled(NamedTuple):
+    x: np.ndarray  # As the trained layers take it.
+    y: np.ndarray  # Places among `names`.
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, x: Any, y: Any, blueprint: Blueprint, frozen: Weights | None, whose: str = ""
+    ) -> Self:
+        x = rows(x, blueprint.shape, blueprint.dtype, f"{whose}x")
+        y = arrays.as_array(f"{whose}y", y, may_be_empty=True)
+        if y.shape not in ((len(x),), (len(x), 1)):
+            raise InputError(
+                f"{whose}y has shape {y.shape}, and needs a label for each of {len(x)} rows."
+            )
+        names, (places,) = labels.numbered({f"{whose}y": y}, whole=True)
+        if blueprint.frozen and len(x):
+            function = functools.partial(encode, blueprint.frozen, frozen)
+            x = in_fixed_blocks(function, x, block_size(blueprint.frozen, 64))
+        return cls(x, places, names)
+
+    def units(self, class_names: Sequence[str]) -> np.ndarray:
+        """[rows] Each one's place among `class_names`, or -1."""
+        place = {name: unit for unit, name in enumerate(class_names)}
+        return np.array([place.get(name, -1) for name in self.names], np.int32)[self.y]
+
+
+def named_so_far(known: tuple[str, ...], batch: Labelled, y: Any, most: int) -> tuple[str, ...]:
+    """A class that is new takes the next unit of the head."""
+    new = [name for name in batch.names if name not in known]
+    if new and not are_numbers(known) and np.asarray(y).dtype.kind in "iuf":
+        raise InputError(
+            f"y has numbers, and the classes so far have names such as {known[0]!r}. "
+            "For places among them, pass np.array(learner.class_names)[y]."
+        )
+    if len(known) + len(new) > most:
+        raise InputError(
+            f"The class {new[most - len(known)]!r} is one too many: the learner has room for "
+            f"{most}, which its argument `classes` set."
+        )
+    return (*known, *new)
+
+
+class Probe:
+    def __init__(self, rows: Labelled, run: Run):
+        self.rows, self._run, self._x = rows, run, jax.device_put(rows.x)
+
+    def score(
+        self, names: Sequence[str], weights: Weights, active: Array, seen: Array
+    ) -> np.ndarray:
+        """The accuracy on the rows of the classes that have been `seen`, and then on each class."""
+        units = self.rows.units(names)
+        due = (units >= 0) & np.asarray(seen)[units]
+        order = np.argsort(~due, kind="stable")
+        index = in_blocks(order, block_size(self._run.network, len(order)))
+        data = self._x, units.clip(0)
+        hits = np.asarray(steps.hits(self._run, weights, active, data, index, np.int32(due.sum())))
+        size = np.bincount(units[due], minlength=len(names))
+        with np.errstate(invalid="ignore"):
+            return np.append(hits.sum() / size.sum(), hits[: len(names)] / size)

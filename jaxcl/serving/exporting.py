@@ -1,0 +1,99 @@
+"""An exported model: a folder with its weights, and with a program that needs only JAX."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl.data.files import reading
+from jaxcl.errors import InputError
+from jaxcl.serving import bundles
+from jaxcl.serving.blueprint import Blueprint
+from jaxcl.serving.predictor import Predictor, Trained, serving
+from jaxcl.state import HEAD, PARTS, Head
+from jaxcl.storage import files
+from jaxcl.storage.files import AnyPath
+
+_WEIGHTS, _PROGRAM = "model.safetensors", "model.jax"
+
+
+def export(
+    trained: Trained, class_names: Sequence[str], folder: str | os.PathLike[str], origin: Any
+) -> AnyPath:
+    """`origin` is plain data that says where the model came from."""
+    place = files.locate(folder)
+    if os.path.isfile(place):
+        raise InputError(f"{place} is a file. A model is exported to a folder.")
+    if taken := [
+        entry.name for entry in files.entries(place) if entry.name in (_WEIGHTS, _PROGRAM)
+    ]:
+        raise InputError(f"{place} already has a {taken[0]}. Remove it, or choose another folder.")
+    params = {name: own for name, own in trained.weights.params.items() if name != PARTS}
+    trained = trained.replace(weights=trained.weights.replace(params=params))
+    about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
+    with jax.enable_x64(False):
+        program = _program(jax.device_put(trained), len(class_names))
+    files.write(place / _PROGRAM, program)
+    files.write(place / _WEIGHTS, bundles.packed("model", about, trained))
+    return place
+
+
+def load_model(
+    path: str | os.PathLike[str], *, network: Callable[..., Any] | None = None
+) -> Predictor:
+    """Open the folder that `jaxcl export` or `Learner.export` wrote, or its model.safetensors.
+
+    A network of your own runs from the folder's model.jax, unless you pass it as `network`.
+    """
+    place = files.locate(path)
+    place = place / _WEIGHTS if place.is_dir() else place
+    about, arrays = bundles.read(place, "model")
+    own = about["blueprint"]["model"]["network"]
+    blueprint = Blueprint.of(about["blueprint"], network if own else None)
+    if own and network is None:
+        function = _deserialised(place.parent / _PROGRAM, own)
+        return Predictor(function, blueprint.shape, blueprint.dtype, about["class_names"])
+    with jax.enable_x64(False):
+        weights = blueprint.network.weight_shapes
+        if f"weights-params-{HEAD}-kernel" in arrays:
+            features = blueprint.network.output_shapes.features
+            size = 0 if features is None else features.shape[1]
+            head = Head(jnp.zeros((size, blueprint.classes)), jnp.zeros(blueprint.classes))
+            weights = weights.replace(params=weights.params | {HEAD: head})
+        frozen = blueprint.frozen.weight_shapes if blueprint.frozen else None
+        like = Trained(blueprint, frozen, weights, jnp.zeros(blueprint.classes, bool))
+        return serving(jax.device_put(bundles.filled(like, arrays, place)), about["class_names"])
+
+
+def _program(trained: Trained, classes: int) -> bytes:
+    """From any number of raw inputs to logits, with the weights as constants."""
+    blueprint = trained.blueprint
+    x = jax.ShapeDtypeStruct(
+        (*jax.export.symbolic_shape("rows"), *blueprint.shape), blueprint.dtype
+    )
+
+    def logits(x: Array) -> Array:
+        return trained.logits(x)[:, :classes]
+
+    def row_by_row(x: Array) -> Array:
+        return lax.map(lambda row: logits(row[None])[0], x)
+
+    lowered = functools.partial(jax.export.export, platforms=("cpu", "cuda", "tpu"))
+    try:
+        return bytes(lowered(jax.jit(logits))(x).serialize())
+    except (TypeError, jax.errors.InconclusiveDimensionOperation):  # A user's own, with len(x).
+        return bytes(lowered(jax.jit(row_by_row))(x).serialize())
+
+
+def _deserialised(path: AnyPath, network: str) -> Callable[..., Any]:
+    if (content := files.read(path)) is None:
+        raise InputError(
+            f"The model's network is your own {network}, and {path} is missing. "
+            "Pass the network, as in load_model(path, network=MyNetwork)."
+        )
+    with reading(str(path)):
+        return jax.jit(jax.export.deserialize(bytearray(content)).call)

@@ -1,0 +1,121 @@
+"""A finished run of a work directory, taken up again without its data."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxcl import assembly, engine, folders
+from jaxcl.config.axes import in_words
+from jaxcl.config.restoring import restored
+from jaxcl.config.schema import Config
+from jaxcl.errors import InputError
+from jaxcl.kernels import tuned
+from jaxcl.models import pretrained
+from jaxcl.results import load
+from jaxcl.serving import bundles
+from jaxcl.serving.blueprint import Blueprint
+from jaxcl.serving.predictor import Trained
+from jaxcl.state import Weights
+from jaxcl.storage import checkpoints, files
+from jaxcl.storage.description import Description
+from jaxcl.storage.workdir import Workdir
+from jaxcl.trace import Record
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finished:
+    record: Record
+    config: Config
+    blueprint: Blueprint
+    class_names: tuple[str, ...]
+    frozen: Weights | None
+    state: Mapping[str, np.ndarray]  # By the checkpoint's names.
+
+    @classmethod
+    def open(
+        cls,
+        workdir: str | os.PathLike[str],
+        method: str | None,
+        seed: int | None,
+        where: Mapping[str, Any] | None,
+        code: Config | None,
+        remedy: str,
+        trains: bool,
+        data_dir: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """`code` has the user's own, and `remedy` says how to give it."""
+        results, place = load(workdir), Workdir(workdir)
+        record, stored = results._find(method, seed, where), results.config
+        if record.status != "done":
+            raise InputError(f"Seed {record.seed} of {record.method} is {record.status}.")
+        if not trains:
+            stored = stored | {"optimizer": stored["optimizer"] | {"transform": None}}
+        config = restored(stored, record.method, record.id.changes, code, remedy)
+        state = _last_state(place, record)
+        data = _data(place, stored, record)
+        # Before format 5, only the memory tells what type the inputs had.
+        held = state.get("memory-rows-x", np.float32(0)).dtype
+        dtype = data.get("dtype", "uint8" if held == np.uint8 else "float32")
+        shape, scale = tuple(data["shape"]), (tuple(data["mean"]), tuple(data["std"]))
+        names = tuple(data["class_names"])
+        blueprint = Blueprint(config.model, config.compute, shape, dtype, *scale, len(names))
+        frozen = None
+        if source := config.model.weights:
+            weights = pretrained.load(config.model.name, source, folders.data(data_dir))
+            if weights.fingerprint != stored["weight_fingerprints"][source]:
+                raise InputError(f"{source} no longer has the weights that the run started from.")
+            blueprint, frozen = blueprint.pretrained(weights)
+        return cls(record, config, blueprint, names, frozen, state)
+
+    def trained(self, model: str | None) -> tuple[Trained, str]:
+        """As the run's last test evaluated it, and its name."""
+        config, record, network = self.config, self.record, self.blueprint.network
+        run = assembly.run(config, record.method, record.seed, network)
+        if "memory-group" in self.state:
+            run = run.replace(memory_size=len(self.state["memory-group"]))
+        example = jax.ShapeDtypeStruct(network.shape, self.blueprint.stored_dtype)
+        like = jax.eval_shape(engine.init, run, network.weight_shapes, example)
+        state = bundles.filled(like.replace(optimizer=None), self.state, "the run's checkpoint")
+        if model not in (None, *run.models) and not run.method.uses("head"):
+            if getattr(state, str(model)) is None:
+                raise InputError(f"{record.method} kept no moving average without evaluation.ema.")
+            weights = getattr(state, str(model))
+        else:
+            model = record.model(model)
+            weights = jax.jit(tuned(engine.evaluated))(run, state)[run.models.index(model)]
+        active = engine.active_classes(run, state)
+        return Trained(self.blueprint, self.frozen, weights, active), str(model)
+
+
+def _last_state(workdir: Workdir, record: Record) -> dict[str, np.ndarray]:
+    path = workdir.checkpoint(record.method, record.checkpoint)
+    try:
+        stored = checkpoints.read(path)
+    except checkpoints.Damaged as error:
+        raise InputError(
+            f"The checkpoint {path} is damaged ({error}). --redo {record.method} makes a new one."
+        ) from error
+    return {name: np.asarray(rows[record.checkpoint_row]) for name, rows in stored.items()}
+
+
+def _data(workdir: Workdir, stored: Description, record: Record) -> dict[str, Any]:
+    """What provenance.json says of this run's data."""
+    changes = record.id.changes
+    own = {
+        f"data.{key}": changes[f"data.{key}"] for key in stored["data"] if f"data.{key}" in changes
+    }
+    wanted = stored["swept_data_fingerprints"][in_words(own)] if own else stored["data_fingerprint"]
+    file = workdir.path / "provenance.json"
+    try:
+        content = json.loads(files.read(file) or b"{}")
+        listed = content["data"], *content.get("other_data", ())
+        return {data["fingerprint"]: data for data in listed}[wanted]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file} is missing or damaged, and only it has the data's shape and class names."
+        ) from error

@@ -1,0 +1,279 @@
+"""The engine's step for a stream that arrives from outside."""
+
+import dataclasses
+import functools
+import operator
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+
+import jax
+import numpy as np
+
+from jaxcl import assembly, folders, rehearsal
+from jaxcl.config.checks import check_backbone, checked
+from jaxcl.config.fields import as_dict, override
+from jaxcl.config.restoring import code_fingerprints, restored
+from jaxcl.config.schema import Config, Data, Stream, method_named
+from jaxcl.engine import Run
+from jaxcl.errors import InputError
+from jaxcl.methods.joint import AllData
+from jaxcl.models import pretrained
+from jaxcl.optimizer import Optimizer
+from jaxcl.pytree import named
+from jaxcl.serving import bundles, exporting, steps
+from jaxcl.serving.blueprint import Blueprint
+from jaxcl.serving.examples import Labelled, Probe, named_so_far
+from jaxcl.serving.finished import Finished
+from jaxcl.serving.lessons import Observed, learn
+from jaxcl.serving.predictor import Trained, serving
+from jaxcl.state import State, Weights
+from jaxcl.storage import files
+from jaxcl.storage.description import FORMAT_VERSION, upgraded
+
+Path = str | os.PathLike[str]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(learning_rate=0.03))
+_REMEDY = "Pass config=, with the same code in it."
+_NOTHING = Weights({}, {})
+
+
+def _in_float32(function: Callable[P, T]) -> Callable[P, T]:
+    """Also in a process that has switched 64-bit types on for its own ends."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.enable_x64(False):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+class _Now(NamedTuple):
+    """Replaced whole and never changed, so that a reader needs no lock."""
+
+    state: State
+    class_names: tuple[str, ...]
+    trained: Trained
+
+
+class Learner:
+    """Learns from batches as they come, and predicts in the meantime, also from other threads.
+
+    Args:
+        sample: Some typical inputs, which set the shape, the type and the normalisation. They are
+            not trained on.
+        classes: The most classes that there will ever be.
+        method: A built-in name, or one of `config.recipes`.
+        config: The network, memory and optimiser, and the stream's `batch_size` and `epochs`.
+        probe: `(x, y)`, to evaluate after each update.
+    """
+
+    @_in_float32
+    def __init__(
+        self,
+        sample: Any,
+        classes: int,
+        method: str = "stable",
+        config: Config | None = None,
+        *,
+        seed: int = 0,
+        probe: tuple[Any, Any] | None = None,
+    ):
+        config = _alone(_USUAL if config is None else config, method, seed)
+        blueprint = Blueprint.fitted(config, sample, _at_least(classes, 2))
+        frozen, given = None, _NOTHING
+        if source := config.model.weights:
+            weights = pretrained.load(config.model.name, source, folders.data(None))
+            blueprint, frozen = blueprint.pretrained(weights)
+            given = weights.weights(blueprint.network.architecture)
+        self._prepare(config, blueprint, frozen)
+        self._begin(steps.init(self._run, self._example, given), (), probe)
+
+    @classmethod
+    @_in_float32
+    def from_run(
+        cls,
+        workdir: Path,
+        method: str | None = None,
+        seed: int | None = None,
+        *,
+        where: Mapping[str, Any] | None = None,
+        classes: int | None = None,
+        config: Config | None = None,
+        probe: tuple[Any, Any] | None = None,
+    ) -> Self:
+        """Go on from a finished run, chosen as in `Results.trace`, with its settings and memory.
+
+        `classes` makes room for more than it had. `config` gives code of your own, if it had any.
+        """
+        run = Finished.open(workdir, method, seed, where, config, _REMEDY, trains=True)
+        if run.config.stream.scenario == "permuted" and len(run.blueprint.shape) == 1:
+            raise InputError("The run's memory holds permuted features, which no input is like.")
+        had = run.blueprint.classes
+        wider = dataclasses.replace(run.blueprint, classes=_at_least(classes or had, had))
+        self = cls.__new__(cls)
+        self._prepare(_alone(run.config, run.record.method, run.record.seed), wider, run.frozen)
+        fresh = steps.init(self._run, self._example, _NOTHING)
+        stored = {"task": np.int32(len(run.record.task_end)), **run.state}
+        arrays = {name: _pasted(stored.get(name), leaf) for name, leaf in named(fresh).items()}
+        self._begin(bundles.filled(fresh, arrays, "the run's checkpoint"), run.class_names, probe)
+        return self
+
+    @classmethod
+    @_in_float32
+    def load(cls, path: Path, *, config: Config | None = None) -> Self:
+        """What `save` wrote. `config` gives code of your own, if the learner had any."""
+        about, arrays = bundles.read(path, "learner")
+        stored = upgraded(about["config"])
+        (method,), (seed,) = stored["methods"], stored["seeds"]
+        config = _alone(restored(stored, method, {}, config, _REMEDY), method, seed)
+        blueprint = Blueprint.of(about["blueprint"], config.model.network)
+        self = cls.__new__(cls)
+        like = {"frozen": blueprint.frozen.weight_shapes if blueprint.frozen else None}
+        self._prepare(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
+        like = {"state": jax.eval_shape(steps.first_state, self._run, self._example, _NOTHING)}
+        self._begin(bundles.filled(like, arrays, path)["state"], tuple(about["class_names"]), None)
+        if names := about["probe_names"]:
+            self._probe = Probe(
+                Labelled(arrays["probe-0"], arrays["probe-1"], tuple(names)), self._run
+            )
+        return self
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """Of the classes so far, in the order of `logits`."""
+        return self._now.class_names
+
+    @property
+    def step(self) -> int:
+        """Updates made so far."""
+        return int(self._now.state.step)
+
+    def observe(self, x: Any, y: Any) -> Observed:
+        """Train on a batch of any size, as an online stream does, and offer it to the memory.
+
+        Raises `InputError` for a bad batch and `FloatingPointError` for an update that is not
+        finite. The learner is then as it was.
+        """
+        if self._run.method.needs_boundaries:
+            name = self._config.methods[0]
+            raise InputError(f"{name} needs task boundaries. Give each whole task to observe_task.")
+        return self._learn(self._run.replace(online=True), x, y)
+
+    def observe_task(self, x: Any, y: Any) -> Observed:
+        """Train for `stream.epochs` epochs on a whole task, and then cross a boundary."""
+        return self._learn(self._run, x, y)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """As `Predictor.predict`, with the model as the latest finished call left it."""
+        now = self._ready()
+        return serving(now.trained, now.class_names).predict(x)
+
+    def logits(self, x: Any) -> np.ndarray:
+        now = self._ready()
+        return serving(now.trained, now.class_names).logits(x)
+
+    def save(self, path: Path) -> None:
+        """One file, replaced atomically, from which `load` goes on exactly."""
+        now, config, probe = self._now, self._config, self._probe.rows if self._probe else None
+        about = {
+            "config": as_dict(config)
+            | {"format_version": FORMAT_VERSION, "source_fingerprints": self._code},
+            "blueprint": self._blueprint.as_json(),
+            "class_names": now.class_names,
+            "probe_names": probe and probe.names,
+        }
+        arrays = {"state": now.state, "frozen": self._frozen, "probe": probe and tuple(probe[:2])}
+        if (place := files.locate(path)).is_dir():
+            raise InputError(f"{place} is a folder. Name a file, such as learner.safetensors.")
+        files.write(place, bundles.packed("learner", about, arrays))
+
+    def export(self, folder: Path) -> None:
+        """The model that `predict` uses, as `jaxcl export` writes one."""
+        now, config = self._ready(), self._config
+        origin = {
+            "method": config.methods[0],
+            "seed": config.seeds[0],
+            "model": self._run.models[-1],
+        }
+        exporting.export(
+            now.trained, now.class_names, folder, origin | {"step": int(now.state.step)}
+        )
+
+    def __repr__(self) -> str:
+        classes = f"{len(self.class_names)} of {self._blueprint.classes} classes"
+        return f"<jaxcl.Learner: {self._config.methods[0]}, {classes}, {self.step:,} steps>"
+
+    def _prepare(self, config: Config, blueprint: Blueprint, frozen: Weights | None) -> None:
+        (name,), (seed,) = config.methods, config.seeds
+        self._config, self._blueprint, self._frozen = config, blueprint, jax.device_put(frozen)
+        self._code, self._lock = code_fingerprints(config), threading.Lock()
+        network = blueprint.network
+        assembly.check_inputs(config, network.shape, blueprint.stored_dtype)
+        self._run = assembly.run(config, name, seed, network)
+        self._example = np.zeros(network.shape, blueprint.stored_dtype)
+        if rehearsal.needed(config, name):
+            rehearsal.rehearse(name, self._run, self._example, config.stream.batch_size)
+
+    def _begin(self, state: State, names: tuple[str, ...], probe: tuple[Any, Any] | None) -> None:
+        if probe is not None and not (isinstance(probe, tuple | list) and len(probe) == 2):
+            raise InputError("probe must be a pair (x, y).")
+        rows = probe and Labelled.of(*probe, self._blueprint, self._frozen, "the probe's ")
+        self._probe = Probe(rows, self._run) if rows and len(rows.y) else None
+        state = jax.device_put(state)
+        weights, active, _ = steps.outcome(self._run, state, False)
+        self._now = _Now(state, names, Trained(self._blueprint, self._frozen, weights, active))
+
+    def _ready(self) -> _Now:
+        if not (now := self._now).class_names:
+            raise InputError("The learner knows no class yet. Give it a batch first.")
+        return now
+
+    @_in_float32
+    def _learn(self, run: Run, x: Any, y: Any) -> Observed:
+        with self._lock:
+            rows = Labelled.of(x, y, self._blueprint, self._frozen)
+            names = named_so_far(self._now.class_names, rows, y, self._blueprint.classes)
+            if not len(rows.y):
+                return Observed(np.zeros(0), {}, np.zeros(0), np.zeros((0, len(names))))
+            score = functools.partial(self._probe.score, names) if self._probe else None
+            state, weights, active, observed = learn(
+                run, self._config, self._now.state, rows.x, rows.units(names), len(names), score
+            )
+            self._now = _Now(state, names, Trained(self._blueprint, self._frozen, weights, active))
+        return observed
+
+
+def _alone(config: Config, method: str, seed: int) -> Config:
+    """`config` for one run, with its method spelt out and no data."""
+    if not isinstance(method, str):
+        raise InputError('method is a name. Define your own in Config(recipes={"mine": ...}).')
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a jaxcl.config.Config, not {config!r}.")
+    recipes = {method: method_named(config.recipes, method)}
+    own = {"methods": (method,), "seeds": (seed,), "recipes": recipes, "sweep": ()}
+    config = dataclasses.replace(config, data=Data(channels=config.data.channels), **own)  # type: ignore[arg-type]
+    config = checked(override(config, "stream.online", False))
+    check_backbone(config)
+    if any(isinstance(part, AllData) for part in recipes[method].parts):
+        raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")
+    return config
+
+
+def _at_least(classes: Any, least: int) -> int:
+    if not isinstance(classes, int | np.integer) or classes < least:
+        raise InputError(f"classes must be a whole number of at least {least}, not {classes!r}.")
+    return operator.index(classes)
+
+
+def _pasted(stored: Any, fresh: jax.Array) -> Any:
+    """An array with more classes or slots begins with the stored ones."""
+    if stored is None or stored.ndim != fresh.ndim or np.greater(stored.shape, fresh.shape).any():
+        return stored
+    whole = np.array(fresh, stored.dtype)
+    whole[tuple(map(slice, stored.shape))] = stored
+    return whole

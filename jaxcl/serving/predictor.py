@@ -1,0 +1,87 @@
+"""A trained model that predicts from raw inputs."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcl.evaluation import block_size, masked
+from jaxcl.kernels import tuned
+from jaxcl.pytree import Node, static
+from jaxcl.serving.blueprint import Blueprint, rows
+from jaxcl.state import Weights
+
+_BLOCK = 64
+_SINGLY = 4  # So few rows are quicker one by one than padded to a block.
+
+
+class Trained(Node):
+    """The names of its leaves are those of an exported model's tensors."""
+
+    blueprint: Blueprint = static()
+    frozen: Weights | None
+    weights: Weights
+    active: Array  # [classes] Those that may be predicted.
+
+    def logits(self, x: Array) -> Array:
+        if self.frozen is not None and self.blueprint.frozen is not None:
+            x = self.blueprint.frozen.predict(self.frozen, x)
+        return masked(self.blueprint.network.predict(self.weights, x), self.active)
+
+
+_logits = jax.jit(tuned(Trained.logits))
+
+
+class Predictor:
+    """What `jaxcl.load_model` returns. It never changes, so threads may share it."""
+
+    def __init__(
+        self,
+        function: Callable[[np.ndarray], Any],
+        shape: tuple[int, ...],
+        dtype: str,
+        class_names: Sequence[str],
+        block: int = _BLOCK,
+    ):
+        self._function, self._shape, self._dtype, self._block = function, shape, dtype, block
+        self.class_names = tuple(class_names)
+
+    def logits(self, x: Any) -> np.ndarray:
+        """[rows, class_names] A class that has not been trained on has -1e30."""
+        x = rows(x, self._shape, self._dtype)
+        if not len(x):
+            return np.zeros((0, len(self.class_names)), np.float32)
+        return in_fixed_blocks(self._function, x, self._block)[:, : len(self.class_names)]
+
+    def predict(self, x: Any) -> np.ndarray:
+        """[rows] The names of the classes: as numbers if all are whole numbers, or else as text."""
+        names = np.array(self.class_names)
+        return (names.astype(np.int64) if are_numbers(names) else names)[self.logits(x).argmax(-1)]
+
+    def __repr__(self) -> str:
+        return f"<jaxcl.Predictor: {len(self.class_names)} classes, {self._dtype}{self._shape}>"
+
+
+def serving(trained: Trained, class_names: Sequence[str]) -> Predictor:
+    blueprint = trained.blueprint
+    block = block_size(blueprint.frozen or blueprint.network, _BLOCK)
+    function = functools.partial(_logits, trained)
+    return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block)
+
+
+def are_numbers(names: Any) -> bool:
+    return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
+
+
+def in_fixed_blocks(function: Callable[[np.ndarray], Any], x: np.ndarray, block: int) -> np.ndarray:
+    """`function(x)` from calls of only two sizes, so that it compiles at most twice."""
+    singly = len(x) % block * (len(x) % block <= _SINGLY)
+    whole = np.resize(np.arange(len(x) - singly), (-(-(len(x) - singly) // block), block))
+    with jax.enable_x64(False):
+        done = [function(x[own]) for own in whole]
+        done += [function(row[None]) for row in x[len(x) - singly :]]
+    return np.concatenate(done)[: len(x)]

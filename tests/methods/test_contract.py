@@ -1,0 +1,111 @@
+"""What every recipe must keep to. One test holds it all, since most of its time is compilation."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.pytree import named
+from tests.reference import RAR_REPEATS
+from tests.support import (
+    REPLAY_ALL,
+    assert_matches_numpy,
+    assert_same,
+    finish,
+    outcome,
+    prepare,
+    run,
+    start,
+    tiny,
+)
+
+# The settings that switch a method's idea off, and what is then left.
+AT_ZERO = {
+    "er_lwf": ({"distillation.weight": 0}, "er"),
+    "er_ed": ({"distillation.weight": 0}, "er"),
+    "er_mt_ed": ({"distillation.weight": 0}, "er"),
+    "er_clip": ({"clipping.max_norm": 1e9}, "er"),
+    "derpp": ({"dark_replay.weight": 0, "cross_entropy.replay_weight": 0}, "finetune"),
+    "agem": ({"cross_entropy.replay_weight": 0}, "finetune"),
+    "ewc": ({"fisher.weight": 0}, "finetune"),
+    "rar": ({"repeats": 1}, "er"),
+    "stable": ({"distillation.weight": 0, "store_early": False}, "er"),
+}
+
+
+def configured(method, own=None):
+    own = ({"repeats": RAR_REPEATS} if method == "rar" else {}) | (own or {})
+    settings = {f"recipes.{method}.{path}": value for path, value in own.items()}
+    return tiny(REPLAY_ALL | {"methods": method} | settings)
+
+
+def kinds(state):
+    return {name: (a.shape, a.dtype, a.weak_type) for name, a in named(state).items()}
+
+
+def keeps_its_structure_and_starts_finite(config):
+    """Returns the wave at its end."""
+    wave = start(config)
+    first = kinds(wave._states)
+    assert wave._states.memory is None or not wave._states.memory.size.any()
+    wave.advance(1)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(wave._states))
+    assert kinds(finish(wave)._states) == first
+    assert [record.status for record in wave.records] == ["done"] * 2
+    return wave
+
+
+def ignores_padding(config, expected):
+    """Padding names a row of the last class, and the memory's free slots hold that too."""
+    experiment = prepare(config)
+    wave, y = start(experiment), experiment.stream.dataset.train.y
+    arranged, padded = wave._arranged, []
+
+    def spoilt(rows):
+        rows = arranged(rows)
+        if rows.valid is None:
+            return rows
+        padded.append((~rows.valid).any())
+        return rows.replace(index=np.where(rows.valid, rows.index, y.argmax()).astype(np.int32))
+
+    wave._arranged = spoilt
+    wave._windows = [wave._window(0)]
+    if (memory := wave._states.memory) is not None:
+        rows = memory.rows | {"x": memory.rows["x"] + 9, "y": memory.rows["y"] + 5}
+        wave._states = wave._states.replace(memory=memory.replace(rows=rows))
+    finish(wave)
+    assert any(padded)
+    assert_same(wave._states.replace(memory=None), expected._states.replace(memory=None))
+    assert_same(vars(wave.records[1]), vars(expected.records[1]))
+
+
+def resumes_exactly(config, expected):
+    boundary = expected.trace(seed=0).task_end[0]
+    for stop in boundary, boundary + 1:
+        assert len(run(config, "stopped", stop_after=stop).trace(seed=0).loss) == stop
+    assert_same(outcome(run(config, "stopped")), outcome(expected))
+
+
+@pytest.mark.filterwarnings("ignore:.*does not use memory.batch_size")
+@pytest.mark.parametrize("method", BUILT_IN)
+def test_contract(method):
+    config = configured(method)
+    ignores_padding(config, keeps_its_structure_and_starts_finite(config))
+    results = run(config)
+    resumes_exactly(config, results)
+    if not method.startswith(("ar1", "er_undersample")):  # test_ar1.py has theirs.
+        assert_matches_numpy(results, config)
+    if method in AT_ZERO:
+        zero, plain = AT_ZERO[method]
+        off, expected = (finish(start(c)) for c in (configured(method, zero), configured(plain)))
+        np.testing.assert_allclose(off.records[0].loss, expected.records[0].loss, rtol=1e-4)
+        assert not np.allclose(results.trace(seed=0).loss[:18], off.records[0].loss, rtol=1e-4)
+
+
+def test_every_recipe_with_a_weight_is_reduced():
+    weighted = {
+        name
+        for name, recipe in BUILT_IN.items()
+        if any("weight" in path for path in named(recipe()))
+    }
+    assert weighted and weighted <= set(AT_ZERO)
