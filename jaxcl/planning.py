@@ -16,6 +16,7 @@ from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
 from jaxcl.feed import Feed
 from jaxcl.footprint import peak_bytes
+from jaxcl.kernels import debugging
 from jaxcl.pytree import size_in_bytes
 from jaxcl.run_axis import Layout
 from jaxcl.state import State
@@ -165,6 +166,8 @@ def _balanced(runs: int, devices: Sequence[Any], most: int, block: int, least_bl
 
 
 def _peak_bytes(group: Group, feed: Feed) -> int:
+    if debugging():  # The analysis would show the user's code tracers.
+        return 0
     try:
         run = group.run(group.runs[0])
         return peak_bytes(group.experiment, feed, group.method, run, group.state_shapes)

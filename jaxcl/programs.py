@@ -5,6 +5,7 @@ many tasks there are. Data is always an argument: a captured array would become 
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxcl import engine
 from jaxcl.diagnostics import Focus, count_logits
 from jaxcl.engine import Info, Purpose, Run
 from jaxcl.evaluation import Scoring, count_correct
+from jaxcl.kernels import debugging
 from jaxcl.models.network import Network
 from jaxcl.packing import Packing
 from jaxcl.pytree import Node, Tree, all_finite
@@ -115,8 +117,12 @@ def chunk(
             info, counts = jax.tree.map(lambda a, new: a.at[i].set(new), carry[1:], (info, counts))
             return state, info, counts
 
-        logs = run.log_gradients or run.method.uses("log")  # Their names take a second trace.
-        names = jax.eval_shape(lambda state: update(0, state)[1].scalars, state) if logs else ()
+        def logged(state: State) -> dict[str, Array]:
+            return update(0, state)[1].scalars
+
+        names: Iterable[str] = ()
+        if run.log_gradients or run.method.uses("log"):  # Their names take a step of their own.
+            names = logged(state) if debugging() else jax.eval_shape(logged, state)
         lines, cells = len(rows.index), run.scoring.domains * run.network.classes
         zeros = jnp.zeros(lines, jnp.float32)
         none = jnp.zeros((lines, len(run.models), cells), jnp.int32)

@@ -103,11 +103,14 @@ def test_without_jit_a_part_sees_values():
             seen.append(int(forward.valid.sum()))
             return Terms()
 
+        def log(self, forward, own):
+            return {"rows": int(forward.valid.sum())}
+
     own = {"recipes.mine": Method([CrossEntropy(), Watching()]), "methods": "mine", "seeds": "0"}
     with jax.disable_jit():
-        loss = run(tiny(own), stop_after=2).trace().loss
-    assert seen == [16, 16]
-    np.testing.assert_allclose(loss, finish(start(tiny())).records[0].loss[:2], rtol=1e-5)
+        trace = run(tiny(own), stop_after=2).trace()
+    assert set(seen) == {16} and list(trace.scalars["watching.rows"]) == [16, 16]
+    np.testing.assert_allclose(trace.loss, finish(start(tiny())).records[0].loss[:2], rtol=1e-5)
 
 
 class Plain(nnx.Module):

@@ -119,7 +119,7 @@ def writing(path: AnyPath) -> Iterator[None]:
             ) from error
         raise InputError(
             f"Cannot write to {path}: {_reason(error)}. Mend that and repeat the command, "
-            "or choose another --workdir."
+            "or choose another place."
         ) from error
 
 

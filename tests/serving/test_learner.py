@@ -143,18 +143,18 @@ def test_a_saved_learner_goes_on_bit_for_bit():
 
 
 def test_it_starts_from_a_finished_run_with_room_for_more():
-    results = run(tiny({"methods": "stable", "stream.online": True}))
+    results = run(tiny({"methods": "stable", "stream.online": True, "stream.epochs": 10}))
     own, test = Learner.from_run("work", seed=1, classes=8), DIGITS.test
-    assert own.step == 18 and own.class_names == tuple("012345")
+    assert own.step == 90 and own.class_names == tuple("012345")
     hits = own.predict(test.x[:]) == test.y
     expected = results.trace(seed=1).test_class_accuracy[-1]
     np.testing.assert_allclose(np.bincount(test.y, hits) / np.bincount(test.y), expected)
     more = load("digits").train
     x, y = more.x[more.y == 7], more.y[more.y == 7]
-    own.observe(x[:64], y[:64])
+    own.observe(x[:96], y[:96])
     own.export("model")
     for model in own, jaxcl.load_model("model"):
-        assert (model.predict(x[64:]) == 7).mean() > 0.7
+        assert (model.predict(x[96:]) == 7).mean() > 0.7
         assert (model.predict(test.x[:]) == test.y).mean() > hits.mean() - 0.1
 
 
