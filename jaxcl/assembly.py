@@ -2,7 +2,7 @@
 
 from jaxcl.augmentation import Augmentation
 from jaxcl.config.schema import Compute, Config, Model, method_named
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.errors import InputError
 from jaxcl.methods.nearest_mean import NearestMean
 from jaxcl.models.backbones import BACKBONES, Backbone

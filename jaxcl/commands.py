@@ -48,7 +48,7 @@ def report(args: Namespace) -> int:
 
 def export(args: Namespace) -> int:
     code, where = load_config(args.config) if args.config else None, dict(map(_pair, args.where))
-    remedy = "Name its experiment file with --config."
+    remedy = "Name its experiment file, and any variant, with --config."
     with jax.enable_x64(False):
         chosen = args.directory, args.method, args.seed, where
         run = Finished.open(*chosen, code, remedy, trains=False, data_dir=args.data_dir)

@@ -1,7 +1,5 @@
 """One run as pure functions: `init`, `step` and a task's two ends. No method is named here."""
 
-import enum
-import zlib
 from collections.abc import Callable
 
 import chex
@@ -11,50 +9,15 @@ import optax
 from jax import Array, lax
 
 from jaxcl import memory, optimizer
-from jaxcl.augmentation import Augmentation, augment
+from jaxcl.augmentation import augment
+from jaxcl.constants import Purpose, Run, key_for, key_of
 from jaxcl.diagnostics import gradient_balance
-from jaxcl.evaluation import Scoring
 from jaxcl.memory import Memory
+from jaxcl.methods import returns
 from jaxcl.methods.arguments import Census, Context, Forward, Setup, Terms, Update
-from jaxcl.methods.base import Method, Part
-from jaxcl.models.network import Network
-from jaxcl.optimizer import Optimizer
-from jaxcl.packing import Packing
-from jaxcl.pytree import Node, Tree, static
+from jaxcl.methods.base import Part
+from jaxcl.pytree import Node, Tree
 from jaxcl.state import HEAD, PARTS, Batch, Output, State, Weights
-
-
-class Run(Node):
-    """What stays fixed while a learner trains. Runs that differ only in leaves share a program."""
-
-    seed: Array | int
-    method: Method
-    optimizer: Optimizer
-    network: Network = static()
-    memory_size: int = static()
-    replay_rows: int = static()  # At most `memory_size`. With 0 there is no memory.
-    class_balanced: bool = static(default=True)
-    online: bool = static(default=False)
-    mask_unseen: bool = static(default=True)
-    evaluate_ema: bool = static(default=False)
-    log_gradients: bool = static(default=False)
-    augmentation: Augmentation = static(default=Augmentation())
-    scoring: Scoring = Scoring()
-    packing: Packing = static(default=Packing())
-
-    @property
-    def counts_tasks(self) -> bool:
-        varies = self.optimizer.later_learning_rate is not None or self.optimizer.reset == "once"
-        return not self.online and (varies or self.method.uses("start_task", "admit"))
-
-    @property
-    def stores_each_step(self) -> bool:
-        return self.online or self.method.stores_each_step
-
-    @property
-    def models(self) -> tuple[str, ...]:
-        """Those that are evaluated."""
-        return ("ema",) if self.method.serve_ema else ("student", "ema")[: 1 + self.evaluate_ema]
 
 
 class Info(Node):
@@ -62,29 +25,13 @@ class Info(Node):
     scalars: dict[str, Array]  # What the parts log, and the diagnostics.
 
 
-class Purpose(enum.IntEnum):
-    WEIGHTS = 0
-    DRAW = 1
-    OFFER = 2
-    AUGMENT = 3
-    DROPOUT = 4
-    SETUP = 5
-    HOOKS = 6
-
-
-def key_for(seed: Array | int, purpose: Purpose, step: Array | int = 0) -> Array:
-    """No key is carried along, so resuming is exact and methods agree on their random choices."""
-    words = jnp.array([purpose, seed], jnp.uint32)
-    return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), step)
-
-
 def init(run: Run, student: Weights, example: Array) -> State:
     """The state before the first step. `example` is one input, as it is stored."""
     method, zero = run.method, jnp.zeros((), jnp.int32)
 
     def setup(part: Part, turn: int) -> Setup:
-        features, number = run.network.output_shapes.features, zlib.crc32(part.name.encode()) >> 1
-        key = jax.random.split(key_for(run.seed, Purpose.SETUP, number))[turn]
+        features = run.network.output_shapes.features
+        key = jax.random.split(key_of(part, key_for(run.seed, Purpose.SETUP, None)))[turn]
         return Setup(
             student, run.network.classes, None if features is None else features.shape[1], key
         )
@@ -247,7 +194,8 @@ def _with_replay(run: Run, state: State, batch: Batch) -> tuple[Batch, Array, Tr
         x = jnp.where(jnp.expand_dims(replayed, range(1, new.x.ndim)), old.x, new.x)
         return Batch(x, jnp.where(replayed, old.y, new.y), new.valid), replayed, None
     chooser, *_ = *run.method.using("choose"), Part()
-    slots, valid = chooser.choose(context, new, run.replay_rows, state.parts.get(chooser.name))
+    chosen = chooser.choose(context, new, run.replay_rows, state.parts.get(chooser.name))
+    slots, valid = returns.choice(chooser, chosen, run.replay_rows)
     joined = jax.tree.map(lambda *a: jnp.concatenate(a), new, context.stored(slots, valid))
 
     def of_all_rows(stored: Array) -> Array:
@@ -285,7 +233,8 @@ def _teacher_output(run: Run, state: State, x: Array) -> Output | None:
 def _as_seen_by(part: Part, forward: Forward) -> Forward:
     """`forward` has the notes of all parts."""
     params = forward.params.get(PARTS, {}).get(part.name)
-    return forward.replace(own_params=params, note=(forward.note or {}).get(part.name))
+    note = (forward.note or {}).get(part.name)
+    return forward.replace(own_params=params, note=note, key=key_of(part, forward.key))
 
 
 def _differentiate(
@@ -313,15 +262,17 @@ def _differentiate(
             known=state.known,
             weight=jnp.stack(factors).prod(0) if factors else None,
             note=notes,
+            key=key_for(run.seed, Purpose.NOISE, state.step),
         )
-        terms = [part.loss(_as_seen_by(part, forward), own[part.name]) for part in method.parts]
-        return jnp.array([[t.plasticity, t.stability] for t in terms]).sum(0), (forward, statistics)
+        terms = [
+            returns.loss(p, p.loss(_as_seen_by(p, forward), own[p.name])) for p in method.parts
+        ]
+        return jnp.array(terms).sum(0), (forward, statistics)
 
     loss, pull_back, (forward, statistics) = jax.vjp(losses, state.student.params, has_aux=True)
     gradient, scalars = _combined(run, own, lambda *shares: pull_back(jnp.array(shares))[0])
     for part in method.using("log"):
-        logged = part.log(_as_seen_by(part, forward), own[part.name])
-        scalars |= {f"{part.name}.{key}": jnp.float32(value) for key, value in logged.items()}
+        scalars |= returns.log(part, part.log(_as_seen_by(part, forward), own[part.name]))
     return Info(loss.sum(), scalars), gradient, forward, statistics
 
 
@@ -332,7 +283,7 @@ def _combined(
     if run.method.uses("gradients"):
         terms = changed = Terms(gradient_of(1.0, 0.0), gradient_of(0.0, 1.0))
         for part in run.method.parts:
-            changed = part.gradients(changed, own[part.name])
+            changed = returns.gradients(part, part.gradients(changed, own[part.name]), terms)
         total = optax.tree.add(changed.plasticity, changed.stability)
     else:
         total = gradient_of(1.0, 1.0)

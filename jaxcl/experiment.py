@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from jaxcl import assembly, engine, rehearsal
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Config, Memory, method_named
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation import Scoring
 from jaxcl.latents import Latents

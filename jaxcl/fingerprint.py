@@ -12,6 +12,7 @@ import enum
 import functools
 import hashlib
 import importlib
+import inspect
 import linecache
 import os
 import sys
@@ -31,23 +32,30 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 def of(subject: Any) -> str | None:
     """Of a method, or of what builds a network. None if it has no code of the user's."""
-    roots = [root for root in _code_in(subject) if _package(root) not in _LIBRARIES]
+    found = list(_code_in(subject))
+    roots = [root for root, _ in found if not _is_known_by_name(root)]
     if not roots:
         return None
-    text = "\n".join(_Walk(roots).describe(roots))
+    text = "\n".join(_Walk(roots, [root for root, settings in found if settings]).describe(roots))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _code_in(value: Any) -> Iterator[Any]:
-    """The classes and functions in a tree of settings. config.json has the plain values."""
+def _code_in(value: Any) -> Iterator[tuple[Any, bool]]:
+    """The classes and callables in a tree of settings, and whether config.json has their fields."""
     if isinstance(value, tuple | list):
         for item in value:
             yield from _code_in(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield type(value)
-        yield from _code_in(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
     elif callable(value):
-        yield value
+        yield value, False
+    elif dataclasses.is_dataclass(value):
+        yield type(value), True
+        yield from _code_in(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
+
+
+def _is_known_by_name(value: Any) -> bool:
+    """A library's own, and not something made with one, as a schedule or a layer is."""
+    name = getattr(value, "__qualname__", "<locals>")
+    return _package(value) in _LIBRARIES and "<locals>" not in name
 
 
 def _module(value: Any) -> str:
@@ -65,10 +73,10 @@ def _package(value: Any) -> str:
 
 
 class _Walk:
-    def __init__(self, roots: list[Any]):
-        self._packages = {_package(root) for root in roots}  # The user's, even if installed.
+    def __init__(self, roots: list[Any], configured: list[type]):
+        self._packages = set(map(_package, roots)) - _LIBRARIES  # The user's, even if installed.
         # Their fields are settings, which config.json has and can name.
-        self._configured = {kind for root in roots for kind in getattr(root, "__mro__", ())}
+        self._configured = {kind for root in configured for kind in root.__mro__}
         self._seen: dict[int, Any] = {}
 
     def describe(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[str]:
@@ -124,9 +132,13 @@ class _Walk:
 
     def _members(self, kind: type) -> Mapping[str, Any]:
         """Those that the user wrote."""
+        unwrapped = {  # Linen wraps each method.
+            name: inspect.unwrap(member) if _package(member) == "flax" else member
+            for name, member in vars(kind).items()
+        }
         members = {
             name: member
-            for name, member in sorted(vars(kind).items())
+            for name, member in sorted(unwrapped.items())
             if not name.startswith(_GENERATED) or self._is_written(member)
         }
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():

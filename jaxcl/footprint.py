@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxcl import programs
+from jaxcl.constants import Run
 from jaxcl.cursor import Cursor
-from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
 from jaxcl.feed import LONGEST_CHUNK, Feed, Which
 from jaxcl.programs import Rows, Schedule

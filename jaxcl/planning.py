@@ -10,8 +10,8 @@ import jax
 import psutil
 from rich.filesize import decimal
 
+from jaxcl.constants import Run
 from jaxcl.data.inputs import row_bytes
-from jaxcl.engine import Run
 from jaxcl.errors import InputError
 from jaxcl.experiment import Experiment
 from jaxcl.feed import Feed

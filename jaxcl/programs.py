@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl import engine
+from jaxcl.constants import Purpose, Run, key_for
 from jaxcl.diagnostics import Focus, count_logits
-from jaxcl.engine import Info, Purpose, Run
+from jaxcl.engine import Info
 from jaxcl.evaluation import Scoring, count_correct
 from jaxcl.kernels import debugging
 from jaxcl.models.network import Network
@@ -64,7 +65,7 @@ def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None =
 )
 def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights) -> Weights:
     def draw(given: Weights, seed: Array) -> Weights:
-        return network.init(engine.key_for(seed, Purpose.WEIGHTS)).overlaid(given)
+        return network.init(key_for(seed, Purpose.WEIGHTS)).overlaid(given)
 
     def one_device(seeds: Array, given: Weights) -> Weights:
         return lax.map(functools.partial(draw, given), seeds)

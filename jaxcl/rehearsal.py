@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxcl import engine
 from jaxcl.config.schema import Config
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
 from jaxcl.methods.recipes import BUILT_IN
@@ -44,6 +44,9 @@ def rehearse(name: str, run: Run, example: np.ndarray, rows: int) -> None:
     with _naming_the_line("The network"):
         featureless = run.network.output_shapes.features is None
     hint = " If it reads features, the network must return (logits, features)." * featureless
+    hint += " If it reads the teacher, give its Method teacher=Snapshot()." * (
+        not run.method.distils
+    )
     with _naming_the_line(name, hint):
         _task.eval_shape(name, run, x, jax.ShapeDtypeStruct((rows,), jnp.int32))
 
@@ -54,10 +57,9 @@ def _task(name: str, run: Run, x: Array, y: Array) -> None:
     first = state = engine.init(run, run.network.init(jax.random.key(0)), x[0])
     if run.method.uses("start_task"):
         state = engine.start_task(run, state, jnp.ones(run.network.classes, jnp.int32))
-    state, info = engine.step(run, state, batch, jnp.array(True))
+    state, _ = engine.step(run, state, batch, jnp.array(True))
     _check_unchanged(name, first, state)
-    if info.loss.shape or any(value.shape for value in info.scalars.values()):
-        raise InputError(f"In {name}, each loss term and each logged value must be one number.")
+    _check_storable(name, state)
     engine.served(run, state)
     if not run.online:
         _check_unchanged(name, first, engine.end_task(run, state, batch))
@@ -73,8 +75,20 @@ def _check_unchanged(name: str, first: State, later: State) -> None:
                 f"In {name}, what {part} keeps must stay as its init made it, {kinds(own)}, and "
                 f"became {kinds(later.parts[part])}."
             )
-        if any(not leaf.size for leaf in jax.tree.leaves(own)):
-            raise InputError(f"In {name}, {part} keeps an empty array, which cannot be saved.")
+
+
+def _check_storable(name: str, state: State) -> None:
+    for keeper, own in [*state.parts.items(), ("the optimiser", state.optimizer)]:
+        for leaf in map(jnp.asarray, jax.tree.leaves(own)):
+            if not leaf.size:
+                raise InputError(
+                    f"In {name}, {keeper} keeps an empty array, which cannot be saved."
+                )
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                raise InputError(
+                    f"In {name}, {keeper} keeps a random key, which cannot be saved. Use "
+                    "forward.key, or keep jax.random.key_data(key)."
+                )
 
 
 @contextlib.contextmanager
@@ -89,6 +103,11 @@ def _naming_the_line(subject: str, hint: str = "") -> Iterator[None]:
         where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
         reason = str(error).partition("\n")[0].rstrip(".")
         hint = hint if "None" in reason else ""
+        if isinstance(error, jax.errors.JAXTypeError) or "traced" in reason.lower():
+            hint = (
+                " The learning rate and a part's fields are traced. Declare a field that steers an "
+                "`if` or sets a shape with static(default=...)."
+            )
         raise InputError(
             f"{subject} fails{where}: {type(error).__name__}: {reason}.{hint}"
         ) from error

@@ -134,7 +134,7 @@ class Results:
             for path, value in self._setting(record).items():
                 values.setdefault(path, {})[value] = None
         by_method = {method: sorted(own) for method, own in seeds.items()}
-        choices = f"Name one of its methods and seeds: {by_method}."
+        choices = f"Name one of its methods and seeds (--method, --seed): {by_method}."
         listed = {path: list(own) for path, own in values.items()}
         return (
             choices

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl import engine, memory
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.memory import Memory
 from jaxcl.methods.arguments import Task
 from jaxcl.methods.base import Method

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxcl import engine, programs
+from jaxcl.constants import Run
 from jaxcl.cursor import Cursor
-from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
 from jaxcl.feed import LONGEST_CHUNK, Feed
 from jaxcl.programs import Examples, Log, Rows, Schedule

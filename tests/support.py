@@ -12,9 +12,9 @@ import pytest
 import jaxcl
 from jaxcl import programs
 from jaxcl.config.fields import converted
+from jaxcl.constants import Run
 from jaxcl.data import sources
 from jaxcl.data.settings import Data
-from jaxcl.engine import Run
 from jaxcl.experiment import Experiment
 from jaxcl.feed import Feed
 from jaxcl.models.layers import torch_uniform

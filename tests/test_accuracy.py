@@ -18,6 +18,12 @@ def test_digits(name, method):
     assert min(mean(results, method, "acc"), mean(results, "er", "acc")) >= 0.87
 
 
+def test_stable_closes_the_gap_and_still_learns():
+    results = run(jaxcl.load_config("digits:online", {"methods": "stable"}))
+    assert mean(results, "stable", "min_acc") >= 0.9 * mean(results, "stable", "val_acc")
+    assert min(mean(results, "stable", name) for name in ("acc", "aaa")) >= 0.91
+
+
 def test_split_mnist(real_data):
     changes = {"seeds": [0], "evaluation.probe_per_class": 50}  # The probe is most of the time.
     changes |= {"data.train_per_class": 3000, "evaluation.test_every": 0}

@@ -6,6 +6,7 @@ import pytest
 
 from jaxcl import InputError, engine, methods
 from jaxcl.augmentation import Augmentation, augment
+from jaxcl.constants import Run
 from jaxcl.models.network import ARCHITECTURES, Network
 from jaxcl.optimizer import Optimizer
 from jaxcl.state import Batch
@@ -40,7 +41,7 @@ def test_new_and_replayed_rows_are_augmented_afresh_and_stored_raw():
             return super().train(weights, x, valid, *rest)
 
     x, network = noise(1, 5, 7, 3), Watched(ARCHITECTURES["mlp"], (5, 7, 3), 2, width=2)
-    run = engine.Run(0, methods.er(), Optimizer(), network, 4, 4, online=True, augmentation=BOTH)
+    run = Run(0, methods.er(), Optimizer(), network, 4, 4, online=True, augmentation=BOTH)
     weights = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), network.weight_shapes)
     state, step = jax.jit(engine.init)(run, weights, x[0]), jax.jit(engine.step)
     for _ in range(3):

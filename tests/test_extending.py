@@ -1,5 +1,6 @@
 """Methods, networks and optimisers from outside the package. The manual's examples are those."""
 
+import functools
 from pathlib import Path
 
 import jax
@@ -10,9 +11,11 @@ import pytest
 from flax import nnx
 
 import jaxcl
+from jaxcl.config.restoring import restored
 from jaxcl.main import main
 from jaxcl.methods import CrossEntropy, Method, Part, Terms
 from jaxcl.models.network import Network
+from jaxcl.storage.description import conflict, merged
 from jaxcl.sweep import Sweep
 from tests.support import TINY, assert_same, example, finish, outcome, run, start, tiny
 
@@ -104,12 +107,13 @@ def test_without_jit_a_part_sees_values():
             return Terms()
 
         def log(self, forward, own):
-            return {"rows": int(forward.valid.sum())}
+            return {"rows": int(forward.valid.sum()), "noise": jax.random.normal(forward.key)}
 
     own = {"recipes.mine": Method([CrossEntropy(), Watching()]), "methods": "mine", "seeds": "0"}
     with jax.disable_jit():
         trace = run(tiny(own), stop_after=2).trace()
     assert set(seen) == {16} and list(trace.scalars["watching.rows"]) == [16, 16]
+    assert len(set(trace.scalars["watching.noise"])) == 2
     np.testing.assert_allclose(trace.loss, finish(start(tiny())).records[0].loss[:2], rtol=1e-5)
 
 
@@ -119,6 +123,42 @@ class Plain(nnx.Module):
 
     def __call__(self, x):
         return self.last(x.reshape(len(x), -1))
+
+
+class Gentle(nnx.BatchNorm):
+    def __call__(self, x):
+        return super().__call__(x) / 2
+
+
+class Normed(Plain):
+    def __init__(self, classes, rngs, size):
+        super().__init__(classes, rngs)
+        self.norm = Gentle(size, rngs=rngs)
+
+    def __call__(self, x, is_training=False):
+        return super().__call__(self.norm(x) if is_training else x)
+
+
+def test_a_partial_a_subclass_of_batch_norm_and_is_training():
+    network = Network(functools.partial(Normed, size=64), (64,), 3)
+    weights, x = network.init(jax.random.key(0)), np.random.default_rng(0).normal(size=(6, 64))
+    head, real = weights.params["last"], x[:4]
+    expected = (real - real.mean(0)) / real.std(0) / 2 @ head["kernel"] + head["bias"]
+    logits = network.train(weights, x, np.arange(6) < 4)[0].logits
+    np.testing.assert_allclose(logits[:4], expected, atol=1e-3)
+
+
+def test_other_code_of_the_same_name_is_not_mixed_in():
+    def adam(rate):
+        return optax.sgd(rate)
+
+    adam.__qualname__ = "adam"
+    theirs, own = (Sweep(tiny({"optimizer.transform": f})).description for f in (optax.adam, adam))
+    for stored, wanted in (theirs, own), (own, theirs):
+        assert "source code of optimizer.transform" in conflict(stored, wanted, ())
+        assert conflict(merged(stored, wanted, ["er"]), wanted, ()) is None
+    with pytest.raises(jaxcl.InputError, match="was adam, and in your code it is lamb"):
+        restored(theirs, "er", {}, tiny({"optimizer.transform": optax.lamb}), "")
 
 
 class Misspelt(Part):
@@ -144,6 +184,23 @@ class Reading(Part):
         return Terms(forward.features.sum())
 
 
+class Bare(Part):
+    def loss(self, forward, own):
+        return forward.logits.sum()
+
+
+class Column(Part):
+    weight: object = 1.0
+
+    def loss(self, forward, own):
+        return Terms(forward.mean(forward.logits[:, :1]))
+
+
+class Keeping(Part):
+    def init(self, setup):
+        return setup.key
+
+
 def mine(*parts):
     return {"recipes.mine": Method(parts), "methods": "mine"}
 
@@ -155,7 +212,11 @@ PLAIN = {"model.network": Plain, "model.width": None}
     ("changes", "message"),
     [
         (mine(Misspelt()), r"mine fails at .*test_extending.py, line \d+: AttributeError.*logit"),
-        (mine(ByRow()), "must be one number"),
+        (mine(ByRow()), r"ByRow.log must return .* one number, and gave {'y': \[32\]}"),
+        (mine(Bare()), "Bare.loss must return Terms"),
+        (mine(Column()), r"line \d+: .*one value for each row, \(32,\), not \(32, 1\)"),
+        (mine(Column(weight="l2")), r"Column.weight is no number.*static"),
+        (mine(Keeping()), "keeping keeps a random key"),
         (mine(Growing()), r"growing keeps must stay .*float32\[1\].*float32\[2\]"),
         (mine(Reading()) | PLAIN, r"must return \(logits, features\)"),
         (mine(CrossEntropy), r"must be a list such as \[CrossEntropy\(\)"),

@@ -3,6 +3,7 @@ import types
 from pathlib import Path
 
 import hypothesis
+import optax
 import pytest
 
 from jaxcl import fingerprint, methods
@@ -10,7 +11,7 @@ from jaxcl.models.resnet import resnet32
 
 SOURCE = '''
 import dataclasses, functools, hypothesis, jax, helpers, optax, types, numpy as np
-from flax import nnx
+from flax import linen, nnx
 from jaxcl.methods.base import Part
 from jaxcl.pytree import Node, static
 
@@ -66,6 +67,22 @@ class Net(nnx.Module):
 
     def __call__(self, x):
         return nnx.relu(x)
+
+class Small(linen.Module):
+    drop: float = 0.43
+
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(45)(x)
+
+@dataclasses.dataclass
+class Rule:
+    decay: int
+
+    def __call__(self, rate):
+        return rate
+
+MADE = Rule(47), linen.Dropout(0.49), optax.constant_schedule(51), functools.partial(Net, 53)
 '''
 
 
@@ -84,7 +101,7 @@ def hashed(monkeypatch):
         helpers, main = (text.replace(old, new) for text in texts)
         module("helpers", helpers, helpers)
         own = module("own", main, saved(main))
-        return fingerprint.of((own.Mine(), own.Net))
+        return fingerprint.of((own.Mine(), own.Net, own.Small, *own.MADE))
 
     return of
 
@@ -100,7 +117,7 @@ def hashed(monkeypatch):
         ("limit = 5", "limit = 4"),
         ("min(x, 6)", "max(x, 6)"),
         ("scaled(11)", "scaled(12)"),
-        *((str(number), str(number + 1)) for number in (13, 17, *range(21, 42, 2))),
+        *((str(number), str(number + 1)) for number in (13, 17, *range(21, 54, 2))),
         ("clip_by_global_norm", "clip"),
         ("relu", "gelu"),
     ],
@@ -129,7 +146,7 @@ def test_what_cannot_change_a_result_does_not(hashed, old, new):
 
 
 def test_jaxcls_own_code_has_none():
-    assert fingerprint.of((methods.er_ed(), resnet32)) is None
+    assert fingerprint.of((methods.er_ed(), resnet32, optax.adam)) is None
 
 
 def test_an_installed_package_is_not_followed(hashed, monkeypatch):

@@ -12,6 +12,9 @@ classes in a user's arrays with groups. Each has `er` finished and `er_ed` stopp
 `formats/4/features` has `ar1_undersample` with synaptic intelligence and a memory of bytes, and
 `formats/4/latents` has `ar1_class_weight` above a frozen MobileNet with one of bfloat16. Each has
 seed 0 finished and seed 1 stopped in its second task.
+
+`formats/5/work` has both diagnostics and Adam, with `stable` finished and `derpp` stopped at step
+9. `learner.safetensors` is a learner that has seen three classes, and `model` is its export.
 """
 
 import csv
@@ -20,14 +23,15 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 import jaxcl
 from jaxcl.sweep import Sweep
 from tests.models import peers
-from tests.support import run, tiny
+from tests.support import load, run, tiny
 
-ONE, TWO, THREE, FOUR = (Path(__file__).parent / "formats" / number for number in "1234")
+ONE, TWO, THREE, FOUR, FIVE = (Path(__file__).parent / "formats" / number for number in "12345")
 SETTINGS = {
     "mlp": {"model.width": 4, "stream.online": True, "evaluation.ema": True, "methods": "er_mt_ed"},
     "resnet": {"model.name": "slim_resnet18", "model.width": 1, "seeds": "0", "methods": "er"},
@@ -83,6 +87,12 @@ def ar1(name, seeds):
     return tiny(usual | {"evaluation.test_every": 0, "seeds": seeds} | AR1[name])
 
 
+def diagnosed(method):
+    own = {"model.width": 4, "optimizer.transform": optax.adam, "optimizer.learning_rate": 0.01}
+    recorded = {"evaluation.gradients": True, "evaluation.logits": True}
+    return tiny(own | recorded | {"seeds": "0", "methods": method})
+
+
 def stream(name, method):
     usual = {"model.width": 4, "stream.blur": 0.1, "seeds": "0", "methods": method}
     return tiny(usual | STREAMS[name])
@@ -90,8 +100,14 @@ def stream(name, method):
 
 @pytest.mark.parametrize(
     ("folder", "rows"),
-    [(ONE / "mlp", 4), (TWO / "sweep", 6), (THREE / "domains", 1), (FOUR / "latents", 1)],
-    ids=list("1234"),
+    [
+        (ONE / "mlp", 4),
+        (TWO / "sweep", 6),
+        (THREE / "domains", 1),
+        (FOUR / "latents", 1),
+        (FIVE / "work", 1),
+    ],
+    ids=list("12345"),
 )
 def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, rows):
     written = list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
@@ -142,6 +158,24 @@ def test_format_4_resumes(name):
     shutil.copytree(FOUR / name, "work")
     expected = json.loads((FOUR / "finished.json").read_text())[name]
     np.testing.assert_allclose(run(ar1(name, "1")).trace(seed=1).loss, expected, rtol=1e-3)
+
+
+def test_format_5_resumes():
+    shutil.copytree(FIVE / "work", "work")
+    expected = json.loads((FIVE / "finished.json").read_text())
+    trace = run(diagnosed("derpp")).trace("derpp")
+    np.testing.assert_allclose(trace.loss, expected["loss"], rtol=1e-3)
+    np.testing.assert_allclose(trace.scalars["stability_norm"], expected["stability_norm"], 1e-3)
+    assert trace.logit_counts.sum(-1).tolist() == expected["logit_counts"]
+
+
+def test_a_learner_and_a_model_of_format_5_open():
+    expected, rows = json.loads((FIVE / "finished.json").read_text()), load("digits").train
+    learner = jaxcl.Learner.load(FIVE / "learner.safetensors")
+    for model in learner, jaxcl.load_model(FIVE / "model"):
+        np.testing.assert_allclose(model.logits(rows.x[:4]), expected["logits"], atol=1e-3)
+    observed = learner.observe(rows.x[rows.y == 3][:20], [3] * 20)
+    np.testing.assert_allclose(observed.loss, expected["observed"], rtol=1e-3)
 
 
 def test_default_work_directories_keep_their_names():

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxcl import engine, methods, programs
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models.network import ARCHITECTURES, Network
 from jaxcl.optimizer import Optimizer

@@ -21,7 +21,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxcl import methods, programs
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.evaluation import block_size
 from jaxcl.models.network import ARCHITECTURES, Network
 from jaxcl.optimizer import Optimizer

@@ -18,6 +18,7 @@ from jaxcl.methods.base import Method, Part
 from jaxcl.methods.nearest_mean import NearestMean
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import ARCHITECTURES
+from jaxcl.pytree import named
 
 
 def checked(config: Config) -> Config:
@@ -112,6 +113,12 @@ def _check_parts(name: str, parts: Any) -> None:
                 'or not a word. Give its class another, as in name = "mine".'
             )
         taken.add(part.name)
+        for path, leaf in named(part).items():
+            if isinstance(leaf, str) or callable(leaf):
+                raise InputError(
+                    f"{type(part).__name__}.{path} is no number, and so cannot be traced. "
+                    "Declare it with static(default=...)."
+                )
         written = [key for key, value in vars(type(part)).items() if inspect.isfunction(value)]
         hooks = [key for key in vars(Part) if not key.startswith("_")]
         for key in set(written) - set(hooks):

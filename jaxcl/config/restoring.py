@@ -42,16 +42,18 @@ def restored(
     for section in (*_SECTIONS, path):
         for field, ours, theirs in differences(_at(now, section), _at(stored, section), section):
             is_code = field.endswith(".kind") or isinstance(ours, dict) or isinstance(theirs, dict)
-            if is_code:
+            if is_code or callable(value_at(config, field)):
                 raise InputError(f"{field} was {theirs}, and in your code it is {ours}. {remedy}")
-            if not callable(value_at(config, field)):
-                config = override(config, field, theirs)
+            config = override(config, field, theirs)
     for field, value in changes.items():
         config = config if field.startswith("data.") else override(config, field, value)
     config = checked(config)
-    for field, own in code_fingerprints(config).items():
-        if hashes.get(field, own) != own:
-            warnings.warn(f"The source code of {field} has changed since then.", stacklevel=1)
+    own = code_fingerprints(config)
+    for field in (field for field in needed if hashes.get(field) != own.get(field)):
+        warnings.warn(
+            f"The source code of {field} has changed since then, so it may give other results.",
+            stacklevel=1,
+        )
     return config
 
 

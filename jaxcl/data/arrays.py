@@ -94,7 +94,10 @@ def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
 def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
     """With channels last. Rows are converted and checked as they are read."""
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise InputError(f"{where} holds {array.dtype} values, and should hold real numbers.")
+        remedy = " Convert it with .astype(float)." * (array.dtype == object)
+        raise InputError(
+            f"{where} holds {array.dtype} values, and should hold real numbers.{remedy}"
+        )
     if array.ndim > 4:
         raise InputError(f"{where} has shape {array.shape}: its rows are not images or vectors.")
     if array.ndim in (1, 3):

@@ -53,9 +53,15 @@ class Forward(Node):
     teacher_features: Array | None = None
     own_params: Tree = None  # What this part's `params` made.
     note: Tree = None  # [rows, ...] What this part's `note` stored. Zero for new rows.
+    key: Tree = None  # For this part and this step.
 
     def mean(self, values: Array, where: Array | bool = True) -> Array:
         """The mean of one value per row over the valid rows, or 0 if there are none."""
+        for array in values, where:  # A column would broadcast to rows × rows.
+            if jnp.shape(array) not in ((), self.valid.shape):
+                raise ValueError(
+                    f"mean takes one value for each row, {self.valid.shape}, not {jnp.shape(array)}"
+                )
         rows = self.valid & where
         return jnp.where(rows, values, 0).sum() / jnp.maximum(rows.sum(), 1)
 

@@ -32,7 +32,7 @@ class Discriminant(Part):
     Distance would count that against them, and an angle does not.
     """
 
-    shrinkage: Annotated[float, Field(gt=0, le=1)] = 0.5  # Of Σ, towards a multiple of I.
+    shrinkage: Annotated[float, Field(ge=0.001, le=1)] = 0.5  # Of Σ. With less, float32 fails.
     window: Positive = 45.0  # The earlier rows that a mean stands for, at most.
     momentum: Fraction = 0.95  # Of Σ, per step.
 

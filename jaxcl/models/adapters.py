@@ -6,6 +6,7 @@ in inference.
 """
 
 import contextvars
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -33,9 +34,7 @@ def of(
             f"model.network is a module that is already built. Give its class, {name}, or a "
             "function that builds it, so that each seed and data set gets its own."
         )
-    is_nnx = isinstance(architecture, type) and issubclass(architecture, nnx.Module)
-    signature = inspect.signature(architecture.__init__ if is_nnx else architecture)
-    named = list(signature.parameters.values())[is_nnx:]
+    named = _arguments(architecture)
     names = [parameter.name for parameter in named]
     for p in named:
         needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -64,12 +63,22 @@ def of(
     raise InputError(f"model.network must build a Flax module, and gave {built[0]!r}.")
 
 
+def _arguments(architecture: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those that are still open. NNX's metaclass hides them."""
+    if isinstance(architecture, functools.partial):
+        rest = _arguments(architecture.func)[len(architecture.args) :]
+        return [parameter for parameter in rest if parameter.name not in architecture.keywords]
+    if isinstance(architecture, type) and issubclass(architecture, nnx.Module):
+        return list(inspect.signature(architecture.__init__).parameters.values())[1:]
+    return list(inspect.signature(architecture).parameters.values())
+
+
 class Nnx:
     def __init__(self, build: Build, abstract: nnx.Module):
         self._build, self.shapes = build, _weights(abstract)
         for _, layer in nnx.iter_modules(abstract):
-            if type(layer) is nnx.BatchNorm:
-                object.__setattr__(layer, "__class__", _PaddedBatchNorm)
+            if isinstance(layer, nnx.BatchNorm):
+                object.__setattr__(layer, "__class__", _padded(type(layer)))
         self._rngs = nnx.to_pure_dict(nnx.state(abstract, nnx.RngState))
         abstract.train()
         self._training = nnx.graphdef(abstract)
@@ -139,6 +148,14 @@ class _PaddedBatchNorm(nnx.BatchNorm):
         return super().__call__(*args, **_masking(args, kwargs, _VALID.get()))
 
 
+@functools.cache
+def _padded(kind: type[nnx.BatchNorm]) -> type:
+    """A subclass keeps its own `__call__`, and finds the masking one in place of Flax's."""
+    if kind is nnx.BatchNorm:
+        return _PaddedBatchNorm
+    return type(kind.__name__, (kind, _PaddedBatchNorm), {})
+
+
 def _masking(args: Any, kwargs: dict[str, Any], valid: Array | None) -> dict[str, Any]:
     """Flax's batch normalisation would count padding, which is half a batch until replay starts."""
     if valid is None or kwargs.get("mask") is not None:
@@ -154,7 +171,8 @@ def _masking(args: Any, kwargs: dict[str, Any], valid: Array | None) -> dict[str
 
 def _options(module: Any, valid: Array | None) -> dict[str, Any]:
     train = valid is not None
-    offered = {"valid": valid, "train": train, "training": train, "deterministic": not train}
+    offered = {"valid": valid, "deterministic": not train}
+    offered |= dict.fromkeys(("train", "training", "is_training"), train)
     named = inspect.signature(module.__call__).parameters
     return {name: value for name, value in offered.items() if name in named}
 

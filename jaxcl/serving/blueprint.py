@@ -43,6 +43,10 @@ class Blueprint:
         array = arrays.as_array("sample", sample)
         dtype = np.dtype(np.uint8 if array.dtype in (np.uint8, bool) else np.float32)
         x = arrays.inputs("sample", array, dtype, config.data.channels)
+        if config.data.channels == "first" and x.shape == array.shape and array.ndim == 4:
+            raise InputError(
+                f"In batches of shape {array.shape}, nothing tells the channels. Pass them last."
+            )
         if config.model.weights:
             check_images(x)
         found, shape = summarise(x, np.zeros(1), x[:1], np.zeros(1), {}), x.shape[1:]

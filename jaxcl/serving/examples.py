@@ -1,6 +1,7 @@
 """Labelled rows from outside: checked, encoded by frozen layers, and given units of the head."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcl.constants import Run
 from jaxcl.data import arrays, labels
-from jaxcl.engine import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation import block_size
 from jaxcl.latents import encode
@@ -18,6 +19,8 @@ from jaxcl.serving.blueprint import Blueprint, rows
 from jaxcl.serving.predictor import are_numbers, in_fixed_blocks
 from jaxcl.state import Weights
 from jaxcl.streams.stream import in_blocks
+
+_FURTHEST = 1000  # Standard deviations.
 
 
 class Labelled(NamedTuple):
@@ -36,6 +39,8 @@ class Labelled(NamedTuple):
                 f"{whose}y has shape {y.shape}, and needs a label for each of {len(x)} rows."
             )
         names, (places,) = labels.numbered({f"{whose}y": y}, whole=True)
+        if blueprint.dtype == "float32" and not whose:
+            _refuse_outliers(x, blueprint)
         if blueprint.frozen and len(x):
             function = functools.partial(encode, blueprint.frozen, frozen)
             x = in_fixed_blocks(function, x, block_size(blueprint.frozen, 64))
@@ -47,18 +52,38 @@ class Labelled(NamedTuple):
         return np.array([place.get(name, -1) for name in self.names], np.int32)[self.y]
 
 
+def _refuse_outliers(x: np.ndarray, blueprint: Blueprint) -> None:
+    """One finite step on such a row wrecks the weights, and the memory would replay it."""
+    distance = np.abs(x - np.array(blueprint.mean)) / blueprint.std
+    if distance.max(initial=0) > _FURTHEST:
+        place = np.unravel_index(distance.argmax(), x.shape)
+        raise InputError(
+            f"x has {x[place]:.4g} in row {place[0]}, which is {distance.max():.3g} standard "
+            "deviations from the mean of the first data. Drop or clip it."
+        )
+
+
 def named_so_far(known: tuple[str, ...], batch: Labelled, y: Any, most: int) -> tuple[str, ...]:
     """A class that is new takes the next unit of the head."""
     new = [name for name in batch.names if name not in known]
-    if new and not are_numbers(known) and np.asarray(y).dtype.kind in "iuf":
+    words, new_words = ([n for n in names if not are_numbers([n])] for names in (known, new))
+    if new and words and np.asarray(y).dtype.kind in "iuf":
         raise InputError(
-            f"y has numbers, and the classes so far have names such as {known[0]!r}. "
+            f"y has numbers, and the classes so far have names such as {words[0]!r}. "
             "For places among them, pass np.array(learner.class_names)[y]."
         )
+    if known and new_words and not words and np.asarray(y).dtype.kind == "b":
+        raise InputError("y has True and False, and the classes so far are numbers.")
     if len(known) + len(new) > most:
         raise InputError(
             f"The class {new[most - len(known)]!r} is one too many: the learner has room for "
-            f"{most}, which its argument `classes` set."
+            f"{most}. Learner and Learner.from_run take more as classes=."
+        )
+    if known and new_words and not words:
+        warnings.warn(
+            f"The classes so far are numbers, and {new_words[0]!r} is a name. It becomes a class "
+            "of its own, and predict then returns text.",
+            stacklevel=1,
         )
     return (*known, *new)
 
@@ -76,6 +101,7 @@ class Probe:
         order = np.argsort(~due, kind="stable")
         index = in_blocks(order, block_size(self._run.network, len(order)))
         data = self._x, units.clip(0)
+        active = np.asarray(active) & (np.arange(len(active)) < len(names))
         hits = np.asarray(steps.hits(self._run, weights, active, data, index, np.int32(due.sum())))
         size = np.bincount(units[due], minlength=len(names))
         with np.errstate(invalid="ignore"):

@@ -1,8 +1,9 @@
 """An exported model: a folder with its weights, and with a program that needs only JAX."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -35,7 +36,7 @@ def export(
     params = {name: own for name, own in trained.weights.params.items() if name != PARTS}
     trained = trained.replace(weights=trained.weights.replace(params=params))
     about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), _without_locations():
         program = _program(jax.device_put(trained), len(class_names))
     files.write(place / _PROGRAM, program)
     files.write(place / _WEIGHTS, bundles.packed("model", about, trained))
@@ -67,6 +68,18 @@ def load_model(
         frozen = blueprint.frozen.weight_shapes if blueprint.frozen else None
         like = Trained(blueprint, frozen, weights, jnp.zeros(blueprint.classes, bool))
         return serving(jax.device_put(bundles.filled(like, arrays, place)), about["class_names"])
+
+
+@contextlib.contextmanager
+def _without_locations() -> Iterator[None]:
+    """A program is handed to others, and would name the files of this machine."""
+    option = "jax_traceback_in_locations_limit"
+    before = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _program(trained: Trained, classes: int) -> bytes:

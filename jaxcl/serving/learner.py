@@ -16,7 +16,7 @@ from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, override
 from jaxcl.config.restoring import code_fingerprints, restored
 from jaxcl.config.schema import Config, Data, Stream, method_named
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.errors import InputError
 from jaxcl.methods.joint import AllData
 from jaxcl.models import pretrained

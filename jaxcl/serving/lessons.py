@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcl import timetable
 from jaxcl.config.schema import Config
-from jaxcl.engine import Run
+from jaxcl.constants import Run
 from jaxcl.methods.arguments import Task
 from jaxcl.serving import steps
 from jaxcl.state import Batch, State, Weights

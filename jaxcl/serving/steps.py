@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl import engine
-from jaxcl.engine import Purpose, Run
+from jaxcl.constants import Purpose, Run, key_for
 from jaxcl.evaluation import count_correct
 from jaxcl.kernels import tuned
 from jaxcl.pytree import Tree, all_finite
@@ -25,7 +25,7 @@ def init(run: Run, example: Array, given: Weights) -> State:
 
 
 def first_state(run: Run, example: Array, given: Weights) -> State:
-    drawn = run.network.init(engine.key_for(run.seed, Purpose.WEIGHTS))
+    drawn = run.network.init(key_for(run.seed, Purpose.WEIGHTS))
     state = engine.init(run, drawn.overlaid(given), example)
     return state.replace(task=jnp.zeros((), jnp.int32))  # Any call may be the one with a boundary.
 

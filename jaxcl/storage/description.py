@@ -100,11 +100,16 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
         changes = _in_words(stored["recipes"].get(name, recipe), recipe)
         if changes and name not in redo:
             return f"runs of another {name}: {changes}. {_remedy([name])}"
-    for path, fingerprint in wanted["source_fingerprints"].items():
+    for path in _code_paths(wanted):
         kind, _, name = path.partition(".")
         affected = [name] if kind == "recipes" else stored["methods"]
-        changed = stored["source_fingerprints"].get(path, fingerprint) != fingerprint
-        if changed and not set(affected) <= set(redo):
+        old_code, new_code = (each["source_fingerprints"].get(path) for each in (stored, wanted))
+        # A method may be new, or from format 1, which has no hashes.
+        if (
+            old_code != new_code
+            and (old_code or kind != "recipes")
+            and not set(affected) <= set(redo)
+        ):
             what = name if kind == "recipes" else path
             return f"runs from before the source code of {what} changed. {_remedy(affected)}"
     return None
@@ -112,7 +117,9 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
 
 def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -> Description:
     """`stored` with the wanted methods, seeds and axes added, and without what is redone."""
+    hashes, replaced = stored["source_fingerprints"], _code_paths(wanted)
     stored = stored | {
+        "source_fingerprints": {path: own for path, own in hashes.items() if path not in replaced},
         "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],
         "selected": {name: own for name, own in stored["selected"].items() if name not in redo},
     }
@@ -133,6 +140,10 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
             yield from differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
     elif old != new:
         yield path, old, new
+
+
+def _code_paths(description: Description) -> list[str]:
+    return [*CODE_FIELDS, *(f"recipes.{name}" for name in description["methods"])]
 
 
 def _data_fingerprints(description: Description) -> dict[str, str]:

@@ -7,7 +7,7 @@ import pytest
 import jaxcl
 from jaxcl import engine, methods
 from jaxcl.config import Augmentation
-from jaxcl.engine import Purpose
+from jaxcl.constants import Purpose
 from jaxcl.state import Batch
 from tests import reference
 from tests.support import finish, prepare, start, tiny
@@ -50,7 +50,7 @@ def test_rar_repeats_each_pass_and_offers_each_mini_batch_once():
     assert np.flatnonzero(timetable.last_pass(np.arange(60))).tolist() == [19, 39, 59]
 
 
-@pytest.mark.filterwarnings("ignore:.*(nothing to shift|repeat a training)")
+@pytest.mark.filterwarnings("ignore:.*repeat a training")
 @pytest.mark.parametrize(
     ("changes", "padding"),
     [

@@ -102,6 +102,12 @@ def test_contract(method):
         assert not np.allclose(results.trace(seed=0).loss[:18], off.records[0].loss, rtol=1e-4)
 
 
+def test_online_and_with_shifts():
+    config = tiny({"methods": "stable", "stream.online": True, "augmentation.crop_padding": 1})
+    ignores_padding(config, keeps_its_structure_and_starts_finite(config))
+    resumes_exactly(config, run(config))
+
+
 def test_every_recipe_with_a_weight_is_reduced():
     weighted = {
         name

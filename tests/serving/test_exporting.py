@@ -24,6 +24,7 @@ def by_class(predicted, y=TEST.y):
 def test_a_new_process_gets_the_runs_test_accuracy_with_jaxcl_and_without():
     trace = run(tiny({"methods": "stable", "stream.online": True})).trace(seed=1)
     assert main(["export", "work", "--seed=1", "--out=model"]) == 0
+    assert b"network.py" not in Path("model/model.jax").read_bytes()
     shutil.rmtree("work")
     np.save("x.npy", TEST.x[:])
     script = [

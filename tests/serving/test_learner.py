@@ -68,6 +68,10 @@ def test_labels_are_names_or_any_whole_numbers():
     assert names.predict(X).tolist() == [f"c{label // 100}" for label in numbers.predict(X)]
     with pytest.raises(InputError, match="y has numbers, and the classes so far have names"):
         names.observe(X[:1], [0])
+    with pytest.raises(InputError, match="True and False"):
+        numbers.observe(X[:1], [True])
+    with pytest.warns(UserWarning, match="'other' is a name"):
+        numbers.observe(X[:2], [100, "other"])
 
 
 @pytest.mark.parametrize(
@@ -94,13 +98,17 @@ def test_a_bad_batch_changes_nothing(x, y, message):
     assert_same(state(own), before)
 
 
-def test_an_update_that_is_not_finite_changes_nothing():
+def test_an_outlier_or_an_update_that_is_not_finite_changes_nothing(monkeypatch):
     x = X.astype(np.float32)
     own, undisturbed = (Learner(x, 6, "er", tiny()) for _ in range(2))
     for each in own, undisturbed:
         each.observe(x[Y < 2], Y[Y < 2])
+    bad = np.concatenate([x[:16], x[:1] * 1e37]), [*Y[:16], 5]
+    with pytest.raises(InputError, match=r"in row 16, which is .* standard deviations"):
+        own.observe(*bad)
+    monkeypatch.setattr("jaxcl.serving.examples._FURTHEST", np.inf)
     with pytest.raises(FloatingPointError, match="as it was"):  # In its second mini-batch.
-        own.observe(np.concatenate([x[:16], x[:1] * 1e37]), [*Y[:16], 5])
+        own.observe(*bad)
     assert_same(state(own), state(undisturbed))
 
 
