@@ -13,17 +13,21 @@ from jaxcl.errors import InputError
 
 if TYPE_CHECKING:
     from jaxcl.config.loading import load_config
+    from jaxcl.report.report import Report
     from jaxcl.results import Results, load
     from jaxcl.runner import run
     from jaxcl.serving.exporting import load_model
     from jaxcl.serving.learner import Learner
     from jaxcl.serving.predictor import Predictor
     from jaxcl.trace import Trace
+    from jaxcl.tracking import Chunk
 
 __all__ = [
+    "Chunk",
     "InputError",
     "Learner",
     "Predictor",
+    "Report",
     "Results",
     "Trace",
     "load",
@@ -39,6 +43,8 @@ _HOMES = {
     "load": "results",
     "run": "runner",
     "Trace": "trace",
+    "Report": "report.report",
+    "Chunk": "tracking",
     "Learner": "serving.learner",
     "Predictor": "serving.predictor",
     "load_model": "serving.exporting",

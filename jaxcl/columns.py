@@ -1,4 +1,7 @@
-"""Text in columns, for a terminal."""
+"""Values as text: in a terminal's columns, in a sentence and in a CSV file."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -12,3 +15,14 @@ def aligned(lines: list[list[str]]) -> list[str]:
         return padding + text if column else text + padding
 
     return ["  ".join(padded(*cell) for cell in enumerate(line)) for line in lines]
+
+
+def in_words(setting: Mapping[str, Any]) -> str:
+    return ", ".join(f"{path}={value}" for path, value in setting.items())
+
+
+def csv_cell(value: Any) -> str:
+    """A swept path is text, which a spreadsheet must not take for a formula. NaN is empty."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return str(value) if value == value else ""

@@ -1,9 +1,10 @@
-"""What each subcommand does with its parsed arguments. Each returns an exit status."""
+"""What `run` and `export` do with their parsed arguments. Each returns an exit status."""
 
 import dataclasses
 import json
 import re
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,36 +15,39 @@ from jaxcl.config.loading import load_config
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.job import Job, part_of
-from jaxcl.results import load
+from jaxcl.report.report import summary
 from jaxcl.runner import Execution
 from jaxcl.serving import exporting
 from jaxcl.serving.finished import Finished
-from jaxcl.table import summary
 
 DIVERGED = 3
 
 
-def run(args: Namespace, overrides: dict[str, str]) -> int:
+def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) -> int:
     # The runtime must start before anything touches a device, as an experiment file may.
     with hosts.joined(*_cluster(args)) as team, jax.enable_x64(False):
-        options = "data_dir", "stop_after", "redo", "select", "shard", "device_memory"
+        options = (
+            "data_dir",
+            "stop_after",
+            "redo",
+            "select",
+            "shard",
+            "device_memory",
+            "tensorboard",
+        )
         chosen = {name: vars(args)[name] for name in options}
-        job = Job.prepare(_config(args, overrides), args.workdir, shown=True, **chosen)
+        job = Job.prepare(
+            _config(args, overrides), args.workdir, arguments=arguments, shown=True, **chosen
+        )
         if args.dry_run:
             print(dry_run.describe(job))
             return 0
         execution = Execution(job, team, shown=True)
-        results = execution.complete()
+        results = execution.complete(args.report)
     if team.index == 0:
         print(f"{summary(results)}\nResults: {results.workdir}")
     diverged = {record.id for record in results._records if record.status == "diverged"}
     return DIVERGED if diverged.intersection(execution.runs) else 0
-
-
-def report(args: Namespace) -> int:
-    loaded = [load(directory) for directory in args.directories]
-    print("\n\n".join(f"{results.workdir}\n{summary(results)}" for results in loaded))
-    return 0
 
 
 def export(args: Namespace) -> int:

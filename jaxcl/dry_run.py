@@ -7,7 +7,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from jaxcl import planning
-from jaxcl.config.axes import in_words
+from jaxcl.columns import in_words
 from jaxcl.job import Job
 from jaxcl.planning import Group
 from jaxcl.pytree import size_in_bytes

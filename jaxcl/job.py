@@ -17,6 +17,7 @@ from jaxcl.results import Results
 from jaxcl.storage.workdir import Workdir
 from jaxcl.sweep import Sweep
 from jaxcl.trace import Record, RunId
+from jaxcl.tracking import TensorBoard, Tracker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Job:
     select: str | None
     shard: tuple[int, int]
     budget: float  # Bytes of each device's memory.
+    trackers: Sequence[Tracker]
+    arguments: Sequence[str] | None  # Of the command line, if it came from one.
 
     @classmethod
     def prepare(
@@ -41,6 +44,9 @@ class Job:
         select: str | None = None,
         shard: str | tuple[int, int] | None = None,
         device_memory: float | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+        callback: Tracker | None = None,
+        arguments: Sequence[str] | None = None,
         shown: bool = False,
     ) -> Self:
         """Raises `InputError` if anything is wrong. Writes nothing to the work directory."""
@@ -51,12 +57,18 @@ class Job:
             raise InputError(
                 f"--device-memory must be a positive number of GB, not {device_memory}."
             )
+        if callback is not None and not callable(callback):
+            raise InputError(f"callback must be a function of a jaxcl.Chunk, not {callback!r}.")
+        trackers: list[Tracker] = [] if tensorboard is None else [TensorBoard(tensorboard)]
+        trackers += [] if callback is None else [callback]
         sweep = Sweep(config, data_dir, shown)
         if select is not None:
             selection.check(sweep, select)
         redo = _methods_to_redo(sweep.config.methods, redo, shards=part[1])
         directory, budget = workdir or sweep.default_workdir(), planning.device_bytes(device_memory)
-        job = cls(sweep, Workdir(directory), stop_after, redo, select, part, budget)
+        job = cls(
+            sweep, Workdir(directory), stop_after, redo, select, part, budget, trackers, arguments
+        )
         for group in planning.groups(sweep, job.runs):
             planning.check_fit(group, budget)
         return job

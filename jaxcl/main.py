@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import signal
 import sys
 import warnings
@@ -59,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     flag("--data-dir", metavar="DIR", help=_DATA_DIR)
     flag("--stop-after", metavar="N", type=int, help="stop once every run has made N steps in all")
     flag("--dry-run", action="store_true", help="print the config and the plan; train nothing")
+    flag("--no-report", dest="report", action="store_false", help="write no page or figures")
+    flag("--tensorboard", metavar="DIR", help="write live scalars there")
     flag = run.add_argument_group("several processes, and large sweeps").add_argument
     flag("--shard", metavar="I/N", help="do the I-th of N parts of the runs, counting from 0")
     flag("--distributed", action="store_true", help="share the runs through jax.distributed")
@@ -67,11 +70,44 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--device-memory", metavar="GB", type=float, help="for a wave; default: 80%% of a device's"
     )
-    report = commands.add_parser("report", help="print the tables of work directories")
-    report.add_argument("directories", nargs="+", metavar="DIR")
+    _add_report_flags(
+        commands.add_parser(
+            "report", help="tables, figures and a page from work directories", allow_abbrev=False
+        )
+    )
     _add_export_flags(commands.add_parser("export", help="write a run's model", allow_abbrev=False))
     _add_data_actions(commands.add_parser("data", help="list, download and inspect data sets"))
     return parser
+
+
+def _add_report_flags(report: argparse.ArgumentParser) -> None:
+    flag = report.add_argument
+    flag("directories", nargs="+", metavar="DIR", help="work directories, finished or not")
+    flag("--out", metavar="FOLDER", help="default: DIR itself, or ./report for several")
+    flag("--baseline", metavar="METHOD", help="to pair the others with; default: er, or the first")
+    flag("--task", metavar="N", type=int, help="the task to follow, from 0")
+    flag("--classes", metavar="A,B", help="names or numbers of classes to follow in its place")
+    flag("--span", metavar="FIRST-LAST", type=_span, help="show only the steps of these tasks")
+    flag("--metrics", metavar="A,B", default="acc,wc_acc", help="to draw against swept fields")
+    flag("--no-files", action="store_true", help="only print the tables")
+
+
+def _span(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", text)):
+        raise argparse.ArgumentTypeError(f"write tasks as in 16-50, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _report(args: argparse.Namespace) -> int:
+    from jaxcl.report.report import Report
+
+    options = "baseline", "task", "classes", "span", "metrics"
+    report = Report(*args.directories, **{name: vars(args)[name] for name in options})
+    print(report, flush=True)
+    if not args.no_files:
+        only, *others = args.directories
+        print(f"Report: {report.write(args.out or ('report' if others else only))}")
+    return 0
 
 
 def _add_export_flags(export: argparse.ArgumentParser) -> None:
@@ -130,11 +166,15 @@ def main(arguments: Sequence[str]) -> int:
             from jaxcl import data_commands
 
             return data_commands.run(args)
+        if args.command == "report":
+            return _report(args)
         from jaxcl import commands  # JAX takes seconds to import, and --help should not.
 
-        if args.command == "run":
-            return commands.run(args, overrides)
-        return commands.report(args) if args.command == "report" else commands.export(args)
+        return (
+            commands.run(args, overrides, arguments)
+            if args.command == "run"
+            else commands.export(args)
+        )
     except InputError as error:
         print(f"jaxcl: {error}", file=sys.stderr)
         return BAD_INPUT

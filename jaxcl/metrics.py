@@ -19,8 +19,9 @@ def compute(trace: Trace) -> dict[str, float]:
     a, test = trace.accuracy, trace.test_accuracy
     tasks = range(a.shape[1])
     span = np.diff(trace.step, prepend=0)  # The steps that each evaluation stands for.
-    minima = [a[trace.task > i, i].min() for i in tasks[:-1]]
-    own = [trace.task == i for i in tasks]
+    starts = np.searchsorted(trace.task, range(len(tasks) + 1))  # Each task's first evaluation.
+    minima = [a[starts[i + 1] :, i].min() for i in tasks[:-1]]
+    own = [slice(starts[i], starts[i + 1]) for i in tasks]
     values = {
         "acc": test[-1].mean(),
         "class_acc": np.nanmean(trace.test_class_accuracy[-1]),
@@ -28,12 +29,12 @@ def compute(trace: Trace) -> dict[str, float]:
         "plasticity": _mean(np.average(a[own[i], i], weights=span[own[i]]) for i in tasks),
         "min_acc": _mean(minima),
         "wc_acc": _mean([*minima, a[-1, -1]]),
-        "class_min_acc": _class_min_acc(trace),
+        "class_min_acc": _class_min_acc(trace, starts),
         "aaa": np.average(np.nanmean(a, axis=1), weights=span),
         "forgetting": _mean(test[i, i] - test[-1, i] for i in tasks[:-1]),
     }
     if (span == 1).all():
-        series = [a[trace.task >= i, i] for i in tasks]
+        series = [a[starts[i] :, i].copy() for i in tasks]
         for window in 10, 100:
             values[f"wf{window}"] = _mean(_largest_drop(s, window) for s in series)
             values[f"wp{window}"] = _mean(_largest_drop(-s, window) for s in series)
@@ -45,16 +46,20 @@ def _mean(values: Iterable[float]) -> float:
     return float(np.mean(listed)) if listed else np.nan
 
 
-def _class_min_acc(trace: Trace) -> float:
-    introduced = trace.task[np.isnan(trace.class_accuracy).argmin(axis=0)]
+def _class_min_acc(trace: Trace, starts: np.ndarray) -> float:
+    by_task = np.minimum.reduceat(trace.class_accuracy, starts[:-1])  # NaN until a class is there.
+    introduced = np.isnan(by_task).argmin(axis=0)
     return _mean(
-        trace.class_accuracy[trace.task > task, label].min()
+        by_task[task + 1 :, label].min()
         for label, task in enumerate(introduced)
-        if task < trace.task[-1] and not np.isnan(trace.class_accuracy[-1, label])
+        if task < trace.task[-1] and not np.isnan(by_task[-1, label])
     )
 
 
 def _largest_drop(series: np.ndarray, window: int) -> float:
     """max(0, a(p) − a(q)) over p < q among any `window` consecutive evaluations."""
-    lags = range(1, min(window, len(series)))
-    return max([0.0, *((series[:-lag] - series[lag:]).max() for lag in lags)])
+    highest, reach = series.copy(), 1  # Of the `reach` evaluations up to each.
+    while reach < window:
+        lag = min(reach, window - reach)
+        highest[lag:], reach = np.maximum(highest[lag:], highest[:-lag]), reach + lag
+    return (highest - series).max()

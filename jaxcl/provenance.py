@@ -27,6 +27,7 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
     command = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "runs": {method: sorted(own) for method, own in seeds.items()},
+        "arguments": job.arguments,
         "shard": job.shard,
         "process": process,
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},

@@ -6,17 +6,21 @@ import io
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxcl import metrics
+from jaxcl.columns import csv_cell
 from jaxcl.errors import InputError, unknown
 from jaxcl.storage import files
 from jaxcl.storage.description import swept_fields
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.workdir import Workdir
 from jaxcl.trace import Record, RunId, Trace
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class Results:
@@ -41,6 +45,12 @@ class Results:
                 row |= {"memory_bytes": record.memory_bytes} if record.memory_bytes >= 0 else {}
                 rows.append({column: row.get(column, math.nan) for column in self._columns})
         return rows
+
+    def to_pandas(self) -> "DataFrame":
+        """`rows` as a table."""
+        import pandas
+
+        return pandas.DataFrame(self.rows, columns=self._columns)
 
     def trace(
         self,
@@ -183,15 +193,8 @@ def _csv(results: Results) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(results._columns)
     for row in results.rows:
-        writer.writerow(map(_cell, row.values()))
+        writer.writerow(map(csv_cell, row.values()))
     return text.getvalue()
-
-
-def _cell(value: Any) -> str:
-    """A swept path is text, which a spreadsheet must not take for a formula."""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return "" if _same(value, math.nan) else str(value)
 
 
 def _at(config: dict[str, Any], path: str) -> Any:

@@ -15,10 +15,12 @@ from jaxcl.errors import InputError
 from jaxcl.hosts import Hosts, Stopped
 from jaxcl.job import Job
 from jaxcl.progress import note
+from jaxcl.report.report import Report
 from jaxcl.results import Reader, Results
 from jaxcl.saving import Saver
 from jaxcl.storage.locks import Busy, Lock
 from jaxcl.trace import RunId
+from jaxcl.tracking import Tracker
 from jaxcl.training import Trainer
 
 _TABLE_SHARE = 0.02  # Of the time, at most, for keeping results.csv current between waves.
@@ -36,6 +38,9 @@ def run(
     distributed: bool = False,
     device_memory: float | None = None,
     progress: bool = True,
+    report: bool = True,
+    tensorboard: str | os.PathLike[str] | None = None,
+    callback: Tracker | None = None,
 ) -> Results:
     """Train the config's methods × settings × seeds, and return all that `workdir` holds.
 
@@ -52,6 +57,9 @@ def run(
             unless it has been. Each process makes the same call.
         device_memory: The GB of each device's memory that a wave may take. By default 80% of it.
         progress: Whether to report on standard error.
+        report: Whether to end by writing `report.html`, `figures/` and `tables/`.
+        tensorboard: A folder for live scalars.
+        callback: Gets each run's `Chunk` of new steps, about once a second.
 
     Raises:
         InputError: Before any training, if the config, the data or the directory is wrong, or
@@ -68,9 +76,11 @@ def run(
             select=select,
             shard=shard,
             device_memory=device_memory,
+            tensorboard=tensorboard,
+            callback=callback,
             shown=progress,
         )
-        return Execution(job, team, progress).complete()
+        return Execution(job, team, progress).complete(report)
 
 
 class Execution:
@@ -83,7 +93,7 @@ class Execution:
         self._signal: Callable[[], int] = lambda: 0
         self._table_due = 0.0
 
-    def complete(self) -> Results:
+    def complete(self, report: bool) -> Results:
         with interrupts.deferred() as self._signal:
             try:
                 with self._open() as lock:
@@ -96,7 +106,14 @@ class Execution:
                     self._team.follow()
                 self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
                 self._team.leave()
-        return self._reader.write_csv()
+        results = self._reader.write_csv()
+        # Of many shards, the one that ends last.
+        due = self._job.shard[1] == 1 or not (
+            results._not_started() or any(r.status == "unfinished" for r in results._records)
+        )
+        if report and due and self._team.index == 0 and not self._signal():
+            self._note(f"Report: {Report(results).write(results.workdir)}")
+        return results
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Lock]:
@@ -140,7 +157,12 @@ class Execution:
                 self._refresh(lock)
 
         trainer = Trainer(
-            Saver(self._workdir, lock), job.stop, job.budget, self._stopping, after_wave
+            Saver(self._workdir, lock),
+            job.stop,
+            job.budget,
+            self._stopping,
+            after_wave,
+            job.trackers,
         )
         try:
             trainer.train(remaining, self._shown)

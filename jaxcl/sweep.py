@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcl import folders, naming
+from jaxcl.columns import in_words
 from jaxcl.config import axes
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, value_at
@@ -27,6 +28,7 @@ from jaxcl.storage.description import (
     FORMAT_VERSION,
     Description,
     differences,
+    swept_fields,
     upgraded,
 )
 from jaxcl.streams import domains, settings
@@ -65,6 +67,11 @@ class Sweep:
 
     def experiment(self, run: RunId) -> Experiment:
         return self._experiments[run[:2]]
+
+    def setting(self, run: RunId) -> dict[str, Any]:
+        """Its values of the swept fields."""
+        config, paths = self.experiment(run).config, swept_fields(self.description)
+        return {p: value_at(config, p) for p in paths if axes.owner(p) in (None, run.method)}
 
     def overview(self, runs: Iterable[RunId]) -> str:
         distinct = {(e.stream, e.network): e for e in map(self.experiment, runs)}
@@ -120,7 +127,7 @@ class Sweep:
         except InputError as error:
             if not setting:
                 raise
-            raise InputError(f"With {axes.in_words(setting)}: {error}") from error
+            raise InputError(f"With {in_words(setting)}: {error}") from error
 
     def _new_stream(self, data: Data, chosen: settings.Stream, probe: Probe) -> Stream:
         settings.check(chosen)
@@ -141,7 +148,7 @@ class Sweep:
 
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
-        return axes.in_words({path: value for path, _, value in changes})
+        return in_words({path: value for path, _, value in changes})
 
 
 def _encoded(stream: Stream, weights: Pretrained, layer: int) -> tuple[Stream, Latents]:

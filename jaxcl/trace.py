@@ -139,30 +139,46 @@ class Record:
         return name or self.models[0]
 
     def trace(self, model: str) -> Trace:
-        which, task = self.models.index(model), np.searchsorted(self.task_end, self.step)
-        finished = np.arange(len(self.test_correct))
-        probe = self._accuracies(self.probe_correct[:, which], self.probe_size, task)
-        test = self._accuracies(self.test_correct[:, which], self.test_size, finished)
+        which, finished = self.models.index(model), np.arange(len(self.test_correct))
+        probe = self.task_accuracy(model), self.class_accuracy(model)
+        tested = self.test_correct[:, which], self.test_size, finished
+        test = self._by_task(*tested), self._by_class(*tested, slice(None))
         for accuracy in test:
             accuracy[self.test_correct[:, which, 0] < 0] = np.nan
         step, loss, task_end = self.step.copy(), self.loss.copy(), self.task_end.copy()
         scalars = dict(zip(self.scalar_names, self.scalars.T.copy(), strict=True))
-        trace = Trace(step, task, *probe, loss, *test, task_end, scalars)
+        trace = Trace(step, self.task, *probe, loss, *test, task_end, scalars)
         if not self.logit_counts.shape[-1]:
             return trace
         counts, edges = self.logit_counts[:, which].copy(), LOGIT_EDGES.copy()
         return dataclasses.replace(trace, logit_counts=counts, logit_edges=edges)
 
-    def _accuracies(
-        self, correct: np.ndarray, size: np.ndarray, task: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """By task and by class, given the current task of each line of counts."""
-        by_task = (correct @ self.task_classes.T.astype(float)) / (self.task_classes @ size)
-        task_started = np.arange(len(self.task_end)) <= task[:, None]
+    @property
+    def task(self) -> np.ndarray:
+        """[evaluations]"""
+        return np.searchsorted(self.task_end, self.step)
+
+    def task_accuracy(self, model: str) -> np.ndarray:
+        correct = self.probe_correct[:, self.models.index(model)]
+        return self._by_task(correct, self.probe_size, self.task)
+
+    def class_accuracy(self, model: str, classes: Any = slice(None)) -> np.ndarray:
+        correct = self.probe_correct[:, self.models.index(model)]
+        return self._by_class(correct, self.probe_size, self.task, classes)
+
+    def _by_task(self, correct: np.ndarray, size: np.ndarray, task: np.ndarray) -> np.ndarray:
+        """`task` is the current one of each line of counts."""
+        exact = np.float32 if size.sum() < 2**24 else np.float64
+        hits = correct.astype(exact) @ self.task_classes.T.astype(exact)
+        started = np.tri(len(self.task_end), dtype=bool)
+        return hits / np.where(started, self.task_classes @ size, np.nan)[task]
+
+    def _by_class(
+        self, correct: np.ndarray, size: np.ndarray, task: np.ndarray, classes: Any
+    ) -> np.ndarray:
         scored = np.logical_or.accumulate(self.task_classes) * size
         shape = self.domains, len(size) // self.domains
-        hits, rows = (a.reshape(len(a), *shape).sum(1) for a in (correct, scored))
-        by_class = np.divide(
-            hits, rows[task], out=np.full(hits.shape, np.nan), where=rows[task] > 0
-        )
-        return np.where(task_started, by_task, np.nan), by_class
+        hits, rows = (a.reshape(len(a), *shape)[..., classes] for a in (correct, scored))
+        hits, rows = hits.sum(1) if self.domains > 1 else hits[:, 0], rows.sum(1)
+        share = np.where(rows > 0, rows, np.nan)[task]
+        return np.divide(hits, share, out=share)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxcl import planning
-from jaxcl.config.axes import in_words
+from jaxcl import planning, tracking
+from jaxcl.columns import in_words
 from jaxcl.errors import InputError
 from jaxcl.feed import Feed
 from jaxcl.hosts import Stopped
@@ -34,9 +34,10 @@ class Trainer:
         budget: float,
         stopping: Callable[[], bool],
         after_wave: Callable[[], object],
+        trackers: Sequence[tracking.Tracker],
     ):
         self._saver, self._stop, self._budget = saver, stop, budget
-        self._stopping, self._after_wave = stopping, after_wave
+        self._stopping, self._after_wave, self._trackers = stopping, after_wave, trackers
         self._trace_seconds = _TRACE_SECONDS
         self._feed: Feed | None = None
 
@@ -99,8 +100,19 @@ class Trainer:
                 self._saver.write_traces(wave.records)
                 self._trace_seconds = max(_TRACE_SECONDS, (time.monotonic() - now) / _TRACE_SHARE)
                 trace_due = now + self._trace_seconds
+            self._track(wave, group, live, start)
         if diverged := [record for record in wave.records if record.status == "diverged"]:
             progress.note(_divergence(diverged))
+
+    def _track(self, wave: Wave, group: Group, runs: Sequence[int], since: int) -> None:
+        try:
+            for record in (wave.records[i] for i in runs if self._trackers):
+                chunk = tracking.chunk(record, since, group.sweep.setting(record.id))
+                for tracker in self._trackers:
+                    tracker(chunk)
+        except Exception:
+            self._saver.save(wave)  # A tracker's fault is to cost no training.
+            raise
 
     def _encoding(self, progress: Progress, share: float) -> None:
         self._stop_if_asked()

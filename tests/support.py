@@ -43,6 +43,7 @@ TINY = {
 # What `reference` assumes: every row that was ever offered is replayed.
 REPLAY_ALL = {"memory.size": 240, "memory.batch_size": 240, "evaluation.ema": True}
 TINY_FLAGS = ["--config", "digits", *(f"--config.{key}={value}" for key, value in TINY.items())]
+TINY_FLAGS += ["--no-report"]
 DOCS = Path(__file__).parents[1] / "docs"
 MODULE = [sys.executable, "-m", "jaxcl.main"]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
@@ -53,7 +54,7 @@ def tiny(changes=None):
 
 
 def run(config, workdir="work", **options):
-    return jaxcl.run(config, workdir, progress=False, **options)
+    return jaxcl.run(config, workdir, **{"progress": False, "report": False} | options)
 
 
 def load(source, data_dir=None, **fields):

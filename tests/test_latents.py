@@ -16,7 +16,7 @@ from jaxcl.data import derived
 from jaxcl.data.inputs import Lazy
 from jaxcl.errors import InputError
 from jaxcl.job import Job
-from jaxcl.table import summary
+from jaxcl.report.report import summary
 from tests.models import peers
 from tests.support import assert_same, prepare, run, start, tiny, traces
 

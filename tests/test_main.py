@@ -15,7 +15,7 @@ def test_run_and_report_print_the_same_table(capsys):
     assert main(["run", *TINY_FLAGS, "--workdir", "a b", "--config.evaluation.ema", "true"]) == 0
     out, err = capsys.readouterr()
     assert "100%  er  task 3/3  step 18/18  accuracy" in err and "\x1b" not in err
-    assert main(["report", "a b"]) == 0
+    assert main(["report", "a b", "--no-files"]) == 0
     table = capsys.readouterr().out.splitlines()[1:]
     assert table == out.splitlines()[:-1]
     assert table[0].split() == ["method", "seeds", "ACC", "min-ACC", "WC-ACC", "AAA", "plasticity"]

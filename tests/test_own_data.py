@@ -57,7 +57,10 @@ def test_split_mnist_on_an_npz_of_features_with_no_other_change(capsys):
         y_train=np.char.add("kind ", arrays["y_train"].astype(str)),
     )
     with pytest.warns(UserWarning, match="no test set"):
-        assert main(["run", "--config", "split_mnist", "--config.data.source=mine.npz"]) == 0
+        assert (
+            main(["run", "--config", "split_mnist", "--config.data.source=mine.npz", "--no-report"])
+            == 0
+        )
     (workdir,) = Path("runs").iterdir()
     assert min(row["acc"] for row in jaxcl.load(workdir).rows if row["method"] == "er") > 0.9
     assert "split off" in json.loads((workdir / "provenance.json").read_text())["data"]["notes"][0]

@@ -13,9 +13,9 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, training
+from jaxcl.report.report import summary
 from jaxcl.storage import checkpoints
 from jaxcl.storage.workdir import Workdir
-from jaxcl.table import summary
 from jaxcl.wave import Wave
 from tests.support import TINY_FLAGS, assert_same, files, outcome, posix, run, tiny, traces
 

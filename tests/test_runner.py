@@ -8,7 +8,7 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, metrics
-from jaxcl.table import summary
+from jaxcl.report.report import summary
 from jaxcl.wave import Wave
 from tests.support import assert_same, run, tiny, traces
 

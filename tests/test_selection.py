@@ -7,7 +7,7 @@ import jaxcl
 from jaxcl import selection
 from jaxcl.config import Axis
 from jaxcl.main import main
-from jaxcl.table import summary
+from jaxcl.report.report import summary
 from tests.support import TINY_FLAGS, assert_same, files, run, tiny
 
 RATE = "optimizer.learning_rate"

@@ -10,8 +10,8 @@ import jaxcl
 from jaxcl import InputError, metrics, planning
 from jaxcl.config import Axis
 from jaxcl.main import main
+from jaxcl.report.report import summary
 from jaxcl.sweep import Sweep
-from jaxcl.table import summary
 from jaxcl.wave import Wave
 from tests.support import (
     TINY_FLAGS,

@@ -60,7 +60,9 @@ def watch_training(folder: Path, flags: list[str]) -> None:
     peak, began = 0, time.monotonic()
     with tempfile.TemporaryDirectory() as workdir:
         own = "--config=split_mnist", f"--config.data.source={folder}", f"--workdir={workdir}"
-        process = subprocess.Popen([sys.executable, "-m", "jaxcl.main", *own, *flags])
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jaxcl.main", *own, *flags, "--no-report"]
+        )
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = max(peak, sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+) kB", status))))

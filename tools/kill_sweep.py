@@ -28,7 +28,15 @@ SWEEP = [
 
 
 def start(flags: list[str], workdir: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "jaxcl.main", *SWEEP, *flags, f"--workdir={workdir}"]
+    command = [
+        sys.executable,
+        "-m",
+        "jaxcl.main",
+        *SWEEP,
+        *flags,
+        "--no-report",
+        f"--workdir={workdir}",
+    ]
     with workdir.with_suffix(".log").open("ab") as log:
         return subprocess.Popen(command, stdout=log, stderr=log)
 

@@ -46,7 +46,7 @@ def main() -> int:
     timed(Saver, "save", saves)
     timed(Saver, "write_traces", traces)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        status = jaxcl(["run", *sys.argv[1:], "--workdir", folder])
+        status = jaxcl(["run", *sys.argv[1:], "--workdir", folder, "--no-report"])
         total = time.perf_counter() - began
     unit = 1 if sys.platform == "darwin" else 1024
     print(f"Time: {total:.1f} s")

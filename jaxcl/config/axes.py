@@ -148,7 +148,3 @@ def applied(config: Config, setting: Setting) -> Config:
     for path, value in setting.items():
         config = override(config, path, value)
     return dataclasses.replace(config, sweep=())
-
-
-def in_words(setting: Setting) -> str:
-    return ", ".join(f"{path}={value}" for path, value in setting.items())

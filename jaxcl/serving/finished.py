@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxcl import assembly, engine, folders
-from jaxcl.config.axes import in_words
+from jaxcl.columns import in_words
 from jaxcl.config.restoring import restored
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError

@@ -82,7 +82,7 @@ def swept_fields(description: Mapping[str, Any]) -> list[str]:
 
 def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> str | None:
     """Why the wanted runs cannot join the stored ones, with the remedy."""
-    data = [_data_fingerprints(description) for description in (stored, wanted)]
+    data = [_named_fingerprints(description) for description in (stored, wanted)]
     old, new = ({key: each[key] for key in data[0].keys() & data[1].keys()} for each in data)
     if old.get("data_fingerprint", "there") == new.get("data_fingerprint", "here"):
         # The same data may have moved, or be named by another path.
@@ -146,7 +146,12 @@ def _code_paths(description: Description) -> list[str]:
     return [*CODE_FIELDS, *(f"recipes.{name}" for name in description["methods"])]
 
 
-def _data_fingerprints(description: Description) -> dict[str, str]:
+def data_fingerprints(description: Description) -> set[str]:
+    swept = description["swept_data_fingerprints"].values()
+    return {description["data_fingerprint"], *swept} - {None}
+
+
+def _named_fingerprints(description: Description) -> dict[str, str]:
     swept = description["swept_data_fingerprints"].items()
     named = {f"data_fingerprint with {setting}": value for setting, value in swept}
     for setting, value in description["name_fingerprints"].items():

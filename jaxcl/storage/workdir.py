@@ -23,6 +23,7 @@ from jaxcl.storage.locks import Lock
 from jaxcl.trace import Record
 
 _CHECKPOINT = re.compile(r"step-\d+-([0-9a-f]+)(-\d+)?(\.orbax-checkpoint-tmp.*)?")
+_REPORT = "report.html", "figures", "tables"
 
 
 class Workdir:
@@ -41,7 +42,7 @@ class Workdir:
             raise InputError(f"{self.path} is a file, not a folder. Choose another --workdir.")
         stored = self._stored()
         if stored is None:
-            ours = "results.csv", "provenance.json", "traces", "checkpoints"
+            ours = "results.csv", "provenance.json", "traces", "checkpoints", *_REPORT
             clash = [entry.name for entry in files.entries(self.path) if entry.name in ours]
             # Another shard may have made all of them since the first look.
             if clash and (stored := self._stored()) is None:
@@ -157,4 +158,8 @@ def _parsed(content: bytes) -> Record:
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     for name in {"models", "scalar_names"} & set(values):
         values[name] = tuple(values[name].tolist())
-    return Record(**values)
+    record = Record(**values)
+    if record.status != "unfinished":  # They are most of a trace, and mostly fit in a byte.
+        smallest = np.min_scalar_type(record.probe_size.max())
+        record = record.replace(probe_correct=record.probe_correct.astype(smallest))
+    return record

@@ -1,0 +1,1 @@
+"""Tables, figures and a page, from traces alone. See `docs/reports.md`."""

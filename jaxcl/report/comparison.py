@@ -1,0 +1,182 @@
+"""The runs of one or more directories, as series that differ only in their seeds."""
+
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcl.errors import InputError, unknown
+from jaxcl.results import Results
+from jaxcl.storage.description import data_fingerprints, differences, identity
+from jaxcl.trace import Record
+
+DIRECTORY = "directory"  # A field, where nothing else tells two directories' methods apart.
+
+# What decides the examples that an accuracy is of. The rest is how a learner was trained.
+_SCORED = (
+    *("data.classes", "data.train_per_class", "evaluation.probe", "evaluation.task_incremental"),
+    *("stream.scenario", "stream.tasks", "stream.first_task_classes", "stream.classes_per_task"),
+    *("stream.task_classes", "stream.visits", "stream.rotation", "stream.run"),
+    *("stream.class_order", "stream.domain_order"),
+)
+_MOST_OF_A_METHOD, _MOST_SHOWN = 4, 12  # Series in a figure. There are four kinds of line.
+
+
+class Run(NamedTuple):
+    results: Results
+    record: Record
+
+    def value(self, path: str) -> Any:
+        """NaN for another method's setting."""
+        if path == DIRECTORY:
+            return str(self.results.workdir)
+        return self.results._value(self.record, path)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Series:
+    method: str
+    model: str
+    setting: dict[str, Any]  # The fields that vary in the comparison, as far as it has them.
+    stage: str  # "sweep", or "selected" for the reruns of `--select`.
+    runs: list[Run]
+
+    @property
+    def name(self) -> str:
+        return self.method + " (ema)" * (self.model == "ema")
+
+    @property
+    def done(self) -> list[Run]:
+        return self.having("done")
+
+    def having(self, status: str) -> list[Run]:
+        return [run for run in self.runs if run.record.status == status]
+
+    def values(self, metric: str) -> dict[int, float]:
+        """By seed, of the finished runs."""
+        return {r.seed: results._metrics(r, self.model)[metric] for results, r in self.done}
+
+    @functools.cached_property
+    def score(self) -> float:
+        """To choose among a method's settings: on the probe, and last if any run is left out."""
+        final = list(self.values("val_acc").values())
+        return float(np.mean(final)) - (len(final) < len(self.runs)) if final else -2.0
+
+
+class Comparison:
+    """Raises `InputError` if the directories' accuracies are not of the same thing."""
+
+    def __init__(self, loaded: Sequence[Results]):
+        self.loaded = loaded
+        swept = [path for results in loaded for path in results._swept]
+        others = [path for pair in itertools.combinations(loaded, 2) for path in _differing(*pair)]
+        self.fields = list(dict.fromkeys([*swept, *others]))
+        self.twins = 0  # Runs that a second directory has too.
+        self.series = self._gathered()
+        self.methods = list(dict.fromkeys(series.method for series in self.series))
+
+    @functools.cached_property
+    def shown(self) -> list[Series]:
+        """Those to draw: the reruns of a selection, and of many settings only the best."""
+        shown = []
+        for method in self.methods:
+            own = [series for series in self.series if series.method == method]
+            own = [series for series in own if series.stage == "selected"] or own
+            if len(own) > _MOST_OF_A_METHOD or len(self.series) > _MOST_SHOWN:
+                best = max(own, key=lambda series: series.score)
+                own = [series for series in own if series.setting == best.setting]
+            shown += own
+        return shown
+
+    def label(self, series: Series, among: Sequence[Series]) -> str:
+        """Its name, and the settings that a reader could not take for granted."""
+        words = [series.name]
+        for path, value in series.setting.items():
+            others = [*among, *(each for each in self.series if each.method == series.method)]
+            if any(each.setting.get(path, value) != value for each in others):
+                words.append(f"{self.short(path)}={value}")
+        return ", ".join(words)
+
+    def short(self, path: str) -> str:
+        """A field's name, less the sections that it is clear without."""
+        keys = path.split(".")
+        if keys[0] == "recipes":
+            return ".".join(keys[2:])
+        return keys[-1] if "_" in keys[-1] else path
+
+    def pairs(self, baseline: str | None) -> list[tuple[Series, Series]]:
+        """Each series with the baseline's on the same setting, or else with its only one."""
+        if baseline is None:
+            baseline = "er" if "er" in self.methods else next(iter(self.methods), None)
+        elif baseline not in self.methods:
+            raise unknown("baseline", baseline, self.methods)
+        bases = [
+            series
+            for series in self.series
+            if series.method == baseline and series.model == series.runs[0].record.models[0]
+        ]
+        pairs = []
+        for series in (series for series in self.series if series not in bases):
+            rivals = [b for b in bases if b.stage == series.stage and _scored_alike(series, b)]
+            agreeing = [base for base in rivals if not _disagreements(series, base)]
+            pairs += [(series, base) for base in agreeing or rivals * (len(rivals) == 1)]
+        return pairs
+
+    def _gathered(self) -> list[Series]:
+        found: dict[tuple[str, str, str, str], dict[int, Run]] = {}
+        settings = {}
+        for run in (Run(results, record) for results in self.loaded for record in results._records):
+            if (stage := run.results._stage(run.record)) == "superseded":
+                continue
+            values = {path: run.value(path) for path in self.fields}
+            setting = {path: value for path, value in values.items() if value == value}
+            for model in run.record.models:
+                key = run.record.method, model, stage, json.dumps(setting)
+                settings[key], seeds = setting, found.setdefault(key, {})
+                twin = seeds.get(run.record.seed)
+                self.twins += bool(twin) and model == run.record.models[0]
+                seeds[run.record.seed] = max(twin or run, run, key=lambda r: len(r.record.loss))
+        return [
+            Series(key[0], key[1], settings[key], key[2], [seeds[seed] for seed in sorted(seeds)])
+            for key, seeds in found.items()
+        ]
+
+
+def _disagreements(a: Series, b: Series) -> list[str]:
+    return [path for path, value in a.setting.items() if b.setting.get(path, value) != value]
+
+
+def _scored_alike(a: Series, b: Series) -> bool:
+    return not any(path in (*_SCORED, "data.source") for path in _disagreements(a, b))
+
+
+def _differing(a: Results, b: Results) -> list[str]:
+    """The fields in which two directories differ."""
+    found = list(differences(identity(a.config), identity(b.config)))
+    reasons = [
+        f"{path} is {json.dumps(one)} in the first and {json.dumps(other)} in the second"
+        for path, one, other in found
+        if path in _SCORED and not (path in a._swept and path in b._swept)
+    ]
+    if not reasons and data_fingerprints(a.config).isdisjoint(data_fingerprints(b.config)):
+        one, other = (results.config["data"] for results in (a, b))
+        reasons = [f"their data differ ({one['source']} and {other['source']}, by fingerprint)"]
+    if reasons:
+        raise InputError(
+            f"The runs of {a.workdir} and {b.workdir} cannot be compared: {'; '.join(reasons)}. "
+            "Report on each alone."
+        )
+    for key in "recipes", "source_fingerprints", "weight_fingerprints":
+        both = [name for name in a.config[key] if name in b.config[key]]
+        one, other = ({name: results.config[key][name] for name in both} for results in (a, b))
+        found += differences(one, other, key)
+    # A method may be built of other parts, or of other code, under the same name.
+    return [
+        DIRECTORY if "fingerprints." in path or dict in (type(one), type(other)) else path
+        for path, one, other in found
+        if path != "data.source"
+    ]

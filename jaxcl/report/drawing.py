@@ -1,0 +1,130 @@
+"""The strokes that all figures share. They use no pyplot, and change none of its settings."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from jaxcl.report import curves, style
+from jaxcl.report.curves import Band
+from jaxcl.report.scene import Scene
+
+WIDTH = 7.0  # Inches: about a page's text.
+SMALL = 8  # Points.
+_POINTS = 3000
+_MOST_TASKS = 40
+
+
+def text(words: str, width: int = 200) -> str:
+    """Users' words are never formulas."""
+    lines = textwrap.wrap(words, width, max_lines=4, break_on_hyphens=False)
+    return "\n".join(lines).replace("$", r"\$")
+
+
+def sheet(
+    rows: int, columns: int, height: float, **shared: bool | str
+) -> tuple[Figure, np.ndarray]:
+    """`height` is a row's."""
+    figure = Figure(figsize=(WIDTH, 0.8 + rows * height), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **shared)  # type: ignore[call-overload]
+    for ax in axes.flat:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.tick_params(labelsize=SMALL, which="both")
+    return figure, axes
+
+
+def panels(labels: Sequence[str], columns: int, height: float) -> tuple[Figure, list[Axes]]:
+    """One for each label, on common scales."""
+    columns = min(columns, len(labels))
+    figure, grid = sheet(
+        math.ceil(len(labels) / columns), columns, height, sharex=True, sharey=True
+    )
+    axes = list(grid.flat)
+    for ax, label in zip(axes, labels, strict=False):
+        title(ax, label, 84 // columns)
+    for spare in range(len(labels), len(axes)):
+        axes[spare].remove()
+        axes[spare - columns].tick_params(labelbottom=True)
+    return figure, axes[: len(labels)]
+
+
+def title(ax: Axes, words: str, width: int = 40) -> None:
+    ax.set_title(text(words, width), fontsize=SMALL + 1, loc="left")
+
+
+def name_axes(figure: Figure, x: str, y: str, caption: Sequence[str]) -> None:
+    figure.supxlabel(text(x), fontsize=SMALL + 1)
+    figure.supylabel(text(y, int(12 * figure.get_figheight())), fontsize=SMALL + 1)
+    figure.suptitle(
+        text(" ".join(caption), 120), fontsize=SMALL - 1, color="0.35", x=0.99, ha="right"
+    )
+
+
+def draw(ax: Axes, x: np.ndarray, curve: Band, colour: str, dash: str = "solid") -> None:
+    low, high = curve.mean - curve.deviation, curve.mean + curve.deviation
+    ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+    ax.plot(x, curve.mean, color=colour, linestyle=style.DASHES[dash], linewidth=1.1)
+
+
+def over_time(
+    ax: Axes, scene: Scene, curve: Band, colour: str, dash: str = "solid", peaks: bool = False
+) -> None:
+    curve = scene.within_span(curve)
+    if _crowded(scene):  # Hundreds of dips would run together into a block.
+        curve, extremes = curves.by_task(curve, np.fmax if peaks else np.fmin)
+        ax.plot(scene.x(curve.time), extremes, color=colour, linewidth=0.4)
+    else:
+        curve = curves.thinned(curve, _POINTS)
+    draw(ax, scene.x(curve.time), curve, colour, dash)
+
+
+def caption(scene: Scene, thin: str = "lowest") -> list[str]:
+    """Of a figure over time."""
+    return scene.caption + [f"Each task's mean, and thin, its {thin}."] * _crowded(scene)
+
+
+def _crowded(scene: Scene) -> bool:
+    return scene.limits[1] - scene.limits[0] > _MOST_TASKS
+
+
+def percent(curve: Band) -> Band:
+    return Band(curve.time, 100 * curve.mean, 100 * curve.deviation)
+
+
+def mark_time(ax: Axes, scene: Scene, across: bool = True) -> None:
+    """Lines at the switches, darker where something new arrives. Of many, only ticks on top."""
+    tasks, where = np.arange(scene.limits[0] + 1, scene.limits[1]), ax.get_xaxis_transform()
+    across = across and not _crowded(scene)
+    low, high = (0, 1) if across else (1, 1.025)
+    for novel, grey in (False, "0.85"), (True, "0.7" if across else "0.3"):
+        x = scene.x(tasks[scene.novel[tasks] == novel])
+        ax.vlines(x, low, high, grey, linewidth=0.5, transform=where, zorder=0.5, clip_on=False)
+    ax.set_xlim(*scene.x(np.array(scene.limits)))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def legend(ax: Axes, entries: Sequence[tuple[str, str, str]]) -> None:
+    """To the right, of labels, colours and dashes."""
+    handles = [Line2D([], [], color=c, linestyle=style.DASHES[dash]) for _, c, dash in entries]
+    labels = [text(label, 28) for label, *_ in entries]
+    ax.figure.legend(handles, labels, loc="outside right center", fontsize=SMALL, frameon=False)
+
+
+def rendered(figure: Figure) -> dict[str, bytes]:
+    """By suffix. Publishers refuse Type 3 fonts, and a date would make each file differ."""
+    contents = {}
+    with warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for suffix, metadata in ("png", None), ("pdf", {"CreationDate": None}):
+            figure.savefig(content := io.BytesIO(), format=suffix, dpi=200, metadata=metadata)
+            contents[suffix] = content.getvalue()
+            figure.set_layout_engine("none")  # Laying it out is half of the time.
+    return contents

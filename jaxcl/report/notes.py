@@ -1,0 +1,96 @@
+"""What a reader of the tables must know: how they were measured, and what is left out."""
+
+import collections
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxcl.columns import in_words
+from jaxcl.report.comparison import Comparison, Run
+from jaxcl.results import Results
+from jaxcl.trace import Record
+
+
+def classes_return(record: Record) -> bool:
+    return bool(record.task_classes.sum(0).max() > 1)
+
+
+def finished(comparison: Comparison) -> list[Run]:
+    return [run for series in comparison.series for run in series.done]
+
+
+def on_metrics(comparison: Comparison) -> list[str]:
+    if not (done := finished(comparison)):
+        return []
+    sizes = np.concatenate([record.task_classes @ record.probe_size for _, record in done])
+    size = _span(sizes, " to ")
+    tested = "ACC and class ACC are" if any(classes_return(r) for _, r in done) else "ACC is"
+    sources = {run.value("evaluation.probe") for run in done}
+    probe = "a held-out probe" if "test" not in sources else "a probe"
+    notes = [
+        f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
+        f"the others are on {probe} of {size} rows a task.",
+    ]
+    if "test" in sources:
+        notes.append("With evaluation.probe=test, that probe is a part of the test set.")
+    for method in sorted({run.record.method for run in done if _at_once(run)}):
+        notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
+    return notes + on_schedule(comparison, "the minima and WC-ACC are upper bounds")
+
+
+def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
+    runs = [run for series in comparison.series for run in series.runs]
+    intervals = sorted({run.value("evaluation.every") for run in runs} - {1})
+    whens = (f"every {every} steps" if every else "at task ends only" for every in intervals)
+    return [f"The probe was evaluated {when}, so {consequence}." for when in whens]
+
+
+def on_selection(comparison: Comparison) -> list[str]:
+    lines = [
+        f"  {method}: {in_words(choice['setting']) or 'its only setting'} "
+        f"({choice['metric']} {100 * choice['score']:.1f})"
+        for results in comparison.loaded
+        for method, choice in results.config["selected"].items()
+    ]
+    return ["Selected on the probe, and rerun on fresh seeds:", *lines] if lines else []
+
+
+def on_left_out(comparison: Comparison) -> list[str]:
+    """The runs that are in no mean."""
+    several = len(comparison.loaded) > 1
+    notes = [
+        f"{results.workdir}: " * several + note
+        for results in comparison.loaded
+        for note in _left_out(results)
+    ]
+    if comparison.twins:
+        notes.append(f"Runs that two directories have count once: {comparison.twins:,} of them.")
+    return notes
+
+
+def _at_once(run: Run) -> bool:
+    return run.value(f"recipes.{run.record.method}.all_data.at_once") is True
+
+
+def _left_out(results: Results) -> list[str]:
+    records = [record for record in results._records if record.status != "done"]
+    notes = []
+    for _, group in itertools.groupby(records, lambda r: (r.method, r.setting, r.status)):
+        alike = list(group)
+        first, seeds = alike[0], ", ".join(str(record.seed) for record in alike)
+        setting = in_words(results._setting(first))
+        which = filter(None, [first.method, setting, f"seed{'s' * (len(alike) > 1)} {seeds}"])
+        step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
+        notes.append(f"{first.status.capitalize()} at step {step} of {steps}: {', '.join(which)}.")
+    waiting = collections.Counter(run.method for run in results._not_started())
+    if counts := [f"{n:,} run{'s' * (n > 1)} of {method}" for method, n in waiting.items()]:
+        notes.append(f"Nothing saved yet: {', '.join(counts)}.")
+    if earlier := sum(results._stage(record) == "superseded" for record in results._records):
+        notes.append(f"Not shown: {earlier:,} of an earlier selection's reruns.")
+    return notes
+
+
+def _span(numbers: Iterable[int], to: str = "-") -> str:
+    ordered = sorted(numbers)
+    return f"{ordered[0]}" + f"{to}{ordered[-1]}" * bool(ordered[-1] > ordered[0])

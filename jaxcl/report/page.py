@@ -1,0 +1,96 @@
+"""report.html: one file, with Plotly and every picture inside."""
+
+import base64
+import importlib.resources
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from jaxcl.report import curves, drawing, reproducing
+from jaxcl.report.cells import Table
+from jaxcl.report.curves import Band
+from jaxcl.report.scene import Line, Scene, provenance
+
+_ALL_POINTS = 120_000  # At 16 bytes each. Plotly is 5 MB, and the page is to stay under 10.
+_PICTURE_BYTES = 1_500_000
+_MOST_TASKS = 20
+_MOST_ROWS = 1000
+
+
+def render(scene: Scene, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> str:
+    """`pictures` are PNG files, by the figure's name."""
+    loaded, own = scene.comparison.loaded, importlib.resources.files("jaxcl.report")
+    plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return template.from_string((own / "page.html").read_text("utf-8")).render(
+        title=", ".join(results.workdir.name for results in loaded),
+        tables={name: table for name, table in tables.items() if table.rows},
+        most_rows=_MOST_ROWS,
+        caption=" ".join(scene.caption) if scene.lines else "",
+        chart=_chart(scene) if scene.lines else None,
+        pictures=dict(_within_budget(pictures)),
+        directories=[
+            {
+                "path": results.workdir,
+                "commands": "\n".join(reproducing.commands(results)),
+                "config": _json(results.config),
+                "provenance": _json(provenance(results)),
+            }
+            for results in loaded
+        ],
+        plotly=plotly.read_text("utf-8"),
+        script=(own / "page.js").read_text("utf-8"),
+    )
+
+
+def _chart(scene: Scene) -> dict[str, Any]:
+    views: dict[str, dict[int, Band]] = {}
+    for i, line in enumerate(scene.lines):
+        for name, curve in _views(scene, line):
+            views.setdefault(name, {})[i] = curve
+    points = max(60, _ALL_POINTS // sum(map(len, views.values())))
+
+    def packed(curve: Band) -> list[str]:
+        time, mean, deviation = curves.thinned(scene.within_span(curve), points)
+        return [_base64(np.asarray(a, "<f4").tobytes()) for a in (scene.x(time), mean, deviation)]
+
+    switches = scene.x(np.arange(scene.limits[0] + 1, scene.limits[1]))
+    return {
+        "lines": [{"label": s.label, "colour": s.colour, "dash": s.dash} for s in scene.lines],
+        "views": [
+            {"name": name, "curves": {i: packed(curve) for i, curve in own.items()}}
+            for name, own in views.items()
+        ],
+        "time": scene.time_title,
+        "switches": switches.tolist(),
+    }
+
+
+def _views(scene: Scene, line: Line) -> Iterator[tuple[str, Band]]:
+    if (followed := scene.followed(line)) is not None:
+        yield f"accuracy on {scene.subject}, %", drawing.percent(followed)
+    yield "WC-ACC, %", drawing.percent(line.worst_case)
+    yield "average accuracy, %", drawing.percent(line.average)
+    yield from ((name, line.scalar(name)) for name in line.scalar_names)
+    for task in np.unique(np.linspace(0, scene.span[1], _MOST_TASKS).round().astype(int)):
+        if task < line.tasks.mean.shape[1]:
+            yield f"accuracy on task {task}, %", drawing.percent(line.tasks.column(task))
+
+
+def _within_budget(pictures: Mapping[str, bytes]) -> Iterator[tuple[str, str | None]]:
+    room = _PICTURE_BYTES
+    for name, content in pictures.items():
+        fits = len(content) <= room
+        room -= len(content) * fits
+        yield name, _base64(content) if fits else None
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _json(content: Any) -> str:
+    return json.dumps(content, indent=1, ensure_ascii=False)

@@ -1,0 +1,168 @@
+"""`jaxcl.Report`: the tables and figures of some work directories, and writing them all."""
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxcl import metrics as known
+from jaxcl.errors import InputError, unknown
+from jaxcl.report import cells, tables
+from jaxcl.report.cells import Table
+from jaxcl.report.comparison import Comparison
+from jaxcl.report.scene import Scene
+from jaxcl.results import Results, load
+from jaxcl.storage import files
+from jaxcl.storage.files import AnyPath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_NEEDS = {
+    "accuracy": "an evaluation",
+    "worst_case": "an evaluation",
+    "switches": "a second task that has ended",
+    "heat_map": "an evaluation",
+    "gradients": "evaluation.gradients=true",
+    "logits": "evaluation.logits=true, and a task that has ended",
+    "sweep": "finished runs of one method with two values of a field",
+}
+
+
+class Report:
+    """Tables and figures from the traces of work directories, finished or not.
+
+    Args:
+        sources: Work directories, or their `Results`.
+        baseline: The method that the others are paired with. By default `er`, or the first.
+        task: The task, from 0, whose accuracy is followed. By default the first.
+        classes: Names or numbers of classes to follow in its place.
+        span: The first and the last task that the figures over time show.
+        metrics: Those to draw against each swept field.
+
+    Raises:
+        InputError: If one is no work directory, or their runs cannot be compared.
+    """
+
+    def __init__(
+        self,
+        *sources: Results | str | os.PathLike[str],
+        baseline: str | None = None,
+        task: int | None = None,
+        classes: Sequence[str | int] | None = None,
+        span: tuple[int, int] | None = None,
+        metrics: Sequence[str] = ("acc", "wc_acc"),
+    ):
+        if not sources or not all(isinstance(s, Results | str | os.PathLike) for s in sources):
+            raise InputError('A report takes work directories, as in Report("runs/a", "runs/b").')
+        loaded = [each if isinstance(each, Results) else load(each) for each in sources]
+        self._comparison = Comparison(list({str(each.workdir): each for each in loaded}.values()))
+        self._comparison.pairs(baseline)
+        self._baseline, self._metrics = baseline, _listed(metrics)
+        for name in self._metrics or [""]:
+            if name not in known.NAMES:
+                raise unknown("metric", name, known.NAMES)
+        chosen = None if classes is None else _listed(classes)
+        self._scene = Scene(self._comparison, _task(task), chosen, _span(span))
+
+    def table(self, name: str = "summary") -> "DataFrame":
+        """`summary`, `differences`, `dips` or `switches`, with the columns of its CSV file."""
+        import pandas
+
+        if name not in self._tables:
+            raise unknown("table", name, self._tables)
+        return pandas.DataFrame(self._tables[name].records)
+
+    def figure(self, name: str = "accuracy") -> "Figure":
+        """A new matplotlib figure, as the file of this name under `figures/` has it."""
+        if name not in _NEEDS:
+            raise unknown("figure", name, _NEEDS)
+        if (figure := self._figure(name)) is None:
+            raise InputError(f"The figure {name} needs {_NEEDS[name]}.")
+        return figure
+
+    def write(self, folder: str | os.PathLike[str]) -> AnyPath:
+        """Replace `report.html`, `figures/` and `tables/` there. Returns the page's path."""
+        from jaxcl.report import drawing, page  # matplotlib takes a second to import.
+
+        place, pictures = files.locate(folder), dict[str, bytes]()
+        for name, table in self._tables.items():
+            for suffix, form in cells.FORMATS.items():
+                content = form(table).encode(errors="replace") if table.rows else None
+                _put(place / "tables" / f"{name}.{suffix}", content)
+        for name in _NEEDS:
+            figure = self._figure(name)
+            contents = drawing.rendered(figure) if figure else {}
+            pictures |= {name: contents["png"]} if figure else {}
+            for suffix in "png", "pdf":
+                _put(place / "figures" / f"{name}.{suffix}", contents.get(suffix))
+        html = page.render(self._scene, self._tables, pictures)
+        files.write(place / "report.html", html.encode(errors="replace"))
+        return place / "report.html"
+
+    def __str__(self) -> str:
+        others = (self._tables[name] for name in ("differences", "dips"))
+        blocks = [tables.closing(self._comparison), *(cells.as_text(t) for t in others if t.rows)]
+        return "\n\n".join(blocks)
+
+    def __repr__(self) -> str:
+        return f"<jaxcl.Report: {', '.join(str(r.workdir) for r in self._comparison.loaded)}>"
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, Table]:
+        comparison, scene = self._comparison, self._scene
+
+        def switches(series: Any) -> Any:
+            return scene.switches(series, *(record for _, record in series.done))
+
+        return {
+            "summary": tables.summary(comparison, comparison.series),
+            "differences": tables.differences(comparison, self._baseline),
+            "dips": tables.dips(comparison, switches, each=False),
+            "switches": tables.dips(comparison, switches, each=True),
+        }
+
+    def _figure(self, name: str) -> "Figure | None":
+        from jaxcl.report import figures, sweep_figure
+
+        if name == "sweep":
+            return sweep_figure.sweep(self._scene, self._metrics)
+        return figures.OVER_TIME[name](self._scene) if self._scene.lines else None
+
+
+def summary(results: Results) -> str:
+    """The table that closes a run."""
+    return tables.closing(Comparison([results]))
+
+
+def _put(path: AnyPath, content: bytes | None) -> None:
+    """With no content, what an earlier report left there goes."""
+    if content is not None:
+        files.write(path, content)
+    elif path.exists():
+        with files.writing(path):
+            path.unlink(missing_ok=True)
+
+
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, str):
+        return [item.strip() for item in items.split(",") if item.strip()]
+    return list(items) if hasattr(items, "__iter__") else [items]
+
+
+def _task(task: Any) -> int | None:
+    try:
+        return None if task is None else operator.index(task)
+    except TypeError:
+        raise InputError(f"A task is a whole number, from 0, not {task!r}.") from None
+
+
+def _span(span: Any) -> tuple[int, int] | None:
+    if span is None:
+        return None
+    ends = [_task(end) or 0 for end in _listed(span)]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise InputError(f"A span is a first and a last task, in that order, not {span!r}.")
+    return ends[0], ends[1]

@@ -1,0 +1,92 @@
+"""Metrics against each field that varies."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxcl.report import drawing, style
+from jaxcl.report.cells import Estimate
+from jaxcl.report.comparison import DIRECTORY, Series
+from jaxcl.report.scene import Scene
+from jaxcl.report.tables import TITLES
+
+_MOST_TICKS = 7
+
+
+def sweep(scene: Scene, metrics: Sequence[str]) -> Figure | None:
+    swept = [series for series in scene.comparison.series if series.stage == "sweep"]
+    fields = [path for path in scene.comparison.fields if path != DIRECTORY]
+    found = {path: lines for path in fields if (lines := _slices(swept, path, fields))}
+    if not found:
+        return None
+    firsts = {own[0].name: own[0] for slices in found.values() for own in slices}
+    colours = [scene.colours[series.method] for series in firsts.values()]
+    looks = dict(zip(firsts, zip(colours, style.dashes(colours), strict=True), strict=True))
+    figure, axes = drawing.sheet(len(found), len(metrics), 2.2)
+    for row, (path, slices) in zip(axes, found.items(), strict=True):
+        for ax, metric in zip(row, metrics, strict=True):
+            place = _scale(ax, [series.setting[path] for own in slices for series in own])
+            for own in slices:
+                own = sorted(own, key=lambda series: place[str(series.setting[path])])
+                x = [place[str(series.setting[path])] for series in own]
+                _draw(ax, x, own, metric, *looks[own[0].name])
+            ax.set_xlabel(drawing.text(path.removeprefix("recipes."), 40), fontsize=drawing.SMALL)
+            drawing.title(ax, f"{TITLES[metric]}, %")
+    drawing.legend(ax, [(name, *look) for name, look in looks.items()])
+    caption = ["Mean ± deviation over seeds."]
+    caption += ["Other fields as in a method's best setting by val_acc."] * (len(found) > 1)
+    if any(len(series.done) < len(series.runs) for series in swept):
+        caption.append("A hollow point leaves out diverged or unfinished runs.")
+    drawing.name_axes(figure, "", "", caption)
+    return figure
+
+
+def _slices(swept: Sequence[Series], path: str, fields: Sequence[str]) -> list[list[Series]]:
+    """For each method and model, the best series and those that differ from it in `path`.
+
+    Fields that are swept together with `path` go along with it.
+    """
+    slices = []
+    for name in dict.fromkeys(series.name for series in swept if series.done):
+        own = [series for series in swept if series.name == name and path in series.setting]
+        best = max(own, key=lambda series: series.score, default=None)
+        nearest: dict[str, Series] = {}
+        for series in sorted(own, key=lambda series: -_distance(series, best, fields)):
+            nearest[str(series.setting[path])] = series
+        slices += [list(nearest.values())] * (len(nearest) > 1)
+    return slices
+
+
+def _distance(series: Series, best: Any, fields: Sequence[str]) -> int:
+    return sum(series.setting.get(path) != best.setting.get(path) for path in fields)
+
+
+def _scale(ax: Axes, values: Sequence[Any]) -> dict[str, float]:
+    """Sets the ticks, and says where each value lies."""
+    if all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values):
+        values = sorted(set(values))
+        place = {str(value): float(value) for value in values}
+        ax.set_xscale("log" if values[0] > 0 and values[-1] >= 8 * values[0] else "linear")
+        ticks = {f"{value:g}": float(value) for value in values}
+    else:
+        place = {name: float(i) for i, name in enumerate(dict.fromkeys(map(str, values)))}
+        ticks = {drawing.text(name[-24:], 12): x for name, x in place.items()}
+    labels = list(ticks)[:: -(-len(ticks) // _MOST_TICKS)]
+    crowded = sum(map(len, labels)) > 20
+    tilt: dict[str, Any] = {"rotation": 45, "ha": "right"} if crowded else {}
+    ax.set_xticks([ticks[label] for label in labels], labels, **tilt)
+    ax.set_xticks([], minor=True)
+    return place
+
+
+def _draw(
+    ax: Axes, x: Sequence[float], own: Sequence[Series], metric: str, colour: str, dash: str
+) -> None:
+    mean, std = 100 * np.array([Estimate.of(list(s.values(metric).values())) for s in own]).T
+    ax.errorbar(x, mean, np.nan_to_num(std), color=colour, ls=style.DASHES[dash], linewidth=1.1)
+    faces = [colour if len(series.done) == len(series.runs) else "white" for series in own]
+    ax.scatter(x, mean, 14, faces, edgecolors=colour, zorder=3)

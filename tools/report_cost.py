@@ -1,0 +1,91 @@
+"""Time and memory of `jaxcl report`, over a work directory of made-up traces.
+
+    python tools/report_cost.py FOLDER --methods 10 --seeds 10 --steps 20000 --tasks 20
+
+The traces have noise and a dip at each switch, so they also serve to try the figures' layout.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcl.config import Config
+from jaxcl.config.fields import as_dict
+from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.storage.description import FORMAT_VERSION, upgraded
+from jaxcl.storage.workdir import Workdir
+from jaxcl.trace import LOGIT_EDGES, Record, RunId
+
+RATE, PROBE = "optimizer.learning_rate", 25
+
+
+def made_up(run: RunId, number: int, steps: int, tasks: int, classes: int) -> Record:
+    """With more tasks than classes, the classes return."""
+    random = np.random.default_rng([number, run.seed])
+    task_end, step = np.arange(1, tasks + 1) * steps // tasks, np.arange(1, steps + 1)
+    task = np.searchsorted(task_end, step)
+    since = (step - np.append(0, task_end)[task]) / max(steps / tasks / 20, 1)
+    first = np.arange(classes) * min(tasks, classes) // classes
+    task_classes = first == np.arange(tasks)[:, None] % classes
+    dip = (since * np.exp(1 - since))[:, None] / (1.2 + number)
+    old = (0.9 - 0.3 * (task[:, None] - first) / tasks - run.changes.get(RATE, 0)) * (1 - dip)
+    chance = np.where(task_classes[task], 0.9 * (1 - np.exp(-since))[:, None], old)
+    correct = random.binomial(PROBE, chance.clip(0, 1) * (first <= task[:, None])).astype(np.int32)
+    noise = random.lognormal(0, 0.2, (steps, 3))
+    scalars = np.column_stack([0.3 + 8 * np.exp(-since), 0.2 + 4 * dip, -dip]) * noise
+    bells = np.exp(-(((LOGIT_EDGES[1:] - [[-3], [5]]) / (2 + number / 3)) ** 2))
+    return Record(
+        **run._asdict(),
+        models=("student",),
+        task_end=task_end,
+        task_classes=task_classes,
+        probe_size=np.full(classes, PROBE),
+        test_size=np.full(classes, PROBE),
+        loss=scalars[:, 0].astype(np.float32),
+        step=step,
+        probe_correct=correct[:, None],
+        test_correct=correct[task_end - 1, None],
+        status="done",
+        scalar_names=("plasticity_norm", "stability_norm", "gradient_cosine"),
+        scalars=scalars.astype(np.float32),
+        logit_counts=random.poisson(100 * bells, (tasks, 1, *bells.shape)).astype(np.int32),
+    )
+
+
+def fill(folder: Path, methods: int, seeds: int, rates: list[float], **sizes: int) -> None:
+    names, workdir = tuple(BUILT_IN)[:methods], Workdir(folder)
+    config: dict[str, Any] = as_dict(Config(methods=names, seeds=tuple(range(seeds))))
+    config |= {"sweep": [{"values": {RATE: rates}, "methods": None}] if rates else []}
+    workdir.open(upgraded(config | {"format_version": FORMAT_VERSION, "data_fingerprint": "none"}))
+    for number, name in enumerate(names):
+        for changes in [{RATE: rate} for rate in rates] or [{}]:
+            for seed in range(seeds):
+                workdir.write_record(made_up(RunId.of(name, changes, seed), number, **sizes))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="filled, unless it exists")
+    sizes = {"methods": 10, "seeds": 10, "steps": 20_000, "tasks": 20, "classes": 100}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--rates", type=float, nargs="*", default=[], help="to sweep over")
+    args = parser.parse_args()
+    if not args.folder.exists():
+        fill(**vars(args))
+    began, command = time.perf_counter(), Path(sys.executable).with_name("jaxcl")
+    subprocess.run([command, "report", args.folder], check=True, stdout=subprocess.DEVNULL)
+    seconds, unit = time.perf_counter() - began, 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
+    page = (args.folder / "report.html").stat().st_size
+    print(f"{seconds:.1f} s, {peak / 1e9:.2f} GB at most, and a page of {page / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    main()
