@@ -59,16 +59,15 @@ class Job:
             )
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of a jaxcl.Chunk, not {callback!r}.")
-        trackers: list[Tracker] = [] if tensorboard is None else [TensorBoard(tensorboard)]
-        trackers += [] if callback is None else [callback]
         sweep = Sweep(config, data_dir, shown)
         if select is not None:
             selection.check(sweep, select)
         redo = _methods_to_redo(sweep.config.methods, redo, shards=part[1])
         directory, budget = workdir or sweep.default_workdir(), planning.device_bytes(device_memory)
-        job = cls(
-            sweep, Workdir(directory), stop_after, redo, select, part, budget, trackers, arguments
-        )
+        place, trackers = Workdir(directory), [] if callback is None else [callback]
+        if tensorboard is not None:
+            trackers.append(TensorBoard(tensorboard, place.path.name))
+        job = cls(sweep, place, stop_after, redo, select, part, budget, trackers, arguments)
         for group in planning.groups(sweep, job.runs):
             planning.check_fit(group, budget)
         return job

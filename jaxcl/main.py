@@ -196,6 +196,8 @@ def command(*prefix: str) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every console has ±.
     warnings.formatwarning = lambda message, *_, **__: f"jaxcl: warning: {message}\n"
+    if os.environ.get("MPLBACKEND", "").startswith("module://"):
+        del os.environ["MPLBACKEND"]  # A notebook's, which this environment may not have.
     compilation_cache.enable()
     try:
         status = main([*prefix, *sys.argv[1:]])

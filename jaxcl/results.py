@@ -133,7 +133,7 @@ class Results:
         return [run for run in dict.fromkeys([*planned, *self._reruns]) if run not in started]
 
     def _order(self, record: Record) -> tuple[Any, ...]:
-        setting = [(value is not None, value) for value in self._setting(record).values()]
+        setting = [(v is not None, isinstance(v, str), v) for v in self._setting(record).values()]
         return self.config["methods"].index(record.method), setting, record.seed
 
     def _choices(self) -> str:

@@ -3,8 +3,10 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -107,13 +109,27 @@ class Execution:
                 self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
                 self._team.leave()
         results = self._reader.write_csv()
-        # Of many shards, the one that ends last.
-        due = self._job.shard[1] == 1 or not (
-            results._not_started() or any(r.status == "unfinished" for r in results._records)
-        )
-        if report and due and self._team.index == 0 and not self._signal():
-            self._note(f"Report: {Report(results).write(results.workdir)}")
+        if report and self._team.index == 0 and not self._signal():
+            self._report(results)
         return results
+
+    def _report(self, results: Results) -> None:
+        """Of several shards, the one that ends last writes it."""
+        job, records = self._job, results._records
+        over = {
+            r.id
+            for r in records
+            if r.status != "unfinished" or len(r.loss) >= (job.stop or math.inf)
+        }
+        if job.shard[1] > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
+            return
+        try:
+            self._note(f"Report: {Report(results).write(results.workdir)}")
+        except Exception as error:  # The runs are safe, and their results are still to be returned.
+            warnings.warn(
+                f"No report was written, which `jaxcl report` can make up for: {error}",
+                stacklevel=1,
+            )
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Lock]:

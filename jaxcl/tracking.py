@@ -1,6 +1,7 @@
 """What a run has just recorded, for TensorBoard and for any other tracker."""
 
 import dataclasses
+import hashlib
 import os
 import time
 import urllib.parse
@@ -58,14 +59,14 @@ def _measured(record: Record, since: int) -> Iterator[tuple[int, str, float]]:
 class TensorBoard:
     """A tracker that appends each run's scalars to an event file in a folder of the run's own."""
 
-    def __init__(self, folder: str | os.PathLike[str]):
+    def __init__(self, folder: str | os.PathLike[str], experiment: str):
         try:
             import tensorboard  # noqa: F401
         except ImportError:
             raise InputError("--tensorboard needs that package: pip install tensorboard.") from None
         if not isinstance(place := files.locate(folder), Path) or place.is_file():
             raise InputError(f"--tensorboard takes a local folder, which {folder} is not.")
-        self._folder, self._started = place, set[Path]()
+        self._folder, self._started = place / experiment, set[Path]()
         self._name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{os.getpid()}"
 
     def __call__(self, chunk: Chunk) -> None:
@@ -73,9 +74,7 @@ class TensorBoard:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         words = ",".join(f"{path}={value}" for path, value in chunk.setting.items())
-        folder = (
-            self._folder / chunk.method / urllib.parse.quote(words, "=,") / f"seed-{chunk.seed}"
-        )
+        folder = self._folder / chunk.method / _as_folder(words) / f"seed-{chunk.seed}"
         now, events = time.time(), []
         if folder not in self._started:
             # A resumed run goes back to its checkpoint. This tells a reader to drop what followed.
@@ -91,3 +90,12 @@ class TensorBoard:
                 for event in events:
                     RecordWriter(file).write(event.SerializeToString())
         self._started.add(folder)
+
+
+def _as_folder(words: str) -> str:
+    name = urllib.parse.quote(words, "=,", errors="replace")
+    return (
+        name
+        if len(name) <= 200
+        else f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    )

@@ -105,14 +105,17 @@ class Trainer:
             progress.note(_divergence(diverged))
 
     def _track(self, wave: Wave, group: Group, runs: Sequence[int], since: int) -> None:
-        try:
-            for record in (wave.records[i] for i in runs if self._trackers):
-                chunk = tracking.chunk(record, since, group.sweep.setting(record.id))
-                for tracker in self._trackers:
+        faults = []
+        for record in (wave.records[i] for i in runs if self._trackers):
+            chunk = tracking.chunk(record, since, group.sweep.setting(record.id))
+            for tracker in self._trackers:
+                try:
                     tracker(chunk)
-        except Exception:
-            self._saver.save(wave)  # A tracker's fault is to cost no training.
-            raise
+                except Exception as fault:
+                    faults.append(fault)
+        if faults:  # They cost no training, and no other run its chunk.
+            self._saver.save(wave)
+            raise faults[0]
 
     def _encoding(self, progress: Progress, share: float) -> None:
         self._stop_if_asked()

@@ -15,12 +15,12 @@ def scalars(folder, tag):
 
 def test_tensorboard_reads_back_the_trace_of_a_resumed_run():
     config = tiny(REPLAY_ALL | {"sweep": {RATE: [0.1]}})
-    folder = f"logs/er/{RATE}=0.1/seed-1"
+    folder = f"logs/work/er/{RATE}=0.1/seed-1"
     run(config, stop_after=8, tensorboard="logs")
     # A process that was killed got further than its checkpoint.
     lost = {step: {"loss": 99.0} for step in (9, 10)}
     chunk = jaxcl.Chunk(method="er", seed=1, setting={RATE: 0.1}, status="", scalars=lost)
-    TensorBoard("logs")(chunk)
+    TensorBoard("logs", "work")(chunk)
     results = run(config, tensorboard="logs")
     student, ema = (results.trace(seed=1, model=model) for model in ("student", "ema"))
     for tag, steps, values in [
@@ -37,7 +37,7 @@ def test_a_callback_gets_each_step_once_and_its_fault_loses_nothing():
 
     def fails_once(chunk):
         chunks.append(chunk)
-        if len(chunks) == 2:
+        if len(chunks) == 1:
             raise ConnectionError
 
     with pytest.raises(ConnectionError):

@@ -65,6 +65,7 @@ class Table(NamedTuple):
     columns: dict[str, str]  # Each one's title, by its key in the rows.
     rows: list[dict[str, Any]]  # They may have more keys, which only programs get.
     notes: list[str]
+    caveats: Sequence[str] = ()  # The summary's, for a file that is read without it.
 
     @property
     def lines(self) -> list[list[str]]:
@@ -105,7 +106,7 @@ def as_markdown(table: Table) -> str:
     titles, *rows = ([escaped(cell) for cell in line] for line in table.lines)
     rule = ["---", *["--:"] * (len(titles) - 1)]
     body = [f"| {' | '.join(line)} |" for line in (titles, rule, *rows)]
-    return "\n".join([*body, "", *map(escaped, table.notes), ""])
+    return "\n".join([*body, "", *map(escaped, [*table.notes, *table.caveats]), ""])
 
 
 _LATEX = str.maketrans(
@@ -124,7 +125,7 @@ def as_latex(table: Table) -> str:
 
     titles, *rows = map(line, table.lines)
     begin = rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}"
-    notes = [f"% {' '.join(note.split())}" for note in table.notes]
+    notes = [f"% {' '.join(note.split())}" for note in [*table.notes, *table.caveats]]
     body = begin, r"\toprule", titles, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"
     return "\n".join([*notes, *body, ""])
 

@@ -1,5 +1,6 @@
 """The runs of one or more directories, as series that differ only in their seeds."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -50,6 +51,16 @@ class Series:
         return self.method + " (ema)" * (self.model == "ema")
 
     @property
+    def circumstances(self) -> str:
+        """Its setting, less the method's own."""
+        return str({p: v for p, v in self.setting.items() if not p.startswith("recipes.")})
+
+    @property
+    def problem(self) -> str:
+        """The part of its setting that says what the accuracies are of."""
+        return str({p: v for p, v in self.setting.items() if p in (*_SCORED, "data.source")})
+
+    @property
     def done(self) -> list[Run]:
         return self.having("done")
 
@@ -77,53 +88,54 @@ class Comparison:
         self.fields = list(dict.fromkeys([*swept, *others]))
         self.twins = 0  # Runs that a second directory has too.
         self.series = self._gathered()
-        self.methods = list(dict.fromkeys(series.method for series in self.series))
+        self._by_method: dict[str, list[Series]] = {}
+        for series in self.series:
+            self._by_method.setdefault(series.method, []).append(series)
+        self.methods = list(self._by_method)
 
     @functools.cached_property
     def shown(self) -> list[Series]:
         """Those to draw: the reruns of a selection, and of many settings only the best."""
         shown = []
-        for method in self.methods:
-            own = [series for series in self.series if series.method == method]
+        for own in self._by_method.values():
             own = [series for series in own if series.stage == "selected"] or own
             if len(own) > _MOST_OF_A_METHOD or len(self.series) > _MOST_SHOWN:
-                best = max(own, key=lambda series: series.score)
-                own = [series for series in own if series.setting == best.setting]
+                ranked = sorted(own, key=lambda series: -series.score)
+                best = {series.problem: series.setting for series in reversed(ranked)}
+                own = [series for series in own if series.setting == best[series.problem]]
             shown += own
         return shown
 
-    def label(self, series: Series, among: Sequence[Series]) -> str:
-        """Its name, and the settings that a reader could not take for granted."""
-        words = [series.name]
-        for path, value in series.setting.items():
-            others = [*among, *(each for each in self.series if each.method == series.method)]
-            if any(each.setting.get(path, value) != value for each in others):
-                words.append(f"{self.short(path)}={value}")
-        return ", ".join(words)
+    def settings(self, series: Series, among: Sequence[Series]) -> list[str]:
+        """Those of its own that a reader could not take for granted."""
+        others = [*among, *self._by_method[series.method]]
+        return [
+            f"{_short(path)}={value}"
+            for path, value in series.setting.items()
+            if any(each.setting.get(path, value) != value for each in others)
+        ]
 
-    def short(self, path: str) -> str:
-        """A field's name, less the sections that it is clear without."""
-        keys = path.split(".")
-        if keys[0] == "recipes":
-            return ".".join(keys[2:])
-        return keys[-1] if "_" in keys[-1] else path
+    def baseline(self, name: str | None) -> str | None:
+        if name is not None and name not in self.methods:
+            raise unknown("baseline", name, self.methods)
+        return name or ("er" if "er" in self.methods else next(iter(self.methods), None))
 
     def pairs(self, baseline: str | None) -> list[tuple[Series, Series]]:
         """Each series with the baseline's on the same setting, or else with its only one."""
-        if baseline is None:
-            baseline = "er" if "er" in self.methods else next(iter(self.methods), None)
-        elif baseline not in self.methods:
-            raise unknown("baseline", baseline, self.methods)
-        bases = [
-            series
-            for series in self.series
-            if series.method == baseline and series.model == series.runs[0].record.models[0]
-        ]
+        bases = {
+            s for s in self.series if s.method == baseline and s.model == s.runs[0].record.models[0]
+        }
+        on_setting, on_problem = collections.defaultdict(list), collections.defaultdict(list)
+        for base in filter(bases.__contains__, self.series):
+            on_setting[base.stage, base.circumstances].append(base)
+            on_problem[base.stage, base.problem].append(base)
         pairs = []
         for series in (series for series in self.series if series not in bases):
-            rivals = [b for b in bases if b.stage == series.stage and _scored_alike(series, b)]
-            agreeing = [base for base in rivals if not _disagreements(series, base)]
-            pairs += [(series, base) for base in agreeing or rivals * (len(rivals) == 1)]
+            alike = on_setting[series.stage, series.circumstances]
+            if series.method == baseline:  # Its moving average.
+                alike = [base for base in alike if base.setting == series.setting]
+            rivals = on_problem[series.stage, series.problem]
+            pairs += [(series, base) for base in alike or rivals * (len(rivals) == 1)]
         return pairs
 
     def _gathered(self) -> list[Series]:
@@ -146,12 +158,12 @@ class Comparison:
         ]
 
 
-def _disagreements(a: Series, b: Series) -> list[str]:
-    return [path for path, value in a.setting.items() if b.setting.get(path, value) != value]
-
-
-def _scored_alike(a: Series, b: Series) -> bool:
-    return not any(path in (*_SCORED, "data.source") for path in _disagreements(a, b))
+def _short(path: str) -> str:
+    """A field's name, less the sections that it is clear without."""
+    keys = path.split(".")
+    if keys[0] == "recipes":
+        return ".".join(keys[2:])
+    return keys[-1] if "_" in keys[-1] and keys[-1] != "batch_size" else path
 
 
 def _differing(a: Results, b: Results) -> list[str]:

@@ -111,11 +111,13 @@ def mark_time(ax: Axes, scene: Scene, across: bool = True) -> None:
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
-def legend(ax: Axes, entries: Sequence[tuple[str, str, str]]) -> None:
+def legend(figure: Figure, entries: Sequence[tuple[str, str, str]]) -> None:
     """To the right, of labels, colours and dashes."""
     handles = [Line2D([], [], color=c, linestyle=style.DASHES[dash]) for _, c, dash in entries]
     labels = [text(label, 28) for label, *_ in entries]
-    ax.figure.legend(handles, labels, loc="outside right center", fontsize=SMALL, frameon=False)
+    needed = 1.0 + sum(0.06 + 0.14 * len(label.splitlines()) for label in labels)
+    figure.set_figheight(max(needed, figure.get_figheight()))
+    figure.legend(handles, labels, loc="outside right center", fontsize=SMALL, frameon=False)
 
 
 def rendered(figure: Figure) -> dict[str, bytes]:

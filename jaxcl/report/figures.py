@@ -47,8 +47,7 @@ def switches(scene: Scene) -> Figure | None:
 
 
 def worst_case(scene: Scene) -> Figure | None:
-    height = max(1.7, 0.11 * len(scene.lines))
-    figure, axes = drawing.sheet(2, 1, height, sharex=True, sharey=True)
+    figure, axes = drawing.sheet(2, 1, 1.7, sharex=True, sharey=True)
     for ax, name, title in zip(
         axes.flat,
         ("worst_case", "average"),
@@ -60,7 +59,7 @@ def worst_case(scene: Scene) -> Figure | None:
         drawing.title(ax, title)
         drawing.mark_time(ax, scene)
         ax.set_ylim(-2, 102)
-    drawing.legend(ax, [(line.label, line.colour, line.dash) for line in scene.lines])
+    drawing.legend(figure, [(line.label, line.colour, line.dash) for line in scene.lines])
     drawing.name_axes(figure, scene.time_title, "accuracy, %", drawing.caption(scene))
     return figure
 
@@ -172,7 +171,7 @@ def _compared(
     else:
         figure, grid = drawing.sheet(1, 1, 2.2)
         axes = [grid[0, 0]] * len(drawn)
-        drawing.legend(axes[0], [(line.label, line.colour, "solid") for line in drawn])
+        drawing.legend(figure, [(line.label, line.colour, "solid") for line in drawn])
     for ax, (line, curve) in zip(axes, drawn.items(), strict=True):
         draw(ax, line, curve)
         ax.set_ylim(-2, 102)

@@ -32,7 +32,12 @@ def on_metrics(comparison: Comparison) -> list[str]:
         f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
         f"the others are on {probe} of {size} rows a task.",
     ]
-    if "test" in sources:
+    return notes + on_caveats(comparison)
+
+
+def on_caveats(comparison: Comparison) -> list[str]:
+    done, notes = finished(comparison), []
+    if any(run.value("evaluation.probe") == "test" for run in done):
         notes.append("With evaluation.probe=test, that probe is a part of the test set.")
     for method in sorted({run.record.method for run in done if _at_once(run)}):
         notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")

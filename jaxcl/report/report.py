@@ -1,6 +1,7 @@
 """`jaxcl.Report`: the tables and figures of some work directories, and writing them all."""
 
 import functools
+import itertools
 import operator
 import os
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.report import cells, tables
 from jaxcl.report.cells import Table
 from jaxcl.report.comparison import Comparison
+from jaxcl.report.folder import replace
 from jaxcl.report.scene import Scene
 from jaxcl.results import Results, load
 from jaxcl.storage import files
@@ -23,11 +25,11 @@ if TYPE_CHECKING:
 _NEEDS = {
     "accuracy": "an evaluation",
     "worst_case": "an evaluation",
-    "switches": "a second task that has ended",
+    "switches": "a second task that has ended, with evaluations within it",
     "heat_map": "an evaluation",
     "gradients": "evaluation.gradients=true",
     "logits": "evaluation.logits=true, and a task that has ended",
-    "sweep": "finished runs of one method with two values of a field",
+    "sweep": "finished runs of one method with two values of one field, all else being equal",
 }
 
 
@@ -59,8 +61,7 @@ class Report:
             raise InputError('A report takes work directories, as in Report("runs/a", "runs/b").')
         loaded = [each if isinstance(each, Results) else load(each) for each in sources]
         self._comparison = Comparison(list({str(each.workdir): each for each in loaded}.values()))
-        self._comparison.pairs(baseline)
-        self._baseline, self._metrics = baseline, _listed(metrics)
+        self._baseline, self._metrics = self._comparison.baseline(baseline), _listed(metrics)
         for name in self._metrics or [""]:
             if name not in known.NAMES:
                 raise unknown("metric", name, known.NAMES)
@@ -85,21 +86,21 @@ class Report:
 
     def write(self, folder: str | os.PathLike[str]) -> AnyPath:
         """Replace `report.html`, `figures/` and `tables/` there. Returns the page's path."""
-        from jaxcl.report import drawing, page  # matplotlib takes a second to import.
+        import matplotlib  # It takes a second.
 
-        place, pictures = files.locate(folder), dict[str, bytes]()
-        for name, table in self._tables.items():
-            for suffix, form in cells.FORMATS.items():
-                content = form(table).encode(errors="replace") if table.rows else None
-                _put(place / "tables" / f"{name}.{suffix}", content)
+        from jaxcl.report import drawing, page
+
+        place, pictures, contents = files.locate(folder), dict[str, bytes](), {}
+        for (name, table), suffix in itertools.product(self._tables.items(), cells.FORMATS):
+            text = cells.FORMATS[suffix](table).encode(errors="replace") if table.rows else None
+            contents[f"tables/{name}.{suffix}"] = text
         for name in _NEEDS:
-            figure = self._figure(name)
-            contents = drawing.rendered(figure) if figure else {}
-            pictures |= {name: contents["png"]} if figure else {}
-            for suffix in "png", "pdf":
-                _put(place / "figures" / f"{name}.{suffix}", contents.get(suffix))
+            with matplotlib.rc_context({"text.usetex": False}):  # Names are not LaTeX.
+                drawn = drawing.rendered(figure) if (figure := self._figure(name)) else {}
+            pictures |= {name: drawn["png"]} if drawn else {}
+            contents |= {f"figures/{name}.{kind}": drawn.get(kind) for kind in ("png", "pdf")}
         html = page.render(self._scene, self._tables, pictures)
-        files.write(place / "report.html", html.encode(errors="replace"))
+        replace(place, contents | {"report.html": html.encode(errors="replace")})
         return place / "report.html"
 
     def __str__(self) -> str:
@@ -135,15 +136,6 @@ class Report:
 def summary(results: Results) -> str:
     """The table that closes a run."""
     return tables.closing(Comparison([results]))
-
-
-def _put(path: AnyPath, content: bytes | None) -> None:
-    """With no content, what an earlier report left there goes."""
-    if content is not None:
-        files.write(path, content)
-    elif path.exists():
-        with files.writing(path):
-            path.unlink(missing_ok=True)
 
 
 def _listed(items: Any) -> list[Any]:

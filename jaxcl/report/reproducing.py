@@ -1,7 +1,6 @@
 """The commands that make a directory's runs again."""
 
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from jaxcl.report.scene import provenance
@@ -17,46 +16,51 @@ def commands(results: Results) -> list[str]:
     if typed and all(typed):
         return list(dict.fromkeys(shlex.join(["jaxcl", *arguments]) for arguments in typed))
     config = results.config
-    flags, beyond = list(_flags(config)), list(_beyond_flags(config))
-    note = [f"# It lacks what no flag can say: {', '.join(beyond)}."] * bool(beyond)
+    (fields, coded), (axes, joint) = _fields(config), _axes(config)
+    flags = [f"--config.{path}={_typed(value)}" for path, value in fields.items()]
+    flags += [f"--{key}={_typed(config[key])}" for key in ("methods", "seeds")]
+    flags += [f"--sweep={path}={_typed(values)}" for path, values in axes.items()]
+    flags += {f"--select={choice['metric']}" for choice in config["selected"].values()}
+    beyond = [*coded, *(f"the sweep of {path}" for path in joint)]
+    beyond += ["your data, unless data.source is its path"] * config["own_data"]
+    note = [f"# It lacks what no flag can say: {', '.join(dict.fromkeys(beyond))}."] * bool(beyond)
     return [*note, shlex.join(["jaxcl", "run", "--config", _BASE, *flags])]
 
 
-def _flags(config: Description) -> Iterator[str]:
+def _fields(config: Description) -> tuple[dict[str, Any], list[str]]:
+    """Those that differ from the base's: the values, and the paths of those that are code."""
     # These import JAX, which takes seconds that most reports can do without.
     from jaxcl.config.fields import as_dict
     from jaxcl.config.loading import load_config
     from jaxcl.methods.recipes import BUILT_IN
 
     base = as_dict(load_config(_BASE))
-    shipped = {name: as_dict(BUILT_IN[name]()) for name in config["recipes"] if name in BUILT_IN}
-    own = {name: config["recipes"][name] for name in shipped}
-    wanted = {key: value for key, value in identity(config).items() if key in base}
-    changes = differences({key: base[key] for key in wanted}, wanted)
-    for path, _, value in [*changes, *differences(shipped, own, "recipes")]:
-        if path not in CODE_FIELDS and not isinstance(value, dict):
-            yield f"--config.{path}={_typed(value)}"
-    yield f"--methods={','.join(config['methods'])}"
-    yield f"--seeds={_typed(config['seeds'])}"
-    for axis in filter(_is_plain, config["sweep"]):
-        yield from (f"--sweep={path}={_typed(values)}" for path, values in axis["values"].items())
-    yield from {f"--select={choice['metric']}" for choice in config["selected"].values()}
+    shared = [key for key in identity(config) if key in base]
+    changes = differences({key: base[key] for key in shared}, {key: config[key] for key in shared})
+    fields = {path: value for path, _, value in changes}
+    coded = [path for path in CODE_FIELDS if fields.pop(path, None)]
+    coded += config["source_fingerprints"]
+    for name, recipe in config["recipes"].items():
+        shipped = as_dict(BUILT_IN[name]()) if name in BUILT_IN else None
+        own = list(differences(shipped, recipe, f"recipes.{name}"))
+        if any(path.endswith(".kind") or dict in map(type, values) for path, *values in own):
+            coded.append(f"recipes.{name}")
+        else:
+            fields |= {path: value for path, _, value in own}
+    return fields, coded
 
 
-def _beyond_flags(config: Description) -> Iterator[str]:
-    from jaxcl.methods.recipes import BUILT_IN
-
-    own = [f"recipes.{name}" for name in config["methods"] if name not in BUILT_IN]
-    coded = [path for path in CODE_FIELDS if config[path.split(".")[0]][path.split(".")[1]]]
-    yield from dict.fromkeys([*own, *coded, *config["source_fingerprints"]])
-    if config["own_data"]:
-        yield "your data, unless data.source is its path"
-    if not all(map(_is_plain, config["sweep"])):
-        yield "axes that are joint, or for some methods only"
-
-
-def _is_plain(axis: dict[str, Any]) -> bool:
-    return len(axis["values"]) == 1 and not axis["methods"]
+def _axes(config: Description) -> tuple[dict[str, list[Any]], list[str]]:
+    """The values of each field that `--sweep` can say, and the other swept fields."""
+    axes: dict[str, list[Any]] = {}
+    others = []
+    for axis in config["sweep"]:
+        for path, values in axis["values"].items():
+            if len(axis["values"]) > 1 or axis["methods"] or any("," in _typed(v) for v in values):
+                others.append(path)
+            else:
+                axes[path] = list(dict.fromkeys([*axes.get(path, ()), *map(_typed, values)]))
+    return axes, others
 
 
 def _typed(value: Any) -> str:

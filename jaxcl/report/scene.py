@@ -1,9 +1,10 @@
 """What the figures and the page show: a line for each series, and its curves over time."""
 
+import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -140,7 +141,8 @@ class Scene:
     def close_up(self, line: Line) -> Band | None:
         """The old tasks' accuracy by steps since a switch, as a mean over each seed's switches."""
         first, last = max(self.span[0], 1) - 1, self.span[1]
-        by_seed = [own.close_up[first:last] for own in self.switches(line.series, *line.records)]
+        found = self.switches(line.series, *line.records)
+        by_seed = [own.close_up[first:last] for own in found]
         if not all(by_seed):
             return None
         # A few short tasks are left out, so that they do not cut the others off.
@@ -150,6 +152,8 @@ class Scene:
             *(max(map(len, own)) for own in by_seed),
             switches.BEFORE + _LONGEST_CLOSE_UP,
         )
+        if np.median([own.first[first:last].mean() for own in found]) >= length - switches.BEFORE:
+            return None  # It would be a line between two evaluations.
         means = np.array(
             [np.mean([c[:length] for c in own if len(c) >= length], axis=0) for own in by_seed]
         )
@@ -166,6 +170,11 @@ class Scene:
             said.append("The settings that were selected, on fresh seeds.")
         elif len(shown) < len(self.comparison.series):
             said.append("Best settings by val_acc.")
+        drawn = [line.series for line in self.lines]
+        if unseen := dict.fromkeys(
+            _label(self.comparison, s, shown) for s in shown if s not in drawn
+        ):
+            said.append(f"No evaluation to draw: {'; '.join(unseen)}.")
         return said + notes.on_schedule(self.comparison, "dips may be deeper")
 
     def _switches(self, series: Series, *records: Record) -> list[switches.Switches]:
@@ -175,9 +184,8 @@ class Scene:
         drawn = {series: _drawn(series) for series in self.comparison.shown}
         chosen = [series for series, records in drawn.items() if len(records[0].step)]
         colours = [self.colours[series.method] for series in chosen]
-        label = functools.partial(self.comparison.label, among=chosen)
         return [
-            Line(series, drawn[series], label(series) + _others(series, drawn[series]), *look)
+            Line(series, drawn[series], _label(self.comparison, series, chosen), *look)
             for series, *look in zip(chosen, colours, style.dashes(colours), strict=True)
         ]
 
@@ -186,16 +194,18 @@ def _drawn(series: Series) -> list[Record]:
     records = [record for _, record in series.done or series.having("unfinished") or series.runs]
     if series.done:
         return records
-    reach: Callable[[Record], int] = lambda record: len(record.loss)  # noqa: E731
-    return [record for record in records if reach(record) == max(map(reach, records))]
+    furthest = max(len(record.loss) for record in records)
+    return [record for record in records if len(record.loss) == furthest]
 
 
-def _others(series: Series, drawn: list[Record]) -> str:
-    if not series.done:
-        return f" [{drawn[0].status}]"
-    counts = {status: len(series.having(status)) for status in ("diverged", "unfinished")}
-    left_out = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
-    return f" [less {left_out}]" if left_out else ""
+def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> str:
+    """What is drawn and what is not come before the settings, which may be cut short."""
+    drawn = _drawn(series)
+    rest = collections.Counter(record.status for _, record in series.runs if record not in drawn)
+    words = [] if series.done else [f"{len(drawn)} {drawn[0].status}"]
+    words += [f"less {count} {status}" for status, count in rest.items()]
+    name = series.name + f" [{', '.join(words)}]" * bool(words)
+    return ", ".join([name, *comparison.settings(series, among)])
 
 
 def provenance(results: Results) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from jaxcl.report import drawing, style
 from jaxcl.report.cells import Estimate
-from jaxcl.report.comparison import DIRECTORY, Series
+from jaxcl.report.comparison import DIRECTORY, Comparison, Series
 from jaxcl.report.scene import Scene
 from jaxcl.report.tables import TITLES
 
@@ -19,50 +19,50 @@ _MOST_TICKS = 7
 
 def sweep(scene: Scene, metrics: Sequence[str]) -> Figure | None:
     swept = [series for series in scene.comparison.series if series.stage == "sweep"]
-    fields = [path for path in scene.comparison.fields if path != DIRECTORY]
-    found = {path: lines for path in fields if (lines := _slices(swept, path, fields))}
+    found = {axis: lines for axis in _axes(scene.comparison) if (lines := _slices(swept, axis))}
     if not found:
         return None
     firsts = {own[0].name: own[0] for slices in found.values() for own in slices}
     colours = [scene.colours[series.method] for series in firsts.values()]
     looks = dict(zip(firsts, zip(colours, style.dashes(colours), strict=True), strict=True))
     figure, axes = drawing.sheet(len(found), len(metrics), 2.2)
-    for row, (path, slices) in zip(axes, found.items(), strict=True):
+    for row, (axis, slices) in zip(axes, found.items(), strict=True):
+        path, name = axis[0], ", with ".join(each.removeprefix("recipes.") for each in axis)
         for ax, metric in zip(row, metrics, strict=True):
             place = _scale(ax, [series.setting[path] for own in slices for series in own])
             for own in slices:
                 own = sorted(own, key=lambda series: place[str(series.setting[path])])
                 x = [place[str(series.setting[path])] for series in own]
                 _draw(ax, x, own, metric, *looks[own[0].name])
-            ax.set_xlabel(drawing.text(path.removeprefix("recipes."), 40), fontsize=drawing.SMALL)
+            ax.set_xlabel(drawing.text(name, 40), fontsize=drawing.SMALL)
             drawing.title(ax, f"{TITLES[metric]}, %")
-    drawing.legend(ax, [(name, *look) for name, look in looks.items()])
+    drawing.legend(figure, [(name, *look) for name, look in looks.items()])
     caption = ["Mean ± deviation over seeds."]
-    caption += ["Other fields as in a method's best setting by val_acc."] * (len(found) > 1)
+    caption += ["Other fields as in a method's best setting by val_acc."] * (
+        len(_axes(scene.comparison)) > 1
+    )
     if any(len(series.done) < len(series.runs) for series in swept):
         caption.append("A hollow point leaves out diverged or unfinished runs.")
     drawing.name_axes(figure, "", "", caption)
     return figure
 
 
-def _slices(swept: Sequence[Series], path: str, fields: Sequence[str]) -> list[list[Series]]:
-    """For each method and model, the best series and those that differ from it in `path`.
-
-    Fields that are swept together with `path` go along with it.
-    """
-    slices = []
-    for name in dict.fromkeys(series.name for series in swept if series.done):
-        own = [series for series in swept if series.name == name and path in series.setting]
-        best = max(own, key=lambda series: series.score, default=None)
-        nearest: dict[str, Series] = {}
-        for series in sorted(own, key=lambda series: -_distance(series, best, fields)):
-            nearest[str(series.setting[path])] = series
-        slices += [list(nearest.values())] * (len(nearest) > 1)
-    return slices
+def _axes(comparison: Comparison) -> list[tuple[str, ...]]:
+    """The fields that vary, with those of a joint axis together."""
+    swept = [tuple(axis["values"]) for own in comparison.loaded for axis in own.config["sweep"]]
+    others = [(path,) for path in comparison.fields if path not in sum(swept, (DIRECTORY,))]
+    return list(dict.fromkeys([*swept, *others]))
 
 
-def _distance(series: Series, best: Any, fields: Sequence[str]) -> int:
-    return sum(series.setting.get(path) != best.setting.get(path) for path in fields)
+def _slices(swept: Sequence[Series], axis: Sequence[str]) -> list[list[Series]]:
+    """For each method and model, series that differ in `axis` alone: those with its best."""
+    found: dict[str, dict[str, list[Series]]] = {}
+    for series in (series for series in swept if axis[0] in series.setting):
+        rest = str({path: value for path, value in series.setting.items() if path not in axis})
+        found.setdefault(series.name, {}).setdefault(rest, []).append(series)
+    lines = ([own for own in by_rest.values() if len(own) > 1] for by_rest in found.values())
+    best = [max(own, key=lambda line: max(s.score for s in line)) for own in lines if own]
+    return [line for line in best if any(series.done for series in line)]
 
 
 def _scale(ax: Axes, values: Sequence[Any]) -> dict[str, float]:

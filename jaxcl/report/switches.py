@@ -16,8 +16,9 @@ class Switches(NamedTuple):
 
     depth: np.ndarray  # From just before the switch to the lowest within the new task; at least 0.
     lasting: np.ndarray  # The same to the new task's end, which may be negative.
-    recovery: np.ndarray  # Steps from the switch until the dip is made up. NaN if it is not.
+    recovery: np.ndarray  # Steps from the switch until the dip is made up, else NaN, as for no dip.
     close_up: list[np.ndarray]  # At each step from 1 - BEFORE to the new task's end.
+    first: np.ndarray  # Steps from the switch to the first evaluation.
 
 
 def of(record: Record, accuracy: np.ndarray) -> Switches:
@@ -25,14 +26,15 @@ def of(record: Record, accuracy: np.ndarray) -> Switches:
     step, rows, close_up = record.step, [], []
     ends = record.task_end[record.task_end <= step.max(initial=0)]
     for old, (start, end) in enumerate(itertools.pairwise(ends), 1):
-        # Between evaluations, the latest stands.
-        latest = np.searchsorted(step, np.arange(start + 1 - BEFORE, end + 1), "right") - 1
-        means = accuracy[max(latest[0], 0) : latest[-1] + 1, :old].mean(1)
-        curve = np.where(latest < 0, np.nan, means[np.maximum(latest - max(latest[0], 0), 0)])
-        change = curve[BEFORE - 1 :] - curve[BEFORE - 1]
-        lowest = change.argmin()
-        back = np.flatnonzero(change[lowest:] >= (1 - RECOVERED) * change[lowest] - 1e-9)
-        rows.append((-change[lowest], -change[-1], lowest + back[0] if len(back) else np.nan))
-        close_up.append(curve)
-    depth, lasting, recovery = np.reshape(rows, (-1, 3)).T + 0.0  # No negative zeros.
-    return Switches(depth, lasting, recovery, close_up)
+        earliest, switch, last = np.searchsorted(step, [start + 1 - BEFORE, start, end], "right")
+        near = slice(max(earliest - 1, 0), last)
+        since, means = step[near] - start, accuracy[near, :old].mean(1)
+        close_up.append(np.interp(np.arange(1 - BEFORE, end - start + 1), since, means, np.nan))
+        since, means = (a[switch - 1 - near.start :] for a in (since, means))
+        fall = (means[0] - means).round(12)
+        lowest = fall.argmax()
+        back = lowest + np.flatnonzero(fall[lowest:] <= (1 - RECOVERED) * fall[lowest] + 1e-9)
+        recovery = since[back[0]] if lowest and len(back) else np.nan
+        rows.append((fall[lowest], fall[-1], recovery, since[1]))
+    depth, lasting, recovery, first = np.reshape(rows, (-1, 4)).T + 0.0  # No negative zeros.
+    return Switches(depth, lasting, recovery, close_up, first)

@@ -65,7 +65,8 @@ def summary(comparison: Comparison, chosen: Sequence[Series]) -> Table:
 def differences(comparison: Comparison, baseline: str | None) -> Table:
     rows, pairs = [], comparison.pairs(baseline)
     for series, base in pairs:
-        row = _identity(comparison, series) | {"baseline": comparison.label(base, [series])}
+        named = ", ".join([base.name, *comparison.settings(base, [series])])
+        row = _identity(comparison, series) | {"baseline": named}
         for name in metrics.NAMES:
             own, other = series.values(name), base.values(name)
             paired = [own[seed] - other[seed] for seed in own if seed in other]
@@ -77,7 +78,11 @@ def differences(comparison: Comparison, baseline: str | None) -> Table:
         "Each method less the baseline, in points, paired by the seeds that both finished,",
         "with Student's 95% confidence interval.",
     ]
-    return Table(columns, rows, remarks)
+    paired_with = {series for pair in pairs for series in pair}
+    if alone := {s.name: None for s in comparison.series if s not in paired_with}:
+        remarks.append(f"Left out where no baseline has the same setting: {', '.join(alone)}.")
+    shared = [*notes.on_caveats(comparison), *notes.on_left_out(comparison)]
+    return Table(columns, rows, remarks, shared)
 
 
 def dips(comparison: Comparison, of: Callable[[Series], list[Switches]], each: bool) -> Table:
@@ -94,22 +99,21 @@ def dips(comparison: Comparison, of: Callable[[Series], list[Switches]], each: b
     columns = _naming(comparison, comparison.series) | ({"task": "into task"} if each else {})
     remarks = [
         "The old tasks' mean accuracy, in points below where it stood before a switch: at its",
-        "lowest (depth), and at the new task's end (lasting). A dip has recovered once "
-        f"{RECOVERED:.0%} of it",
-        "is made up; steps is the median time from the switch, of those that did.",
+        "lowest (depth), and at the new task's end (lasting). Of the switches with a dip, so",
+        f"many recovered {RECOVERED:.0%} of it by then, in a median of so many steps.",
         *notes.on_schedule(comparison, "depths are lower bounds"),
     ]
-    return Table(columns | {"seeds": "seeds"} | _DIPS, rows, remarks)
+    return Table(columns | {"seeds": "seeds"} | _DIPS, rows, remarks, notes.on_left_out(comparison))
 
 
 def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[str, Any]:
-    steps = recovery[recovery == recovery]
+    steps, dips = recovery[recovery == recovery], np.count_nonzero(depth)
     median = float(np.median(steps)) if len(steps) else None
     return {
         "seeds": len(depth),
         "depth": Estimate.of(depth.mean(1)),
         "lasting": Estimate.of(lasting.mean(1)),
-        "recovered": Shown(len(steps) / recovery.size, f"{len(steps)} of {recovery.size}"),
+        "recovered": Shown(len(steps) / dips, f"{len(steps)} of {dips}") if dips else ABSENT,
         "recovery": ABSENT if median is None else Shown(median, f"{median:g}"),
     }
 

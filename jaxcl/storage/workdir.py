@@ -23,7 +23,6 @@ from jaxcl.storage.locks import Lock
 from jaxcl.trace import Record
 
 _CHECKPOINT = re.compile(r"step-\d+-([0-9a-f]+)(-\d+)?(\.orbax-checkpoint-tmp.*)?")
-_REPORT = "report.html", "figures", "tables"
 
 
 class Workdir:
@@ -42,7 +41,7 @@ class Workdir:
             raise InputError(f"{self.path} is a file, not a folder. Choose another --workdir.")
         stored = self._stored()
         if stored is None:
-            ours = "results.csv", "provenance.json", "traces", "checkpoints", *_REPORT
+            ours = "results.csv", "provenance.json", "traces", "checkpoints"
             clash = [entry.name for entry in files.entries(self.path) if entry.name in ours]
             # Another shard may have made all of them since the first look.
             if clash and (stored := self._stored()) is None:

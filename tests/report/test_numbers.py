@@ -28,6 +28,18 @@ def test_a_worked_dip():
     seen = [1, 4, 6, 8]  # Evaluated more rarely, the bottom is missed.
     sparse = switches.of(record.replace(step=record.step[seen]), np.transpose([first] * 3)[seen])
     np.testing.assert_allclose(sparse.depth, [0.1, 0.3])
+    np.testing.assert_allclose(sparse.close_up[0][9:13], [0.9, 0.88, 0.86, 0.84])
+    rising = switches.of(record, np.linspace([0] * 3, [1] * 3, 9))
+    np.testing.assert_array_equal([rising.depth, rising.recovery], [[0, 0], [np.nan] * 2])
+
+
+def test_what_was_not_measured_is_not_drawn(tmp_path):
+    fill(tmp_path, 1, 0, [], **SIZES)
+    record = made_up(RunId.of("finetune", {}, 0), 0, **SIZES)
+    ends = record.replace(step=record.task_end, probe_correct=record.probe_correct[19::20])
+    Workdir(tmp_path).write_record(ends)
+    with pytest.raises(jaxcl.InputError, match="with evaluations within it"):
+        jaxcl.Report(tmp_path).figure("switches")
 
 
 def test_the_curves_are_the_mean_of_the_traces_and_end_at_the_metrics(tmp_path):
@@ -100,6 +112,10 @@ def test_differences_are_paired_by_seed_and_setting_and_leave_failed_runs_out(tm
     row = report.table().iloc[3]
     assert (row.seeds, row.diverged, row.unfinished) == (3, 1, 1)
     assert (row.wc_acc, row.wc_acc_std) == pytest.approx((wc_acc.er.mean(), wc_acc.er.std()))
-    assert report._scene.lines[3].label == "er, learning_rate=0.2 [less 1 diverged, 1 unfinished]"
+    assert (
+        report._scene.lines[3].label == "er [less 1 diverged, less 1 unfinished], learning_rate=0.2"
+    )
+    drawn = report.figure("sweep").axes[1].containers[1].lines[0].get_xydata()
+    np.testing.assert_allclose(drawn.astype(float)[1], [0.2, 100 * wc_acc.er.mean()])
     each, overall = report.table("switches"), report.table("dips")
     assert overall.depth[3] == pytest.approx(each.depth[6:].mean()) and each.seeds[7] == 3

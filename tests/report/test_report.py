@@ -2,17 +2,23 @@ import csv
 import json
 import shlex
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 import jaxcl
 from jaxcl.main import main
 from jaxcl.report import cells, reproducing, style
 from jaxcl.report.cells import Interval, Table
-from tests.support import TINY_FLAGS, example, run, tiny, traces
-from tools.report_cost import RATE, fill
+from jaxcl.report.folder import replace
+from jaxcl.storage.description import identity
+from jaxcl.storage.workdir import Workdir
+from jaxcl.trace import RunId
+from tests.support import TINY_FLAGS, example, run, tiny
+from tools.report_cost import RATE, fill, made_up
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SIZES = {"steps": 30, "tasks": 3, "classes": 6}
@@ -34,17 +40,20 @@ def test_a_run_ends_with_a_report_that_names_its_command():
         for suffix in ("png", "pdf")
     }
     page = Path("a b/report.html").read_text("utf-8")
-    assert "er [unfinished]" in page and "Unfinished at step 9 of 18: er, seeds 0, 1." in page
+    assert "er [2 unfinished]" in page and "Unfinished at step 9 of 18: er, seeds 0, 1." in page
     assert reproducing.commands(jaxcl.load("a b")) == [shlex.join(["jaxcl", *arguments])]
 
 
 def test_the_command_of_a_run_from_python_makes_the_same_run():
     changes = {"stream.task_classes": "1,0/2,3/4,5", "recipes.er.ema.momentum": 0.5}
-    results = run(tiny(changes | {"sweep": {RATE: [0.05, 0.1]}}))
+    for rates in [0.05, 0.1], [0.1, 0.2]:
+        results = run(tiny(changes | {"sweep": {RATE: rates}, "seeds": "0"}))
     (command,) = reproducing.commands(results)
     assert main([*shlex.split(command)[1:], "--workdir=again", "--no-report"]) == 0
-    assert jaxcl.load("again").config == results.config
-    np.testing.assert_equal(traces(jaxcl.load("again")), traces(results))
+    assert identity(jaxcl.load("again").config) == identity(results.config)
+    assert jaxcl.load("again").config["recipes"] == results.config["recipes"]
+    again = jaxcl.load("again").to_pandas()
+    pandas.testing.assert_frame_equal(again, results.to_pandas(), rtol=1e-5)
 
 
 def test_the_manuals_example():
@@ -73,6 +82,10 @@ def test_directories_join_their_seeds_and_show_what_differs(capsys):
     edited("b", lambda config: config["memory"].update(size=7))
     table = jaxcl.Report("a", "b").table("differences")
     assert table[["memory.size", "pairs"]].values.tolist() == [[1000, 2], [7, 3]]
+    assert jaxcl.Report("a", "b").figure("sweep").axes[0].get_xlabel() == "memory.size"
+    edited("b", lambda config: config["optimizer"].update(momentum=0))
+    with pytest.raises(jaxcl.InputError, match="all else being equal"):
+        jaxcl.Report("a", "b").figure("sweep")
     for name in "ab":
         edited(name, lambda config, name=name: config["source_fingerprints"].update(x=name))
     assert len(set(jaxcl.Report("a", "b").table().directory)) == 2
@@ -94,7 +107,6 @@ def test_directories_join_their_seeds_and_show_what_differs(capsys):
         ("--classes=6", "Unknown class '6'"),
         ("--classes=1 --task=1", "not both"),
         ("--metrics=accuracy", "Unknown metric"),
-        ("--out=a/config.json", "Cannot write"),
     ],
 )
 def test_a_wrong_option_is_named(flags, message, capsys):
@@ -102,13 +114,36 @@ def test_a_wrong_option_is_named(flags, message, capsys):
     assert main(["report", "a", *flags.split()]) == 2 and message in capsys.readouterr().err
 
 
-def test_a_directory_with_no_traces_yet_has_a_page_and_loses_stale_figures():
+def test_a_report_replaces_only_an_earlier_ones_files(capsys):
     fill(Path("a"), 1, 0, [], **SIZES)
-    Path("a/figures").mkdir()
-    for name in "sweep.pdf", "mine.pdf":
-        Path("a/figures", name).touch()
-    assert "No run has saved" in jaxcl.Report("a").write("a").read_text("utf-8")
-    assert [path.name for path in Path("a/figures").iterdir()] == ["mine.pdf"]
+    fill(Path("b"), 1, 0, [], **SIZES)
+    replace(Path("report"), {"figures/sweep.pdf": b"stale"})
+    for name in "figures/logits.pdf", "report.html":
+        Path("report", name).write_text("mine")
+    assert main(["report", "a", "b"]) == 2
+    assert "report.html is not from an earlier report" in capsys.readouterr().err
+    Path("report/report.html").unlink()
+    assert main(["report", "a", "b"]) == main(["report", "a", "b"]) == 0
+    assert "No run has saved" in Path("report/report.html").read_text("utf-8")
+    assert [path.read_text() for path in Path("report/figures").iterdir()] == ["mine"]
+
+
+def test_the_last_shard_reports_and_a_failure_costs_no_results(monkeypatch):
+    monkeypatch.setattr(jaxcl.Report, "write", lambda *_: 1 / 0)
+    run(tiny({"seeds": "5,6"}), stop_after=2)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        run(tiny(), shard=(0, 2), report=True)
+    with pytest.warns(UserWarning, match="No report was written.*division by zero"):
+        assert len(run(tiny(), shard=(1, 2), report=True).rows) == 2
+
+
+def test_a_field_whose_values_are_of_several_types_is_sorted():
+    fill(Path("a"), 1, 0, [], **SIZES)
+    edited("a", lambda config: config["sweep"].append({"values": {"optimizer.reset": []}}))
+    for value in "once", False:
+        record = made_up(RunId.of("finetune", {"optimizer.reset": value}, 0), 0, **SIZES)
+        Workdir("a").write_record(record)
+    assert jaxcl.Report("a").table()["optimizer.reset"].tolist() == [False, "once"]
 
 
 def test_words_stay_words_in_each_format():
