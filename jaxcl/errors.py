@@ -11,6 +11,8 @@ class InputError(ValueError):
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that does not exist, with the nearest one that does."""
     names = list(known)
-    nearest = difflib.get_close_matches(name, names, n=1)
+    head, _, last = name.rpartition(".")  # A field may lie a level further down.
+    below = [each for each in names if each.startswith(f"{head}.") and each.endswith(f".{last}")]
+    nearest = below or difflib.get_close_matches(name, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

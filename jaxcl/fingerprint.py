@@ -204,7 +204,15 @@ def _source(code: types.CodeType) -> str | None:
     for node in functions:
         if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
-    return "\n".join(ast.unparse(n) for n in functions if _first_line(n) == code.co_firstlineno)
+    on_line = [node for node in functions if _first_line(node) == code.co_firstlineno]
+    return "\n".join(map(ast.unparse, [n for n in on_line if _holds(n, code)] or on_line))
+
+
+def _holds(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, code: types.CodeType) -> bool:
+    """To tell apart the lambdas of one line."""
+    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    places = [(line, column) for line, _, column, _ in code.co_positions() if line and column]
+    return any(start <= place < end for place in places)
 
 
 def _first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:

@@ -12,6 +12,13 @@ from tests.models import peers
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("quick")
 
+# Most of the tests' time is compilation, which XLA's older code generator halves. An unknown flag
+# is fatal, hence the version. test_accuracy.py also runs what users get.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+    )
+
 
 @pytest.fixture(scope="session")
 def compilation_cache(tmp_path_factory):
@@ -32,14 +39,6 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("JAXCL_OFFLINE", "1")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
-    """Tiny programs take far longer to optimise than to run. Real data gets what users get."""
-    quick = not {"real_data", "real_weights"} & set(request.fixturenames)
-    jax.config.update("jax_disable_most_optimizations", quick)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,32 @@
 """The stability gap and its cure on real data, so that no refactoring changes results unseen."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 import jaxcl
-from tests.support import load, run
+from tests.support import MODULE, load, run
 
 
 def mean(results, method, metric):
     return np.mean([row[metric] for row in results.rows if row["method"] == method])
 
 
-@pytest.mark.parametrize(("name", "method"), [("digits", "er_ed"), ("digits:online", "er_mt_ed")])
-def test_digits(name, method):
-    results = run(jaxcl.load_config(name, {"methods": ["er", method]}))
-    assert mean(results, method, "min_acc") >= mean(results, "er", "min_acc") + 0.2
-    assert min(mean(results, method, "acc"), mean(results, "er", "acc")) >= 0.87
+def test_the_readmes_command_with_xlas_defaults(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    flags = "--config=digits", "--methods=er,er_ed,stable", "--workdir=work", "--no-report"
+    subprocess.run([*MODULE, *flags], check=True)
+    results = jaxcl.load("work")
+    er, er_ed, stable = (mean(results, name, "min_acc") for name in ("er", "er_ed", "stable"))
+    assert er + 0.2 <= er_ed and stable >= 0.9
+    assert results.to_pandas().groupby("method").acc.mean().min() >= 0.87
 
 
-def test_stable_closes_the_gap_and_still_learns():
-    results = run(jaxcl.load_config("digits:online", {"methods": "stable"}))
+def test_digits_online():
+    results = run(jaxcl.load_config("digits:online", {"methods": "er,er_mt_ed,stable"}))
+    assert mean(results, "er_mt_ed", "min_acc") >= mean(results, "er", "min_acc") + 0.2
+    assert min(mean(results, "er_mt_ed", "acc"), mean(results, "er", "acc")) >= 0.87
     assert mean(results, "stable", "min_acc") >= 0.9 * mean(results, "stable", "val_acc")
     assert min(mean(results, "stable", name) for name in ("acc", "aaa")) >= 0.91
 

@@ -32,8 +32,8 @@ def tensors():
 @pytest.fixture
 def encoded(monkeypatch):
     """The size of each block that the frozen layers are run on."""
-    counts, real = [], latents._encode
-    monkeypatch.setattr(latents, "_encode", lambda n, w, x: counts.append(len(x)) or real(n, w, x))
+    counts, real = [], latents.encode
+    monkeypatch.setattr(latents, "encode", lambda n, w, x: counts.append(len(x)) or real(n, w, x))
     return counts
 
 

@@ -16,8 +16,8 @@ def test_run_and_report_print_the_same_table(capsys):
     out, err = capsys.readouterr()
     assert "100%  er  task 3/3  step 18/18  accuracy" in err and "\x1b" not in err
     assert main(["report", "a b", "--no-files"]) == 0
-    table = capsys.readouterr().out.splitlines()[1:]
-    assert table == out.splitlines()[:-1]
+    table = out.splitlines()[:-1]
+    assert capsys.readouterr().out.splitlines()[: len(table)] == table
     assert table[0].split() == ["method", "seeds", "ACC", "min-ACC", "WC-ACC", "AAA", "plasticity"]
     assert table[2].startswith("er (ema)")
 

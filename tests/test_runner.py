@@ -16,7 +16,7 @@ from tests.support import assert_same, run, tiny, traces
 def test_what_a_run_leaves():
     results = run(tiny({"evaluation.ema": True}))
     stored = json.loads(Path("work/config.json").read_text())
-    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (4, 20, [0, 1])
+    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (5, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
     assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES, "memory_bytes"]
     assert [tuple(row.values())[:4] for row in rows] == [
@@ -99,4 +99,4 @@ def test_one_run_diverges_and_its_neighbours_finish():
     assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
     text = summary(results)
     assert "Diverged at step 2 of 18: er, optimizer.learning_rate=1e+20, seeds 0, 1, 2, 3." in text
-    assert [line.split()[:3] for line in text.splitlines()[1:3]] == [["er", "0.05", "4"], []]
+    assert text.splitlines()[2].split() == ["er", "1e+20", "0", "4", *"-----"]  # Seeds, diverged.

@@ -43,7 +43,7 @@ def test_the_best_setting_on_the_probe_is_rerun_on_fresh_seeds():
     assert_same(vars(results.trace("er", 1001)), vars(alone.trace(seed=1001)))
     tuning, choices, final = summary(results).split("\n\n")[:3]
     assert [line.split()[2] for line in f"{tuning}\n{final}".splitlines()] == (
-        ["seeds", "2", "2", "2", "seeds", "2", "2"]
+        ["seeds", "2", "2", "0", "2", "seeds", "2", "2"]
     )
     assert f"er: {RATE}={rate} (wf10" in choices
     before = files("wf10")

@@ -72,10 +72,10 @@ def test_a_resnet_matches_numpy_and_ignores_padding():
     normalised = (x - network.mean) / network.std
 
     with jax.default_matmul_precision("highest"):
-        logits, statistics = jax.jit(network.train)(weights, x, valid)
+        output, statistics = jax.jit(network.train)(weights, x, valid)
         predicted = jax.jit(network.predict)(weights, x)
     expected, (stem,) = numpy_resnet(weights.params, weights.statistics, normalised[valid], True)
-    np.testing.assert_allclose(logits[valid], expected, atol=1e-4)
+    np.testing.assert_allclose(output.logits[valid], expected, atol=1e-4)
     norm = statistics["stem"]["norm"]
     np.testing.assert_allclose([norm["mean"], norm["variance"]], stem, rtol=1e-4)
     expected, _ = numpy_resnet(weights.params, weights.statistics, normalised, False)

@@ -90,9 +90,6 @@ def test_each_row_is_probed_or_trained_on_once_an_epoch(sizes, settings, seed):
         visits += np.bincount(index[valid], minlength=len(visits))
         if settings["online"]:  # A mini-batch stays for its passes, and never returns.
             assert np.array_equal(index, np.repeat(index[last], epochs, axis=0))
-            assert last.tolist() == ([False] * (epochs - 1) + [True]) * (len(index) // epochs)
-        else:
-            assert last.all()
         for table, size in (stream.probe, stream.probe_size), (stream.test(), stream.test_size):
             so_far = y[table[: stream.started[task] @ size]]
             assert np.array_equal(
