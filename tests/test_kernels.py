@@ -21,6 +21,11 @@ CASES = {
     "small image": ((5, 4, 4, 6), (3, 3, 6, 4), (1, 1), "SAME", {}),
     "window fills the image": ((5, 9, 9, 2), (8, 8, 2, 3), (1, 1), "VALID", {}),
     "several blocks": ((11, 32, 32, 16), (3, 3, 16, 2), (1, 1), "SAME", {}),
+    "narrow, in tiles": ((3, 9, 12, 3), (3, 3, 3, 8), (1, 1), "SAME", {}),
+    "tiles of two": ((3, 8, 10, 16), (3, 3, 16, 16), (1, 1), [(1, 1), (1, 1)], {}),
+    "strided, as in PyTorch": ((3, 16, 16, 4), (3, 3, 4, 8), (2, 2), [(1, 1), (1, 1)], {}),
+    "a stem": ((2, 24, 32, 3), (7, 7, 3, 4), (2, 2), [(3, 3), (3, 3)], {}),
+    "strides beyond the window": ((2, 27, 24, 2), (2, 1, 2, 3), (3, 3), "VALID", {}),
     "channels first": ((5, 3, 9, 10), (4, 3, 3, 3), (1, 1), "SAME", {"dimension_numbers": None}),
     "1-d": ((5, 70, 3), (3, 3, 4), (1,), "SAME", {"dimension_numbers": ("NWC", "WIO", "NWC")}),
 }
