@@ -61,7 +61,7 @@ def run(
         progress: Whether to report on standard error.
         report: Whether to end by writing `report.html`, `figures/` and `tables/`.
         tensorboard: A folder for live scalars.
-        callback: Gets each run's `Chunk` of new steps, about once a second.
+        callback: Gets each run's `Chunk` of new steps, every 1 to 10 seconds.
 
     Raises:
         InputError: Before any training, if the config, the data or the directory is wrong, or

@@ -18,7 +18,7 @@ from jaxcl.trace import Record
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One run's latest steps: about a second's worth."""
+    """One run's latest steps: 1 to 10 seconds' worth."""
 
     method: str
     seed: int

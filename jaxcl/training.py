@@ -20,6 +20,8 @@ from jaxcl.trace import Record
 from jaxcl.wave import Wave
 
 _CHUNK_SECONDS = 1.0  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
+# On a CPU each call gets its scratch memory anew, which can cost a tenth of a large step.
+_CHUNK_STEPS, _SLOW_CHUNK_SECONDS = 8, 10.0
 _TRACE_SECONDS = 10.0
 _TRACE_SHARE = 0.005  # Of the time. Long traces, or a slow disk, are written less often.
 
@@ -88,7 +90,7 @@ class Trainer:
             wave.advance(steps if self._stop is None else min(steps, self._stop - start))
             now = time.monotonic()
             seconds = max(now - began, 1e-6)
-            steps = max(1, int((wave.step - start) * _CHUNK_SECONDS / seconds))
+            steps = _chunk_steps((wave.step - start) / seconds)
             progress.advance(left - work.left(wave.records), seconds if start > first else None)
             over = wave.step == self._stop or not wave.live or self._stopping()
             progress.show(f"{label}  {_status(wave)}", milestone=over)
@@ -136,6 +138,11 @@ class _Work:
     def left(self, records: Sequence[Record]) -> float:
         steps = [len(record.loss) for record in records if record.status == "unfinished"]
         return float(self._from_step.take(np.array(steps, int), mode="clip").sum())
+
+
+def _chunk_steps(per_second: float) -> int:
+    least = min(_CHUNK_STEPS, per_second * _SLOW_CHUNK_SECONDS)
+    return int(max(1, least, per_second * _CHUNK_SECONDS))
 
 
 def _status(wave: Wave) -> str:

@@ -30,7 +30,7 @@ def kept(method="er"):
 
 @pytest.fixture
 def step_by_step(monkeypatch):
-    monkeypatch.setattr(training, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(training, "_chunk_steps", lambda _: 1)
 
 
 def die_at(monkeypatch, owner, name, call, error=SystemExit):
