@@ -41,6 +41,15 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request, monkeypatch):
+    """Tiny programs take far longer to optimise than to run. Those that learn are optimised."""
+    real = {"real_data", "real_weights"} & set(request.fixturenames)
+    quick = not real and request.path.name != "test_accuracy.py"
+    jax.config.update("jax_disable_most_optimizations", quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("JAXCL_TEST_DATA"):

@@ -13,6 +13,7 @@ def mean(results, method, metric):
     return np.mean([row[metric] for row in results.rows if row["method"] == method])
 
 
+@pytest.mark.slow
 def test_the_readmes_command_with_xlas_defaults(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     flags = "--config=digits", "--methods=er,er_ed,stable", "--workdir=work", "--no-report"
@@ -31,6 +32,7 @@ def test_digits_online():
     assert min(mean(results, "stable", name) for name in ("acc", "aaa")) >= 0.91
 
 
+@pytest.mark.slow
 def test_split_mnist(real_data):
     changes = {"seeds": [0], "evaluation.probe_per_class": 50}  # The probe is most of the time.
     changes |= {"data.train_per_class": 3000, "evaluation.test_every": 0}
@@ -39,6 +41,7 @@ def test_split_mnist(real_data):
     assert mean(results, "er_ed", "acc") >= 0.9 and mean(results, "er", "acc") >= 0.88
 
 
+@pytest.mark.slow
 def test_a_resnet_learns_real_images(real_data):
     two_classes = {"data.classes": 2, "stream.tasks": 1, "stream.epochs": 3, "evaluation.every": 0}
     config = jaxcl.load_config("cifar10:small", two_classes | {"methods": "finetune"})

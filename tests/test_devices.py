@@ -47,6 +47,7 @@ run(tiny(json.loads(sys.argv[1])), "stopped", stop_after=9)
 """
 
 
+@pytest.mark.slow
 def test_four_devices_match_one_and_their_checkpoint_resumes_on_one():
     changes = {"methods": "er_ed", "seeds": "0-10", "sweep": {RATE: [0.01, 0.05, 0.1]}}  # 33 runs.
     root = str(Path(__file__).parents[1])
@@ -110,6 +111,7 @@ def saved_step():
     return max((len(r.rewound().loss) for r in records if r.seed == 1), default=0)
 
 
+@pytest.mark.slow
 def test_two_hosts_finish_a_sweep_through_a_kill_and_a_signal():
     changes = {"stream.epochs": 1000, "evaluation.every": 50, "seeds": "0,1"}
     flags = [*TINY_FLAGS, *(f"--config.{k}={v}" for k, v in changes.items()), "--workdir=work"]
@@ -147,6 +149,7 @@ def test_two_hosts_finish_a_sweep_through_a_kill_and_a_signal():
     ("flag", "message"),
     [("--workdir=other", "All hosts need one --workdir"), ("--seeds=5", "hosts differ")],
 )
+@pytest.mark.slow
 def test_hosts_that_disagree_both_say_so(flag, message):
     with two_hosts([*TINY_FLAGS, "--workdir=work"], own=((), (flag,))) as processes:
         codes, outputs = ended(processes)

@@ -142,6 +142,7 @@ def test_a_method_that_needs_boundaries_is_refused_online():
         tiny(ANCHORED | ONLINE)
 
 
+@pytest.mark.slow
 def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
     """With batch normalisation and native convolutions, one run at a time."""
     layout, arguments = chunk_arguments(methods.er_mt_ed())

@@ -56,6 +56,7 @@ def test_feature_distillation_trains_its_projector_and_resumes(capsys):
 
 
 @pytest.mark.parametrize("variant", ["", ":linen"])
+@pytest.mark.slow
 def test_a_network_and_an_optimiser_learn_resume_and_export(variant):
     changes = {"model.width": None, "optimizer.learning_rate": 0.01, "methods": "stable"}
     config = written(2, changes | {"seeds": "0"}, variant)
@@ -98,6 +99,7 @@ def test_optax_sgd_in_place_of_the_built_in_one_gives_the_same_run():
     np.testing.assert_allclose(theirs, ours, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_without_jit_a_part_sees_values():
     seen = []
 

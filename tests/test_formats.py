@@ -120,6 +120,7 @@ def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, row
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_format_1_resumes(name):
     shutil.copytree(ONE / name, "work")
     loss = run(tiny(SETTINGS[name])).trace(SETTINGS[name]["methods"], seed=0).loss

@@ -37,6 +37,7 @@ def encoded(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_each_image_is_encoded_once_for_all_runs_and_commands(tensors, encoded):
     config = tiny(FROZEN | {"sweep": {"optimizer.learning_rate": [0.001, 0.002]}})
     assert "latents of 1 × 1 × 1024" in dry_run.describe(Job.prepare(config)) and not encoded
@@ -70,6 +71,7 @@ def test_the_upper_part_on_latents_is_the_whole_network_on_images(tensors):
     )
 
 
+@pytest.mark.slow
 def test_whatever_changes_a_latent_changes_its_place_in_the_cache(tensors):
     save_file(tensors | {"features.init_block.bn.bias": np.ones(32, "f4")}, "other.safetensors")
     rotated = {"stream.scenario": "rotated"}
@@ -128,6 +130,7 @@ def test_settings_that_cannot_work_are_refused(tensors, changes, message):
         prepare(tiny(FROZEN | changes))
 
 
+@pytest.mark.slow
 def test_ar1_learns_real_images_from_real_weights(real_data, real_weights):
     changes = {"data.classes": 4, "data.train_per_class": 60, "data.image_size": 64, "seeds": "0"}
     changes |= {"stream.tasks": 7, "stream.first_task_classes": 2, "memory.size": 40}

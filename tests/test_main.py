@@ -99,6 +99,7 @@ def test_the_module_is_jaxcl_run():
 
 
 @posix
+@pytest.mark.slow
 def test_traces_are_live_and_sigterm_saves_and_exits_143_even_if_nobody_reads_the_log():
     endless = [*TINY_FLAGS, "--config.stream.epochs=100000", "--workdir", "w"]
     with subprocess.Popen([*MODULE, *endless], stderr=subprocess.PIPE, text=True) as process:
@@ -130,6 +131,7 @@ def test_a_terminal_gets_a_bar():
     assert all(text.encode() in shown for text in ("━", "accuracy", " left"))
 
 
+@pytest.mark.slow
 def test_the_compilation_cache_is_read_and_mended(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     del environment["JAX_COMPILATION_CACHE_DIR"]

@@ -49,6 +49,7 @@ def test_the_digits_as_an_npz_are_the_same_runs_wherever_the_file_moves():
     assert_same(traces(resumed), traces(run(tiny())))
 
 
+@pytest.mark.slow
 def test_split_mnist_on_an_npz_of_features_with_no_other_change(capsys):
     arrays = blobs(10, 30, 12)
     np.savez(

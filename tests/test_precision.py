@@ -25,6 +25,7 @@ def test_every_product_has_the_configured_precision_whatever_jaxs_default(precis
     assert all(re.search(rf"\b{precision.upper()}\b", line) for line in found)
 
 
+@pytest.mark.slow
 def test_bfloat16_computes_close_to_float32_and_stores_float32():
     coarse = dataclasses.replace(SMALL_RESNET, dtype="bfloat16")
     assert all(re.search(r": \(tensor<\S*bf16>, tensor<\S*bf16>\)", p) for p in products(coarse))

@@ -16,6 +16,7 @@ MLP = Network(ARCHITECTURES["mlp"], (8, 8, 3), 4, width=8, std=(255.0,))
 
 
 @pytest.mark.parametrize("online", [False, True])
+@pytest.mark.slow
 def test_compilations_do_not_grow_with_tasks(compilations, online):
     counts = []
     for tasks in 1, 7:  # Seven tasks of ten whole classes all differ in length.
@@ -36,6 +37,7 @@ def test_seeds_and_float_settings_do_not_recompile(compilations):
 
 
 @pytest.mark.parametrize("method", ["er_clip", "er_ed", "er_ace", "derpp", "agem", "mir", "stable"])
+@pytest.mark.slow
 def test_the_step_lowers_for_accelerators_with_native_convolutions(method):
     layout, arguments = chunk_arguments(BUILT_IN[method]())
     leaves, structure = jax.tree.flatten(arguments)
@@ -94,6 +96,7 @@ def test_a_chunk_reuses_the_state_and_leaves_the_data_on_the_device():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
 @pytest.mark.parametrize(("network", "vmap"), [(MLP, True), (MLP, False), (SMALL_RESNET, False)])
+@pytest.mark.slow
 def test_a_cpu_step_neither_copies_the_memory_nor_has_a_slow_convolution(network, vmap):
     layout, arguments = chunk_arguments(methods.er(), network, memory_size=1237, vmap=vmap)
     text = programs.chunk.lower(layout, **arguments).compile().as_text()

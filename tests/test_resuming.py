@@ -218,6 +218,7 @@ def test_a_checkpoint_that_fails_within_orbax_leaves_no_file_and_no_traceback(ca
 
 
 @posix
+@pytest.mark.slow
 def test_the_kill_script():
     script = Path(__file__).parents[1] / "tools" / "kill_sweep.py"
     flags = *TINY_FLAGS, "--config.stream.epochs=20", "--methods=er_ed"

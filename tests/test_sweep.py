@@ -122,6 +122,7 @@ def test_many_waves_compile_as_often_as_one_run(compilations, monkeypatch, waves
     assert counts == [5, 5]  # The weights, the states, a chunk, the test and a boundary.
 
 
+@pytest.mark.slow
 def test_waves_shrink_to_what_the_compiler_says_will_fit(capsys, waves):
     # Activations, which no shape of the state shows, take most of the memory here.
     changes = {"seeds": "0-7", "model.width": 64, "stream.batch_size": 120, "memory.size": 120}

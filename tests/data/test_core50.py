@@ -179,6 +179,7 @@ def test_the_experiment_is_the_papers_table(lists):
 
 
 @pytest.mark.filterwarnings("ignore:.*stores nothing after task 40")
+@pytest.mark.slow
 def test_all_391_tasks_need_no_compilation_that_the_first_two_did_not(compilations):
     write_core50(ROOT, runs=1)
     peers.write_random("pytorchcv_mobilenet", "w.safetensors")

@@ -56,6 +56,7 @@ def test_each_model_of_each_point_of_a_sweep():
 
 
 @pytest.mark.filterwarnings("ignore:.*replays only")
+@pytest.mark.slow
 def test_a_run_on_latents_is_exported_and_continued_with_its_backbone():
     peers.write_random("pytorchcv_mobilenet", "w.safetensors")
     frozen = {"model.name": "mobilenet_v1", "model.weights": "w.safetensors", "model.width": None}
