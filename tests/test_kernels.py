@@ -59,6 +59,24 @@ def test_values_and_gradients_equal_the_native_convolution(case):
         np.testing.assert_allclose(a, b, atol=2e-5 * np.abs(b).max())
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "options"),
+    [
+        ((1, 8, 8, 1), (8, 8, 1, 1), np.int32, {}),  # Too large a sum for float32.
+        ((0, 10, 10, 3), (3, 3, 3, 8), np.float32, {}),
+        ((2, 8, 8, 0), (8, 8, 0, 4), np.float32, {}),
+        ((2, 16, 16, 2), (1, 1, 2, 4), np.float32, {"lhs_dilation": (2, 2)}),
+    ],
+)
+def test_integers_empty_shapes_and_windows_that_meet_no_input(x, w, dtype, options):
+    def plain(x, w):
+        strides, padding = options.get("lhs_dilation", (1, 1)), [(len(options), 0)] * 2
+        return lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=NHWC, **options)
+
+    operands = np.full(x, 1001, dtype), np.full(w, 1003, dtype)
+    np.testing.assert_array_equal(jax.jit(kernels.tuned(plain))(*operands), plain(*operands))
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
 @pytest.mark.parametrize("case", ["3x3", "strided, even", "small image", "channels first"])
 def test_only_channels_last_convolutions_are_left_in_a_loop(case):

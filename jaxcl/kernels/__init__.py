@@ -54,6 +54,8 @@ def _rewrite(node: Any) -> Any:
 def _rewrite_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
     if equation.primitive is not _CONVOLUTION:
         return equation.replace(params={k: _rewrite(v) for k, v in equation.params.items()})
+    if any(each.aval.size == 0 for each in (*equation.invars, *equation.outvars)):  # type: ignore[attr-defined]
+        return equation
     convolve = jax.jit(functools.partial(_per_platform, **equation.params))
     (call,) = jax.make_jaxpr(convolve)(*(operand.aval for operand in equation.invars)).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)

@@ -1,7 +1,8 @@
 """A small window that slides over an image: a forward pass, or the gradient of its input.
 
 XLA's kernel vectorises over output channels, and multiplies the zeros of a dilated input too. A
-tile of neighbouring positions, computed as the channels of one, mends both.
+tile of neighbouring positions, computed as the channels of one, mends both. A tile's kernel has
+zeros, so an input that is not finite spoils the whole tile.
 """
 
 import math
@@ -43,6 +44,8 @@ def _tile(size: tuple[int, ...], channels: int, **params: Any) -> tuple[int, int
     if len(size) != 2 or not plain or max(params["rhs_dilation"]) > 1 or min(size) < 8:
         return None
     rows, columns = params["lhs_dilation"]
+    if math.gcd(rows * columns, math.prod(params["window_strides"])) > 1:
+        return None  # Some positions may then meet no input at all.
     if rows * columns == 1:
         columns = math.gcd(size[1], 2 ** int(math.log2(max(1, _LANES // channels))), 4)
     fits = size[0] % rows == size[1] % columns == 0

@@ -27,7 +27,13 @@ def suits(lhs: Array, rhs: Array, **params: Any) -> bool:
     window = math.prod(rhs.shape[axis] for axis in rhs_spec[2:])
     positions = math.prod(result.shape[axis] for axis in out_spec[2:])
     plain = params["feature_group_count"] == params["batch_group_count"] == 1
-    return plain and result.dtype == lhs.dtype and 0 < positions <= 25 and window >= 64
+    floats = result.dtype == lhs.dtype and lhs.dtype in (
+        "bfloat16",
+        "float16",
+        "float32",
+        "float64",
+    )
+    return plain and floats and 0 < positions <= 25 and window >= 64
 
 
 def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
