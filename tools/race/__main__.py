@@ -1,0 +1,118 @@
+"""Time jaxcl, Avalanche and a hand-written PyTorch loop on the same work. Needs Linux or macOS.
+
+    python3 -m venv ../peers && ../peers/bin/pip install torch torchvision avalanche-lib
+    python -m tools.race --peers ../peers/bin/python
+
+Each contender is a new process with empty caches, and they take turns, so that drift hits all.
+They use one GPU where their environment has one.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from jaxcl import folders
+from tools.race.plan import Plan
+
+_COLUMNS = "ms a step", "range", "ratio", "of peak", "process, s", "host GB", "device GB", "probe"
+
+
+def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
+    """Its answer, with the time and the peak memory of its process."""
+    command = [python, "-m", f"tools.race.{module}", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
+        own = {"JAXCL_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        own["JAXCL_DATA_DIR"] = str(folders.data(None))  # By default it lies within the cache.
+        own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        began = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | own)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds, _ = time.perf_counter() - began, log.seek(0)
+        output = log.read()
+    if process.returncode:
+        sys.exit(f"{output}\n{' '.join(command)} failed.")
+    *_, answer = (line for line in output.splitlines() if line.startswith("{"))
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(answer) | {"process": seconds, "host_bytes": peak}
+
+
+def side_by_side(copies: int, *command: Any) -> dict[str, Any]:
+    """A peer's way to sweep is a process on each core. Its seconds are for one seed."""
+    with ThreadPoolExecutor(copies) as pool:
+        answers = list(pool.map(lambda _: child(*command), range(copies)))
+    return answers[0] | {"seconds": statistics.mean(each["seconds"] for each in answers) / copies}
+
+
+def race(folder: Path, args: argparse.Namespace) -> None:
+    plan, tuned = Plan.read(folder), child(args.peers, "tuning", folder)
+    peer = folder, tuned["threads"], tuned["block"]
+    entries: dict[str, tuple[Any, ...]]
+    entries = {f"jaxcl in {python}": (1, python, "with_jaxcl", folder) for python in args.also}
+    entries = {"jaxcl": (1, sys.executable, "with_jaxcl", folder)} | entries
+    loop = "PyTorch loop" + ", frozen layers each time" * bool(plan.latent_layer)
+    entries[loop] = tuned["at_once"], args.peers, "with_loop", *peer
+    if not plan.latent_layer:
+        entries["Avalanche"] = tuned["at_once"], args.peers, "with_avalanche", *peer
+    rounds = [[side_by_side(*entry) for entry in entries.values()] for _ in range(args.repeats)]
+    print(
+        f"\n{plan.config}: {len(plan.timed)} steady steps. The peers take {tuned['threads']} "
+        f"threads and blocks of {tuned['block']} rows, and run {tuned['at_once']} seeds at once; "
+        f"jaxcl runs {plan.seeds}. The peak is {tuned['rate'] / 1e9:.0f} GFLOP/s."
+    )
+    print("".join(f"{column:>18}" for column in _COLUMNS))
+    ours = statistics.median(each[0]["seconds"] for each in rounds)
+    for name, answers in zip(entries, zip(*rounds, strict=True), strict=True):
+        cells = _cells(answers, len(plan.timed), ours, tuned["floor"])
+        print("".join(f"{cell:>18}" for cell in cells), f" {name}", flush=True)
+    if args.profile:
+        shares = child(sys.executable, "with_jaxcl", folder, "--profile")["profile"]
+        print(", ".join(f"{kind} {share:.0%}" for kind, share in shares.items()), flush=True)
+
+
+def _cells(answers: tuple[dict[str, Any], ...], steps: int, ours: float, floor: float) -> list[str]:
+    def median(key: str, form: str, unit: float = 1) -> str:
+        values = [each[key] for each in answers]
+        return "-" if None in values else format(statistics.median(values) / unit, form)
+
+    times = sorted(each["seconds"] for each in answers)
+    return [
+        median("seconds", ".4g", steps / 1000),
+        f"{1000 * times[0] / steps:.4g} to {1000 * times[-1] / steps:.4g}",
+        median("seconds", ".2f", ours),
+        f"{floor / statistics.median(times):.0%}",
+        median("process", ".1f"),
+        median("host_bytes", ".2f", 1e9),
+        median("device_bytes", ".2f", 1e9),
+        median("accuracy", ".1%"),
+    ]
+
+
+def main() -> None:
+    names = "digits", "split_mnist", "cifar10", "cifar100_nic"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    flag = parser.add_argument
+    flag("--peers", required=True, metavar="PYTHON", help="with torch and avalanche-lib")
+    flag("--also", nargs="+", default=[], metavar="PYTHON", help="with jaxcl on another JAX")
+    flag("--works", nargs="+", choices=names, default=names)
+    flag("--repeats", type=int, default=3)
+    flag("--profile", action="store_true", help="also show jaxcl's time by kind of operation")
+    args = parser.parse_args()
+    for name in args.works:
+        with tempfile.TemporaryDirectory() as folder:
+            # In a process of its own, so that this one holds no device, and no memory to inherit.
+            subprocess.run([sys.executable, "-m", "tools.race.works", name, folder], check=True)
+            race(Path(folder), args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The hand-written entry: replay in plain PyTorch, with no data loader and no wait within a task.
+
+For `ar1` it has the same layers and rows, less the cost of renormalisation and of CWR*. As the
+reference code does, it runs the frozen layers on each new row and each row of the probe.
+"""
+
+import itertools
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tools.race import pytorch
+from tools.race.plan import Plan, answer
+
+
+def main(folder: Path, threads: int, block: int) -> None:
+    torch.set_num_threads(threads)
+    plan = Plan.read(folder)
+    data = pytorch.tensors(folder, plan)
+    x, y, steps = data["x"], data["y"], len(plan.probe_rows)
+    lower, upper = pytorch.network(plan, x.shape[1:])
+    pytorch.warm_up(plan, data, lower, upper, block)
+    batches, slots = ([row[row >= 0] for row in data[name]] for name in ("index", "slot"))
+    correct = torch.zeros(steps, plan.classes, dtype=torch.long, device=x.device)
+    stored, stored_x, began = y[:0], x[:0], 0.0
+
+    @torch.inference_mode()
+    def evaluate(step: int) -> None:
+        inputs, labels = (data[name][: plan.probe_rows[step]] for name in ("probe_x", "probe_y"))
+        upper.eval()
+        predicted = torch.cat([upper(lower(part)).argmax(1) for part in inputs.split(block)])
+        correct[step].index_add_(0, labels, (predicted == labels).long())
+        upper.train()
+
+    for start, end in itertools.pairwise([0, *plan.task_end]):
+        optimiser, stored_y = pytorch.optimiser(plan, upper), y[stored]
+        for step in range(start, min(end, steps)):
+            with torch.no_grad():
+                inputs, labels = lower(x[batches[step]]), y[batches[step]]
+            if len(stored):
+                drawn = torch.randperm(len(stored), device=x.device)[: plan.replayed]
+                drawn = drawn[: len(slots[step])] if plan.latent_layer else drawn
+                inputs = torch.cat([inputs, stored_x[drawn]])
+                labels = torch.cat([labels, stored_y[drawn]])
+            optimiser.zero_grad()
+            torch.nn.functional.cross_entropy(upper(inputs), labels).backward()
+            optimiser.step()
+            evaluate(step)
+        if end >= steps:
+            break
+        stored = _balanced(torch.cat([stored, *batches[start:end]]).unique(), y, plan.memory)
+        with torch.no_grad():
+            stored_x = torch.cat([lower(part) for part in x[stored].split(block)])
+        if not start:
+            pytorch.wait()
+            began = time.perf_counter()
+    accuracy = correct[-1].sum().item() / plan.probe_rows[-1]
+    answer(
+        seconds=time.perf_counter() - began,
+        accuracy=None if plan.latent_layer else accuracy,  # Its frozen layers are random.
+        device_bytes=pytorch.device_bytes(),
+    )
+
+
+def _balanced(rows: Tensor, y: Tensor, capacity: int) -> Tensor:
+    rows = rows[torch.randperm(len(rows), device=rows.device)]
+    classes = y[rows].unique()
+    return torch.cat([rows[y[rows] == c][: capacity // len(classes)] for c in classes])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
