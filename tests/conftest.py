@@ -13,7 +13,8 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 # Most of the tests' time is compilation, which XLA's older code generator halves. An unknown flag
-# is fatal, hence the version. test_accuracy.py also runs what users get.
+# is fatal, hence the version. test_accuracy.py also runs what users get. Skipping LLVM's
+# optimisation would save more, but programs that should agree then differ in the last bit.
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = (
         f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
@@ -39,15 +40,6 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("JAXCL_OFFLINE", "1")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation(request, monkeypatch):
-    """Tiny programs take far longer to optimise than to run. Those that learn are optimised."""
-    real = {"real_data", "real_weights"} & set(request.fixturenames)
-    quick = not real and request.path.name != "test_accuracy.py"
-    jax.config.update("jax_disable_most_optimizations", quick)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))
 
 
 @pytest.fixture(scope="session")
