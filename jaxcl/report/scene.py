@@ -36,8 +36,7 @@ class Line:
 
         def columns(record: Record) -> np.ndarray:
             by_task = record.task_accuracy(self.series.model)
-            task = np.searchsorted(record.task_end, record.step)
-            overall = curves.mean_so_far(by_task), curves.worst_case(by_task, task)
+            overall = curves.mean_so_far(by_task), curves.worst_case(by_task, record.task)
             return np.column_stack([*overall, by_task])
 
         return curves.band(self.records, columns)
