@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from rich.filesize import decimal
 
-from jaxcl import assembly, engine, rehearsal
+from jaxcl import assembly, cadence, engine, rehearsal
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Config, Memory, method_named
 from jaxcl.constants import Run
@@ -128,10 +128,12 @@ class Experiment:
     def probe_rows(self, timetable: Timetable) -> np.ndarray:
         """[steps] How many rows of the probe are evaluated after each step."""
         stream, ends = timetable.stream, timetable.task_end
-        every, step = self.config.evaluation.every, np.arange(1, ends[-1] + 1)
-        due = np.isin(step, ends) | (step % every == 0 if every else False)
-        rows = (stream.started @ stream.probe_size)[np.searchsorted(ends, step)]
-        return np.where(due, rows, 0).astype(np.int32)
+        evaluation, step = self.config.evaluation, np.arange(1, ends[-1] + 1)
+        task = np.searchsorted(ends, step)
+        of_task = step - np.append(0, ends)[task]
+        due = cadence.due(evaluation.every, evaluation.dense_steps, step, of_task)
+        rows = (stream.started @ stream.probe_size)[task]
+        return np.where(due | (step == ends[task]), rows, 0).astype(np.int32)
 
     @property
     def tested(self) -> np.ndarray:

@@ -45,8 +45,10 @@ def check(sweep: Sweep, metric: str) -> None:
                 "--select would choose on the test set, since evaluation.probe is test. Set it to "
                 "held_out or, on CORe50, to last_group."
             )
-        if metric in _NEED_EVERY_STEP and config.evaluation.every != 1:
-            raise InputError(f"--select {metric} needs evaluation.every=1.")
+        if metric in _NEED_EVERY_STEP and (
+            config.evaluation.every != 1 or config.evaluation.dense_steps
+        ):
+            raise InputError(f"--select {metric} needs evaluation.every=1, and no dense_steps.")
         if metric in _NEED_TWO_TASKS and config.stream.tasks == 1:
             raise InputError(f"--select {metric} needs two tasks or more.")
 

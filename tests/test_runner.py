@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl import InputError, metrics
+from jaxcl import InputError, cadence, metrics
 from jaxcl.report.report import summary
 from jaxcl.wave import Wave
 from tests.support import assert_same, run, tiny, traces
@@ -49,14 +49,32 @@ def test_a_trace_must_be_named_exactly(choice, message):
         run(tiny()).trace(**choice)
 
 
-@pytest.mark.parametrize(("every", "steps"), [(0, [6, 12, 18]), (5, [5, 6, 10, 12, 15, 18])])
-def test_sparser_evaluation_sees_the_same_run(every, steps):
-    dense, results = run(tiny(), "dense").trace(seed=0), run(tiny({"evaluation.every": every}))
+@pytest.mark.parametrize(
+    ("field", "value", "steps"),
+    [
+        ("every", 0, [6, 12, 18]),
+        ("every", 5, [5, 6, 10, 12, 15, 18]),
+        ("dense_steps", 1, [1, 2, 4, 6, 7, 8, 10, 12, 13, 14, 16, 18]),
+    ],
+)
+def test_sparser_evaluation_sees_the_same_run(field, value, steps):
+    dense, results = run(tiny(), "dense").trace(seed=0), run(tiny({f"evaluation.{field}": value}))
     sparse = results.trace(seed=0)
     assert sparse.step.tolist() == steps
     assert_same((sparse.loss, sparse.accuracy), (dense.loss, dense.accuracy[sparse.step - 1]))
     assert Path("work/results.csv").read_text().endswith(f",,,,,{20 * (64 + 4)}\n")
     assert "upper bounds" in summary(results)
+
+
+def test_gaps_double_each_time_that_the_task_has_doubled_in_length():
+    step = np.arange(1, 41)
+    due = cadence.due(1, 5, step + 1000, step)
+    assert step[due].tolist() == [1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 40]
+
+
+def test_two_schedules_are_refused_also_within_a_sweep():
+    with pytest.raises(InputError, match="every=5 are two schedules"):
+        run(tiny({"evaluation.dense_steps": 2, "sweep": {"evaluation.every": [1, 5]}}))
 
 
 def test_the_test_set_can_be_skipped_at_all_but_some_tasks_and_the_last():

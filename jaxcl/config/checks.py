@@ -46,6 +46,11 @@ def checked(config: Config) -> Config:
             "optimizer.later_learning_rate needs task boundaries, and an online stream has none. "
             "Set it to None."
         )
+    if config.evaluation.dense_steps and config.evaluation.every != 1:
+        raise InputError(
+            f"evaluation.dense_steps and evaluation.every={config.evaluation.every} are two "
+            "schedules. Set the first to None, or the second to 1."
+        )
     sweep = checked_axes(config)
     if config.optimizer.transform and any("optimizer.momentum" in axis.values for axis in sweep):
         raise InputError("optimizer.momentum is SGD's, and optimizer.transform takes SGD's place.")

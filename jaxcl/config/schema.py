@@ -43,6 +43,7 @@ class Memory:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
     every: Count = 1  # Task ends are always evaluated; 0 leaves only those.
+    dense_steps: PositiveCount | None = None  # Of each task. After them the gaps keep doubling.
     ema: bool = False
     task_incremental: bool = False  # Predict among the classes of an example's own task.
     probe_per_class: PositiveCount | None = None  # None is 5% of a class, and at least 20.

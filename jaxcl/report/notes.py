@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jaxcl import cadence
 from jaxcl.columns import in_words
 from jaxcl.report.comparison import Comparison, Run
 from jaxcl.results import Results
@@ -46,9 +47,11 @@ def on_caveats(comparison: Comparison) -> list[str]:
 
 def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
     runs = [run for series in comparison.series for run in series.runs]
-    intervals = sorted({run.value("evaluation.every") for run in runs} - {1})
-    whens = (f"every {every} steps" if every else "at task ends only" for every in intervals)
-    return [f"The probe was evaluated {when}, so {consequence}." for when in whens]
+    whens = dict.fromkeys(
+        cadence.in_words(run.value("evaluation.every"), run.value("evaluation.dense_steps"))
+        for run in runs
+    )
+    return [f"The probe was evaluated {when}, so {consequence}." for when in whens if when]
 
 
 def on_selection(comparison: Comparison) -> list[str]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl import timetable
+from jaxcl import cadence, timetable
 from jaxcl.config.schema import Config
 from jaxcl.constants import Run
 from jaxcl.methods.arguments import Task
@@ -36,8 +36,13 @@ def learn(
     run: Run, config: Config, state: State, x: Any, y: Any, classes: int, score: Score | None
 ) -> tuple[State, Weights, Array, Observed]:
     """The next state, the weights to serve and their classes. `state` itself is left as it is."""
-    first, every = int(state.step), config.evaluation.every
     task, rows, batches = _plan(run, config, state, y)
+    # An online learner is told of no switch, so any step may be the one after.
+    dense_steps, own = (
+        None if run.online else config.evaluation.dense_steps,
+        np.arange(1, len(batches.index) + 1),
+    )
+    due = cadence.due(config.evaluation.every, dense_steps, int(state.step) + own, own)
     state = steps.copy(state)  # The steps use theirs up.
     if not run.online and run.method.uses("start_task"):
         counts = np.bincount(y[rows], minlength=run.network.classes).astype(np.int32)
@@ -49,7 +54,7 @@ def learn(
         batch = Batch(x[index], y[index], batches.valid[i], slot)
         state, info = steps.step(run, state, batch, np.bool_((i + 1) % repeats == 0))
         infos.append(info)
-        if score and every and (first + i + 1) % every == 0 and i + 1 < len(scores):
+        if score and due[i] and i + 1 < len(scores):
             weights, active, _ = steps.outcome(run, state, True)
             scores[i] = score(weights, active, state.seen)
     if not run.online:

@@ -45,7 +45,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     5: {
         "model": {"network": None},
         "optimizer": {"transform": None},
-        "evaluation": {"gradients": False, "logits": False},
+        "evaluation": {"gradients": False, "logits": False, "dense_steps": None},
     },
 }
 _ADDED_TO_RECIPES: dict[int, dict[str, Any]] = {

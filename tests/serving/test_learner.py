@@ -47,6 +47,12 @@ def test_it_learns_what_a_run_does_from_the_same_stream(method, online):
     np.testing.assert_allclose(by_class, trace.test_class_accuracy[-1])
 
 
+def test_evaluation_thins_out_only_where_the_switch_is_known():
+    own, x, y = learner("er", {"evaluation.dense_steps": 1}, probe=(X, Y)), X[:48], Y[:48]
+    assert np.flatnonzero(np.isnan(own.observe_task(x, y).accuracy)).tolist() == [2, 4]
+    assert not np.isnan(own.observe(x, y).accuracy).any()
+
+
 def test_no_size_of_batch_compiles_again(compilations):
     own = learner(probe=(X, Y))
     own.observe(X[:1], Y[:1])
