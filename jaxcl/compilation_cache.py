@@ -1,7 +1,8 @@
-"""JAX's persistent compilation cache, switched on for the command line."""
+"""JAX's compiled programs: keeping them on disk, and letting go of those in memory."""
 
 import contextlib
 import functools
+import gc
 import hashlib
 import os
 import platform
@@ -24,6 +25,23 @@ def enable() -> None:
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
             warnings.showwarning = functools.partial(_mend_or_show, folder, warnings.showwarning)
+
+
+def make_room() -> None:
+    """Drop the programs in memory, if they have taken half the mappings that Linux allows.
+
+    Each kernel of a CPU program takes three, and XLA aborts the process when none is left.
+    """
+    with contextlib.suppress(OSError):
+        if 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > _most_mappings():
+            import jax
+
+            jax.clear_caches()
+            gc.collect()
+
+
+def _most_mappings() -> int:
+    return int(Path("/proc/sys/vm/max_map_count").read_text())
 
 
 def _mend_or_show(folder: Path, show: Callable[..., None], message: object, *args: object) -> None:

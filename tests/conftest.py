@@ -5,6 +5,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxcl.compilation_cache import make_room
 from jaxcl.errors import InputError
 from jaxcl.models import hub
 from tests.models import peers
@@ -40,6 +41,11 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("JAXCL_OFFLINE", "1")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    make_room()
 
 
 @pytest.fixture(scope="session")

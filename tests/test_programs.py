@@ -90,7 +90,7 @@ def test_a_chunk_reuses_the_state_and_leaves_the_data_on_the_device():
     layout, arguments = chunk_arguments(methods.er(), MLP)
     arguments = jax.device_put(arguments)
     with jax.transfer_guard("disallow"):
-        programs.chunk(layout, **arguments)
+        jax.block_until_ready(programs.chunk(layout, **arguments))
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(arguments["states"]))
 
 
