@@ -13,6 +13,7 @@ from jaxcl.data import derived
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.kernels import tuned
+from jaxcl.kernels.compiler import Program
 from jaxcl.models.network import Network
 from jaxcl.models.pretrained import Pretrained
 from jaxcl.state import Weights
@@ -21,7 +22,7 @@ _CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.
 _DEVICE_PIXELS = 2**22
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(Program, static_argnums=0)
 def encode(network: Network, weights: Weights, x: jax.Array) -> jax.Array:
     return tuned(network.predict)(weights, x)
 

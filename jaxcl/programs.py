@@ -18,6 +18,7 @@ from jaxcl.diagnostics import Focus, count_logits
 from jaxcl.engine import Info
 from jaxcl.evaluation import Scoring, count_correct
 from jaxcl.kernels import debugging
+from jaxcl.kernels.compiler import Program
 from jaxcl.models.network import Network
 from jaxcl.packing import Packing
 from jaxcl.pytree import Node, Tree, all_finite
@@ -81,7 +82,7 @@ def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) ->
     return layout.shard(one_device)((runs, weights), example)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
+@functools.partial(Program, static_argnums=0, donate_argnames="states")
 def chunk(
     layout: Layout,
     runs: Run,
@@ -152,7 +153,7 @@ def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Ar
     return layout.map(one_run, (), (), states, live, runs, counts, live)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
+@functools.partial(Program, static_argnums=0, donate_argnames="states")
 def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) -> State:
     """A boundary for the live runs, after the task whose training rows are `rows[runs, rows]`."""
 
@@ -188,7 +189,7 @@ def fill(layout: Layout, packing: Packing, stored: Tree, data: Examples, rows: R
     return layout.map(one_run, (data,), (), stored, rows.live, rows)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(Program, static_argnums=(0, 1))
 def test(
     layout: Layout,
     network: Network,
@@ -217,7 +218,7 @@ def test(
     return layout.map(one_run, (data,), (count,), None, rows.live, *own)[1]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(Program, static_argnums=(0, 1))
 def histogram(
     layout: Layout,
     network: Network,

@@ -26,6 +26,8 @@ CASES = {
     "strided, as in PyTorch": ((3, 16, 16, 4), (3, 3, 4, 8), (2, 2), [(1, 1), (1, 1)], {}),
     "a stem": ((2, 24, 32, 3), (7, 7, 3, 4), (2, 2), [(3, 3), (3, 3)], {}),
     "strides beyond the window": ((2, 27, 24, 2), (2, 1, 2, 3), (3, 3), "VALID", {}),
+    "Winograd": ((2, 8, 8, 80), (3, 3, 80, 96), (1, 1), "SAME", {}),
+    "Winograd, with rows to spare": ((2, 6, 5, 80), (3, 3, 80, 80), (1, 1), [(1, 1), (0, 2)], {}),
     "channels first": ((5, 3, 9, 10), (4, 3, 3, 3), (1, 1), "SAME", {"dimension_numbers": None}),
     "1-d": ((5, 70, 3), (3, 3, 4), (1,), "SAME", {"dimension_numbers": ("NWC", "WIO", "NWC")}),
 }

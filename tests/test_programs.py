@@ -41,7 +41,8 @@ def test_seeds_and_float_settings_do_not_recompile(compilations):
 def test_the_step_lowers_for_accelerators_with_native_convolutions(method):
     layout, arguments = chunk_arguments(BUILT_IN[method]())
     leaves, structure = jax.tree.flatten(arguments)
-    flat = jax.jit(lambda *a: jax.tree.leaves(programs.chunk(layout, **structure.unflatten(a))))
+    chunk = programs.chunk.__wrapped__
+    flat = jax.jit(lambda *a: jax.tree.leaves(chunk(layout, **structure.unflatten(a))))
     text = jax.export.export(flat, platforms=["tpu", "cuda"])(*leaves).mlir_module()
     assert "dim_numbers = [f, 0, 1, b]x[i, 0, 1, o]->[0, 1, b, f]" in text  # A weight gradient.
     assert "optimization_barrier" not in text
@@ -55,9 +56,10 @@ def test_a_dense_step_and_a_boundary_lower_for_accelerators(platform):
 
     def task(*leaves):
         a = structure.unflatten(leaves)
-        states, log = programs.chunk(layout, **a)
+        states, log = programs.chunk.__wrapped__(layout, **a)
         rows = a["rows"].replace(index=a["rows"].index[:, 0], valid=a["rows"].valid[:, 0])
-        return jax.tree.leaves((programs.end_task(layout, a["runs"], states, a["data"], rows), log))
+        states = programs.end_task.__wrapped__(layout, a["runs"], states, a["data"], rows)
+        return jax.tree.leaves((states, log))
 
     text = jax.export.export(jax.jit(task), platforms=[platform])(*leaves).mlir_module()
     assert "stablehlo.dot_general" in text and "stablehlo.sort" in text

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_LANES = 32  # With half as many channels or fewer, the kernel runs at a third of its speed.
+from jaxcl.kernels import winograd
+
+_LANES = 40  # With half as many channels or fewer, the kernel is far from its full speed.
 
 
 def convolve(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array:
@@ -22,10 +24,17 @@ def convolve(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -
         dimension_numbers
     )
     x, kernel = lhs.transpose(batch, *space, feature), rhs.transpose(*window, in_, out)
+    if winograd.suits(x, kernel, **params):
+        result = winograd.convolve(_direct, x, kernel, **params)
+    else:
+        result = _direct(x, kernel, **params)
+    return result.transpose(*np.argsort([out_batch, *out_space, out_feature]))
+
+
+def _direct(x: Array, kernel: Array, **params: Any) -> Array:
     size = jax.eval_shape(lambda: _native(x, kernel, **params)).shape[1:-1]
     tile = _tile(size, kernel.shape[-1], **params)
-    result = _tiled(x, kernel, size, tile, **params) if tile else _native(x, kernel, **params)
-    return result.transpose(*np.argsort([out_batch, *out_space, out_feature]))
+    return _tiled(x, kernel, size, tile, **params) if tile else _native(x, kernel, **params)
 
 
 def _native(x: Array, kernel: Array, **params: Any) -> Array:

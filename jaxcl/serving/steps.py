@@ -10,12 +10,13 @@ from jaxcl import engine
 from jaxcl.constants import Purpose, Run, key_for
 from jaxcl.evaluation import count_correct
 from jaxcl.kernels import tuned
+from jaxcl.kernels.compiler import Program
 from jaxcl.pytree import Tree, all_finite
 from jaxcl.state import State, Weights
 
-step = jax.jit(tuned(engine.step), donate_argnums=1)
+step = Program(tuned(engine.step), donate_argnums=1)
 start_task = jax.jit(engine.start_task, donate_argnums=1)
-end_task = jax.jit(tuned(engine.end_task), donate_argnums=1)
+end_task = Program(tuned(engine.end_task), donate_argnums=1)
 
 
 @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -35,7 +36,7 @@ def copy(state: State) -> State:
     return jax.tree.map(jnp.copy, state)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(Program, static_argnums=2)
 def outcome(run: Run, state: State, within_task: bool) -> tuple[Weights, Array, Array]:
     """The weights to serve, the classes that they may predict, and whether all is finite."""
     weights = tuned(engine.served if within_task else engine.evaluated)(run, state)[-1]
@@ -43,7 +44,7 @@ def outcome(run: Run, state: State, within_task: bool) -> tuple[Weights, Array, 
     return weights, engine.active_classes(run, state), finite
 
 
-@jax.jit
+@Program
 @tuned
 def hits(run: Run, weights: Weights, active: Array, data: Tree, index: Array, rows: Array) -> Array:
     return count_correct(run.network, run.scoring, weights, active, data, index, rows)
