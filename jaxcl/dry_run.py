@@ -35,7 +35,7 @@ def describe(job: Job) -> str:
         + f", {left:,} still to train" * (left < len(job.runs))
         + f", and then up to {seeds * len(sweep.config.methods):,} for --select" * bool(job.select),
         *dict.fromkeys(_steps(group, job.stop) for group in planning.groups(sweep, sweep.runs)),
-        f"Plan, with up to {decimal(int(job.budget))} of each device's memory:" * bool(remaining),
+        f"Plan, with up to {decimal(int(job.budget))} of device memory:" * bool(remaining),
     ]
     for group, records in remaining.items():
         feed, needed = planning.fit(group, len(records), job.budget)

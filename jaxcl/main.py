@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxcl import compilation_cache
+from jaxcl import compilation_cache, cores
 from jaxcl.errors import InputError
 
 BAD_INPUT = 2
@@ -199,6 +199,7 @@ def command(*prefix: str) -> NoReturn:
     if os.environ.get("MPLBACKEND", "").startswith("module://"):
         del os.environ["MPLBACKEND"]  # A notebook's, which this environment may not have.
     compilation_cache.enable()
+    cores.as_devices()
     try:
         status = main([*prefix, *sys.argv[1:]])
         sys.stdout.flush()

@@ -92,12 +92,11 @@ def waves(records: Iterable[Record], width: int) -> list[list[Record]]:
 
 
 def device_bytes(gigabytes: float | None) -> float:
-    """What a wave may take of each device."""
+    """What a wave may take of each device, or of a CPU's devices together."""
     if gigabytes is not None:
         return gigabytes * 1e9
-    devices = jax.local_devices()
-    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-    return _USABLE * (limit or psutil.virtual_memory().total / len(devices))
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return _USABLE * (limit or psutil.virtual_memory().total)
 
 
 def check_fit(group: Group, budget: float) -> None:
@@ -108,7 +107,7 @@ def check_fit(group: Group, budget: float) -> None:
 
 
 def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
-    """How the group's waves are laid out and fed, and the bytes that they need on each device.
+    """How the group's waves are laid out and fed, and the bytes of the budget that they need.
 
     The first try is sized from shapes. It is compiled, and shrunk if the analysis says so.
     """
@@ -130,11 +129,16 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
     while True:
         layout = _balanced(runs, devices, most, block, least_block=_CPU_BLOCK if on_cpu else 1)
         feed = Feed(experiment.stream.cells, layout, piece)
-        if (needed := _peak_bytes(group, feed)) <= budget:
+        sharing = len(layout.devices) if on_cpu else 1
+        if (needed := sharing * _peak_bytes(group, feed)) <= budget:
             return feed, needed
-        if layout.per_device == 1:
+        if layout.per_device > 1:
+            share = layout.per_device
+            most = max(1, min(share * 7 // 8, int(share * budget / needed)))
+        elif sharing > 1:
+            devices = devices[: sharing // 2]
+        else:
             raise _too_large(group, needed, budget)
-        most = max(1, min(layout.per_device * 7 // 8, int(layout.per_device * budget / needed)))
 
 
 def _probe_bytes(group: Group) -> int:

@@ -57,7 +57,8 @@ def run(
         shard: `(i, n)` does the i-th of n disjoint parts of the runs, from 0.
         distributed: Share the runs among the processes of `jax.distributed`, which is started
             unless it has been. Each process makes the same call.
-        device_memory: The GB of each device's memory that a wave may take. By default 80% of it.
+        device_memory: The GB that a wave may take of each accelerator, or of the host.
+            By default 80%.
         progress: Whether to report on standard error.
         report: Whether to end by writing `report.html`, `figures/` and `tables/`.
         tensorboard: A folder for live scalars.

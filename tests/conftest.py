@@ -22,6 +22,10 @@ if jax.__version_info__ < (0, 11):
     )
 
 
+# A command would otherwise take a device a core, and round differently from this process.
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+
+
 @pytest.fixture(scope="session")
 def compilation_cache(tmp_path_factory):
     """A new one for each session, which its workers and their child processes share."""

@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 import jaxcl
+from jaxcl import planning
 from jaxcl.main import main
+from jaxcl.sweep import Sweep
 from tests.support import MODULE, TINY_FLAGS, posix, run, tiny, wait_until
 
 pytestmark = posix
@@ -65,6 +67,21 @@ def test_four_devices_match_one_and_their_checkpoint_resumes_on_one():
     assert_close(run(config, "on one"), four)
     alone = run(tiny({"methods": "er_ed", "seeds": "10", RATE: 0.1}), "alone").trace()
     np.testing.assert_allclose(four.trace(seed=10, where={RATE: 0.1}).loss, alone.loss, rtol=2e-4)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="counts the usable cores")
+@pytest.mark.slow
+def test_the_command_gives_each_core_runs_while_they_fit_in_one_memory():
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
+
+    def plan(*flags):
+        command = [*MODULE, *TINY_FLAGS, "--seeds=0-1", "--dry-run", *flags]
+        return subprocess.check_output(command, env=environment | {"JAX_PLATFORMS": "cpu"}).decode()
+
+    assert f"on {min(2, len(os.sched_getaffinity(0)))} device" in plan()
+    sweep = Sweep(tiny())
+    _, one = planning.fit(planning.groups(sweep, sweep.runs[:1])[0], 1, 1e12)
+    assert "2 waves of up to 1 on 1 device" in plan(f"--device-memory={1.02 * one / 1e9}")
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxcl import folders
+from jaxcl import cores, folders
 from tools.race.plan import Plan
 
 _COLUMNS = "ms a step", "range", "ratio", "of peak", "process, s", "host GB", "device GB", "probe"
@@ -107,6 +107,7 @@ def main() -> None:
     flag("--repeats", type=int, default=3)
     flag("--profile", action="store_true", help="also show jaxcl's time by kind of operation")
     args = parser.parse_args()
+    cores.as_devices()  # As the command does.
     for name in args.works:
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, so that this one holds no device, and no memory to inherit.

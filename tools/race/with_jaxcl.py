@@ -42,20 +42,30 @@ def main(folder: Path, profile: bool) -> None:
         seconds=seconds / plan.seeds,
         accuracy=float(np.nanmean(trace.accuracy[-1])),
         device_bytes=(jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
-        profile={kind: own / seconds for kind, own in shares.most_common(8)},
+        profile=dict(shares[:8]),
     )
 
 
-def _by_kind(folder: Path) -> collections.Counter[str]:
-    """Seconds in each kind of XLA operation. Those that run side by side count twice."""
-    seconds: collections.Counter[str] = collections.Counter()
+def _by_kind(folder: Path) -> list[tuple[str, float]]:
+    """The share of each kind of XLA operation, and of the time between them, largest first."""
+    operations = []
     for file in folder.rglob("*.xplane.pb"):
         planes = jax.profiler.ProfileData.from_file(str(file)).planes
         for event in (event for plane in planes for line in plane.lines for event in line.events):
             kind = re.sub(r"[.\d]+(\.clone.*)?$", "", event.name)
             if "hlo_op" in dict(event.stats) and not re.match("while|cond|call|end:", kind):
-                seconds[kind] += event.duration_ns / 1e9
-    return seconds
+                operations.append((event.start_ns, event.start_ns + event.duration_ns, kind))
+    seconds: dict[str, float] = collections.defaultdict(float)
+    busy_until, last = min(operations, default=[0])[0], ""
+    for start, end, kind in sorted(operations):
+        # The event of a product on a CPU ends once it has handed its work to other threads.
+        waited_for = last if re.match("conv_|convolution|dot|ynn", last) else "between"
+        seconds[waited_for] += max(0, start - busy_until) / 1e9
+        seconds[kind] += (end - start) / 1e9
+        if end > busy_until:
+            busy_until, last = end, kind
+    shares = [(kind, own / sum(seconds.values())) for kind, own in seconds.items()]
+    return sorted(shares, key=lambda share: -share[1])
 
 
 if __name__ == "__main__":
