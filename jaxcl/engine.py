@@ -148,7 +148,8 @@ def remember(
         return part.admit(stored, key_for(run.seed, Purpose.OFFER, task), rows, batch.valid, task)
     group = batch.y if run.class_balanced else jnp.zeros_like(batch.y)
     key = key_for(run.seed, Purpose.OFFER, step)
-    return memory.offer(stored, key, rows, group, batch.valid, due)
+    groups = run.network.classes if run.class_balanced else 1
+    return memory.offer(stored, key, rows, group, groups, batch.valid, due)
 
 
 def active_classes(run: Run, state: State) -> Array:

@@ -30,22 +30,26 @@ def init(example: Tree, capacity: int) -> Memory:
 
 
 def offer(
-    memory: Memory, key: Array, rows: Tree, group: Array, valid: Array, due: Array | bool = True
+    memory: Memory,
+    key: Array,
+    rows: Tree,
+    group: Array,
+    groups: int,
+    valid: Array,
+    due: Array | bool = True,
 ) -> Memory:
     """If `due`, let the valid rows compete with the stored ones for the slots.
 
-    Runs share `due`, so that under vmap it still saves the sorting.
+    Runs share `due`, so that under vmap it still saves the choosing.
     """
     capacity, valid = len(memory.group), valid & due
     priority = jax.random.bits(key, valid.shape, jnp.uint32)
 
     def choose_slots() -> Array:
-        kept = _survivors(
-            jnp.concatenate([memory.group, group]),
-            jnp.concatenate([memory.priority, priority]),
-            jnp.concatenate([jnp.arange(capacity) < memory.size, valid]),
-            capacity,
-        )
+        member = jnp.concatenate([memory.group, group])
+        present = jnp.concatenate([jnp.arange(capacity) < memory.size, valid])
+        quota = _quotas(jnp.zeros(groups, jnp.int32).at[member].add(present), capacity)
+        kept = _lowest(jnp.concatenate([memory.priority, priority]), member, present, quota)
         (free,) = jnp.nonzero(~kept[:capacity], size=len(valid))
         accepted = kept[capacity:]
         return jnp.where(accepted, free[jnp.cumsum(accepted) - 1], capacity)
@@ -78,17 +82,34 @@ def overwrite(memory: Memory, key: Array, rows: Tree, valid: Array, count: Array
     return memory.replace(rows=written, size=jnp.minimum(memory.size + count, capacity))
 
 
-def _survivors(group: Array, priority: Array, present: Array, capacity: int) -> Array:
-    """Take each group's best row, then each group's second best, and so on until full.
+def _quotas(sizes: Array, capacity: int) -> Array:
+    """As if the groups took a slot each in turn, until they had no more rows or none was left."""
+    ascending = jnp.sort(sizes)
+    left = capacity - (jnp.cumsum(ascending) - ascending)
+    rounds = (left // jnp.arange(len(sizes), 0, -1)).max()
+    quota, wanting = jnp.minimum(sizes, rounds), sizes > rounds
+    spare = wanting & (jnp.cumsum(wanting) <= capacity - quota.sum())
+    return (quota + spare).astype(jnp.int32)
 
-    So quotas differ by one at most, and what a small group leaves goes to the others.
+
+def _lowest(priority: Array, group: Array, present: Array, quota: Array) -> Array:
+    """Mark the `quota` rows of lowest priority in each group. Of equal rows, the earlier wins.
+
+    A radix selection, four bits a pass. Sorting a large memory would cost as much as a step.
     """
-    position = jnp.arange(len(group))
-    order = jnp.lexsort((priority, group, ~present))
-    is_first = group[order] != jnp.roll(group[order], 1)
-    rank = position - lax.cummax(jnp.where(is_first, position, 0))
-    best = order[jnp.argsort(jnp.where(present[order], rank, len(group)))[:capacity]]
-    return jnp.zeros_like(present).at[best].set(True) & present
+    position = jnp.arange(len(group), dtype=jnp.uint32)
+
+    def one_pass(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        bit, kept, undecided, wanted = carry
+        digit = (jnp.where(bit < 32, priority, position) << bit % 32 >> 28).astype(jnp.int32)
+        counts = jnp.zeros((len(quota), 16), jnp.int32).at[group, digit].add(undecided)
+        fits = jnp.cumsum(counts, 1) <= wanted[:, None]
+        limit = fits.sum(1)[group]
+        kept, undecided = kept | (undecided & (digit < limit)), undecided & (digit == limit)
+        return bit + 4, kept, undecided, wanted - (counts * fits).sum(1, jnp.int32)
+
+    start: tuple[Array, ...] = jnp.uint32(0), jnp.zeros_like(present), present, quota
+    return lax.while_loop(lambda c: (c[0] < 64) & c[3].any(), one_pass, start)[1]
 
 
 def draw(memory: Memory, key: Array, count: int) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ import pytest
 
 from jaxcl import memory
 
-offer, draw = jax.jit(memory.offer), jax.jit(memory.draw, static_argnums=2)
+offer, draw = jax.jit(memory.offer, static_argnums=4), jax.jit(memory.draw, static_argnums=2)
 
 
 def empty(capacity):
@@ -24,7 +24,7 @@ def fill(capacity, labels, key, batch=4, balanced=True):
     state = empty(capacity)
     for i, label in enumerate(labels):
         rows = {"id": i * batch + jnp.arange(batch), "label": label}
-        state = offer(state, jax.random.fold_in(key, i), rows, label * balanced, label >= 0)
+        state = offer(state, jax.random.fold_in(key, i), rows, label * balanced, 12, label >= 0)
     return state
 
 
@@ -64,6 +64,12 @@ def test_offering_in_batches_equals_choosing_from_the_whole_stream(labels, capac
 def test_quotas(labels, quotas):
     state = fill(9, labels, jax.random.key(0))
     assert np.bincount(state.rows["label"][: state.size]).tolist() == quotas
+
+
+def test_of_equal_priorities_the_earlier_row_is_kept():
+    priority, group = np.uint32([7, 7, 2**32 - 1, 7, 7, 6, 7]), np.array([0, 1, 1, 0, 0, 0, 1])
+    kept = memory._lowest(priority, group, np.arange(7) > 0, jnp.array([2, 1]))
+    assert np.flatnonzero(kept).tolist() == [1, 3, 5]
 
 
 def inclusions(capacity, labels, balanced):
