@@ -1,8 +1,12 @@
-"""A CPU as several devices, so that each core can train runs of its own."""
+"""What this process has of its machine: cores, each a device with runs of its own, and memory."""
 
+import contextlib
 import os
+from pathlib import Path
 
-_MOST = 8  # Each device holds a copy of the data, and a container may see cores that it cannot use.
+import psutil
+
+_MOST = 8  # A container may see many cores that it cannot use.
 
 
 def as_devices() -> None:
@@ -10,3 +14,17 @@ def as_devices() -> None:
     if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores or 1, _MOST)))
+
+
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's, or less where a container or a batch job has a limit."""
+    limits, lines = [psutil.virtual_memory().total], []
+    with contextlib.suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    for _, controller, group in (line.split(":", 2) for line in lines):
+        name = "memory.limit_in_bytes" if controller else "memory.max"  # Version 1, or 2.
+        for own in Path(group), *Path(group).parents:
+            with contextlib.suppress(OSError, ValueError):  # No such controller, or "max".
+                folder = root / "sys/fs/cgroup" / controller / own.relative_to("/")
+                limits.append(int((folder / name).read_text()))
+    return min(limits)

@@ -28,7 +28,7 @@ class Job:
     redo: Sequence[str]
     select: str | None
     shard: tuple[int, int]
-    budget: float  # Bytes of each device's memory.
+    budget: float  # Bytes of each accelerator's memory, or of the host's.
     trackers: Sequence[Tracker]
     arguments: Sequence[str] | None  # Of the command line, if it came from one.
 

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-import psutil
 from rich.filesize import decimal
 
+from jaxcl import compilation_cache, cores
 from jaxcl.constants import Run
 from jaxcl.data.inputs import row_bytes
 from jaxcl.errors import InputError
@@ -96,7 +96,7 @@ def device_bytes(gigabytes: float | None) -> float:
     if gigabytes is not None:
         return gigabytes * 1e9
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return _USABLE * (limit or psutil.virtual_memory().total)
+    return _USABLE * (limit or cores.memory_bytes())
 
 
 def check_fit(group: Group, budget: float) -> None:
@@ -107,11 +107,36 @@ def check_fit(group: Group, budget: float) -> None:
 
 
 def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
-    """How the group's waves are laid out and fed, and the bytes of the budget that they need.
+    """How the group's waves are laid out and fed, and the bytes of the budget that they need."""
+    compilation_cache.make_room()
+    devices, piece = jax.local_devices(), _piece_bytes(group, budget)
+    if devices[0].platform != "cpu":
+        count, runs, sharing = len(devices), remaining, False
+    else:
+        # Rounding depends on the layout. To resume exactly, it must not depend on how far the sweep
+        # has come. Only a CPU skips padding, though, and only a CPU is exact anyway.
+        runs, sharing = len(group.runs), True
+        copies = _data_room(group, budget) // (group.data_bytes if piece is None else 3 * piece)
+        count = max(1, min(len(devices), runs, int(copies)))
+    count = 1 if debugging() else count  # shard_map would show the user's code tracers.
+    while True:
+        shares = count if sharing else 1
+        feed, needed = _fitted(group, runs, devices[:count], piece, budget / shares)
+        if needed * shares <= budget:
+            return feed, needed * shares
+        if shares == 1:
+            raise _too_large(group, needed, budget)
+        count //= 2
+
+
+def _fitted(
+    group: Group, runs: int, devices: Sequence[Any], piece: int | None, budget: float
+) -> tuple[Feed, int]:
+    """The widest waves within each device's budget, or else the narrowest, and what one takes.
 
     The first try is sized from shapes. It is compiled, and shrunk if the analysis says so.
     """
-    experiment, devices, piece = group.experiment, jax.local_devices(), _piece_bytes(group, budget)
+    experiment = group.experiment
     state, on_cpu = size_in_bytes(group.state_shapes), devices[0].platform == "cpu"
     if experiment.network.convolutional:
         # vmap would make its convolutions grouped ones, at twice the cost per run.
@@ -123,22 +148,12 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
     if piece is not None:  # Each run then has its own copy of its probe.
         most = min(most, int(_data_room(group, budget) // _probe_bytes(group)))
     most = max(1, min(most, _MOST_PER_DEVICE, int(budget // state)))
-    # Rounding depends on the layout. To resume exactly, it must not depend on how far the sweep
-    # has come. Only a CPU skips padding, though, and only a CPU is exact anyway.
-    runs = len(group.runs) if on_cpu else remaining
     while True:
         layout = _balanced(runs, devices, most, block, least_block=_CPU_BLOCK if on_cpu else 1)
         feed = Feed(experiment.stream.cells, layout, piece)
-        sharing = len(layout.devices) if on_cpu else 1
-        if (needed := sharing * _peak_bytes(group, feed)) <= budget:
+        if (needed := _peak_bytes(group, feed)) <= budget or layout.per_device == 1:
             return feed, needed
-        if layout.per_device > 1:
-            share = layout.per_device
-            most = max(1, min(share * 7 // 8, int(share * budget / needed)))
-        elif sharing > 1:
-            devices = devices[: sharing // 2]
-        else:
-            raise _too_large(group, needed, budget)
+        most = max(1, min(layout.per_device * 7 // 8, int(layout.per_device * budget / needed)))
 
 
 def _probe_bytes(group: Group) -> int:

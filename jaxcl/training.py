@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxcl import compilation_cache, planning, tracking
+from jaxcl import planning, tracking
 from jaxcl.columns import in_words
 from jaxcl.errors import InputError
 from jaxcl.feed import Feed
@@ -49,7 +49,6 @@ class Trainer:
         total = sum(work[group].left(records) for group, records in remaining.items())
         with Progress(total, shown) as progress, _naming_lack_of_memory():
             for group, records in remaining.items():
-                compilation_cache.make_room()
                 self._train_group(group, records, work[group], progress)
 
     def _train_group(

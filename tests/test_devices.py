@@ -44,7 +44,7 @@ def advance(wave, steps, real=Wave.advance):
 
 Wave.advance = advance
 run(tiny(json.loads(sys.argv[1])), "whole")
-planning._CPU_DATA_BYTES = 20_000  # Each device is sent only its own runs' rows.
+planning._piece_bytes = lambda *_: 2**20  # Each device is sent only its own runs' rows.
 run(tiny(json.loads(sys.argv[1])), "stopped", stop_after=9)
 """
 
@@ -84,6 +84,20 @@ def test_the_command_gives_each_core_runs_while_they_fit_in_one_memory():
     assert "2 waves of up to 1 on 1 device" in plan(f"--device-memory={1.02 * one / 1e9}")
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:ar1_class_weight replays")
+def test_two_devices_match_one_with_every_kind_of_hook():
+    changes = {"methods": "stable,ar1_class_weight", "evaluation.logits": True}
+    flags = [f"--config.{key}={value}" for key, value in changes.items()]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([*MODULE, *TINY_FLAGS, *flags, "--workdir=two"], env=environment, check=True)
+    two, one = jaxcl.load("two"), run(tiny(changes))
+    assert_close(two, one)
+    for ours, theirs in zip(two._records, one._records, strict=True):
+        np.testing.assert_allclose(ours.test_correct, theirs.test_correct, atol=1)
+        np.testing.assert_array_equal(ours.logit_counts.sum(-1), theirs.logit_counts.sum(-1))
+
+
 @contextlib.contextmanager
 def two_hosts(flags, own=((), ())):
     with socket.socket() as free:
@@ -101,7 +115,7 @@ def two_hosts(flags, own=((), ())):
                 f"--process={i}/2",
                 *own[i],
             ],
-            env=environment | {"JAX_PLATFORMS": "cpu"},
+            env=environment | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

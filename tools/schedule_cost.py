@@ -22,8 +22,9 @@ def main() -> None:
 
     for method in args.methods.split(","):
         base = {"methods": method, "seeds": args.seeds, "evaluation.test_every": 0}
+        base["evaluation.every"] = 1
         sparser = {"evaluation.dense_steps": args.dense_steps}
-        changes = {"evaluation.every": 1}, sparser, {"evaluation.every": 0}
+        changes = base, sparser, {"evaluation.every": 0}
         runs = exact, sparse, ends = [stopwatch.run(args.config, base | own) for own in changes]
         counts = [len(run.results.trace(seed=run.results.rows[0]["seed"]).step) for run in runs]
         saved = (exact.seconds - sparse.seconds) / (exact.seconds - ends.seconds)

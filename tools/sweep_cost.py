@@ -14,6 +14,8 @@ import tempfile
 import time
 from typing import Any
 
+from jaxcl import cores
+
 
 def timed(owner: type, name: str, seconds: list[float]) -> None:
     real = getattr(owner, name)
@@ -29,6 +31,7 @@ def timed(owner: type, name: str, seconds: list[float]) -> None:
 
 def main() -> int:
     began = time.perf_counter()
+    cores.as_devices()
     import jax  # A command's time includes its imports.
 
     from jaxcl.main import main as jaxcl

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxcl.evaluation import block_size, masked
 from jaxcl.kernels import tuned
+from jaxcl.kernels.compiler import Program
 from jaxcl.pytree import Node, static
 from jaxcl.serving.blueprint import Blueprint, rows
 from jaxcl.state import Weights
@@ -33,7 +34,7 @@ class Trained(Node):
         return masked(self.blueprint.network.predict(self.weights, x), self.active)
 
 
-_logits = jax.jit(tuned(Trained.logits))
+_logits = Program(tuned(Trained.logits))
 
 
 class Predictor:
