@@ -48,7 +48,7 @@ class Stopwatch(SupervisedPlugin):
         self.evaluated += len(strategy.mb_y)
 
 
-def _dataset(x: Tensor, y: Tensor) -> Any:
+def dataset(x: Tensor, y: Tensor) -> Any:
     # Its class-balanced memory gives rows a task label, and the public constructor does not.
     make = classification_dataset._make_taskaware_tensor_classification_dataset
     return make(x, y, targets=y.tolist(), task_labels=0)
@@ -62,8 +62,8 @@ def main(folder: Path, threads: int, block: int) -> None:
     tasks = [rows[rows >= 0].unique() for rows in tasks]
     probes = [slice(*ends) for ends in itertools.pairwise([0, *sorted(set(plan.probe_rows))])]
     benchmark = benchmark_from_datasets(
-        train=[_dataset(data["x"][rows], data["y"][rows]) for rows in tasks],
-        probe=[_dataset(data["probe_x"][rows], data["probe_y"][rows]) for rows in probes],
+        train=[dataset(data["x"][rows], data["y"][rows]) for rows in tasks],
+        probe=[dataset(data["probe_x"][rows], data["probe_y"][rows]) for rows in probes],
     )
     _, model = pytorch.network(plan, data["x"].shape[1:])
     pytorch.warm_up(plan, data, torch.nn.Sequential(), model, block)

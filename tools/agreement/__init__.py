@@ -1,0 +1,1 @@
+"""jaxcl and Avalanche on the same weights and batches."""
