@@ -1,0 +1,1 @@
+"""The tables of `docs/results.md`: what each one trains, and its rows from work directories."""
