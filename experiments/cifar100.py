@@ -1,7 +1,10 @@
 """Split CIFAR-100 as in the elastic distillation paper: ten tasks of ten classes.
 
-jaxcl run --config cifar100 --data-dir DIR          # meant for an accelerator
-jaxcl run --config cifar100:small --data-dir DIR    # minutes on two cores
+jaxcl run --config cifar100          # meant for an accelerator: 12 runs of 3,800 steps
+jaxcl run --config cifar100:small    # for two cores: 2 runs of 1,050 steps
+
+The paper has ACC and WC-ACC of 28% and 10% for `er`, and 34% and 23% for `er_ed`. jaxcl's are
+not measured.
 """
 
 from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream

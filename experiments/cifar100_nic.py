@@ -4,6 +4,9 @@ A first task of 20 classes, and then 180 tasks of one. Each class arrives in two
 
 jaxcl run --config cifar100_nic          # meant for an accelerator
 jaxcl run --config cifar100_nic:small    # 7 minutes a seed on two cores
+
+From :small, expect class ACC and class min-ACC near 56% and 10% with `ar1`, and 64% and 39% with
+`ar1_class_weight`.
 """
 
 from jaxcl.config import Config, Data, Evaluation, Memory, Model, Optimizer, Stream

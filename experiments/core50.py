@@ -4,6 +4,10 @@ Three pairs of memory and total batch, three methods, and five seeds on run 0 of
 
 jaxcl run --config core50 --data-dir DIR    # meant for an accelerator
 jaxcl run --config core50 --data-dir DIR --methods joint --config.stream.epochs=4   # upper bound
+
+That is 45 runs over 119,894 frames, which take 8 GB once decoded. With a memory of 500, the paper
+has class ACC and class min-ACC of 65% and 3% for `ar1`, and 75% and 9% for `ar1_class_weight`.
+jaxcl's are not measured.
 """
 
 from jaxcl import methods

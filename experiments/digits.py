@@ -1,6 +1,8 @@
 """The stability gap on the UCI digits, which need no download.
 
-jaxcl run --config digits
+jaxcl run --config digits    # a minute or two on two cores
+
+Expect an ACC above 90% from both, and a min-ACC near 20% from `er` and 65% from `er_ed`.
 """
 
 from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream

@@ -1,6 +1,9 @@
 """Split-MNIST: five tasks of two digits.
 
-jaxcl run --config split_mnist --data-dir DIR
+jaxcl run --config split_mnist          # 5 minutes on two cores
+jaxcl run --config split_mnist:small    # 3 epochs in place of 10
+
+Expect ACC and min-ACC near 90% and 13% from `er`, and 95% and 62% from `er_ed`.
 """
 
 from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream

@@ -1,6 +1,8 @@
-"""The manual's examples run, and its table of fields is the config."""
+"""The manual's examples run, its links lead somewhere, and its tables are the code's."""
 
+import importlib
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ def page(name):
 
 
 def test_the_python_example():
-    exec(example("results.md"), {})
+    exec(example("api.md"), {})
     assert [row["status"] for row in jaxcl.load("runs/example").rows] == ["done"] * 3
 
 
@@ -58,3 +60,38 @@ def test_every_field_is_listed_with_its_default():
         if isinstance(section, dict)
         for key, value in section.items()
     }
+
+
+def test_the_readmes_example():
+    exec(example("../README.md"), scope := {})
+    assert scope["accuracy"].shape == (
+        5 * 20 * 8,
+        5,
+    )  # A task has about 250 rows, in batches of 32.
+
+
+def test_the_public_names_are_listed():
+    rows = re.findall(r"^\| `(jaxcl[.\w]*)` \| (`.*?) \|", page("api.md"), re.M)
+    listed = {(module, name) for module, names in rows for name in re.findall(r"\w+", names)}
+    modules = "jaxcl", "jaxcl.config", "jaxcl.methods"
+    assert listed == {(m, name) for m in modules for name in importlib.import_module(m).__all__}
+
+
+def test_the_layers_are_those_that_the_linter_holds():
+    table = page("development.md").split("## Layers")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", table, re.M)
+    row_of = {name: n for n, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    linter = tomllib.loads(page("../pyproject.toml"))["tool"]["importlinter"]
+    modules = [name for layer in linter["contracts"][0]["layers"] for name in layer.split(" | ")]
+    assert set(modules) == set(row_of)
+    assert modules == sorted(modules, key=row_of.get)
+
+
+@pytest.mark.parametrize("name", ["../README.md", *sorted(p.name for p in DOCS.glob("*.md"))])
+def test_links_lead_to_a_page_and_a_heading(name):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page(name)):
+        target = (DOCS / name).parent / file if file else DOCS / name
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
