@@ -2,7 +2,7 @@
 
 jaxcl run --config digits    # a minute or two on two cores
 
-Expect an ACC above 90% from both, and a min-ACC near 20% from `er` and 65% from `er_ed`.
+Expect ACC and min-ACC near 92% and 20% from `er`, and 91% and 65% from `er_ed`.
 """
 
 from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream

@@ -23,8 +23,9 @@ def ended(directory: Path) -> list[dict[str, Any]]:
     if not (directory / "config.json").exists():
         return []
     results = jaxcl.load(directory)
-    rate = {RATE: results.config["optimizer"]["learning_rate"]}
-    return [rate | run for run in results.rows if run["model"] == "student"]
+    optimizer, memory = results.config["optimizer"], results.config["memory"]
+    unswept = {RATE: optimizer["learning_rate"], "memory.size": memory["size"]}
+    return [unswept | run for run in results.rows if run["model"] == "student"]
 
 
 def lines(folder: Path, table: Table) -> Iterator[str]:
@@ -40,7 +41,7 @@ def lines(folder: Path, table: Table) -> Iterator[str]:
 
 
 def _cells(table: Table, row: Row, runs: list[dict[str, Any]], published: int) -> list[str]:
-    runs = [r for r in runs if (r["method"], r.get("memory.size")) == (row.method, row.memory)]
+    runs = [r for r in runs if r["method"] == row.method and row.memory in (None, r["memory.size"])]
     done = [run for run in runs if run["status"] == "done"]
     if len({run["seed"] for run in runs}) < len(runs):
         raise jaxcl.InputError(f"{row.config} has {row.method} with more than one setting.")
