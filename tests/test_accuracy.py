@@ -24,6 +24,7 @@ def test_the_readmes_command_with_xlas_defaults(monkeypatch):
     assert results.to_pandas().groupby("method").acc.mean().min() >= 0.87
 
 
+@pytest.mark.slow
 def test_digits_online():
     results = run(jaxcl.load_config("digits:online", {"methods": "er,er_mt_ed,stable"}))
     assert mean(results, "er_mt_ed", "min_acc") >= mean(results, "er", "min_acc") + 0.2

@@ -159,6 +159,7 @@ def test_the_compiled_chunk_is_the_plain_step_driven_from_the_host():
         np.testing.assert_array_equal(log.correct[1, -1, model], np.bincount(y[30:39], hits))
 
 
+@pytest.mark.slow
 def test_evaluation_and_padding_leave_weights_and_statistics_alone():
     layout, arguments = chunk_arguments(methods.er_mt_ed())
     expected, _ = programs.chunk(layout, **arguments)

@@ -37,6 +37,7 @@ def test_the_first_example_is_short_and_sweeps():
     assert on.scalars["logit_decay.largest"][-1] < off.scalars["logit_decay.largest"][-1]
 
 
+@pytest.mark.slow
 def test_feature_distillation_trains_its_projector_and_resumes(capsys):
     config = written(1, {"evaluation.ema": True})
     results = run(config)
@@ -92,6 +93,7 @@ def test_stock_layers_leave_padding_out_and_are_fixed_in_inference(variant):
     np.testing.assert_allclose(predict(weights, x[:1]), predict(weights, x)[:1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_optax_sgd_in_place_of_the_built_in_one_gives_the_same_run():
     usual = {"optimizer.weight_decay": 0.1, "optimizer.later_learning_rate": 0.01}
     own = {"optimizer.transform": lambda rate: optax.sgd(rate, 0.9), "optimizer.momentum": 0}

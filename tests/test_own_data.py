@@ -81,6 +81,7 @@ def test_a_batch_of_one():
     assert len(results.trace().loss) == 240 and results.rows[0]["acc"] > 0.5
 
 
+@pytest.mark.slow
 def test_a_thousand_classes():
     settings = {"data.source": blobs(1000, 6, 32), "stream.tasks": 10, "stream.epochs": 8}
     settings |= {"memory.size": 4000, "stream.batch_size": 200, "optimizer.learning_rate": 0.3}

@@ -24,6 +24,7 @@ def test_bytes_are_within_half_a_level_and_keep_zeros_and_constant_rows():
 
 
 @pytest.mark.parametrize(("dtype", "row_bytes"), [("bfloat16", 60 + 4), ("uint8", 30 + 8 + 4)])
+@pytest.mark.slow
 def test_a_packed_memory_has_its_stated_size_and_replays_nearly_the_same(dtype, row_bytes):
     config, exact = tiny(FEATURES | {"memory.dtype": dtype}), run(tiny(FEATURES), "exact")
     run(config, stop_after=8)

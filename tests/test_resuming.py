@@ -65,6 +65,7 @@ def test_stopping_and_going_on_changes_nothing(changes):
     assert kept(changes["methods"]) == [18]
 
 
+@pytest.mark.slow
 def test_a_method_with_steps_of_its_own_goes_on_from_a_boundary_and_from_within_a_task():
     """Its head is consolidated at one task's end, and reset for the next."""
     config = tiny({"methods": "ar1_undersample", "recipes.ar1_undersample.si.weight": 10})

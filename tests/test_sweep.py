@@ -39,6 +39,7 @@ def waves(monkeypatch):
     return started
 
 
+@pytest.mark.slow
 def test_a_run_in_a_sweep_is_that_run_alone(waves):
     grid = {RATE: [0.01, 0.1], WEIGHT: [0.5, 2], "memory.size": [10, 20]}
     results = run(tiny({"methods": "er_ed", "sweep": grid}))
@@ -180,6 +181,7 @@ SHUFFLED = {
 }
 
 
+@pytest.mark.slow
 def test_runs_with_their_own_class_orders_match_numpy_in_one_wave(waves):
     config = tiny(SHUFFLED)
     run(config, stop_after=63)

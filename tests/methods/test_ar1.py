@@ -113,6 +113,7 @@ def _steps(timetable, task, stored, pooled):
     return rows, steps
 
 
+@pytest.mark.slow
 def test_runs_with_steps_of_their_own_may_be_vectorised_and_streamed():
     experiment = nic("ar1_undersample", changes={"memory.size": 29, "stream.batch_size": 5})
     alone = finish(start(experiment))

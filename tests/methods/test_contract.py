@@ -88,6 +88,7 @@ def resumes_exactly(config, expected):
 
 @pytest.mark.filterwarnings("ignore:.*does not use memory.batch_size")
 @pytest.mark.parametrize("method", BUILT_IN)
+@pytest.mark.slow
 def test_contract(method):
     config = configured(method)
     ignores_padding(config, keeps_its_structure_and_starts_finite(config))

@@ -21,6 +21,7 @@ def by_class(predicted, y=TEST.y):
     return np.bincount(y, predicted == y) / np.bincount(y)
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_the_runs_test_accuracy_with_jaxcl_and_without():
     trace = run(tiny({"methods": "stable", "stream.online": True})).trace(seed=1)
     assert main(["export", "work", "--seed=1", "--out=model"]) == 0
@@ -40,6 +41,7 @@ def test_a_new_process_gets_the_runs_test_accuracy_with_jaxcl_and_without():
     np.testing.assert_allclose(accuracies, [trace.test_class_accuracy[-1]] * 2)
 
 
+@pytest.mark.slow
 def test_each_model_of_each_point_of_a_sweep():
     rate = "optimizer.learning_rate"
     swept = {"recipes.er.nearest_mean": True, "sweep": {rate: [0.05, 0.2]}, "seeds": "0"}

@@ -21,6 +21,7 @@ def state(own):
     return own.class_names, jax.device_get(own._now.state), own.logits(X)
 
 
+@pytest.mark.slow
 def test_the_manuals_example(capsys):
     exec(example("serving.md"), scope := {})
     assert capsys.readouterr().out.endswith("['owl']\n")

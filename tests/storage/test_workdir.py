@@ -126,6 +126,7 @@ OWN_METHOD = """
 """
 
 
+@pytest.mark.slow
 def test_an_edited_method_is_refused_until_it_is_redone():
     def written(source):
         Path("mine.py").write_text(textwrap.dedent(source))
