@@ -3,8 +3,8 @@
 jaxcl run --config cifar10          # meant for an accelerator: each run takes a core over 2 hours
 jaxcl run --config cifar10:small    # 10 minutes on two cores
 
-The paper has ACC and WC-ACC of 37% and 18% for `er`, and 51% and 29% for `er_ed`. From :small,
-expect about 22% and 16%, and 34% and 20%.
+The paper has ACC and WC-ACC of 37% and 18% for `er`, and 51% and 29% for `er_ed`. Seed 0 gives
+37% and 18%, and 54% and 24%. From :small, expect about 22% and 17%, and 34% and 20%.
 """
 
 from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream
