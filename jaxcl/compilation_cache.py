@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import gc
-import hashlib
 import os
-import platform
 import re
 import warnings
 from collections.abc import Callable
@@ -19,7 +17,7 @@ def enable() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    folder = folders.cache() / "compiled" / _processor()
+    folder = folders.for_processor("compiled")
     with contextlib.suppress(OSError):  # Without a cache, a run only starts more slowly.
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
@@ -54,12 +52,3 @@ def _mend_or_show(folder: Path, show: Callable[..., None], message: object, *arg
     with contextlib.suppress(OSError):
         for entry in folder.glob(f"{damaged[1]}-*"):
             entry.unlink(missing_ok=True)
-
-
-def _processor() -> str:
-    """The nodes of a cluster may share a home folder but not an instruction set."""
-    lines = [platform.machine()]
-    with contextlib.suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        lines += [line for line in first if line.startswith(("model name", "flags", "Features"))]
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]

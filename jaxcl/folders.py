@@ -1,6 +1,9 @@
 """Where jaxcl keeps what is not in a work directory."""
 
+import contextlib
+import hashlib
 import os
+import platform
 from pathlib import Path
 
 import platformdirs
@@ -9,6 +12,15 @@ import platformdirs
 def cache() -> Path:
     """For what can be made again: decoded data and compiled programs."""
     return _absolute(os.environ.get("JAXCL_CACHE_DIR") or platformdirs.user_cache_dir("jaxcl"))
+
+
+def for_processor(name: str) -> Path:
+    """For machine code. A cluster's nodes may share a home folder but not an instruction set."""
+    lines = [platform.machine()]
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        lines += [line for line in first if line.startswith(("model name", "flags", "Features"))]
+    return cache() / name / hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
 
 
 def data(given: str | os.PathLike[str] | None = None) -> Path:

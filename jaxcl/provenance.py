@@ -14,6 +14,7 @@ import jax
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.job import Job
+from jaxcl.kernels import library
 from jaxcl.storage import files
 from jaxcl.trace import RunId
 
@@ -35,6 +36,7 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
         "host": platform.node(),
         "platform": platform.platform(),
         "devices": [device.device_kind for device in jax.local_devices()],
+        "kernels": _kernels(job, runs),
     }
     file = job.workdir.path / "provenance.json"
     with job.workdir.editing():
@@ -51,6 +53,14 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
         job.workdir.write_json(
             file.name, {"data": first, "other_data": others, "commands": commands}
         )
+
+
+def _kernels(job: Job, runs: Sequence[RunId]) -> str:
+    """The two paths round differently. Only a network that convolves has the kernels built."""
+    experiments = map(job.sweep.experiment, runs)
+    convolves = any(each.network.convolutional or each.latents for each in experiments)
+    lanes = library.widest() if convolves else None
+    return f"cpp, {32 * lanes}-bit vectors" if lanes else "xla"
 
 
 def _data(dataset: Dataset) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import re
 
 import jax
@@ -10,9 +11,11 @@ from tests.support import SMALL_RESNET, chunk_arguments, finish, start, tiny
 
 
 def products(network):
-    """Each matrix product and convolution of a chunk."""
+    """Each matrix product and convolution of a chunk, as a GPU gets it."""
     layout, arguments = chunk_arguments(methods.er_mt_ed(), network)
-    text = programs.chunk.lower(layout, **arguments).as_text()
+    chunk = jax.jit(functools.partial(programs.chunk.__wrapped__, layout))
+    text = chunk.trace(**arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert "@jaxcl_" not in text
     found = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert len(found) > 10
     return found

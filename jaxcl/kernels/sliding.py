@@ -1,6 +1,10 @@
-"""A small window that slides over an image: a forward pass, or the gradient of its input.
+"""XLA's path: any convolution, in the form that its CPU backend runs best.
 
-XLA's kernel vectorises over output channels, and multiplies the zeros of a dilated input too. A
+That backend is fast for channels-last operands only. It transposes other layouts to fit at the top
+level of a program, but not inside a loop, where they fall back to scalar code that is some 30 times
+slower. The gradients of every convolution have such layouts.
+
+Its kernel vectorises over output channels, and multiplies the zeros of a dilated input too. A
 tile of neighbouring positions, computed as the channels of one, mends both. A tile's kernel has
 zeros, so an input that is not finite spoils the whole tile.
 """
@@ -13,8 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcl.kernels import winograd
-
 _LANES = 40  # With half as many channels or fewer, the kernel is far from its full speed.
 
 
@@ -24,10 +26,7 @@ def convolve(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -
         dimension_numbers
     )
     x, kernel = lhs.transpose(batch, *space, feature), rhs.transpose(*window, in_, out)
-    if winograd.suits(x, kernel, **params):
-        result = winograd.convolve(_direct, x, kernel, **params)
-    else:
-        result = _direct(x, kernel, **params)
+    result = _direct(x, kernel, **params)
     return result.transpose(*np.argsort([out_batch, *out_space, out_feature]))
 
 
@@ -41,6 +40,10 @@ def _native(x: Array, kernel: Array, **params: Any) -> Array:
     last = x.ndim - 1
     image = (0, last, *range(1, last))
     layout = lax.ConvDimensionNumbers(image, (last, last - 1, *range(last - 1)), image)
+    if max(params["lhs_dilation"]) == 1:  # XLA's kernel misreads some negative paddings.
+        cuts = [(min(before, 0), min(after, 0), 0) for before, after in params["padding"]]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *cuts, (0, 0, 0)])
+        params["padding"] = tuple((max(a, 0), max(b, 0)) for a, b in params["padding"])
     # The barriers keep XLA from folding the transposes back into the convolution.
     operands = lax.optimization_barrier((x, kernel))
     result = lax.conv_general_dilated_p.bind(*operands, dimension_numbers=layout, **params)

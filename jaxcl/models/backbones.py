@@ -19,13 +19,13 @@ class Unit(ConvNorm):
 
     cap: float | None = None
 
-    def __call__(self, x: Array, valid: Array | None) -> Array:
-        x = nnx.relu(super().__call__(x, valid))
+    def __call__(self, x: Array, valid: Array | None) -> Array:  # type: ignore[override]
+        x = super().__call__(x, valid, relu=True)
         return x if self.cap is None else jnp.minimum(x, self.cap)
 
 
 class Stem(Unit):
-    def __call__(self, x: Array, valid: Array | None) -> Array:
+    def __call__(self, x: Array, valid: Array | None) -> Array:  # type: ignore[override]
         return nnx.max_pool(super().__call__(x, valid), (3, 3), (2, 2), ((1, 1), (1, 1)))
 
 

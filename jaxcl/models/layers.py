@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +13,12 @@ from flax import nnx
 from jax import Array, lax
 from jax.nn.initializers import Initializer, variance_scaling
 
+from jaxcl.kernels import normalisation
 from jaxcl.state import Renorm
 
 _RENORM: contextvars.ContextVar[Renorm | None] = contextvars.ContextVar("renorm", default=None)
+
+Moments = tuple[Array, Array]  # The mean and the variance.
 
 torch_uniform = variance_scaling(1 / 3, "fan_in", "uniform")  # U(±1/sqrt(fan_in))
 he_fan_out = variance_scaling(2, "fan_out", "normal")
@@ -42,28 +46,27 @@ class BatchNorm(nnx.Module):
         self.variance = nnx.BatchStat(jnp.ones(channels))
         self.momentum, self.epsilon = momentum, epsilon
 
-    def __call__(self, x: Array, valid: Array | None) -> Array:
+    def __call__(
+        self, x: Array, valid: Array | None, shortcut: Array | None = None, relu: bool = False
+    ) -> Array:
+        """relu(normalised x + shortcut), where asked for. Together they take fewer passes."""
         dtype, x = x.dtype, x.astype(jnp.float32)  # bfloat16 is too coarse for these sums.
         scale, bias = self.scale[...], self.bias[...]
         if valid is None:
             mean, variance = self.mean[...], self.variance[...]
         else:
-            count = jnp.maximum(valid.sum() * math.prod(x.shape[1:-1]), 1)
-            space = tuple(range(1, x.ndim - 1))
-
-            def average(values: Array) -> Array:
-                return jnp.where(valid[:, None], values.sum(space), 0).sum(0) / count
-
-            mean = average(x)
-            variance = average(jnp.square(x - mean))
+            mean, variance = normalisation.moments(x, valid)
             if (renorm := _RENORM.get()) is None:
-                unbiased = variance * count / jnp.maximum(count - 1, 1)
-                self.mean[...] += (1 - self.momentum) * (mean - self.mean[...])
-                self.variance[...] += (1 - self.momentum) * (unbiased - self.variance[...])
+                stored, count = (self.mean[...], self.variance[...]), normalisation.count(x, valid)
+                moved = _moved(self.momentum, stored, (mean, variance), count)
+                self.mean[...], self.variance[...] = moved
             else:
                 r, d = self._corrections(renorm, *lax.stop_gradient((mean, variance)))
                 scale, bias = scale * r, scale * d + bias
-        return ((x - mean) * (scale * lax.rsqrt(variance + self.epsilon)) + bias).astype(dtype)
+        scale, bias = scale.astype(jnp.float32), bias.astype(jnp.float32)
+        shortcut = None if shortcut is None else shortcut.astype(jnp.float32)
+        operands = normalisation.Operands(x, mean, variance, scale, bias, shortcut)
+        return normalisation.normalise(operands, valid, self.epsilon, relu).astype(dtype)
 
     def _corrections(self, renorm: Renorm, mean: Array, variance: Array) -> tuple[Array, Array]:
         """r and d of batch renormalisation (Ioffe, 2017). Also moves the stored statistics.
@@ -77,6 +80,13 @@ class BatchNorm(nnx.Module):
         self.mean[...] += renorm.rate * (mean - self.mean[...])
         self.variance[...] += change * (2 * sigma + change)
         return r, d
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that layers of one width are traced once.
+def _moved(momentum: float, stored: Moments, batch: Moments, count: Array) -> Moments:
+    mean = stored[0] + (1 - momentum) * (batch[0] - stored[0])
+    unbiased = batch[1] * count / jnp.maximum(count - 1, 1)
+    return mean, stored[1] + (1 - momentum) * (unbiased - stored[1])
 
 
 @contextlib.contextmanager
@@ -115,5 +125,7 @@ class ConvNorm(nnx.Module):
         )
         self.norm = BatchNorm(outputs)
 
-    def __call__(self, x: Array, valid: Array | None) -> Array:
-        return self.norm(self.conv(x), valid)
+    def __call__(
+        self, x: Array, valid: Array | None, shortcut: Array | None = None, relu: bool = False
+    ) -> Array:
+        return self.norm(self.conv(x), valid, shortcut, relu)

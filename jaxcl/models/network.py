@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
 
 from jaxcl.errors import InputError
 from jaxcl.models import adapters
@@ -84,6 +86,11 @@ class Network:
         return "conv_general_dilated" in str(self._traced[0])
 
     @functools.cached_property
+    def multiplications(self) -> int:
+        """For one row, in matrix products and convolutions. A loop counts once."""
+        return _multiplications(self._traced[0].jaxpr)
+
+    @functools.cached_property
     def _traced(self) -> tuple[Any, Output]:
         x = jax.ShapeDtypeStruct((1, *self.shape), jnp.float32)
         return jax.make_jaxpr(self.infer, return_shape=True)(self.weight_shapes, x)
@@ -118,3 +125,15 @@ class Network:
             )
         features = None if features is None else features.reshape(rows, -1).astype(jnp.float32)
         return Output(logits.astype(jnp.float32), features)
+
+
+def _multiplications(program: Any) -> int:
+    total = 0
+    for equation in program.eqns:
+        inner = [_multiplications(each) for each in core.jaxprs_in_params(equation.params)]
+        total += max(inner, default=0)  # Of branches, one is taken.
+        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            weights, layout = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
+            summed = layout[0][1] if equation.primitive.name == "dot_general" else layout[1][1:]
+            total += equation.outvars[0].aval.size * math.prod(weights[axis] for axis in summed)
+    return total

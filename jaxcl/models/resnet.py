@@ -24,7 +24,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: Array, valid: Array | None) -> Array:
         shortcut = x if self.shortcut is None else self.shortcut(x, valid)
-        return nnx.relu(self.second(nnx.relu(self.first(x, valid)), valid) + shortcut)
+        return self.second(self.first(x, valid, relu=True), valid, shortcut, relu=True)
 
 
 class ResNet(nnx.Module):
@@ -54,7 +54,7 @@ class ResNet(nnx.Module):
         self.head = linear(width * math.prod(n // self.pool for n in size), classes, rngs)
 
     def __call__(self, x: Array, valid: Array | None) -> tuple[Array, Array]:
-        x = nnx.relu(self.stem(x, valid))
+        x = self.stem(x, valid, relu=True)
         for block in self.blocks:
             x = block(x, valid)
         features = _average_pool(x, self.pool).reshape(x.shape[0], -1)

@@ -1,3 +1,5 @@
+"""Any convolution, wherever it stands in a program, by the C++ kernels and on XLA's path."""
+
 import re
 
 import jax
@@ -7,8 +9,8 @@ import pytest
 from jax import lax
 
 from jaxcl import kernels
+from tests.kernels.support import NHWC, assert_close
 
-NHWC = "NHWC", "HWIO", "NHWC"
 CASES = {
     "3x3": ((5, 9, 10, 3), (3, 3, 3, 4), (1, 1), "SAME", {}),
     "strided, even": ((5, 16, 18, 3), (3, 3, 3, 4), (2, 2), "SAME", {}),
@@ -20,14 +22,11 @@ CASES = {
     "depthwise": ((3, 9, 9, 4), (3, 3, 1, 8), (1, 1), "SAME", {"feature_group_count": 4}),
     "small image": ((5, 4, 4, 6), (3, 3, 6, 4), (1, 1), "SAME", {}),
     "window fills the image": ((5, 9, 9, 2), (8, 8, 2, 3), (1, 1), "VALID", {}),
-    "several blocks": ((11, 32, 32, 16), (3, 3, 16, 2), (1, 1), "SAME", {}),
     "narrow, in tiles": ((3, 9, 12, 3), (3, 3, 3, 8), (1, 1), "SAME", {}),
     "tiles of two": ((3, 8, 10, 16), (3, 3, 16, 16), (1, 1), [(1, 1), (1, 1)], {}),
     "strided, as in PyTorch": ((3, 16, 16, 4), (3, 3, 4, 8), (2, 2), [(1, 1), (1, 1)], {}),
     "a stem": ((2, 24, 32, 3), (7, 7, 3, 4), (2, 2), [(3, 3), (3, 3)], {}),
     "strides beyond the window": ((2, 27, 24, 2), (2, 1, 2, 3), (3, 3), "VALID", {}),
-    "Winograd": ((2, 8, 8, 80), (3, 3, 80, 96), (1, 1), "SAME", {}),
-    "Winograd, with rows to spare": ((2, 6, 5, 80), (3, 3, 80, 80), (1, 1), [(1, 1), (0, 2)], {}),
     "channels first": ((5, 3, 9, 10), (4, 3, 3, 3), (1, 1), "SAME", {"dimension_numbers": None}),
     "1-d": ((5, 70, 3), (3, 3, 4), (1,), "SAME", {"dimension_numbers": ("NWC", "WIO", "NWC")}),
 }
@@ -51,14 +50,15 @@ def looped(strides, padding, options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients_equal_the_native_convolution(case):
+@pytest.mark.parametrize("path", ["cpp", pytest.param("xla", marks=pytest.mark.slow)])
+def test_values_and_gradients_equal_the_native_convolution(monkeypatch, path, case):
+    monkeypatch.setenv("JAXCL_KERNELS", path)
     x_shape, w_shape, *settings = CASES[case]
     random, plain = np.random.default_rng(0), looped(*settings)
     x, w = (random.normal(size=(2, *shape)).astype(np.float32) / 3 for shape in (x_shape, w_shape))
     with jax.default_matmul_precision("highest"):
         ours, native = jax.jit(kernels.tuned(plain))(x, w), jax.jit(plain)(x, w)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(native), strict=True):
-        np.testing.assert_allclose(a, b, atol=2e-5 * np.abs(b).max())
+    assert_close(ours, native, tolerance=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,8 @@ def test_integers_empty_shapes_and_windows_that_meet_no_input(x, w, dtype, optio
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU compiler's output")
 @pytest.mark.parametrize("case", ["3x3", "strided, even", "small image", "channels first"])
-def test_only_channels_last_convolutions_are_left_in_a_loop(case):
+def test_only_channels_last_convolutions_are_left_in_a_loop(monkeypatch, case):
+    monkeypatch.setenv("JAXCL_KERNELS", "xla")
     x_shape, w_shape, *settings = CASES[case]
 
     def layouts(function):

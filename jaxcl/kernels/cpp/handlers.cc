@@ -1,0 +1,101 @@
+// What the library exports. `kernels/calls.py` has the other side of each handler.
+#include "call.h"
+#include "convolution.h"
+#include "normalisation.h"
+#include "patches.h"
+#include "winograd.h"
+
+namespace jaxcl {
+namespace {
+
+Images wide_enough(const Images& images) {
+  require(images.channels >= kLanes, "jaxcl's kernel was built for more channels");
+  return images;
+}
+
+Axis take_axis(Settings& settings) {
+  const Axis axis{settings.next(), settings.next(), settings.next()};
+  require(axis.stride >= 1 && axis.dilation >= 1 && (axis.stride == 1 || axis.dilation == 1),
+          "jaxcl's kernel takes a stride or a dilation along each axis, and not both");
+  return axis;
+}
+
+// y may have any height and width: the padding after the image is whatever they need.
+Convolution checked(const Images& x, const Images& w, const Images& y, Settings& settings) {
+  const Window window{w.data, w.count, w.height, w.width, w.channels};
+  require(x.count == y.count && x.channels == window.inputs && y.channels == window.outputs,
+          "jaxcl's kernel was given images and a window that do not match");
+  return {x, window, wide_enough(y), take_axis(settings), take_axis(settings)};
+}
+
+Finish take_finish(Call& call, const Images& y) {
+  return {call.settings.next() ? call.arguments.per_channel(y) : nullptr,
+          call.settings.next() ? call.arguments.per_channel(y) : nullptr,
+          call.settings.next() ? call.arguments.like(y) : nullptr, call.settings.next() != 0};
+}
+
+void convolve(Call& call) {
+  const Images x = call.arguments.images(), w = call.arguments.images();
+  const Convolution c = checked(x, w, call.results.images(), call.settings);
+  const Finish finish = take_finish(call, c.y);
+  (winograd::suits(c) ? winograd::forward : patches::forward)(call.team(), c, finish);
+}
+
+void window_gradient(Call& call) {
+  const Images x = call.arguments.images(), y = call.arguments.images();
+  const Convolution c = checked(x, call.results.images(), y, call.settings);
+  require(c.down.dilation * c.across.dilation == 1, "jaxcl's kernel takes no dilated image here");
+  (winograd::suits(c) ? winograd::window_gradient : patches::window_gradient)(call.team(), c);
+}
+
+void moments(Call& call) {
+  const Images x = wide_enough(call.arguments.images());
+  const bool* valid = call.arguments.per_image(x);
+  float* mean = call.results.per_channel(x);
+  float* variance = call.results.per_channel(x);
+  normalisation::moments(call.team(), x, valid, mean, variance);
+}
+
+void normalise(Call& call) {
+  const Images x = wide_enough(call.arguments.images());
+  const float* mean = call.arguments.per_channel(x);
+  const Finish finish = take_finish(call, x);
+  float* y = call.results.like(x);
+  normalisation::forward(call.team(), x, mean, finish, y);
+}
+
+void normalise_backward(Call& call) {
+  Buffers &arguments = call.arguments, &results = call.results;
+  normalisation::Backward b;
+  b.x = wide_enough(arguments.images());
+  b.valid = arguments.per_image(b.x);
+  b.mean = arguments.per_channel(b.x);
+  b.inverse_deviation = arguments.per_channel(b.x);
+  b.scale = arguments.per_channel(b.x);
+  b.bias = arguments.per_channel(b.x);
+  b.of_y = arguments.like(b.x);
+  b.of_x = results.like(b.x);
+  b.of_scale = results.per_channel(b.x);
+  b.of_bias = results.per_channel(b.x);
+  b.relu = call.settings.next();
+  const bool shortcut = call.settings.next();
+  b.y = shortcut ? arguments.like(b.x) : nullptr;
+  b.of_shortcut = shortcut ? results.like(b.x) : nullptr;
+  normalisation::backward(call.team(), b);
+}
+
+}  // namespace
+}  // namespace jaxcl
+
+#define JAXCL_EXPORT extern "C" __attribute__((visibility("default")))
+#define JAXCL_HANDLER(name)                                            \
+  JAXCL_EXPORT XLA_FFI_Error* jaxcl_##name(XLA_FFI_CallFrame* frame) { \
+    return jaxcl::handle(frame, jaxcl::name);                          \
+  }
+
+JAXCL_EXPORT int jaxcl_lanes() { return jaxcl::kLanes; }
+JAXCL_HANDLER(convolve)
+JAXCL_HANDLER(window_gradient)
+JAXCL_HANDLER(moments)
+JAXCL_HANDLER(normalise)
+JAXCL_HANDLER(normalise_backward)
