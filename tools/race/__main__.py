@@ -22,6 +22,8 @@ from typing import Any
 from jaxcl import cores, folders
 from tools.race.plan import Plan
 
+_WORKS = ["digits", "split_mnist", "cifar10", "cifar100", "mini_imagenet", "small_batches"]
+_WORKS += ["cifar100_nic"]
 _COLUMNS = "ms a step", "range", "ratio", "of peak", "process, s", "host GB", "device GB", "probe"
 
 
@@ -31,6 +33,7 @@ def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
         own = {"JAXCL_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "false"}
         own["JAXCL_DATA_DIR"] = str(folders.data(None))  # By default it lies within the cache.
+        own["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch, as jaxcl's kernels ask for.
         own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         began = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | own)
@@ -61,6 +64,9 @@ def race(folder: Path, args: argparse.Namespace) -> None:
     entries[loop] = tuned["at_once"], args.peers, "with_loop", *peer
     if not plan.latent_layer:
         entries["Avalanche"] = tuned["at_once"], args.peers, "with_avalanche", *peer
+    if tuned["bfloat16"] or args.bfloat16:
+        entries["jaxcl, bfloat16"] = *entries["jaxcl"], "--bfloat16"
+        entries[f"{loop}, bfloat16 autocast"] = *entries[loop], 1
     rounds = [[side_by_side(*entry) for entry in entries.values()] for _ in range(args.repeats)]
     print(
         f"\n{plan.config}: {len(plan.timed)} steady steps. The peers take {tuned['threads']} "
@@ -96,15 +102,15 @@ def _cells(answers: tuple[dict[str, Any], ...], steps: int, ours: float, floor: 
 
 
 def main() -> None:
-    names = "digits", "split_mnist", "cifar10", "cifar100_nic"
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     flag = parser.add_argument
     flag("--peers", required=True, metavar="PYTHON", help="with torch and avalanche-lib")
     flag("--also", nargs="+", default=[], metavar="PYTHON", help="with jaxcl on another JAX")
-    flag("--works", nargs="+", choices=names, default=names)
+    flag("--works", nargs="+", choices=_WORKS, default=_WORKS)
     flag("--repeats", type=int, default=3)
+    flag("--bfloat16", action="store_true", help="race it even where the processor lacks it")
     flag("--profile", action="store_true", help="also show jaxcl's time by kind of operation")
     args = parser.parse_args()
     cores.as_devices()  # As the command does.

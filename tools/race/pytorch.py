@@ -14,6 +14,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = False  # jaxcl's default is float32 on every device.
 
+# Width, stages, blocks a stage, and the side of the last pooling.
+_RESNETS = {"slim_resnet18": (20, 4, 2, 4), "resnet32": (16, 3, 5, 8)}
+
 
 def _conv_norm(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
@@ -31,6 +34,14 @@ class Block(nn.Module):
         return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
 
 
+def _stages(width: int, stages: int, depth: int) -> list[nn.Module]:
+    blocks: list[nn.Module] = [Block(width, 1) for _ in range(depth)]
+    for stage in range(1, stages):
+        blocks.append(Block(width * 2 ** (stage - 1), 2))
+        blocks += [Block(width * 2**stage, 1) for _ in range(depth - 1)]
+    return blocks
+
+
 def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
     """The frozen layers and the trained ones. Their weights are random, which costs the same."""
     torch.manual_seed(0)
@@ -38,15 +49,17 @@ def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
         width, frozen = plan.width or 400, 0
         layers = [nn.Flatten(), nn.Linear(math.prod(shape), width), nn.ReLU(True)]
         layers += [nn.Linear(width, width), nn.ReLU(True), nn.Linear(width, plan.classes)]
+    elif plan.network == "resnet18":
+        frozen = 1 + (plan.latent_layer or 0)
+        layers = [nn.Sequential(_conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))]
+        layers += _stages(64, stages=4, depth=2)
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, plan.classes, bias=False)]
     else:
-        slim = plan.network == "slim_resnet18"
-        width, frozen = (plan.width or 20, 0) if slim else (64, 1 + (plan.latent_layer or 0))
-        stem = _conv_norm(3, width, 3, 1) if slim else _conv_norm(3, width, 7, 2)
-        layers = [nn.Sequential(stem, nn.ReLU(True), *[nn.MaxPool2d(3, 2, 1)] * (not slim))]
-        for stride in 1, 1, 2, 1, 2, 1, 2, 1:
-            layers.append(Block(width, stride))
-            width *= stride
-        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, plan.classes, bias=slim)]
+        own, stages, depth, pool = _RESNETS[plan.network]
+        width, frozen, shrunk = plan.width or own, 0, 2 ** (stages - 1)
+        features = width * shrunk * math.prod(math.ceil(n / shrunk) // pool for n in shape[1:])
+        layers = [_conv_norm(3, width, 3, 1), nn.ReLU(True), *_stages(width, stages, depth)]
+        layers += [nn.AvgPool2d(pool), nn.Flatten(), nn.Linear(features, plan.classes)]
     lower, upper = nn.Sequential(*layers[:frozen]).eval(), nn.Sequential(*layers[frozen:])
     assert sum(each.numel() for each in upper.parameters()) == plan.parameters
     return tuple(part.to(DEVICE, memory_format=torch.channels_last) for part in (lower, upper))
@@ -87,6 +100,13 @@ def warm_up(
     with torch.inference_mode():
         for rows in {block, *(n % block for n in plan.probe_rows)} - {0}:
             spare.eval()(lower(data["probe_x"][:rows]))
+
+
+def has_bfloat16() -> bool:
+    """Elsewhere PyTorch emulates it, many times slower than float32."""
+    if DEVICE.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def wait() -> None:

@@ -38,7 +38,7 @@ def main(folder: Path) -> None:
         torch.set_num_threads(threads)
         return best_seconds(lambda: upper(lower(x[:block]))) / len(x[:block])
 
-    blocks = [n for n in (25, 50, 125, 250, 500, 1000, 3000) if n < 2 * len(x)]
+    blocks = [n for n in (25, 50, 125, 250, 500, 1000, 3000) if n < 2 * len(x)] or [len(x)]
     threads, block = min(
         itertools.product({1} if plan.seeds > 1 else {1, cores}, blocks), key=row_seconds
     )
@@ -57,6 +57,7 @@ def main(folder: Path) -> None:
         block=block,
         floor=passes * counter.get_total_flops() / rate,
         rate=rate,
+        bfloat16=pytorch.has_bfloat16(),
     )
 
 

@@ -60,7 +60,7 @@ def main(folder: Path, threads: int, block: int) -> None:
     data = pytorch.tensors(folder, plan)
     tasks = [data["index"][start:end] for start, end in itertools.pairwise([0, *plan.task_end])]
     tasks = [rows[rows >= 0].unique() for rows in tasks]
-    probes = [slice(*ends) for ends in itertools.pairwise([0, *sorted(set(plan.probe_rows))])]
+    probes = [slice(*ends) for ends in itertools.pairwise(sorted({0, *plan.probe_rows}))]
     benchmark = benchmark_from_datasets(
         train=[dataset(data["x"][rows], data["y"][rows]) for rows in tasks],
         probe=[dataset(data["probe_x"][rows], data["probe_y"][rows]) for rows in probes],
@@ -69,6 +69,10 @@ def main(folder: Path, threads: int, block: int) -> None:
     pytorch.warm_up(plan, data, torch.nn.Sequential(), model, block)
     replay = ReplayPlugin(plan.memory, storage_policy=ClassBalancedBuffer(plan.memory))
     stopwatch = Stopwatch(plan)
+    every_step = all(plan.probe_rows)  # Or else at task ends.
+    evaluating = (EveryStep if every_step else PeriodicEval)(
+        int(every_step), "iteration", do_initial=False
+    )
     metric = accuracy_metrics(experience=True)
     strategy = Naive(
         model=model,
@@ -78,7 +82,7 @@ def main(folder: Path, threads: int, block: int) -> None:
         train_epochs=plan.epochs,
         eval_mb_size=block,
         device=pytorch.DEVICE,
-        plugins=[replay, stopwatch, EveryStep(1, "iteration", do_initial=False)],
+        plugins=[replay, stopwatch, evaluating],
         evaluator=EvaluationPlugin(metric, loggers=[], collect_all=False),
     )
     with contextlib.suppress(Finished):

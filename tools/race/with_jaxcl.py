@@ -15,9 +15,10 @@ from jaxcl.wave import Wave
 from tools.race.plan import Plan, answer
 
 
-def main(folder: Path, profile: bool) -> None:
+def main(folder: Path, profile: bool, bfloat16: bool) -> None:
     plan, real = Plan.read(folder), Wave.advance
     seconds, began = 0.0, 0.0
+    overrides = plan.overrides | {"compute.dtype": "bfloat16" if bfloat16 else "float32"}
 
     def advance(wave: Wave, steps: int) -> None:
         nonlocal seconds, began
@@ -35,7 +36,7 @@ def main(folder: Path, profile: bool) -> None:
 
     Wave.advance = advance  # type: ignore[method-assign,assignment]
     with tempfile.TemporaryDirectory() as scratch:
-        config, work = jaxcl.load_config(plan.config, plan.overrides), Path(scratch, "work")
+        config, work = jaxcl.load_config(plan.config, overrides), Path(scratch, "work")
         results = jaxcl.run(config, work, stop_after=plan.timed.stop, progress=False, report=False)
         trace, shares = results.trace(seed=0), _by_kind(Path(scratch))
     answer(
@@ -69,4 +70,4 @@ def _by_kind(folder: Path) -> list[tuple[str, float]]:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), "--profile" in sys.argv)
+    main(Path(sys.argv[1]), "--profile" in sys.argv, "--bfloat16" in sys.argv)

@@ -4,6 +4,7 @@ For `ar1` it has the same layers and rows, less the cost of renormalisation and 
 reference code does, it runs the frozen layers on each new row and each row of the probe.
 """
 
+import functools
 import itertools
 import sys
 import time
@@ -16,7 +17,7 @@ from tools.race import pytorch
 from tools.race.plan import Plan, answer
 
 
-def main(folder: Path, threads: int, block: int) -> None:
+def main(folder: Path, threads: int, block: int, bfloat16: int = 0) -> None:
     torch.set_num_threads(threads)
     plan = Plan.read(folder)
     data = pytorch.tensors(folder, plan)
@@ -27,7 +28,10 @@ def main(folder: Path, threads: int, block: int) -> None:
     correct = torch.zeros(steps, plan.classes, dtype=torch.long, device=x.device)
     stored, stored_x, began = y[:0], x[:0], 0.0
 
+    autocast = functools.partial(torch.autocast, x.device.type, torch.bfloat16, bool(bfloat16))
+
     @torch.inference_mode()
+    @autocast()
     def evaluate(step: int) -> None:
         inputs, labels = (data[name][: plan.probe_rows[step]] for name in ("probe_x", "probe_y"))
         upper.eval()
@@ -38,7 +42,7 @@ def main(folder: Path, threads: int, block: int) -> None:
     for start, end in itertools.pairwise([0, *plan.task_end]):
         optimiser, stored_y = pytorch.optimiser(plan, upper), y[stored]
         for step in range(start, min(end, steps)):
-            with torch.no_grad():
+            with torch.no_grad(), autocast():
                 inputs, labels = lower(x[batches[step]]), y[batches[step]]
             if len(stored):
                 drawn = torch.randperm(len(stored), device=x.device)[: plan.replayed]
@@ -46,18 +50,22 @@ def main(folder: Path, threads: int, block: int) -> None:
                 inputs = torch.cat([inputs, stored_x[drawn]])
                 labels = torch.cat([labels, stored_y[drawn]])
             optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(upper(inputs), labels).backward()
+            with autocast():
+                loss = torch.nn.functional.cross_entropy(upper(inputs), labels)
+            loss.backward()
             optimiser.step()
-            evaluate(step)
+            if plan.probe_rows[step]:
+                evaluate(step)
         if end >= steps:
             break
         stored = _balanced(torch.cat([stored, *batches[start:end]]).unique(), y, plan.memory)
-        with torch.no_grad():
+        with torch.no_grad(), autocast():
             stored_x = torch.cat([lower(part) for part in x[stored].split(block)])
         if not start:
             pytorch.wait()
             began = time.perf_counter()
-    accuracy = correct[-1].sum().item() / plan.probe_rows[-1]
+    last = max(step for step, rows in enumerate(plan.probe_rows) if rows)
+    accuracy = correct[last].sum().item() / plan.probe_rows[last]
     answer(
         seconds=time.perf_counter() - began,
         accuracy=None if plan.latent_layer else accuracy,  # Its frozen layers are random.

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import jaxcl
@@ -18,11 +19,13 @@ from tools.race.plan import Plan
 class Work:
     config: str
     method: str = "er"
-    seeds: int = 1
+    seeds: int | None = 1  # None is one for each core.
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
     rows: tuple[int, int] = 10**9, 10**9  # Of each class, for training and for the test.
     stop: int = -1  # Before the last step, which would add the test set.
 
+
+_BRIEFLY = {"stream.epochs": 1, "evaluation.probe": "test", "evaluation.probe_per_class": 25}
 
 WORKS = {
     "digits": Work("digits", seeds=64),
@@ -30,13 +33,32 @@ WORKS = {
     # Two steps a task. The probe keeps its 500 rows a task by coming from the test set.
     "cifar10": Work(
         "cifar10",
-        overrides={
-            "stream.batch_size": 128,
-            "stream.epochs": 1,
-            "evaluation.probe": "test",
-            "evaluation.probe_per_class": 250,
-        },
+        overrides={**_BRIEFLY, "stream.batch_size": 128, "evaluation.probe_per_class": 250},
         rows=(128, 250),
+    ),
+    # The first half of the stream, with two steps a task and a probe of the usual size.
+    "cifar100": Work(
+        "cifar100",
+        overrides={"data.classes": 50, "stream.tasks": 5, **_BRIEFLY},
+        rows=(25, 25),
+    ),
+    # The first fifth, likewise.
+    "mini_imagenet": Work(
+        "mini_imagenet",
+        overrides={"data.classes": 20, "stream.tasks": 4, **_BRIEFLY},
+        rows=(51, 25),
+    ),
+    # Training alone, as in the online literature: 10 + 10 rows, and 20 steps a task.
+    "small_batches": Work(
+        "cifar10",
+        seeds=None,
+        overrides={
+            **_BRIEFLY,
+            "stream.batch_size": 10,
+            "evaluation.every": 0,
+            "evaluation.probe_per_class": 1,
+        },
+        rows=(100, 1),
     ),
     # Ten classes, and then 12 steps on the next. The whole stream's probe grows 9 times as large.
     "cifar100_nic": Work(
@@ -61,7 +83,8 @@ def prepare(work: Work, folder: Path) -> None:
     dataset = sources.load(jaxcl.load_config(work.config, overrides).data, None, False)
     arrays = _cut(dataset.train, "train", work.rows[0]) | _cut(dataset.test, "test", work.rows[1])
     np.savez(folder / "data.npz", **arrays)
-    overrides |= {"data.source": str(folder / "data.npz"), "seeds": f"0-{work.seeds - 1}"}
+    seeds = work.seeds or jax.local_device_count()
+    overrides |= {"data.source": str(folder / "data.npz"), "seeds": f"0-{seeds - 1}"}
     sweep = Sweep(jaxcl.load_config(work.config, overrides))
     experiment, config = sweep.experiment(sweep.runs[0]), sweep.config
     timetable = experiment.timetable(work.method, 0)
@@ -69,7 +92,7 @@ def prepare(work: Work, folder: Path) -> None:
     plan = Plan(
         config=work.config,
         overrides=overrides,
-        seeds=work.seeds,
+        seeds=seeds,
         network=config.model.name,
         width=config.model.width,
         latent_layer=config.model.latent_layer,
