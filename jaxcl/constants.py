@@ -44,6 +44,11 @@ class Run(Node):
         return self.online or self.method.stores_each_step
 
     @property
+    def stored_rows(self) -> int:
+        """The slots of the memory, if there is one."""
+        return self.memory_size if self.replay_rows else 0
+
+    @property
     def models(self) -> tuple[str, ...]:
         """Those that are evaluated."""
         return ("ema",) if self.method.serve_ema else ("student", "ema")[: 1 + self.evaluate_ema]

@@ -14,7 +14,9 @@ from jaxcl.streams.stream import Batches, in_blocks
 class Cursor:
     """Every table has the same shape whatever the seed and the task, so nothing recompiles."""
 
-    def __init__(self, experiment: Experiment, method: str, seed: int):
+    def __init__(self, experiment: Experiment, method: str, seed: int, has_table: bool = False):
+        """`has_table` is whether the teacher's outputs are kept in a table."""
+        self._slots = experiment.run(method, seed).stored_rows if has_table else None
         self._network, self.timetable = experiment.network, experiment.timetable(method, seed)
         self.stream, self.probe_rows = self.timetable.stream, experiment.probe_rows(self.timetable)
         self.steps = int(self.timetable.task_end[-1])
@@ -35,7 +37,22 @@ class Cursor:
         batches = self._latest[task]
         own = steps - (self.end(steps[0]) - len(batches.valid))
         slot = None if batches.slot is None else batches.slot[own]
-        return Rows(batches.index[own], batches.valid[own], np.True_, slot)
+        rows = Rows(batches.index[own], batches.valid[own], np.True_, slot)
+        if self._slots is None:
+            return rows
+        place = self._slots + np.searchsorted(self.stream.rows(task), rows.index)
+        return rows.replace(table_row=place.astype(np.int32))
+
+    def tabulated(self, task: int) -> Rows:
+        """[blocks, block] What the teacher's table is of: the memory, and then the task."""
+        assert self._slots is not None
+        (index, valid), slot = self.timetable.offered(task), np.arange(self._slots)
+        slot = np.pad(slot, (0, len(index)), constant_values=-1)
+        index = np.pad(index, (self._slots, 0), "edge")
+        valid = np.pad(valid, (self._slots, 0), constant_values=True)
+        block = block_size(self._network, len(index))
+        index, valid, slot = (in_blocks(each, block) for each in (index, valid, slot))
+        return Rows(index, valid > 0, np.True_, slot)
 
     def task_rows(self, task: int) -> Rows:
         return Rows(*self.timetable.offered(task), np.True_)

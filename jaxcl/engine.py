@@ -1,5 +1,6 @@
 """One run as pure functions: `init`, `step` and a task's two ends. No method is named here."""
 
+import functools
 from collections.abc import Callable
 
 import chex
@@ -12,6 +13,7 @@ from jaxcl import memory, optimizer
 from jaxcl.augmentation import augment
 from jaxcl.constants import Purpose, Run, key_for, key_of
 from jaxcl.diagnostics import gradient_balance
+from jaxcl.kernels.normalisation import first_order
 from jaxcl.memory import Memory
 from jaxcl.methods import returns
 from jaxcl.methods.arguments import Census, Context, Forward, Setup, Terms, Update
@@ -76,18 +78,35 @@ def start_task(run: Run, state: State, counts: Array) -> State:
     return state.replace(student=student, parts=own)
 
 
-def step(run: Run, state: State, batch: Batch, last_pass: Array) -> tuple[State, Info]:
+def step(
+    run: Run,
+    state: State,
+    batch: Batch,
+    last_pass: Array,
+    skip_padding: bool = False,
+    look_up: Callable[[Array], Output] | None = None,
+) -> tuple[State, Info]:
     """One update on `batch` and a draw from the memory.
 
     `last_pass` is whether this is the last update on this mini-batch. No task is named.
+    `skip_padding` adds a shorter pass for steps that replay nothing. `look_up(slots)`, if given, is
+    the teacher's output for the batch and those slots of the memory.
     """
     chex.assert_shape(batch.x, (len(batch.y), *run.network.shape))
-    method = run.method
-    rows, replayed, notes = _with_replay(run, state, batch)
+    method, new_rows = run.method, len(batch.y)
+    rows, replayed, slots = _with_replay(run, state, batch)
     state = _having_seen(state, rows)
     key = key_for(run.seed, Purpose.AUGMENT, state.step)
     rows = rows.replace(x=augment(run.augmentation, key, rows.x))
-    info, gradient, forward, statistics = _differentiate(run, state, rows, replayed, notes)
+    teacher = look_up(slots) if look_up else teacher_output(run, state, rows.x)
+    notes = _notes_of(state, slots, new_rows)
+    passing = functools.partial(_differentiate, run, state, rows, replayed, notes, teacher)
+    if skip_padding:
+        replays = rows.valid[new_rows:].any()
+        result = lax.cond(replays, lambda: passing(len(rows.y)), lambda: passing(new_rows))
+    else:
+        result = passing(len(rows.y))
+    info, gradient, forward, statistics = result
 
     params, rule = state.student.params, optimizer.build(run.optimizer, state.task)
     updates, moments = rule.update(gradient, state.optimizer, params)
@@ -174,6 +193,18 @@ def served(run: Run, state: State) -> list[Weights]:
     return evaluated(run, state.replace(student=student))
 
 
+def teacher_output(run: Run, state: State, x: Array) -> Output | None:
+    """Zeros until the teacher knows a class."""
+    if (teacher := run.method.teacher.weights(state)) is None:
+        return None
+    shapes = run.network.output_shapes
+    return lax.cond(
+        state.known.any(),
+        lambda: run.network.infer(teacher, x),
+        lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),
+    )
+
+
 def _context(run: Run, state: State, purpose: Purpose) -> Context:
     seen, rate = active_classes(run, state), run.optimizer.rate(state.task)
     key = key_for(run.seed, purpose, state.step)
@@ -184,26 +215,32 @@ def _having_seen(state: State, rows: Batch) -> State:
     return state.replace(seen=state.seen.at[rows.y].max(rows.valid))
 
 
-def _with_replay(run: Run, state: State, batch: Batch) -> tuple[Batch, Array, Tree]:
-    """All the rows of a step, which of them are replayed, and the notes that those have."""
-    new = Batch(batch.x, batch.y, batch.valid)
+def _with_replay(run: Run, state: State, batch: Batch) -> tuple[Batch, Array, Array]:
+    """All the rows of a step, which of them are replayed, and the slots that were drawn."""
+    new, none = Batch(batch.x, batch.y, batch.valid), jnp.zeros(0, jnp.int32)
     if state.memory is None:
-        return new, jnp.zeros_like(new.valid), None
+        return new, jnp.zeros_like(new.valid), none
     context = _context(run, _having_seen(state, new), Purpose.DRAW)
     if batch.slot is not None:
         old, replayed = context.stored(batch.slot, new.valid), batch.slot >= 0
         x = jnp.where(jnp.expand_dims(replayed, range(1, new.x.ndim)), old.x, new.x)
-        return Batch(x, jnp.where(replayed, old.y, new.y), new.valid), replayed, None
+        return Batch(x, jnp.where(replayed, old.y, new.y), new.valid), replayed, none
     chooser, *_ = *run.method.using("choose"), Part()
     chosen = chooser.choose(context, new, run.replay_rows, state.parts.get(chooser.name))
     slots, valid = returns.choice(chooser, chosen, run.replay_rows)
     joined = jax.tree.map(lambda *a: jnp.concatenate(a), new, context.stored(slots, valid))
+    return joined, jnp.arange(len(joined.y)) >= len(new.y), slots
+
+
+def _notes_of(state: State, slots: Array, new_rows: int) -> Tree:
+    """For all the rows of a step. The new ones have zeros."""
 
     def of_all_rows(stored: Array) -> Array:
-        return jnp.pad(stored[slots], [(len(new.y), 0)] + [(0, 0)] * (stored.ndim - 1))
+        return jnp.pad(stored[slots], [(new_rows, 0)] + [(0, 0)] * (stored.ndim - 1))
 
-    notes = jax.tree.map(of_all_rows, state.memory.rows.get("notes"))
-    return joined, jnp.arange(len(joined.y)) >= len(new.y), notes
+    if state.memory is None or not len(slots):
+        return None
+    return jax.tree.map(of_all_rows, state.memory.rows.get("notes"))
 
 
 def _notes(run: Run, output: Output) -> Tree:
@@ -220,17 +257,6 @@ def _remember(
     return state.replace(memory=stored)
 
 
-def _teacher_output(run: Run, state: State, x: Array) -> Output | None:
-    if (teacher := run.method.teacher.weights(state)) is None:
-        return None
-    shapes = run.network.output_shapes
-    return lax.cond(
-        state.known.any(),
-        lambda: run.network.infer(teacher, x),
-        lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),
-    )
-
-
 def _as_seen_by(part: Part, forward: Forward) -> Forward:
     """`forward` has the notes of all parts."""
     params = forward.params.get(PARTS, {}).get(part.name)
@@ -239,17 +265,30 @@ def _as_seen_by(part: Part, forward: Forward) -> Forward:
 
 
 def _differentiate(
-    run: Run, state: State, rows: Batch, replayed: Array, notes: Tree
+    run: Run,
+    state: State,
+    rows: Batch,
+    replayed: Array,
+    notes: Tree,
+    teacher: Output | None,
+    passed: int,
 ) -> tuple[Info, Tree, Forward, Tree]:
-    """The loss, its gradient as the method wants it applied, the pass, and the new statistics."""
-    method, own, teacher = run.method, state.parts, _teacher_output(run, state, rows.x)
+    """The loss, its gradient as the method wants it applied, the pass, and the new statistics.
+
+    The network sees the first `passed` rows. The others must be padding.
+    """
+    method, own = run.method, state.parts
+    x, valid = rows.x[:passed], rows.valid[:passed]
     renorm = next((part.renorm(own[part.name]) for part in method.using("renorm")), None)
     factors = [part.weigh(rows.y, own[part.name]) for part in method.using("weigh")]
     key = key_for(run.seed, Purpose.DROPOUT, state.step)
 
     def losses(params: Tree) -> tuple[Array, Tree]:
         weights = state.student.replace(params=params)
-        output, statistics = run.network.train(weights, rows.x, rows.valid, renorm, key)
+        with first_order():
+            output, statistics = run.network.train(weights, x, valid, renorm, key)
+        if spared := len(rows.y) - passed:  # Not zeros, which a loss may divide by.
+            output = jax.tree.map(lambda a: jnp.pad(a, [(0, spared), (0, 0)], "edge"), output)
         forward = Forward(
             params=params,
             logits=output.logits,

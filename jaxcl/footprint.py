@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+from jax.stages import Lowered
 
-from jaxcl import programs
+from jaxcl import programs, savings, teacher_tables
 from jaxcl.constants import Run
 from jaxcl.cursor import Cursor
 from jaxcl.experiment import Experiment
@@ -19,53 +22,85 @@ from jaxcl.state import State
 
 def peak_bytes(experiment: Experiment, feed: Feed, method: str, run: Run, state: State) -> int:
     """On each device, for runs like `run` with states shaped like `state`. Allocates nothing."""
-    layout, shapes, cursor = feed.layout, _Shapes(feed.layout), Cursor(experiment, method, 0)
-    steps = np.zeros(feed.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32)
-    rows, probe, (tested, _) = cursor.batches(steps), cursor.probe(), cursor.test(0)
-    blocks, block = tested.index.shape
-    tested = tested.replace(index=tested.index[: feed.lines(block, blocks)])
-
-    def table(which: Which, index: np.ndarray) -> Tree:
-        return shapes.table(feed.table_rows(which, index.shape), experiment.example)
-
-    window, held = table("train", rows.index), table(feed.cells.probe_split, probe)
-    test = table("test", tested.index)
-    runs, states = shapes.stacked(run), shapes.stacked(state)
-    schedule = shapes.shared(Schedule(np.int32(0), steps > 0, steps))
-    training = window, shapes.stacked(rows), held, shapes.stacked(probe), schedule
-    live = shapes.stacked(np.True_)
-    model = jax.eval_shape(functools.partial(programs.evaluated, layout), runs, states, live)[0]
-    testing = (
-        _abstract(model, (), layout.sharding()),
-        states.seen,
-        test,
-        shapes.stacked(tested),
-        schedule.steps,
-    )
-    lowered = [
-        programs.chunk.lower(layout, runs, states, *training),
-        programs.test.lower(layout, run.network, runs.scoring, *testing),
-    ]
-    tables = [window, window, held, test] if feed.streamed else [window, test]
-    if not run.online:
-        offered = shapes.table(len(feed.cells.train), np.int32(0)) if feed.streamed else window
-        if feed.streamed and states.memory is not None and not run.stores_each_step:
-            slots = np.zeros(run.memory_size, np.int32)
-            filling = table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
-            tables += [offered, filling[0]]
-            lowered.append(
-                programs.fill.lower(layout, run.packing, states.memory.rows["x"], *filling)
-            )
-            states = programs.holding(states, shapes.stacked(slots))
-        task = shapes.stacked(cursor.task_rows(0))
-        lowered.append(programs.end_task.lower(layout, runs, states, offered, task))
-    reports = [program.compile().memory_analysis() for program in lowered]
+    plan = _Plan(experiment, feed, method, run, state)
+    with ThreadPoolExecutor(1) as compiler:  # It works on one program while the next is traced.
+        compiled = [compiler.submit(program.compile) for program in plan.lowered()]
+    reports = [each.result().memory_analysis() for each in compiled]
     scratch = max(
         r.temp_size_in_bytes + r.output_size_in_bytes - r.alias_size_in_bytes if r else 0
         for r in reports
     )
-    resident = layout.per_device * size_in_bytes((state, rows))
-    return resident + size_in_bytes(tables) // len(layout.devices) + scratch
+    resident = feed.layout.per_device * size_in_bytes((state, plan.rows))
+    return resident + size_in_bytes(plan.tables) // len(feed.layout.devices) + scratch
+
+
+class _Plan:
+    """A wave's calls, with shapes for arguments. Lowering them lists the `tables` they need."""
+
+    def __init__(self, experiment: Experiment, feed: Feed, method: str, run: Run, state: State):
+        self._feed, self._run, self._example = feed, run, experiment.example
+        self._shapes = shapes = _Shapes(feed.layout)
+        self._savings = savings.of(run, experiment.stream, feed.layout)
+        self._cursor = Cursor(experiment, method, 0, self._savings.tabulate_teacher)
+        self._runs, self._states = shapes.stacked(run), shapes.stacked(state)
+        self._steps = np.zeros(feed.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32)
+        self.rows = self._cursor.batches(self._steps)
+        self._window = self._table("train", self.rows.index)
+        self.tables = [self._window] * (2 if feed.streamed else 1)
+
+    def lowered(self) -> Iterator[Lowered]:
+        yield from self._training()
+        yield self._testing()
+        if not self._run.online:
+            yield from self._boundary()
+
+    def _training(self) -> Iterator[Lowered]:
+        feed, shapes, steps, outputs_kept = self._feed, self._shapes, self._steps, None
+        wave = feed.layout, self._runs, self._states
+        if self._savings.tabulate_teacher:
+            piece = teacher_tables.pieces(feed, whole := self._cursor.tabulated(0))[0]
+            data, outputs = self._table("train", piece.index), self._run.network.output_shapes
+            yield programs.teach.lower(*wave, data, shapes.stacked(piece))
+            one_row = jax.tree.map(lambda a: np.zeros(a.shape[1], a.dtype), outputs)
+            outputs_kept = _abstract(
+                one_row, (feed.layout.width, whole.index.size), feed.layout.sharding()
+            )
+            self.tables += [outputs_kept, data] if feed.streamed else [outputs_kept]
+        held = self._table(feed.cells.probe_split, probe := self._cursor.probe())
+        self.tables += [held] if feed.streamed else []
+        schedule = shapes.shared(Schedule(np.int32(0), steps > 0, steps))
+        training = self._window, shapes.stacked(self.rows), held, shapes.stacked(probe), schedule
+        yield programs.chunk.lower(
+            *wave, *training, outputs_kept, skip_padding=self._savings.skip_padding
+        )
+
+    def _testing(self) -> Lowered:
+        layout, shapes, (rows, _) = self._feed.layout, self._shapes, self._cursor.test(0)
+        blocks, block = rows.index.shape
+        rows = rows.replace(index=rows.index[: self._feed.lines(block, blocks)])
+        self.tables.append(test := self._table("test", rows.index))
+        evaluated = functools.partial(programs.evaluated, layout)
+        model = jax.eval_shape(evaluated, self._runs, self._states, shapes.stacked(np.True_))[0]
+        own = self._runs.scoring, _abstract(model, (), layout.sharding()), self._states.seen
+        testing = test, shapes.stacked(rows), shapes.shared(np.int32(0))
+        return programs.test.lower(layout, self._run.network, *own, *testing)
+
+    def _boundary(self) -> Iterator[Lowered]:
+        feed, shapes, run, states = self._feed, self._shapes, self._run, self._states
+        offered = (
+            shapes.table(len(feed.cells.train), np.int32(0)) if feed.streamed else self._window
+        )
+        if feed.streamed and states.memory is not None and not run.stores_each_step:
+            slots = np.zeros(run.memory_size, np.int32)
+            filling = self._table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
+            self.tables += [offered, filling[0]]
+            yield programs.fill.lower(feed.layout, run.packing, states.memory.rows["x"], *filling)
+            states = programs.holding(states, shapes.stacked(slots))
+        task = shapes.stacked(self._cursor.task_rows(0))
+        yield programs.end_task.lower(feed.layout, self._runs, states, offered, task)
+
+    def _table(self, which: Which, index: np.ndarray) -> Tree:
+        return self._shapes.table(self._feed.table_rows(which, index.shape), self._example)
 
 
 @dataclasses.dataclass(frozen=True)

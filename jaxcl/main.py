@@ -1,6 +1,7 @@
 """Arguments in, exit status out. `python -m jaxcl.main` is `jaxcl run`."""
 
 import argparse
+import gc
 import io
 import os
 import re
@@ -198,6 +199,7 @@ def command(*prefix: str) -> NoReturn:
     warnings.formatwarning = lambda message, *_, **__: f"jaxcl: warning: {message}\n"
     if os.environ.get("MPLBACKEND", "").startswith("module://"):
         del os.environ["MPLBACKEND"]  # A notebook's, which this environment may not have.
+    gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and little garbage.
     compilation_cache.enable()
     cores.as_devices()
     try:

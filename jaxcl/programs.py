@@ -23,7 +23,7 @@ from jaxcl.models.network import Network
 from jaxcl.packing import Packing
 from jaxcl.pytree import Node, Tree, all_finite
 from jaxcl.run_axis import Layout
-from jaxcl.state import Batch, State, Weights
+from jaxcl.state import Batch, Output, State, Weights
 
 Examples = tuple[Array, Array]  # Inputs and their cells, in a table for each device.
 Table = Any  # NumPy on the host, and traced within a program.
@@ -36,6 +36,7 @@ class Rows(Node):
     valid: Table  # [runs, ...] False where `index` is padding.
     live: Table  # [runs] False for a run that takes no part.
     slot: Table = None  # [runs, ...] As in `Batch`.
+    table_row: Table = None  # [runs, ...] Where each lies in the table of the teacher's outputs.
 
 
 class Schedule(Node):
@@ -82,7 +83,7 @@ def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) ->
     return layout.shard(one_device)((runs, weights), example)
 
 
-@functools.partial(Program, static_argnums=0, donate_argnames="states")
+@functools.partial(Program, static_argnames=("layout", "skip_padding"), donate_argnames="states")
 def chunk(
     layout: Layout,
     runs: Run,
@@ -92,10 +93,14 @@ def chunk(
     probe_data: Examples,
     probe: Array,
     schedule: Schedule,
+    teacher_table: Output | None = None,
+    skip_padding: bool = False,
 ) -> tuple[State, Log]:
     """Train on `rows[runs, lines, batch]`, and evaluate `probe` after each step.
 
     A run that is not live may train on with its block, and its state then means nothing.
+    `teacher_table[runs, rows]` has a fixed teacher's outputs, which then are not computed. For
+    `skip_padding`, see `engine.step`.
     """
 
     def one_run(
@@ -107,11 +112,19 @@ def chunk(
         run: Run,
         rows: Rows,
         probe: Array,
+        teacher_table: Output | None,
     ) -> tuple[State, Log]:
         def update(i: Array | int, state: State) -> tuple[State, Info]:
             batch = _gather(run, data, rows.index[i], rows.valid[i])
             batch = batch if rows.slot is None else batch.replace(slot=rows.slot[i])
-            return engine.step(run, state, batch, schedule.last_pass[i])
+
+            def look_up(slots: Array) -> Output:
+                slots = jnp.arange(run.stored_rows)[slots]  # As the memory reads any out of range.
+                places = jnp.concatenate([rows.table_row[i], slots])
+                return jax.tree.map(lambda a: a[places], teacher_table)
+
+            teacher = None if teacher_table is None else look_up
+            return engine.step(run, state, batch, schedule.last_pass[i], skip_padding, teacher)
 
         def one_step(i: Array, carry: tuple[State, Info, Array]) -> tuple[State, Info, Array]:
             state, info = update(i, carry[0])
@@ -133,8 +146,37 @@ def chunk(
         return state, Log(info.loss, correct, all_finite(state.student), info.scalars)
 
     return layout.map(
-        one_run, (data, probe_data), (schedule,), states, rows.live, runs, rows, probe
+        one_run,
+        (data, probe_data),
+        (schedule,),
+        states,
+        rows.live,
+        runs,
+        rows,
+        probe,
+        teacher_table,
     )
+
+
+@functools.partial(Program, static_argnums=0)
+def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) -> Output:
+    """The teacher's outputs for `rows[runs, blocks, block]`. Blocks of padding get zeros."""
+
+    def one_run(
+        data: Examples, needed: Array, _: None, run: Run, state: State, rows: Rows
+    ) -> tuple[None, Output]:
+        def one_block(own: tuple[Array, Array, Array]) -> Output | None:
+            index, valid, slot = own
+            x = data[0][index]
+            if state.memory is not None:
+                stored = run.packing.unpack(jax.tree.map(lambda a: a[slot], state.memory.rows["x"]))
+                x = jnp.where(jnp.expand_dims(slot >= 0, range(1, x.ndim)), stored, x)
+            known = state.known & needed & valid.any()
+            return engine.teacher_output(run, state.replace(known=known), x)
+
+        return None, lax.map(one_block, (rows.index, rows.valid, rows.slot))
+
+    return layout.map(one_run, (data,), (), None, rows.live, runs, states, rows)[1]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="states")

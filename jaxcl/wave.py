@@ -10,13 +10,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl import engine, programs
+from jaxcl import engine, programs, savings
 from jaxcl.constants import Run
 from jaxcl.cursor import Cursor
 from jaxcl.experiment import Experiment
 from jaxcl.feed import LONGEST_CHUNK, Feed
 from jaxcl.programs import Examples, Log, Rows, Schedule
 from jaxcl.state import State, Weights
+from jaxcl.teacher_tables import TeacherTables
 from jaxcl.trace import Record
 
 
@@ -43,7 +44,11 @@ class Wave:
         self.records, self.step = list(records), len(records[0].loss)
         self._feed, self._layout = feed, (layout := feed.layout)
         self._runs = layout.stack(runs)
-        self._cursors = [Cursor(experiment, record.method, record.seed) for record in records]
+        self._savings = savings.of(runs[0], experiment.stream, layout)
+        self._cursors = [
+            Cursor(experiment, r.method, r.seed, self._savings.tabulate_teacher) for r in records
+        ]
+        self._tables = TeacherTables(feed) if self._savings.tabulate_teacher else None
         self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
         self._windows = [self._window(self.step)]  # The present one, and maybe the next.
         self._tested, self._histograms = experiment.tested, experiment.config.evaluation.logits
@@ -110,6 +115,7 @@ class Wave:
             self._cursors[0].timetable.last_pass(steps),
             np.max(due, axis=0),
         )
+        tables = self._tables and self._tables.at(self.step, cursors, self._runs, self._states)
         self._states, log = programs.chunk(
             layout,
             self._runs,
@@ -118,6 +124,8 @@ class Wave:
             layout.put(rows.replace(live=live)),
             *self._probe,
             layout.replicate(schedule),
+            tables,
+            skip_padding=self._savings.skip_padding,
         )
         return log
 

@@ -1,6 +1,6 @@
-"""How long `jaxcl --help` takes, and a second `digits` run until its first step is done.
+"""How long `jaxcl --help` takes, and a run until its first step is done, by default of `digits`.
 
-python -m tools.start_cost
+python -m tools.start_cost [ARGUMENTS OF `jaxcl run`]
 """
 
 import os
@@ -10,15 +10,21 @@ import sys
 import tempfile
 import time
 
+from jaxcl import folders
+
 _COMMAND = "from jaxcl.main import command; command()"
 
 # The settings that `command` makes must come before JAX's import, and so before the patch.
 _UNTIL_A_STEP = """
 import os
-from jaxcl import compilation_cache, cores
-compilation_cache.enable(), cores.as_devices()
-from jaxcl.wave import Wave
-Wave.advance = lambda wave, _, real=Wave.advance: (real(wave, 1), os._exit(0))
+import jaxcl.main
+
+def main(arguments, real=jaxcl.main.main):
+    from jaxcl.wave import Wave
+    Wave.advance = lambda wave, _, real=Wave.advance: (real(wave, 1), os._exit(0))
+    return real(arguments)
+
+jaxcl.main.main = main
 """
 
 
@@ -31,8 +37,9 @@ def seconds(code: str, *arguments: str) -> float:
 
 
 def main() -> None:
-    run = _UNTIL_A_STEP + _COMMAND, "run", "--config=digits"
+    run = _UNTIL_A_STEP + _COMMAND, "run", *(sys.argv[1:] or ["--config=digits"])
     with tempfile.TemporaryDirectory() as cache:
+        os.environ["JAXCL_DATA_DIR"] = str(folders.data())  # By default it lies within the cache.
         os.environ["JAXCL_CACHE_DIR"] = cache
         print(f"A first run's first step: {seconds(*run):.2f} s")
         for name, command in ("--help", (_COMMAND, "--help")), ("A later run's first step", run):
