@@ -14,7 +14,7 @@ import jax
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.job import Job
-from jaxcl.kernels import library
+from jaxcl.kernels import library, products
 from jaxcl.storage import files
 from jaxcl.trace import RunId
 
@@ -56,10 +56,13 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
 
 
 def _kernels(job: Job, runs: Sequence[RunId]) -> str:
-    """The two paths round differently. Only a network that convolves has the kernels built."""
-    experiments = map(job.sweep.experiment, runs)
-    convolves = any(each.network.convolutional or each.latents for each in experiments)
-    lanes = library.widest() if convolves else None
+    """The two paths round differently. A small dense network has no use for the kernels."""
+    least = products.LEAST_INPUTS * products.LEAST_OUTPUTS
+    used = any(
+        each.latents or each.network.convolutional or each.network.parameters >= least
+        for each in map(job.sweep.experiment, runs)
+    )
+    lanes = library.widest() if used else None
     return f"cpp, {32 * lanes}-bit vectors" if lanes else "xla"
 
 

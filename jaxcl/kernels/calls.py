@@ -50,6 +50,12 @@ def window_gradient(
     return call("window_gradient", lanes, [x, of_y], [shape], [*down, *across])[0]
 
 
+def sparse_product(lanes: int, x: Array, w: Array) -> Array:
+    """x @ w, fast where most of each row of x is its least number."""
+    arrays, shape = [x[:, None, None], w[None, None]], (len(x), 1, 1, w.shape[1])
+    return call("sparse_product", lanes, arrays, [shape], [])[0].reshape(len(x), -1)
+
+
 def moments(lanes: int, x: Array, valid: Array) -> list[Array]:
     """The mean and variance of each channel over the valid images."""
     return call("moments", lanes, [x, valid], [x.shape[-1:]] * 2, [])

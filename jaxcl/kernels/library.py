@@ -20,7 +20,8 @@ from jaxcl.errors import InputError
 NARROWEST = 4  # Lanes of a vector.
 
 _SOURCES = Path(__file__).parent / "cpp"
-_HANDLERS = "convolve", "window_gradient", "moments", "normalise", "normalise_backward"
+_HANDLERS = ["convolve", "window_gradient", "sparse_product"]
+_HANDLERS += ["moments", "normalise", "normalise_backward"]
 _FLAGS = "-std=c++17 -O2 -march=native -ffp-contract=fast -fPIC -shared -fvisibility=hidden"
 
 
@@ -56,7 +57,7 @@ def _registered(lanes: int | None) -> int | None:
         printed = getattr(error, "stderr", "").strip().splitlines()
         cause = next((line for line in printed if "error" in line), error)
         warnings.warn(
-            f"jaxcl could not build its CPU kernels ({cause}), so convolutions take XLA's slower "
+            f"jaxcl could not build its CPU kernels ({cause}), so networks take XLA's slower "
             "path. Install g++ or clang++, or name a compiler in CXX. JAXCL_KERNELS=xla chooses "
             "that path without this message.",
             stacklevel=1,

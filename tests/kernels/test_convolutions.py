@@ -170,6 +170,7 @@ X, W, Y, PLAIN = (2, 5, 5, 16), (3, 3, 16, 16), (2, 5, 5, 16), [1, 1, 1] * 2
         ("convolve", [(2, 0, 5, 16), W], [Y], [*PLAIN, 0, 0, 0, 0], "empty"),
         ("convolve", [X, W], [Y], [0, 1, 1, 1, 1, 1, 0, 0, 0, 0], "stride"),
         ("window_gradient", [X, Y], [W], [1, 1, 2] * 2, "dilated"),
+        ("sparse_product", [X, (1, 1, 16, 16)], [Y], [], "do not match"),
         ("moments", [X, (2,)], [(16,)] * 2, [], "dtype or rank"),
         ("normalise", [X, (16,)], [(2, 5, 5, 17)], [0, 0, 0, 0], "same shape"),
     ],

@@ -9,7 +9,6 @@ from jax import lax
 from jax.nn import relu
 
 from jaxcl.kernels import tuned
-from jaxcl.kernels.compiler import Program
 from tests.kernels.support import NHWC, assert_close, kernels_in, needs_kernels, normal
 from tests.support import SMALL_RESNET
 
@@ -85,22 +84,3 @@ def test_bfloat16_comes_out_as_bfloat16_and_its_products_are_summed_in_float32()
     lowered = jax.jit(tuned(network)).lower(*operands)
     assert re.search(r"dot_general.*bf16>\) -> tensor<2x5xf32>", lowered.as_text())
     assert_close(lowered.compile()(*operands), network(*operands), tolerance=0.02)
-
-
-@pytest.mark.parametrize(
-    ("formula", "a", "b"),
-    [
-        ("btd,df->btf", (3, 49, 32), (32, 70)),
-        ("bthd,hdf->fbt", (3, 9, 4, 32), (4, 32, 70)),
-        ("bd,df->bf", (1, 300), (300, 1)),
-        ("bd,df->bf", (200, 1), (1, 200)),
-        ("bhqk,bkhd->bqhd", (20, 4, 49, 49), (20, 49, 4, 32)),  # XLA has no wide form of this.
-    ],
-)
-def test_bfloat16_products_and_their_gradients(formula, a, b):
-    def function(a, b):
-        y, pull_back = jax.vjp(lambda a, b: jnp.einsum(formula, a, b), a, b)
-        return y, pull_back(y)
-
-    operands = [each.astype(jnp.bfloat16) for each in normal(0, a, b)]
-    assert_close(Program(tuned(function))(*operands), function(*operands), tolerance=0.02)

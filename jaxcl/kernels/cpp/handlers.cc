@@ -3,6 +3,7 @@
 #include "convolution.h"
 #include "normalisation.h"
 #include "patches.h"
+#include "sparse.h"
 #include "winograd.h"
 
 namespace jaxcl {
@@ -46,6 +47,16 @@ void window_gradient(Call& call) {
   const Convolution c = checked(x, call.results.images(), y, call.settings);
   require(c.down.dilation * c.across.dilation == 1, "jaxcl's kernel takes no dilated image here");
   (winograd::suits(c) ? winograd::window_gradient : patches::window_gradient)(call.team(), c);
+}
+
+// The rows are images of one pixel, and the weights a window of one tap.
+void sparse_product(Call& call) {
+  const Images x = wide_enough(call.arguments.images()), w = call.arguments.images();
+  const Images y = wide_enough(call.results.images());
+  require(x.pixels() == 1 && y.pixels() == 1 && w.count * w.height == 1 && x.count == y.count &&
+              x.channels == w.width && y.channels == w.channels,
+          "jaxcl's kernel was given rows and weights that do not match");
+  sparse::multiply(call.team(), x.data, w.data, y.data, x.count, x.channels, y.channels);
 }
 
 void moments(Call& call) {
@@ -96,6 +107,7 @@ void normalise_backward(Call& call) {
 JAXCL_EXPORT int jaxcl_lanes() { return jaxcl::kLanes; }
 JAXCL_HANDLER(convolve)
 JAXCL_HANDLER(window_gradient)
+JAXCL_HANDLER(sparse_product)
 JAXCL_HANDLER(moments)
 JAXCL_HANDLER(normalise)
 JAXCL_HANDLER(normalise_backward)

@@ -26,7 +26,7 @@ typedef float Unaligned __attribute__((vector_size(sizeof(Vector)), may_alias, a
 
 // For what must stay in registers.
 #define JAXCL_INLINE inline __attribute__((always_inline))
-#define JAXCL_UNROLL _Pragma("GCC unroll 8")
+#define JAXCL_UNROLL _Pragma("GCC unroll 16")
 
 JAXCL_INLINE Vector load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
 JAXCL_INLINE void store(float* to, Vector value) { *reinterpret_cast<Unaligned*>(to) = value; }
