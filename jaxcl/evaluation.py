@@ -65,18 +65,16 @@ def fold(
 
     def add_block(i: Array, total: Array) -> Array:
         real = i * block + jnp.arange(block) < rows
-        return add(total, network.predict(weights, x[index[i]]), y[index[i]], real)
+        inputs = x[index[i]].reshape(block, *network.shape)
+        return add(total, network.predict(weights, inputs), y[index[i]], real)
 
     return lax.fori_loop(0, -(-rows // block), add_block, total)
 
 
 def block_size(network: Network, rows_per_task: int) -> int:
     """Rows per forward pass: few enough for a CPU's cache, and about a divisor of a task."""
-    if jax.default_backend() != "cpu":
-        limit = 1024
-    elif network.convolutional:
+    limit = 1024
+    if jax.default_backend() == "cpu" and network.convolutional:
         *size, channels = network.shape  # Latents have hundreds, and cost far more a position.
         limit = min(256, max(8, 50 * 32 * 32 // (math.prod(size) * max(1, channels // 5))))
-    else:
-        limit = 256
     return math.ceil(rows_per_task / math.ceil(rows_per_task / limit))

@@ -1,7 +1,7 @@
 """How examples reach the devices: all at once, or from the host as they are needed.
 
 Either way a program gets a table of examples for each device and row numbers into it, so it
-computes the same.
+computes the same. A table's rows are flat, since a TPU would pad an image's short last axes.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ class Feed:
             rows, place = np.unique(own, return_inverse=True)  # Read once, and in the file's order.
             table = _aligned_zeros((length, *x.shape[1:]), x.dtype)
             inputs.fill(table, inputs.select(x, rows))
-            tables.append((table, np.resize(y[rows], length)))
+            tables.append((table.reshape(length, -1), np.resize(y[rows], length)))
             places.append(place.reshape(own.shape))
         return self.layout.deal(tables), np.concatenate(places).astype(np.int32)
 
@@ -68,7 +68,8 @@ class Feed:
         splits = {"train": self._split("train"), "test": self._split("test")}
         copies = len(self.layout.devices)
         return {
-            name: self.layout.deal([(np.asarray(x), y)] * copies) for name, (x, y) in splits.items()
+            name: self.layout.deal([(np.asarray(x).reshape(len(x), -1), y)] * copies)
+            for name, (x, y) in splits.items()
         }
 
     def _split(self, which: Which) -> tuple[inputs.Inputs, np.ndarray]:

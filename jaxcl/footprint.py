@@ -38,7 +38,7 @@ class _Plan:
     """A wave's calls, with shapes for arguments. Lowering them lists the `tables` they need."""
 
     def __init__(self, experiment: Experiment, feed: Feed, method: str, run: Run, state: State):
-        self._feed, self._run, self._example = feed, run, experiment.example
+        self._feed, self._run, self._example = feed, run, experiment.example.ravel()
         self._shapes = shapes = _Shapes(feed.layout)
         self._savings = savings.of(run, experiment.stream, feed.layout)
         self._cursor = Cursor(experiment, method, 0, self._savings.tabulate_teacher)
@@ -94,7 +94,7 @@ class _Plan:
             slots = np.zeros(run.memory_size, np.int32)
             filling = self._table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
             self.tables += [offered, filling[0]]
-            yield programs.fill.lower(feed.layout, run.packing, states.memory.rows["x"], *filling)
+            yield programs.fill.lower(feed.layout, self._runs, states.memory.rows["x"], *filling)
             states = programs.holding(states, shapes.stacked(slots))
         task = shapes.stacked(self._cursor.task_rows(0))
         yield programs.end_task.lower(feed.layout, self._runs, states, offered, task)

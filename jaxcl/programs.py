@@ -20,12 +20,11 @@ from jaxcl.evaluation import Scoring, count_correct
 from jaxcl.kernels import debugging
 from jaxcl.kernels.compiler import Program
 from jaxcl.models.network import Network
-from jaxcl.packing import Packing
 from jaxcl.pytree import Node, Tree, all_finite
 from jaxcl.run_axis import Layout
 from jaxcl.state import Batch, Output, State, Weights
 
-Examples = tuple[Array, Array]  # Inputs and their cells, in a table for each device.
+Examples = tuple[Array, Array]  # Flat inputs and their cells, in a table for each device.
 Table = Any  # NumPy on the host, and traced within a program.
 
 
@@ -167,7 +166,7 @@ def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) 
     ) -> tuple[None, Output]:
         def one_block(own: tuple[Array, Array, Array]) -> Output | None:
             index, valid, slot = own
-            x = data[0][index]
+            x = _gather(run, data, index, valid).x
             if state.memory is not None:
                 stored = run.packing.unpack(jax.tree.map(lambda a: a[slot], state.memory.rows["x"]))
                 x = jnp.where(jnp.expand_dims(slot >= 0, range(1, x.ndim)), stored, x)
@@ -218,15 +217,16 @@ def holding(states: State, x: Table) -> State:
     return states.replace(memory=states.memory.replace(rows=states.memory.rows | {"x": x}))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="stored")
-def fill(layout: Layout, packing: Packing, stored: Tree, data: Examples, rows: Rows) -> Tree:
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="stored")
+def fill(layout: Layout, runs: Run, stored: Tree, data: Examples, rows: Rows) -> Tree:
     """Put the inputs that `rows[runs, capacity]` names into their slots of the memory."""
 
     def one_run(data: Examples, _: Array, stored: Tree, rows: Rows) -> tuple[Tree, None]:
         def write(new: Array, old: Array) -> Array:
             return jnp.where(jnp.expand_dims(rows.valid, range(1, old.ndim)), new, old)
 
-        return jax.tree.map(write, packing.pack(data[0][rows.index]), stored), None
+        x = _gather(runs, data, rows.index, rows.valid).x
+        return jax.tree.map(write, runs.packing.pack(x), stored), None
 
     return layout.map(one_run, (data,), (), stored, rows.live, rows)[0]
 
@@ -315,4 +315,7 @@ def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) ->
 
 
 def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:
-    return Batch(data[0][index], data[1][index] % run.network.classes, valid)
+    x = data[0][index]
+    if x.ndim > 1:  # Or else it has the rows' numbers, as `holding` explains.
+        x = x.reshape(len(index), *run.network.shape)
+    return Batch(x, data[1][index] % run.network.classes, valid)

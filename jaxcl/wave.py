@@ -227,7 +227,7 @@ class Wave:
         numbers = jax.device_get(states.memory.rows["x"])
         data, index = feed.place("train", numbers.clip(0))
         admitted = layout.put(Rows(index, numbers >= 0, rows.live))
-        x = programs.fill(layout, self._runs.packing, memory.rows["x"], data, admitted)
+        x = programs.fill(layout, self._runs, memory.rows["x"], data, admitted)
         return programs.holding(states, x)
 
     def _arranged(self, rows: Mapping[int, Rows]) -> Rows:

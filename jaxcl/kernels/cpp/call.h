@@ -116,7 +116,7 @@ struct Call {
 };
 
 inline XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(Call&)) {
-  XLA_FFI_Extension_Base* extension = frame->extension_start;
+  auto* extension = frame->extension_start;  // Its type's name depends on the version of jaxlib.
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {  // XLA asks on registering.
     XLA_FFI_Metadata& metadata =
         *reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;

@@ -13,7 +13,7 @@ namespace jaxcl::sparse {
 
 // A piece of w, of kDepth rows by kWidth vectors, stays in the first cache while x passes it.
 constexpr Index kWidth = std::min<Index>(10, 80 / kLanes), kDepth = 96;
-constexpr Index kGroup = 32, kTask = 4 * kGroup;  // Rows of x.
+constexpr Index kGroup = 32, kTask = 10 * kGroup;  // Rows of x.
 
 inline float least(const float* x, Index count) {
   Vector lanes = load(x);
@@ -77,10 +77,13 @@ inline void multiply(const Team& team, const float* x, const float* w, float* y,
   });
 
   const Index panels = ceil_div(vectors(outputs), kWidth);
-  team.each(panels * ceil_div(rows, kTask), [&](Index task) {
-    const Index panel = task % panels, first = task / panels * kTask;
-    const Index count = std::min(kTask, rows - first);
-    Vector packed[kDepth * kWidth], sums[kTask * kWidth] = {}, totals[kWidth] = {};
+  // Each task packs its part of w anew, so there are few, but an even number for the threads.
+  const Index most = ceil_div(groups, round_up(ceil_div(rows, kTask), 2)) * kGroup;
+  team.each(panels * ceil_div(rows, most), [&](Index task) {
+    const Index panel = task % panels, first = task / panels * most;
+    const Index count = std::min(most, rows - first);
+    Vector packed[kDepth * kWidth], sums[kTask * kWidth], totals[kWidth] = {};
+    std::fill_n(sums, count * kWidth, Vector{});
     Index channels[kWidth];
     for (Index j = 0; j < kWidth; ++j) channels[j] = channel_of(panel * kWidth + j, outputs);
     for (Index d = 0; d < depths; ++d) {
