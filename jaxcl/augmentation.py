@@ -26,8 +26,26 @@ def augment(how: Augmentation, key: Array, x: Array) -> Array:
     if pad := how.crop_padding:
         padded = jnp.pad(x, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
         corners = jax.random.randint(shift_key, (len(x), 2), 0, 2 * pad + 1)
-        size = x.shape[1:]
-        x = jax.vmap(lambda a, at: lax.dynamic_slice(a, (at[0], at[1], 0), size))(padded, corners)
+        x = lax.platform_dependent(
+            default=lambda: _crop(padded, corners, pad),
+            tpu=lambda: _crop_by_selecting(padded, corners, pad),
+        )
     if how.flip:
         x = jnp.where(jax.random.bernoulli(flip_key, shape=(len(x), 1, 1, 1)), x[:, :, ::-1], x)
     return x
+
+
+def _crop(padded: Array, corners: Array, pad: int) -> Array:
+    _, height, width, channels = padded.shape
+    size = height - 2 * pad, width - 2 * pad, channels
+    return jax.vmap(lambda a, at: lax.dynamic_slice(a, (at[0], at[1], 0), size))(padded, corners)
+
+
+def _crop_by_selecting(padded: Array, corners: Array, pad: int) -> Array:
+    """A TPU may run `_crop` as a loop over the rows. This shifts them all by powers of two."""
+    for axis in 1, 2:
+        for bit in range((2 * pad).bit_length()):
+            due = (corners[:, axis - 1, None, None, None] >> bit) % 2 == 1
+            padded = jnp.where(due, jnp.roll(padded, -(2**bit), axis), padded)
+        padded = lax.slice_in_dim(padded, 0, -2 * pad, axis=axis)
+    return padded

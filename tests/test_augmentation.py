@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import InputError, engine, methods
+from jaxcl import InputError, augmentation, engine, methods
 from jaxcl.augmentation import Augmentation, augment
 from jaxcl.constants import Run
 from jaxcl.models.network import ARCHITECTURES, Network
@@ -58,3 +58,13 @@ def test_the_config_reaches_the_run_and_is_held_to_the_data():
     assert prepare(tiny({"augmentation": BOTH})).run("er", 0).augmentation == BOTH
     with pytest.raises(InputError, match="8 × 8 out of sight"):
         prepare(tiny({"augmentation.crop_padding": 8}))
+
+
+@pytest.mark.parametrize("pad", [1, 3, 4])
+def test_a_tpus_form_of_the_crop_takes_each_corner(pad):
+    corners = np.array(list(np.ndindex(2 * pad + 1, 2 * pad + 1)))
+    padded = np.random.default_rng(0).integers(
+        256, size=(len(corners), 5 + 2 * pad, 6 + 2 * pad, 2)
+    )
+    expected = [a[i : i + 5, j : j + 6] for a, (i, j) in zip(padded, corners, strict=True)]
+    np.testing.assert_array_equal(augmentation._crop_by_selecting(padded, corners, pad), expected)

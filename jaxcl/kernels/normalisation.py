@@ -1,11 +1,13 @@
 """Batch normalisation with its shortcut and ReLU, in plain JAX and by the C++ kernels.
 
-The kernels have a gradient of their own, which rules out forward-mode derivatives. So they serve
-only within `first_order`, and a method's own passes over the network keep JAX's operations.
+An accelerator gets the kernels' formulas in JAX, which take fewer passes than the plain ones.
+Both have a gradient of their own, which rules out forward-mode derivatives. So they serve only
+within `first_order`, and a method's own passes over the network keep the plain formulas.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -42,14 +44,14 @@ def count(x: Array, valid: Array) -> Array:
 
 def moments(x: Array, valid: Array) -> list[Array]:
     """Each channel's mean and variance over the valid rows. Differentiate only by `normalise`."""
-    if lanes := _lanes(x):
+    if (lanes := _lanes(x)) is not None:
         return _moments(lanes, lax.stop_gradient(x), valid.astype(bool))
     return _plain_moments(x, valid)
 
 
 def normalise(operands: Operands, valid: Array | None, epsilon: float, relu: bool) -> Array:
     """With `valid`, the mean and variance must be the `moments` of x."""
-    if valid is not None and (lanes := _lanes(operands.x)):
+    if valid is not None and (lanes := _lanes(operands.x)) is not None:
         if (shortcut := operands.shortcut) is not None:
             operands = operands._replace(shortcut=jnp.broadcast_to(shortcut, operands.x.shape))
         return _fused(lanes, epsilon, relu, operands, valid.astype(bool))
@@ -57,8 +59,15 @@ def normalise(operands: Operands, valid: Array | None, epsilon: float, relu: boo
 
 
 def _lanes(x: Array) -> int | None:
+    """Of the kernels, or 0 for their formulas in JAX, or None for the plain ones."""
     applies = _FIRST_ORDER.value and x.ndim == 4 and x.size and not debugging()
-    return library.lanes_for(x.shape[-1]) if applies else None
+    if not applies:
+        return None
+    return library.lanes_for(x.shape[-1]) if jax.default_backend() == "cpu" else 0
+
+
+def _either(lanes: int, kernel: Callable[[], Any], in_jax: Callable[[], Any]) -> Any:
+    return lax.platform_dependent(cpu=kernel, default=in_jax) if lanes else in_jax()
 
 
 def _plain_moments(x: Array, valid: Array) -> list[Array]:
@@ -85,19 +94,24 @@ def _count(valid: Array, positions: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _moments(lanes: int, x: Array, valid: Array) -> list[Array]:
-    kernel = functools.partial(calls.moments, lanes)
-    return lax.platform_dependent(x, valid, cpu=kernel, default=_plain_moments)
+    def in_one_pass() -> list[Array]:
+        # About one pixel, so that a large mean costs no digits. Padding comes last in a batch.
+        origin = jnp.where(valid[0], x[0, x.shape[1] // 2, x.shape[2] // 2], 0)
+        shifted = jnp.where(valid[:, None, None, None], x - origin, 0)
+        shift, square = (a.sum((0, 1, 2)) / count(x, valid) for a in (shifted, shifted * shifted))
+        return [origin + shift, jnp.maximum(square - shift * shift, 0)]
+
+    return _either(lanes, lambda: calls.moments(lanes, x, valid), in_one_pass)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _forward(lanes: int, epsilon: float, relu: bool, operands: Operands) -> Array:
-    def kernel(operands: Operands) -> Array:
+    def kernel() -> Array:
         x, mean, variance, scale, bias, shortcut = operands
         finish = Finish(scale * lax.rsqrt(variance + epsilon), bias, shortcut, relu)
         return calls.normalise(lanes, x, mean, finish)
 
-    plain = functools.partial(_plain, epsilon, relu)
-    return lax.platform_dependent(operands, cpu=kernel, default=plain)
+    return _either(lanes, kernel, lambda: _plain(epsilon, relu, operands))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -117,7 +131,7 @@ def _backward(lanes: int, epsilon: float, relu: bool, saved: Any, of_y: Array) -
         through_moments = valid[:, None, None, None] * (of_bias + unit * of_scale) / count(x, valid)
         return [scale * inverse * (g - through_moments), of_scale, of_bias, *[g] * (y is not None)]
 
-    of_x, of_scale, of_bias, *rest = lax.platform_dependent(cpu=kernel, default=plain)
+    of_x, of_scale, of_bias, *rest = _either(lanes, kernel, plain)
     none = jnp.zeros_like(mean)  # The gradient of x has the moments' share.
     return Operands(of_x, none, none, of_scale, of_bias, rest[0] if rest else None), None
 

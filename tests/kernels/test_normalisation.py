@@ -72,8 +72,8 @@ def test_many_more_layers(shape, padding, relu, shortcut, mapped):
 
 
 @pytest.mark.parametrize(("relu", "shortcut"), [(True, True), (True, False), (False, False)])
-def test_what_other_platforms_would_run_is_the_same(monkeypatch, relu, shortcut):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, cpu, default: default(*a))
+def test_what_an_accelerator_runs_is_the_same(monkeypatch, relu, shortcut):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     images, valid = (3, 2, 5, 53), jnp.array([True, False, True])  # No other test's shapes.
     operands = normal(0, images, images, (53,), (53,), images)
     operands[-1] = operands[-1] if shortcut else None
@@ -83,9 +83,11 @@ def test_what_other_platforms_would_run_is_the_same(monkeypatch, relu, shortcut)
     assert_close(ours.compile()(*operands), plain)
 
 
-def test_moments_keep_their_digits_beside_a_large_mean_and_ignore_padding():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_moments_keep_their_digits_beside_a_large_mean_and_ignore_padding(monkeypatch, platform):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
     (x,) = normal(0, (6, 40, 40, 20))
-    x, valid = 1000 + x, np.arange(6) % 3 > 0
+    x, valid = 1000 + x, np.arange(6) % 3 < 2
     x[~valid] = np.inf
     with first_order():
         mean, variance = normalisation.moments(x, valid)

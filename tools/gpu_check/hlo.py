@@ -1,0 +1,73 @@
+"""What the text of a compiled chunk says of its loop over steps."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) \([^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%[\w.-]+ = (.*?) ([a-z][\w-]*)\((.*)$", re.M)
+_CALLED = re.compile(r"(?:calls|body|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_COLLECTIVE = re.compile("all-|collective-|reduce-scatter|send|recv")
+
+
+class Instruction(NamedTuple):
+    shape: str
+    operation: str
+    rest: str
+
+    @property
+    def called(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(self.rest)))
+
+
+class Chunk:
+    def __init__(self, text: str):
+        found = _COMPUTATION.findall(text)
+        self._computations = {
+            name: [Instruction(*each) for each in _INSTRUCTION.findall(body)]
+            for _, name, body in found
+        }
+        (self._entry,) = (name for entry, name, _ in found if entry)
+        # The loop over steps is by far the largest.
+        self._step = max(self._loops(self._entry), key=lambda body: len([*self._within(body)]))
+
+    def kernels(self) -> tuple[int, list[int]]:
+        """Those of a step, and of one turn of each loop within it, most first."""
+        inner = sorted(map(self._kernels, set(self._loops(self._step))), reverse=True)
+        return self._kernels(self._step), inner
+
+    def faults(self, tables: Mapping[str, tuple[str, int]]) -> list[str]:
+        """`tables` has the type, as XLA writes it, and the size of what a step must not copy."""
+        found = []
+        for each in self._within(self._entry):
+            if _COLLECTIVE.match(each.operation):
+                found.append(f"a collective ({each.operation})")
+            if re.search('custom_call_target="[^"]*callback', each.rest):
+                found.append("a host callback")
+        for each in self._within(self._step):
+            array = re.match(r"\(*(\w+)\[([\d,]+)\]", each.shape)
+            if array and each.operation in ("copy", "copy-start", "transpose"):
+                moved = array[1], math.prod(map(int, array[2].split(",")))
+                found += [f"a copy of the {name}" for name in tables if tables[name] == moved]
+        return list(dict.fromkeys(found))
+
+    def _within(self, name: str) -> Iterator[Instruction]:
+        for instruction in self._computations[name]:
+            yield instruction
+            for called in instruction.called:
+                yield from self._within(called)
+
+    def _loops(self, name: str) -> list[str]:
+        return [each.called[0] for each in self._within(name) if each.operation == "while"]
+
+    def _kernels(self, name: str) -> int:
+        """A branch counts by its longer side, and a loop not at all."""
+        total = 0
+        for each in self._computations[name]:
+            if each.operation in ("conditional", "call"):
+                total += max(map(self._kernels, each.called))
+            elif each.operation not in (*_FREE, "while") and not each.operation.endswith("-done"):
+                total += 1
+        return total
