@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxcl import dry_run, hosts
+from jaxcl import dry_run, hosts, platforms
 from jaxcl.config import axes
 from jaxcl.config.loading import load_config
 from jaxcl.config.schema import Config
@@ -24,8 +24,13 @@ DIVERGED = 3
 
 
 def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) -> int:
+    if args.platform == "cpu":
+        platforms.keep_to_the_cpu()
     # The runtime must start before anything touches a device, as an experiment file may.
-    with hosts.joined(*_cluster(args)) as team, jax.enable_x64(False):
+    distributed, coordinator, process = _cluster(args)
+    with hosts.joined(distributed, coordinator, process) as team, jax.enable_x64(False):
+        if args.platform:
+            platforms.require(args.platform)
         options = (
             "data_dir",
             "stop_after",
@@ -33,6 +38,7 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
             "select",
             "shard",
             "device_memory",
+            "runs_per_device",
             "tensorboard",
         )
         chosen = {name: vars(args)[name] for name in options}
@@ -40,7 +46,7 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
             _config(args, overrides), args.workdir, arguments=arguments, shown=True, **chosen
         )
         if args.dry_run:
-            print(dry_run.describe(job))
+            print(dry_run.describe(job, process or (0, 1)))
             return 0
         execution = Execution(job, team, shown=True)
         results = execution.complete(args.report)
@@ -51,6 +57,7 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
 
 
 def export(args: Namespace) -> int:
+    platforms.keep_to_the_cpu()
     code, where = load_config(args.config) if args.config else None, dict(map(_pair, args.where))
     remedy = "Name its experiment file, and any variant, with --config."
     with jax.enable_x64(False):

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 
 from jaxcl.diagnostics import Focus
@@ -71,5 +72,7 @@ class Cursor:
         return Focus(cells, np.stack([started & ~own, own]))
 
     def _blocks(self, rows: np.ndarray) -> np.ndarray:
-        parts = 1 if self.stream.division.recurring else self.stream.tasks
+        # An accelerator gains more from few passes than it loses on the tasks still to come.
+        by_task = jax.default_backend() == "cpu" and not self.stream.division.recurring
+        parts = self.stream.tasks if by_task else 1
         return in_blocks(rows, block_size(self._network, math.ceil(len(rows) / parts)))

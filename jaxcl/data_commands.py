@@ -25,6 +25,8 @@ def run(args: Namespace) -> int:
         _inspect(args)
     else:
         print(_listing(folders.data(args.data_dir)))
+        if bucket := folders.data_bucket(args.data_dir):
+            print(f"That folder has what has been copied from {bucket} so far.")
     return 0
 
 

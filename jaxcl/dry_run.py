@@ -2,25 +2,29 @@
 
 import json
 import math
+from collections.abc import Iterator, Mapping, Sequence
 
+import jax
 import numpy as np
 from rich.filesize import decimal
 
-from jaxcl import planning
-from jaxcl.columns import in_words
+from jaxcl import planning, scheduling, vectorising
 from jaxcl.job import Job
 from jaxcl.planning import Group
 from jaxcl.pytree import size_in_bytes
 from jaxcl.results import load
+from jaxcl.trace import Record, RunId
 
 
-def describe(job: Job) -> str:
+def describe(job: Job, process: tuple[int, int]) -> str:
+    """The plan is that of one of several hosts, if `process` names one."""
     sweep, (index, shards) = job.sweep, job.shard
     stored = load(job.workdir.path) if job.workdir.check(sweep.description, job.redo) else None
-    redone = [run for run in job.runs if run.method in job.redo]
-    kept = [run for run in job.runs if run.method not in job.redo]
+    runs = job.of_host(job.runs, *process)
+    redone = [run for run in runs if run.method in job.redo]
+    kept = [run for run in runs if run.method not in job.redo]
     remaining = job.remaining(kept, stored) | job.remaining(redone, None)
-    seeds, left = len(sweep.config.seeds), sum(map(len, remaining.values()))
+    seeds, left = len(sweep.config.seeds), len(remaining)
     what = "methods" + " and their settings" * bool(sweep.config.sweep)
     shown = {
         k: v for k, v in sweep.description.items() if k not in ("planned", "selected", "redos")
@@ -32,27 +36,44 @@ def describe(job: Job) -> str:
         sweep.overview(sweep.runs),
         f"Runs: {len(sweep.runs):,} ({what} × seeds = {len(sweep.runs) // seeds:,} × {seeds:,})"
         + f", {len(job.runs):,} in shard {index}/{shards}" * (shards > 1)
-        + f", {left:,} still to train" * (left < len(job.runs))
+        + f", {len(runs):,} for process {process[0]}/{process[1]}" * (process[1] > 1)
+        + f", {left:,} still to train" * (left < len(runs))
         + f", and then up to {seeds * len(sweep.config.methods):,} for --select" * bool(job.select),
         *dict.fromkeys(_steps(group, job.stop) for group in planning.groups(sweep, sweep.runs)),
-        f"Plan, with up to {decimal(int(job.budget))} of device memory:" * bool(remaining),
     ]
-    for group, records in remaining.items():
-        feed, needed = planning.fit(group, len(records), job.budget)
+    if remaining:
+        lines += _plan(job, planning.groups(sweep, runs), remaining)
+    return "\n".join(lines)
+
+
+def _plan(job: Job, groups: Sequence[Group], remaining: Mapping[RunId, Record]) -> Iterator[str]:
+    yield f"Plan, with up to {decimal(int(job.budget))} of device memory:"
+    ends = np.zeros(jax.local_device_count(), int)  # The waves so far on each device.
+    for share in scheduling.shares(groups, remaining, lambda *_: job.runs_per_device):
+        (feed, needed), group, runs = share.fit(job.budget), share.group, len(share.records)
         layout = feed.layout
-        waves, devices = len(planning.waves(records, layout.width)), len(layout.devices)
+        waves, devices = len(planning.waves(share.records, layout.width)), len(layout.devices)
+        ends[share.devices] = ends[share.devices].max() + waves
         manner = f"vectorised {layout.block} at a time" if layout.block > 1 else "taking turns"
         training, evaluation = (w[: job.stop].sum() for w in group.experiment.work(group.method))
-        lines += [
-            "  " + f"{group.method} {in_words(group.shared_changes)}".strip() + ": "
-            f"{_count(len(records), 'run')} in {_count(waves, 'wave')} of up to {layout.width} on "
-            f"{_count(devices, 'device')}" + f", {manner}" * (layout.per_device > 1),
-            f"    device memory {decimal(needed)}, disk {decimal(len(records) * _disk(group))}, "
+        yield (
+            f"  {group.label}: {_count(runs, 'run')} in {_count(waves, 'wave')} of up to "
+            f"{layout.width} on {_count(devices, 'device')}"
+            + f", {manner}"
+            * (layout.per_device > 1)
+        )
+        yield (
+            f"    device memory {decimal(needed)}, disk {decimal(runs * _disk(group))}, "
             f"evaluation {evaluation / (training + evaluation):.0%} of the arithmetic"
             + ", data streamed from the host"
-            * feed.streamed,
-        ]
-    return "\n".join(lines).rstrip()
+            * feed.streamed
+        )
+    untimed = not job.runs_per_device and len(remaining) > len(ends)
+    untimed &= any(vectorising.may_pay(group, len(group.runs)) for group in groups)
+    yield (
+        f"In all, {_count(int(ends.max()), 'wave')} on {_count(len(ends), 'device')}"
+        + ", or fewer if a short timing favours vectorising" * untimed
+    )
 
 
 def _steps(group: Group, stop: int | None) -> str:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -92,7 +91,7 @@ def step(
     `skip_padding` adds a shorter pass for steps that replay nothing. `look_up(slots)`, if given, is
     the teacher's output for the batch and those slots of the memory.
     """
-    chex.assert_shape(batch.x, (len(batch.y), *run.network.shape))
+    assert batch.x.shape == (len(batch.y), *run.network.shape), batch.x.shape
     method, new_rows = run.method, len(batch.y)
     rows, replayed, slots = _with_replay(run, state, batch)
     state = _having_seen(state, rows)

@@ -24,9 +24,17 @@ def for_processor(name: str) -> Path:
 
 
 def data(given: str | os.PathLike[str] | None = None) -> Path:
-    """Has a folder for each data set."""
+    """Has a folder for each data set. For a bucket, this is where copies of them go."""
+    if url := data_bucket(given):
+        return cache() / "buckets" / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:12]
     chosen = given or os.environ.get("JAXCL_DATA_DIR")
     return _absolute(chosen) if chosen else cache()
+
+
+def data_bucket(given: str | os.PathLike[str] | None = None) -> str | None:
+    """The data folder's URL, if it has one."""
+    chosen = os.fspath(given or os.environ.get("JAXCL_DATA_DIR", ""))
+    return chosen if "://" in chosen else None
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:

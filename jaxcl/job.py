@@ -8,11 +8,12 @@ import re
 from collections.abc import Sequence
 from typing import Self
 
-from jaxcl import planning, selection
+import jax
+
+from jaxcl import planning, scheduling, selection
 from jaxcl.config.fields import names
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
-from jaxcl.planning import Group
 from jaxcl.results import Results
 from jaxcl.storage.workdir import Workdir
 from jaxcl.sweep import Sweep
@@ -29,6 +30,7 @@ class Job:
     select: str | None
     shard: tuple[int, int]
     budget: float  # Bytes of each accelerator's memory, or of the host's.
+    runs_per_device: int | None
     trackers: Sequence[Tracker]
     arguments: Sequence[str] | None  # Of the command line, if it came from one.
 
@@ -44,6 +46,7 @@ class Job:
         select: str | None = None,
         shard: str | tuple[int, int] | None = None,
         device_memory: float | None = None,
+        runs_per_device: int | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
         callback: Tracker | None = None,
         arguments: Sequence[str] | None = None,
@@ -57,6 +60,8 @@ class Job:
             raise InputError(
                 f"--device-memory must be a positive number of GB, not {device_memory}."
             )
+        if runs_per_device is not None and (runs_per_device := operator.index(runs_per_device)) < 1:
+            raise InputError(f"--runs-per-device must be 1 or more, not {runs_per_device}.")
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of a jaxcl.Chunk, not {callback!r}.")
         sweep = Sweep(config, data_dir, shown)
@@ -67,7 +72,18 @@ class Job:
         place, trackers = Workdir(directory), [] if callback is None else [callback]
         if tensorboard is not None:
             trackers.append(TensorBoard(tensorboard, place.path.name))
-        job = cls(sweep, place, stop_after, redo, select, part, budget, trackers, arguments)
+        job = cls(
+            sweep,
+            place,
+            stop_after,
+            redo,
+            select,
+            part,
+            budget,
+            runs_per_device,
+            trackers,
+            arguments,
+        )
         for group in planning.groups(sweep, job.runs):
             planning.check_fit(group, budget)
         return job
@@ -77,18 +93,18 @@ class Job:
         """This shard's. Dealing them out in turn gives each shard its part of the costly ones."""
         return self.sweep.runs[self.shard[0] :: self.shard[1]]
 
-    def remaining(self, runs: Sequence[RunId], stored: Results | None) -> dict[Group, list[Record]]:
+    def remaining(self, runs: Sequence[RunId], stored: Results | None) -> dict[RunId, Record]:
         """Those of `runs` with steps still to make, each as it was at its checkpoint."""
         known = {record.id: record for record in stored._records} if stored else {}
-        remaining: dict[Group, list[Record]] = {}
-        for group in planning.groups(self.sweep, runs):
-            for run in group.runs:
-                record = known.get(run) or group.experiment.empty_record(run)
-                if record.status != "unfinished":
-                    continue
-                if len((record := record.rewound()).loss) < (self.stop or math.inf):
-                    remaining.setdefault(group, []).append(record)
-        return remaining
+        records = [known.get(run) or self.sweep.experiment(run).empty_record(run) for run in runs]
+        records = [record.rewound() for record in records if record.status == "unfinished"]
+        return {r.id: r for r in records if len(r.loss) < (self.stop or math.inf)}
+
+    def of_host(self, runs: Sequence[RunId], host: int, hosts: int) -> Sequence[RunId]:
+        if hosts == 1:
+            return runs
+        devices = jax.device_count() // jax.process_count()  # The same on every host.
+        return scheduling.of_host(planning.groups(self.sweep, runs), host, hosts, devices)
 
 
 def part_of(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:

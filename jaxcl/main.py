@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE[:VARIANT]",
         help="a Python file with get_config(), or one of digits, split_mnist, rotated_mnist, "
         "permuted_mnist, cifar10, cifar100, mini_imagenet, core50 and cifar100_nic; variants such "
-        "as online, single_pass and small combine with commas",
+        "as online, single_pass, native and small combine with commas",
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
     flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")
@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("--redo", metavar="A,B", default="", help="set these methods' runs aside; run them again")
     flag("--workdir", metavar="DIR", help="a folder or a bucket; by default one under runs/")
     flag("--data-dir", metavar="DIR", help=_DATA_DIR)
+    flag("--platform", choices=("cpu", "gpu", "tpu"), help="refuse to run on any other device")
     flag("--stop-after", metavar="N", type=int, help="stop once every run has made N steps in all")
     flag("--dry-run", action="store_true", help="print the config and the plan; train nothing")
     flag("--no-report", dest="report", action="store_false", help="write no page or figures")
@@ -71,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--device-memory", metavar="GB", type=float, help="for a wave; default: 80%% of a device's"
     )
+    flag("--runs-per-device", metavar="N", type=int, help="vectorise up to N runs on each device")
     _add_report_flags(
         commands.add_parser(
             "report", help="tables, figures and a page from work directories", allow_abbrev=False

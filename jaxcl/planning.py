@@ -10,6 +10,7 @@ import jax
 from rich.filesize import decimal
 
 from jaxcl import compilation_cache, cores
+from jaxcl.columns import in_words
 from jaxcl.constants import Run
 from jaxcl.data.inputs import row_bytes
 from jaxcl.errors import InputError
@@ -55,11 +56,12 @@ class Group:
     def data_bytes(self) -> int:
         return self.experiment.stream.dataset.input_bytes
 
-    @property
-    def shared_changes(self) -> dict[str, Any]:
-        """What sets the group apart from the config."""
+    @functools.cached_property
+    def label(self) -> str:
+        """The method, and what sets the group apart from the config."""
         others = [run.changes for run in self.runs]
-        return {p: v for p, v in others[0].items() if all(o.get(p, ...) == v for o in others)}
+        shared = {p: v for p, v in others[0].items() if all(o.get(p, ...) == v for o in others)}
+        return f"{self.method} {in_words(shared)}".strip()
 
     @functools.cached_property
     def state_shapes(self) -> State:
@@ -106,10 +108,28 @@ def check_fit(group: Group, budget: float) -> None:
         raise _too_large(group, least, budget)
 
 
-def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
-    """How the group's waves are laid out and fed, and the bytes of the budget that they need."""
+def most_runs(group: Group) -> int:
+    """In a wave, on each device, unless its memory or the user says otherwise."""
+    if group.experiment.network.convolutional:  # See `vectorising`.
+        return 1
+    if jax.default_backend() != "cpu":
+        return _MOST_PER_DEVICE
+    return max(1, min(_MOST_PER_DEVICE, _CPU_WAVE_BYTES // size_in_bytes(group.state_shapes)))
+
+
+def fit(
+    group: Group,
+    remaining: int,
+    budget: float,
+    devices: Sequence[Any] = (),
+    vectorised: int | None = None,
+) -> tuple[Feed, int]:
+    """How the group's waves are laid out and fed, and the bytes of the budget that they need.
+
+    They take some of `devices`, or of all, with up to `vectorised` runs on each if that is given.
+    """
     compilation_cache.make_room()
-    devices, piece = jax.local_devices(), _piece_bytes(group, budget)
+    devices, piece = devices or jax.local_devices(), _piece_bytes(group, budget)
     if devices[0].platform != "cpu":
         count, runs, sharing = len(devices), remaining, False
     else:
@@ -118,10 +138,9 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
         runs, sharing = len(group.runs), True
         copies = _data_room(group, budget) // (group.data_bytes if piece is None else 3 * piece)
         count = max(1, min(len(devices), runs, int(copies)))
-    count = 1 if debugging() else count  # shard_map would show the user's code tracers.
     while True:
         shares = count if sharing else 1
-        feed, needed = _fitted(group, runs, devices[:count], piece, budget / shares)
+        feed, needed = _fitted(group, runs, devices[:count], piece, budget / shares, vectorised)
         if needed * shares <= budget:
             return feed, needed * shares
         if shares == 1:
@@ -130,27 +149,28 @@ def fit(group: Group, remaining: int, budget: float) -> tuple[Feed, int]:
 
 
 def _fitted(
-    group: Group, runs: int, devices: Sequence[Any], piece: int | None, budget: float
+    group: Group,
+    runs: int,
+    devices: Sequence[Any],
+    piece: int | None,
+    budget: float,
+    vectorised: int | None,
 ) -> tuple[Feed, int]:
     """The widest waves within each device's budget, or else the narrowest, and what one takes.
 
     The first try is sized from shapes. It is compiled, and shrunk if the analysis says so.
     """
-    experiment = group.experiment
-    state, on_cpu = size_in_bytes(group.state_shapes), devices[0].platform == "cpu"
-    if experiment.network.convolutional:
-        # vmap would make its convolutions grouped ones, at twice the cost per run.
-        most, block = 1, 1
-    elif on_cpu:
-        most, block = _CPU_WAVE_BYTES // state, _CPU_BLOCK if state <= _CPU_VMAP_BYTES else 1
-    else:
-        most, block = _MOST_PER_DEVICE, _MOST_PER_DEVICE
+    state = size_in_bytes(group.state_shapes)
+    most = block = vectorised or most_runs(group)
+    least_block = 1
+    if devices[0].platform == "cpu" and not vectorised:
+        block, least_block = _CPU_BLOCK if state <= _CPU_VMAP_BYTES else 1, _CPU_BLOCK
     if piece is not None:  # Each run then has its own copy of its probe.
         most = min(most, int(_data_room(group, budget) // _probe_bytes(group)))
-    most = max(1, min(most, _MOST_PER_DEVICE, int(budget // state)))
+    most = max(1, min(most, int(budget // state)))
     while True:
-        layout = _balanced(runs, devices, most, block, least_block=_CPU_BLOCK if on_cpu else 1)
-        feed = Feed(experiment.stream.cells, layout, piece)
+        layout = _balanced(runs, devices, most, block, least_block)
+        feed = Feed(group.experiment.stream.cells, layout, piece)
         if (needed := _peak_bytes(group, feed)) <= budget or layout.per_device == 1:
             return feed, needed
         most = max(1, min(layout.per_device * 7 // 8, int(layout.per_device * budget / needed)))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from jaxcl import hosts, interrupts, provenance, selection
+from jaxcl import hosts, interrupts, planning, provenance, selection
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.hosts import Hosts, Stopped
@@ -39,6 +39,7 @@ def run(
     shard: tuple[int, int] | None = None,
     distributed: bool = False,
     device_memory: float | None = None,
+    runs_per_device: int | None = None,
     progress: bool = True,
     report: bool = True,
     tensorboard: str | os.PathLike[str] | None = None,
@@ -59,6 +60,7 @@ def run(
             unless it has been. Each process makes the same call.
         device_memory: The GB that a wave may take of each accelerator, or of the host.
             By default 80%.
+        runs_per_device: Vectorise up to so many runs on each device, in place of jaxcl's choice.
         progress: Whether to report on standard error.
         report: Whether to end by writing `report.html`, `figures/` and `tables/`.
         tensorboard: A folder for live scalars.
@@ -79,6 +81,7 @@ def run(
             select=select,
             shard=shard,
             device_memory=device_memory,
+            runs_per_device=runs_per_device,
             tensorboard=tensorboard,
             callback=callback,
             shown=progress,
@@ -165,7 +168,7 @@ class Execution:
         job = self._job
         if not (remaining := job.remaining(runs, self._refresh(lock))):
             return
-        started = [record.id for records in remaining.values() for record in records]
+        started = list(remaining)
         provenance.append(job, started, (self._team.index, self._team.count))
         self._note(f"Work directory: {self._workdir.path}\n{job.sweep.overview(started)}")
 
@@ -177,12 +180,13 @@ class Execution:
             Saver(self._workdir, lock),
             job.stop,
             job.budget,
+            job.runs_per_device,
             self._stopping,
             after_wave,
             job.trackers,
         )
         try:
-            trainer.train(remaining, self._shown)
+            trainer.train(planning.groups(job.sweep, runs), remaining, self._shown)
         except Stopped:
             self._refresh(lock)
             raise
@@ -235,7 +239,7 @@ class Execution:
         return results
 
     def _share(self, runs: Sequence[RunId]) -> Sequence[RunId]:
-        return runs[self._team.index :: self._team.count]
+        return self._job.of_host(runs, self._team.index, self._team.count)
 
     def _stopping(self) -> bool:
         return self._team.stopping(self._signal())

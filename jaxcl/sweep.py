@@ -6,11 +6,11 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxcl import folders, naming
+from jaxcl import folders, naming, platforms
 from jaxcl.columns import in_words
 from jaxcl.config import axes
 from jaxcl.config.checks import check_backbone, checked
@@ -73,10 +73,12 @@ class Sweep:
         config, paths = self.experiment(run).config, swept_fields(self.description)
         return {p: value_at(config, p) for p in paths if axes.owner(p) in (None, run.method)}
 
-    def overview(self, runs: Iterable[RunId]) -> str:
+    def overview(self, runs: Sequence[RunId]) -> str:
         distinct = {(e.stream, e.network): e for e in map(self.experiment, runs)}
         lines = [line for experiment in distinct.values() for line in experiment.overview()]
-        return "\n".join(sorted(dict.fromkeys(lines), key=lambda line: line.split(":")[0]))
+        computes = (self.experiment(run).config.compute for run in runs)
+        lines = sorted(dict.fromkeys(lines), key=lambda line: line.split(":")[0])
+        return "\n".join([*lines, platforms.in_words(computes)])
 
     @functools.cached_property
     def description(self) -> Description:

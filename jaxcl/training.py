@@ -1,4 +1,4 @@
-"""The host loop: groups in turn, each in waves, each in chunks, with saving in between."""
+"""The host loop: shares of groups, each in waves, each in chunks, with saving in between."""
 
 import contextlib
 import functools
@@ -8,20 +8,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxcl import planning, tracking
+from jaxcl import dispatching, planning, scheduling, tracking, vectorising
 from jaxcl.columns import in_words
+from jaxcl.dispatching import Calls, Task
 from jaxcl.errors import InputError
 from jaxcl.feed import Feed
 from jaxcl.hosts import Stopped
 from jaxcl.planning import Group
 from jaxcl.progress import Progress
 from jaxcl.saving import Saver
-from jaxcl.trace import Record
+from jaxcl.scheduling import Share
+from jaxcl.trace import Record, RunId
 from jaxcl.wave import Wave
 
 _CHUNK_SECONDS = 1.0  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
 # On a CPU each call gets its scratch memory anew, which can cost a tenth of a large step.
 _CHUNK_STEPS, _SLOW_CHUNK_SECONDS = 8, 10.0
+_POLL_SECONDS = 0.1
 _TRACE_SECONDS = 10.0
 _TRACE_SHARE = 0.005  # Of the time. Long traces, or a slow disk, are written less often.
 
@@ -34,33 +37,68 @@ class Trainer:
         saver: Saver,
         stop: int | None,
         budget: float,
+        runs_per_device: int | None,
         stopping: Callable[[], bool],
         after_wave: Callable[[], object],
         trackers: Sequence[tracking.Tracker],
     ):
         self._saver, self._stop, self._budget = saver, stop, budget
-        self._stopping, self._after_wave, self._trackers = stopping, after_wave, trackers
+        self._runs_per_device, self._after_wave, self._trackers = (
+            runs_per_device,
+            after_wave,
+            trackers,
+        )
+        self._errors: list[Exception] = []  # Once one share has failed, the others save and stop.
+        self._stopping = lambda: bool(self._errors) or stopping()
+        self._held: list[int] = []  # The bytes of each share that is training.
         self._trace_seconds = _TRACE_SECONDS
-        self._feed: Feed | None = None
+        self._feed: Feed | None = None  # The latest, which may still hold the data.
 
-    def train(self, remaining: Mapping[Group, Sequence[Record]], shown: bool) -> None:
-        """Raises `Stopped`, with all saved, once `stopping` says so."""
-        work = {group: _Work(group, self._stop) for group in remaining}
-        total = sum(work[group].left(records) for group, records in remaining.items())
-        with Progress(total, shown) as progress, _naming_lack_of_memory():
-            for group, records in remaining.items():
-                self._train_group(group, records, work[group], progress)
-
-    def _train_group(
-        self, group: Group, records: Sequence[Record], work: "_Work", progress: Progress
+    def train(
+        self, groups: Sequence[Group], remaining: Mapping[RunId, Record], shown: bool
     ) -> None:
+        """Raises `Stopped`, with all saved, once `stopping` says so."""
+        total = 0.0
+        for group in groups:
+            total += _Work(group, self._stop).left(
+                [remaining[r] for r in group.runs if r in remaining]
+            )
+        with Progress(total, shown) as progress, _naming_lack_of_memory():
+            shares = scheduling.shares(groups, remaining, self._chooser(progress))
+            tasks = [Task(share.devices, self._train_share(share, progress)) for share in shares]
+            dispatching.carry_out(tasks, self._errors.append)
+            if self._errors:
+                raise min(self._errors, key=lambda error: isinstance(error, Stopped))
+
+    def _chooser(self, progress: Progress) -> Callable[[Group, int], int | None]:
+        if self._runs_per_device:
+            return lambda group, runs: self._runs_per_device
+        doing = "timing its runs alone and vectorised"
+        return vectorising.chooser(self._budget, lambda group: self._begin(group, doing, progress))
+
+    def _begin(self, group: Group, doing: str, progress: Progress) -> None:
         self._stop_if_asked()
-        label = f"{group.method}  {in_words(group.shared_changes)}".strip()
         if latents := group.experiment.latents:
             latents.compute(functools.partial(self._encoding, progress))
-        progress.show(f"{label}  compiling", milestone=True)
-        feed, _ = planning.fit(group, len(records), self._budget)
-        self._feed = feed = self._feed if self._feed == feed else feed  # It may hold the data.
+        progress.show(f"{group.label}  {doing}", milestone=True)
+
+    def _train_share(self, share: Share, progress: Progress) -> Calls:
+        self._begin(share.group, "compiling", progress)
+        feed, needed = yield functools.partial(share.fit, self._budget)
+        feed, self._feed = self._feed if self._feed and self._feed == feed else feed, None
+        # A CPU's devices have one memory between them.
+        while jax.default_backend() == "cpu" and sum(self._held) + needed > self._budget:
+            self._stop_if_asked()
+            yield functools.partial(time.sleep, _POLL_SECONDS)
+        self._held.append(needed)
+        yield from self._train_waves(share.group, share.records, feed, progress)
+        self._held.remove(needed)
+        self._feed = feed
+
+    def _train_waves(
+        self, group: Group, records: Sequence[Record], feed: Feed, progress: Progress
+    ) -> Calls:
+        work = _Work(group, self._stop)
         waves, finished = planning.waves(records, feed.layout.width), 0
         while waves:
             self._stop_if_asked()
@@ -71,27 +109,29 @@ class Trainer:
                 waves = planning.waves(fallen_back, feed.layout.width) + waves
                 continue
             runs = [group.run(record.id) for record in own]
-            wave = Wave(group.experiment, feed, runs, own, states)
+            wave = yield functools.partial(Wave, group.experiment, feed, runs, own, states)
             count = f"  wave {finished + 1}/{finished + 1 + len(waves)}" * bool(finished or waves)
-            self._train_wave(wave, group, label + count, work, progress)
+            yield from self._train_wave(wave, group, group.label + count, work, progress)
             del wave, states  # The next wave needs their memory.
             finished += 1
             self._after_wave()
 
     def _train_wave(
         self, wave: Wave, group: Group, label: str, work: "_Work", progress: Progress
-    ) -> None:
+    ) -> Calls:
         interval = group.experiment.config.checkpoint.every_seconds
         steps, first, over = 1, wave.step, False
         save_due, trace_due = time.monotonic() + interval, time.monotonic() + self._trace_seconds
         while not over:
             start, live, left = wave.step, wave.live, work.left(wave.records)
             began = time.monotonic()
-            wave.advance(steps if self._stop is None else min(steps, self._stop - start))
+            steps = steps if self._stop is None else min(steps, self._stop - start)
+            yield functools.partial(wave.advance, steps)
             now = time.monotonic()
             seconds = max(now - began, 1e-6)
             steps = _chunk_steps((wave.step - start) / seconds)
-            progress.advance(left - work.left(wave.records), seconds if start > first else None)
+            spent = seconds / len(self._held) if start > first else None
+            progress.advance(left - work.left(wave.records), spent)
             over = wave.step == self._stop or not wave.live or self._stopping()
             progress.show(f"{label}  {_status(wave)}", milestone=over)
             # A run that is done ahead of the others must be saved before its row trains on.

@@ -17,10 +17,12 @@ import jaxcl
 from jaxcl import planning
 from jaxcl.main import main
 from jaxcl.sweep import Sweep
+from jaxcl.trace import RunId
 from tests.support import MODULE, TINY_FLAGS, posix, run, tiny, wait_until
 
 pytestmark = posix
 RATE = "optimizer.learning_rate"
+LAST = RunId.of("er", {RATE: 0.002}, 1)
 
 
 def assert_close(results, expected):
@@ -99,7 +101,7 @@ def test_two_devices_match_one_with_every_kind_of_hook():
 
 
 @contextlib.contextmanager
-def two_hosts(flags, own=((), ())):
+def two_hosts(flags, own=((), ()), devices=2):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -115,7 +117,7 @@ def two_hosts(flags, own=((), ())):
                 f"--process={i}/2",
                 *own[i],
             ],
-            env=environment | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
+            env=environment | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -136,10 +138,10 @@ def ended(processes):
     return [process.returncode for process in processes], outputs
 
 
-def saved_step():
-    """Of the runs of seed 1, which are process 1's."""
+def saved_step(last=LAST):
+    """Of the last run, which is process 1's."""
     records = jaxcl.load("work")._records if Path("work/config.json").exists() else []
-    return max((len(r.rewound().loss) for r in records if r.seed == 1), default=0)
+    return max((len(r.rewound().loss) for r in records if r.id == last), default=0)
 
 
 @pytest.mark.slow
@@ -172,8 +174,56 @@ def test_two_hosts_finish_a_sweep_through_a_kill_and_a_signal():
     assert Path("work/results.csv").read_text() == Path("alone/results.csv").read_text()
     commands = json.loads(Path("work/provenance.json").read_text())["commands"]
     assert {(c["process"][0], *c["runs"]["er"]) for c in commands} == {
-        (0, 0), (1, 1), (0, 1000), (1, 1001)
+        (0, 0, 1), (1, 0, 1), (0, 1000), (1, 1001)
     }  # fmt: skip
+
+
+@pytest.mark.slow
+def test_methods_side_by_side_on_two_hosts_give_one_devices_rows_after_a_kill():
+    changes = {"stream.epochs": 600, "evaluation.every": 50, "optimizer.learning_rate": 0.002}
+    changes |= {"methods": "er,er_ed,finetune,er_ace", "seeds": "0,1"}
+    flags = [*TINY_FLAGS, *(f"--config.{k}={v}" for k, v in changes.items()), "--workdir=work"]
+    second_hosts = RunId.of("er_ed", {}, 1), RunId.of("er_ace", {}, 1)
+    with two_hosts([*flags, "--config.checkpoint.every_seconds=0.001"], devices=4) as processes:
+        wait_until(lambda: all(map(saved_step, second_hosts)), processes)
+        processes[1].kill()
+        processes[1].wait()
+    assert all(
+        0 < saved_step(each) < 5400 for each in second_hosts
+    )  # Neither waited for the other.
+    with two_hosts(flags, devices=4) as processes:
+        codes, outputs = ended(processes)
+    assert codes == [0, 0] and not any("warning" in out.lower() for out in outputs), outputs
+    assert_close(jaxcl.load("work"), run(tiny(changes), "alone"))
+    assert Path("work/results.csv").read_text() == Path("alone/results.csv").read_text()
+
+
+ONE_FAILS = """
+import jaxcl
+from tests.support import run, tiny
+
+seen = set()
+
+def callback(chunk):
+    seen.add(chunk.method)
+    if len(seen) == 2 and chunk.method == "er":
+        raise ZeroDivisionError
+
+try:
+    run(tiny({"methods": "er,finetune", "seeds": "0", "stream.epochs": 20000}), callback=callback)
+except ZeroDivisionError:
+    print("raised")
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_device_saves_and_stops_the_others():
+    own = {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | own | {"JAX_PLATFORMS": "cpu"}
+    assert b"raised" in subprocess.check_output([sys.executable, "-c", ONE_FAILS], env=environment)
+    records = jaxcl.load("work")._records
+    assert [record.status for record in records] == ["unfinished"] * 2
+    assert all(0 < len(record.rewound().loss) == len(record.loss) for record in records)
 
 
 @pytest.mark.parametrize(

@@ -120,4 +120,5 @@ def _execute(path: Path) -> tuple[Config, dict[str, Mapping[str, Any]]]:
     # A file's own "online" adds to the built-in one, and so cannot forget to switch it on.
     online = {"stream.online": True, **variants.get("online", {})}
     single_pass = {**online, **_SINGLE_PASS, **variants.get("single_pass", {})}
-    return config, {**variants, "online": online, "single_pass": single_pass}
+    native = {"compute.matmul_precision": "default"}
+    return config, {"native": native, **variants, "online": online, "single_pass": single_pass}

@@ -5,7 +5,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from jaxcl import folders
+from jaxcl import buckets, folders
 from jaxcl.data import arrays, benchmarks, cache, digits, images, paths, tfds
 from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.settings import Arrays, Data
@@ -44,11 +44,22 @@ def load(
 def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
     """Downloads or prepares what is missing, where that can be done."""
     source, root = str(data.source), folders.data(data_dir)
+    bucket = folders.data_bucket(data_dir)
+    if "://" in source:
+        buckets.file_system(source)
+        folder, _, name = source.rstrip("/").rpartition("/")
+        if folder.endswith("/") or not (copy := buckets.copy_of(folder, name)).exists():
+            raise InputError(f"data.source is {source}, which is no file or folder in a bucket.")
+        return paths.locate(copy, data)
     if source in benchmarks.BENCHMARKS:
+        if bucket:
+            buckets.copy_of(bucket, source)
         return benchmarks.locate(source, root, data.image_size, shown)
     if source.startswith("tfds:"):
-        return tfds.locate(source.removeprefix("tfds:"), root, data.image_size)
+        return tfds.locate(source.removeprefix("tfds:"), data_dir, data.image_size)
     path = Path(os.path.expanduser(source))
+    if bucket and not (os.path.exists(path) or path.is_absolute() or ".." in path.parts):
+        buckets.copy_of(bucket, path.as_posix())
     for place in path.absolute(), root / path:
         if os.path.exists(place):
             return paths.locate(place, data)

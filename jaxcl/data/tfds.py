@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import json
 import os
+import posixpath
 import re
 import struct
 import threading
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl import buckets, folders
 from jaxcl.data import downloads, images, labels
 from jaxcl.data.assembly import TEST_NAMES, assemble
 from jaxcl.data.dataset import Dataset, Origin
@@ -24,15 +26,20 @@ from jaxcl.errors import InputError
 Record = Callable[[], bytes]
 
 
-def locate(name: str, root: Path, side: int | None) -> Origin:
+def locate(name: str, data_dir: str | os.PathLike[str] | None, side: int | None) -> Origin:
     """`name` is as TFDS spells it: `dataset[/config][:version]`."""
     if not re.fullmatch(r"\w+(/\w[\w.=+-]*)?(:[\d*]+\.[\d*]+\.[\d*]+)?", name):
         raise InputError(f"tfds:{name} is not a TFDS name, such as tfds:emnist/letters.")
     default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    roots = [root / "tensorflow_datasets", root, Path(os.path.expanduser(default)).absolute()]
-    folder = next(filter(None, (_prepared(name, each) for each in roots)), None)
-    folder = folder or _prepare(name, roots)
-    return Origin(folder, listing(folder)[1], lambda: _read(folder, side))
+    places = (data_dir, "tensorflow_datasets"), (data_dir, ""), (default, "")
+    roots = [folders.data(folder) / within for folder, within in places]
+    for (folder, within), root in zip(places, roots, strict=True):
+        if bucket := folders.data_bucket(folder):
+            buckets.copy_of(bucket, posixpath.join(within, re.split("[/:]", name)[0]))
+        if prepared := _prepared(name, root):
+            break
+    found = prepared or _prepare(name, roots)
+    return Origin(found, listing(found)[1], lambda: _read(found, side))
 
 
 def _prepared(name: str, root: Path) -> Path | None:

@@ -13,7 +13,7 @@ def replace(place: AnyPath, contents: Mapping[str, bytes | None]) -> None:
     """`contents` is by relative path, and None for a file that this report does not have."""
     written = [name for name, content in contents.items() if content is not None]
     # In this order, another process's files are listed by the time that they are seen.
-    present = [name for name in contents if (place / name).exists()]
+    present = [name for name in contents if files.exists(place / name)]
     ours = set((files.read(place / _LIST) or b"").decode(errors="replace").splitlines())
     if foreign := [name for name in written if name in present and name not in ours]:
         raise InputError(

@@ -51,7 +51,7 @@ def load_model(
     A network of your own runs from the folder's model.jax, unless you pass it as `network`.
     """
     place = files.locate(path)
-    place = place / _WEIGHTS if place.is_dir() else place
+    place = place / _WEIGHTS if files.is_folder(place) else place
     about, arrays = bundles.read(place, "model")
     own = about["blueprint"]["model"]["network"]
     blueprint = Blueprint.of(about["blueprint"], network if own else None)

@@ -188,7 +188,7 @@ class Learner:
             "probe_names": probe and probe.names,
         }
         arrays = {"state": now.state, "frozen": self._frozen, "probe": probe and tuple(probe[:2])}
-        if (place := files.locate(path)).is_dir():
+        if files.is_folder(place := files.locate(path)):
             raise InputError(f"{place} is a folder. Name a file, such as learner.safetensors.")
         files.write(place, bundles.packed("learner", about, arrays))
 

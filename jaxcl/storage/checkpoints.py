@@ -132,7 +132,7 @@ def _within_reach(path: AnyPath) -> Iterator[Path]:
     """`path` if Orbax can be trusted with it, and else a temporary folder.
 
     Orbax reads [brackets] as a pattern and silently leaves the checkpoint incomplete, takes /gs/x
-    for a bucket, and reaches buckets with clients and credentials other than epath's.
+    for a bucket, and reaches buckets with clients and credentials other than fsspec's.
     """
     if isinstance(path, Path) and "[" not in str(path) and str(epath.Path(path)) == str(path):
         yield path

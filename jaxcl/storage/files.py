@@ -6,40 +6,43 @@ import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-import fsspec
 from etils import epath
 
+from jaxcl import buckets
 from jaxcl.errors import InputError
 
+# A URL is only named by epath. Its own reads would go through TensorFlow where that is installed.
 AnyPath: TypeAlias = Path | epath.Path
-
-_FILE_SYSTEMS = {"gs": "gcs", "s3": "s3", "az": "az"}  # Each scheme's name in fsspec.
 
 
 def locate(path: str | os.PathLike[str]) -> AnyPath:
     """An absolute path. Only a URL goes to epath, which would take /gs/x on a disk for gs://x."""
-    scheme, is_url, rest = os.fspath(path).partition("://")
-    if not is_url:
+    if "://" not in os.fspath(path):
         return Path(os.path.expanduser(path)).absolute()
-    if scheme not in _FILE_SYSTEMS or not rest.strip("/"):
-        raise InputError(f"{path} is neither a local path nor a gs://, s3:// or az:// bucket.")
-    if set(rest) & set("[*?"):  # fsspec would delete by pattern.
-        raise InputError(f"A path in a bucket cannot have [, * or ?, as {path} does.")
-    try:
-        fsspec.get_filesystem_class(_FILE_SYSTEMS[scheme])
-    except ImportError as error:
-        raise InputError(f"Cannot open {path}: {error}.") from error
-    # A cached listing would hide other processes' locks and traces.
-    fsspec.config.conf.setdefault(_FILE_SYSTEMS[scheme], {})["use_listings_cache"] = False
+    buckets.file_system(os.fspath(path))
     return epath.Path(path)
+
+
+def exists(path: AnyPath) -> bool:
+    return path.exists() if isinstance(path, Path) else _in_bucket("exists", path)
+
+
+def is_folder(path: AnyPath) -> bool:
+    return path.is_dir() if isinstance(path, Path) else _in_bucket("isdir", path)
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:
     """A bucket has no empty folders, so a missing one is empty. Never a glob: paths are text."""
     try:
-        return [folder / name for name in sorted(path.name for path in folder.iterdir())]
+        if isinstance(folder, Path):
+            return [folder / name for name in sorted(os.listdir(folder))]
+        prefix = str(folder).partition("://")[2] + "/"  # A listing may have the folder itself.
+        keys = [key for key in _in_bucket("ls", folder, detail=False) if key.startswith(prefix)]
+        return [
+            folder / name for name in sorted({key[len(prefix) :].strip("/") for key in keys} - {""})
+        ]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -47,7 +50,8 @@ def entries(folder: AnyPath) -> list[AnyPath]:
 def read(path: AnyPath) -> bytes | None:
     """None if there is no such file."""
     try:
-        return path.read_bytes()
+        # In one request: a size and then a range could be of two versions of the object.
+        return path.read_bytes() if isinstance(path, Path) else _in_bucket("cat_file", path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:  # A bucket's client has errors of its own.
@@ -58,7 +62,7 @@ def write(path: AnyPath, content: bytes) -> None:
     """Readers see the old content or the new, whenever the process dies."""
     with writing(path):
         if not isinstance(path, Path):
-            path.write_bytes(content)  # An object appears only once it is whole.
+            _in_bucket("pipe_file", path, content)  # An object appears only once it is whole.
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -75,8 +79,8 @@ def write(path: AnyPath, content: bytes) -> None:
 def remove(path: AnyPath) -> None:
     """A file or a folder, which another process may be removing too."""
     with contextlib.suppress(FileNotFoundError):
-        if not path.is_dir():
-            path.unlink()
+        if not is_folder(path):
+            path.unlink() if isinstance(path, Path) else _in_bucket("rm_file", path)
             return
         for entry in entries(path):
             remove(entry)
@@ -87,10 +91,10 @@ def remove(path: AnyPath) -> None:
 def copy(source: AnyPath, target: AnyPath) -> None:
     """A folder, between any two places."""
     for entry in entries(source):
-        if entry.is_dir():
+        if is_folder(entry):
             copy(entry, target / entry.name)
-        else:
-            write(target / entry.name, entry.read_bytes())
+        elif (content := read(entry)) is not None:
+            write(target / entry.name, content)
 
 
 def move(source: AnyPath, target: AnyPath) -> None:
@@ -121,6 +125,10 @@ def writing(path: AnyPath) -> Iterator[None]:
             f"Cannot write to {path}: {_reason(error)}. Mend that and repeat the command, "
             "or choose another place."
         ) from error
+
+
+def _in_bucket(operation: str, path: AnyPath, *args: Any, **options: Any) -> Any:
+    return getattr(buckets.file_system(str(path)), operation)(str(path), *args, **options)
 
 
 def _reason(error: Exception) -> str:
