@@ -8,53 +8,23 @@ They use one GPU where their environment has one.
 """
 
 import argparse
-import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxcl import cores, folders
+from jaxcl import cores
 from tools.race.plan import Plan
+from tools.race.processes import child, side_by_side
 
 _WORKS = ["digits", "split_mnist", "cifar10", "cifar100", "mini_imagenet", "small_batches"]
 _WORKS += ["cifar100_nic"]
 _COLUMNS = "ms a step", "range", "ratio", "of peak", "process, s", "host GB", "device GB", "probe"
 
 
-def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
-    """Its answer, with the time and the peak memory of its process."""
-    command = [python, "-m", f"tools.race.{module}", *map(str, arguments)]
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
-        own = {"JAXCL_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        own["JAXCL_DATA_DIR"] = str(folders.data(None))  # By default it lies within the cache.
-        own["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch, as jaxcl's kernels ask for.
-        own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | own)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds, _ = time.perf_counter() - began, log.seek(0)
-        output = log.read()
-    if process.returncode:
-        sys.exit(f"{output}\n{' '.join(command)} failed.")
-    *_, answer = (line for line in output.splitlines() if line.startswith("{"))
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(answer) | {"process": seconds, "host_bytes": peak}
-
-
-def side_by_side(copies: int, *command: Any) -> dict[str, Any]:
-    """A peer's way to sweep is a process on each core. Its seconds are for one seed."""
-    with ThreadPoolExecutor(copies) as pool:
-        answers = list(pool.map(lambda _: child(*command), range(copies)))
-    return answers[0] | {"seconds": statistics.mean(each["seconds"] for each in answers) / copies}
-
-
-def race(folder: Path, args: argparse.Namespace) -> None:
+def race(name: str, folder: Path, args: argparse.Namespace) -> None:
     plan, tuned = Plan.read(folder), child(args.peers, "tuning", folder)
     peer = folder, tuned["threads"], tuned["block"]
     entries: dict[str, tuple[Any, ...]]
@@ -69,15 +39,15 @@ def race(folder: Path, args: argparse.Namespace) -> None:
         entries[f"{loop}, bfloat16 autocast"] = *entries[loop], 1
     rounds = [[side_by_side(*entry) for entry in entries.values()] for _ in range(args.repeats)]
     print(
-        f"\n{plan.config}: {len(plan.timed)} steady steps. The peers take {tuned['threads']} "
+        f"\n{name}: {len(plan.timed)} steady steps. The peers take {tuned['threads']} "
         f"threads and blocks of {tuned['block']} rows, and run {tuned['at_once']} seeds at once; "
         f"jaxcl runs {plan.seeds}. The peak is {tuned['rate'] / 1e9:.0f} GFLOP/s."
     )
-    print("".join(f"{column:>18}" for column in _COLUMNS))
+    print("".join(f"{column:>20}" for column in _COLUMNS))
     ours = statistics.median(each[0]["seconds"] for each in rounds)
-    for name, answers in zip(entries, zip(*rounds, strict=True), strict=True):
+    for entry, answers in zip(entries, zip(*rounds, strict=True), strict=True):
         cells = _cells(answers, len(plan.timed), ours, tuned["floor"])
-        print("".join(f"{cell:>18}" for cell in cells), f" {name}", flush=True)
+        print("".join(f"{cell:>20}" for cell in cells), f" {entry}", flush=True)
     if args.profile:
         shares = child(sys.executable, "with_jaxcl", folder, "--profile")["profile"]
         print(", ".join(f"{kind} {share:.0%}" for kind, share in shares.items()), flush=True)
@@ -90,8 +60,8 @@ def _cells(answers: tuple[dict[str, Any], ...], steps: int, ours: float, floor: 
 
     times = sorted(each["seconds"] for each in answers)
     return [
-        median("seconds", ".4g", steps / 1000),
-        f"{1000 * times[0] / steps:.4g} to {1000 * times[-1] / steps:.4g}",
+        median("seconds", ".5g", steps / 1000),
+        f"{1000 * times[0] / steps:.5g} to {1000 * times[-1] / steps:.5g}",
         median("seconds", ".2f", ours),
         f"{floor / statistics.median(times):.0%}",
         median("process", ".1f"),
@@ -118,7 +88,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, so that this one holds no device, and no memory to inherit.
             subprocess.run([sys.executable, "-m", "tools.race.works", name, folder], check=True)
-            race(Path(folder), args)
+            race(name, Path(folder), args)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def has_bfloat16() -> bool:
     """Elsewhere PyTorch emulates it, many times slower than float32."""
     if DEVICE.type == "cuda":
         return bool(torch.cuda.is_bf16_supported())
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
 
 
 def wait() -> None:

@@ -1,46 +1,91 @@
 """jaxcl's entry: `jaxcl.run`, with a stopwatch on its chunks of steps."""
 
+import argparse
 import collections
+import functools
 import re
-import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxcl
+from jaxcl import programs
 from jaxcl.wave import Wave
 from tools.race.plan import Plan, answer
 
 
-def main(folder: Path, profile: bool, bfloat16: bool) -> None:
-    plan, real = Plan.read(folder), Wave.advance
-    seconds, began = 0.0, 0.0
-    overrides = plan.overrides | {"compute.dtype": "bfloat16" if bfloat16 else "float32"}
+class _Busy:
+    """The seconds in which the devices have steps to make or rows to score.
+
+    The rest counts as lost on the host, though it includes the small programs of a boundary.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = self._until = 0.0
+        self._waiter = ThreadPoolExecutor(1)
+        for name in "chunk", "teach", "test":
+            program = getattr(programs, name)
+            watched: Any = functools.partial(self._watched, program)
+            watched.lower = program.lower
+            setattr(programs, name, watched)
+
+    def seconds(self) -> float:
+        return self._waiter.submit(lambda: self._seconds).result()
+
+    def _watched(self, program: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        began, result = time.perf_counter(), program(*args, **kwargs)
+        # The last leaf is no part of the states, which the next call will reuse.
+        self._waiter.submit(self._wait, began, jax.tree.leaves(result)[-1])
+        return result
+
+    def _wait(self, began: float, result: jax.Array) -> None:
+        result.block_until_ready()
+        began, self._until = max(began, self._until), time.perf_counter()
+        self._seconds += self._until - began
+
+
+def main(args: argparse.Namespace) -> None:
+    plan, real, busy = Plan.read(args.folder), Wave.advance, _Busy()
+    spent, began = np.zeros(2), np.zeros(2)  # On the clock, and on the devices.
+    overrides = plan.overrides | {
+        "compute.dtype": "bfloat16" if args.bfloat16 else "float32",
+        "compute.matmul_precision": "default" if args.native else "highest",
+    }
 
     def advance(wave: Wave, steps: int) -> None:
-        nonlocal seconds, began
+        nonlocal spent, began
         real(wave, steps)  # It waits for the devices.
         if wave.step == plan.timed.start:
-            if profile:
+            if args.profile:
                 options = jax.profiler.ProfileOptions()
                 options.python_tracer_level = 0
                 jax.profiler.start_trace(scratch, profiler_options=options)
-            began = time.perf_counter()
+            began = np.array([time.perf_counter(), busy.seconds()])
         if wave.step == plan.timed.stop:
-            seconds += time.perf_counter() - began
-            if profile:
+            spent += np.array([time.perf_counter(), busy.seconds()]) - began
+            if args.profile:
                 jax.profiler.stop_trace()
 
     Wave.advance = advance  # type: ignore[method-assign,assignment]
     with tempfile.TemporaryDirectory() as scratch:
-        config, work = jaxcl.load_config(plan.config, overrides), Path(scratch, "work")
-        results = jaxcl.run(config, work, stop_after=plan.timed.stop, progress=False, report=False)
+        results = jaxcl.run(
+            jaxcl.load_config(plan.config, overrides),
+            Path(scratch, "work"),
+            stop_after=plan.timed.stop,
+            runs_per_device=args.runs_per_device,
+            progress=False,
+            report=False,
+        )
         trace, shares = results.trace(seed=0), _by_kind(Path(scratch))
     answer(
-        seconds=seconds / plan.seeds,
+        seconds=spent[0] / plan.seeds,
+        host_share=1 - spent[1] / spent[0],
         accuracy=float(np.nanmean(trace.accuracy[-1])),
         device_bytes=(jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         profile=dict(shares[:8]),
@@ -70,4 +115,9 @@ def _by_kind(folder: Path) -> list[tuple[str, float]]:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), "--profile" in sys.argv, "--bfloat16" in sys.argv)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--runs-per-device", type=int)
+    for switch in "--profile", "--bfloat16", "--native":
+        parser.add_argument(switch, action="store_true")
+    main(parser.parse_args())

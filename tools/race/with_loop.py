@@ -12,18 +12,28 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from tools.race import pytorch
 from tools.race.plan import Plan, answer
 
 
-def main(folder: Path, threads: int, block: int, bfloat16: int = 0) -> None:
+def main(folder: Path, threads: int, block: int, bfloat16: int = 0, compiled: int = 0) -> None:
     torch.set_num_threads(threads)
     plan = Plan.read(folder)
     data = pytorch.tensors(folder, plan)
-    x, y, steps = data["x"], data["y"], len(plan.probe_rows)
-    lower, upper = pytorch.network(plan, x.shape[1:])
+    lower, upper = pytorch.network(plan, data["x"].shape[1:])
     pytorch.warm_up(plan, data, lower, upper, block)
+    if compiled:
+        upper.compile(mode="reduce-overhead")  # CUDA graphs, on a GPU.
+        _train(plan, data, lower, upper, block, bfloat16)  # Every shape compiles here.
+    answer(**_train(plan, data, lower, upper, block, bfloat16))
+
+
+def _train(
+    plan: Plan, data: dict[str, Tensor], lower: Module, upper: Module, block: int, bfloat16: int
+) -> dict[str, float | None]:
+    x, y, steps = data["x"], data["y"], len(plan.probe_rows)
     batches, slots = ([row[row >= 0] for row in data[name]] for name in ("index", "slot"))
     correct = torch.zeros(steps, plan.classes, dtype=torch.long, device=x.device)
     stored, stored_x, began = y[:0], x[:0], 0.0
@@ -66,11 +76,11 @@ def main(folder: Path, threads: int, block: int, bfloat16: int = 0) -> None:
             began = time.perf_counter()
     last = max(step for step, rows in enumerate(plan.probe_rows) if rows)
     accuracy = correct[last].sum().item() / plan.probe_rows[last]
-    answer(
-        seconds=time.perf_counter() - began,
-        accuracy=None if plan.latent_layer else accuracy,  # Its frozen layers are random.
-        device_bytes=pytorch.device_bytes(),
-    )
+    return {
+        "seconds": time.perf_counter() - began,
+        "accuracy": None if plan.latent_layer else accuracy,  # Its frozen layers are random.
+        "device_bytes": pytorch.device_bytes(),
+    }
 
 
 def _balanced(rows: Tensor, y: Tensor, capacity: int) -> Tensor:

@@ -1,0 +1,127 @@
+"""A few steps of each family of methods on the device, beside the same on the CPU."""
+
+import functools
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import jaxcl
+from tools.accelerator import stand_ins
+from tools.accelerator.pieces import Piece, Result, Site, provenance, succeed
+
+# Of the largest loss or logit. Rounding grows with each step, and faster with batch normalisation.
+_FLOAT32, _BFLOAT16 = 2e-3, 0.1
+
+# Three tasks of about four steps.
+_BRIEFLY = {"stream.tasks": 3, "stream.epochs": 2, "stream.batch_size": 16, "memory.size": 18}
+_BRIEFLY |= {"evaluation.probe_per_class": 4}
+
+_CALL_EXPORTED = """
+import pathlib, sys, jax, numpy
+folder, data = map(pathlib.Path, sys.argv[1:])
+program = jax.export.deserialize((folder / "model.jax").read_bytes())
+numpy.save(folder / "logits.npy", program.call(numpy.load(data)["x_test"]))
+"""
+
+
+def _flags(config: str, methods: str, changes: dict[str, object]) -> list[str]:
+    changes = _BRIEFLY | {"optimizer.learning_rate": 0.005} | changes
+    own = [f"--config.{key}={value}" for key, value in changes.items()]
+    return [f"--config={config}", f"--methods={methods}", "--seeds=0,1", *own]
+
+
+def _images(site: Site) -> Path:
+    return stand_ins.images(site, classes=6, train=20, test=10)
+
+
+def _dense(config: str, methods: str) -> Callable[[Site], list[str]]:
+    return lambda site: _flags(config, methods, {"data.classes": 6, "data.train_per_class": 20})
+
+
+def _convolutional(site: Site) -> list[str]:
+    return _flags("cifar10", "er_ed", {"data.source": _images(site), "model.width": 8})
+
+
+def _latent(site: Site) -> list[str]:
+    changes: dict[str, object] = {"data.source": _images(site), "data.image_size": 64}
+    changes |= {"model.weights": stand_ins.resnet18(site), "model.latent_layer": 7}
+    changes |= {"stream.first_task_classes": 2, "stream.first_task_epochs": 1, "stream.visits": 1}
+    return _flags("cifar100_nic", "ar1_class_weight", changes)
+
+
+_FAMILIES = {
+    "boundaries": _dense("digits", "er_ed,agem,ewc"),
+    "online": _dense("digits:online", "er_mt_ed,stable,mir"),
+    "convolutional": _convolutional,
+    "latent": _latent,
+}
+
+
+def pieces() -> dict[str, Piece]:
+    own: dict[str, Piece] = {name: functools.partial(_family, name) for name in _FAMILIES}
+    own["vectorised"] = functools.partial(_variation, "vectorised", "--runs-per-device=2", _FLOAT32)
+    own["bfloat16"] = functools.partial(
+        _variation, "bfloat16", "--config.compute.dtype=bfloat16", _BFLOAT16
+    )
+    own |= {"resuming": _resuming, "export": _export}
+    return {f"check-{name}": piece for name, piece in own.items()}
+
+
+def _family(name: str, site: Site) -> Result:
+    flags, ours, theirs = _FAMILIES[name](site), _fresh(site, name), _fresh(site, f"{name}-cpu")
+    alone = ["--runs-per-device=1"] * (name in ("convolutional", "latent"))
+    succeed(site.start(ours, *flags, *alone), site.start(theirs, *flags, reference=True))
+    return _compared(ours, theirs, _FLOAT32)
+
+
+def _variation(name: str, flag: str, tolerance: float, site: Site) -> Result:
+    succeed(
+        site.start(ours := _fresh(site, name), *_convolutional(site), "--runs-per-device=1", flag)
+    )
+    return _compared(ours, _plain(site), tolerance)
+
+
+def _resuming(site: Site) -> Result:
+    ours = _fresh(site, "resuming")
+    for stop in ["--stop-after=6"], []:
+        succeed(site.start(ours, *_convolutional(site), "--runs-per-device=1", *stop))
+    return _compared(ours, _plain(site), _FLOAT32)
+
+
+def _export(site: Site) -> Result:
+    """The exported program on the device, beside the exported weights on the CPU."""
+    folder, command = _fresh(site, "exported"), "from jaxcl.main import command; command()"
+    flags = "export", _plain(site), "--seed=0", f"--out={folder}"
+    succeed(subprocess.Popen([sys.executable, "-c", command, *flags]))
+    succeed(subprocess.Popen([sys.executable, "-c", _CALL_EXPORTED, folder, _images(site)]))
+    expected = jaxcl.load_model(folder).logits(np.load(_images(site))["x_test"])
+    return _verdict([(np.load(folder / "logits.npy"), expected)], _FLOAT32)
+
+
+def _plain(site: Site) -> Path:
+    """The convolutional runs, one at a time in float32, which an earlier piece usually has made."""
+    if not site.read("check-convolutional").get("devices"):
+        succeed(
+            site.start(site.work("convolutional"), *_convolutional(site), "--runs-per-device=1")
+        )
+    return site.work("convolutional")
+
+
+def _fresh(site: Site, name: str) -> Path:
+    shutil.rmtree(site.work(name), ignore_errors=True)
+    return site.work(name)
+
+
+def _compared(ours: Path, theirs: Path, tolerance: float) -> Result:
+    pairs = zip(jaxcl.load(ours)._records, jaxcl.load(theirs)._records, strict=True)
+    return _verdict([(a.loss, b.loss) for a, b in pairs], tolerance) | provenance(ours)
+
+
+def _verdict(pairs: list[tuple[np.ndarray, np.ndarray]], tolerance: float) -> Result:
+    error = float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+    status = "done" if error <= tolerance else "failed"
+    return {"status": status, "error": error, "tolerance": tolerance}
