@@ -38,7 +38,7 @@ def test_the_arrays_example():
 
 def test_the_stream_examples_build():
     cells = re.findall(r"^\| [^|]+ \| (`stream\..*`) \| (.*) \|$", page("streams.md"), re.M)
-    assert len(cells) == 6
+    assert len(cells) == 7
     for fields, expected in cells:
         changes = dict(field.split("=") for field in re.findall("`(.*?)`", fields))
         tasks = prepare(jaxcl.load_config("digits", changes)).stream.task_cells

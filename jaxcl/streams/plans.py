@@ -57,13 +57,19 @@ def _sizes(stream: settings.Stream, classes: int) -> list[int]:
     has = f"{classes} classes" + f" in {stream.visits} visits each" * (stream.visits > 1)
     if not isinstance(stream.class_order, str):
         has += " in stream.class_order"
-    if stream.classes_per_task is not None:
-        if len(stream.classes_per_task) == 1:
-            (each,) = stream.classes_per_task
-            return [min(each, visits - start) for start in range(0, visits, each)]
-        if (total := sum(stream.classes_per_task)) != visits:
-            raise InputError(f"stream.classes_per_task adds up to {total}, and the data has {has}.")
-        return list(stream.classes_per_task)
+    if (counts := stream.classes_per_task) is not None:
+        if first is not None and first > classes:
+            raise InputError(f"stream.first_task_classes is {first}, and the data has only {has}.")
+        base = [] if first is None else [first]
+        if len(counts) == 1:
+            starts = range(sum(base), visits, counts[0])
+            return [*base, *(min(counts[0], visits - start) for start in starts)]
+        if sum(base) + sum(counts) != visits:
+            after = f" after a first task of {first}" if base else ""
+            raise InputError(
+                f"stream.classes_per_task adds up to {sum(counts)}{after}, and the data has {has}."
+            )
+        return [*base, *counts]
     if first is None:
         if tasks > visits:
             raise InputError(

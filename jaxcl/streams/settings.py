@@ -62,7 +62,7 @@ class Stream:
     scenario: Scenario = "classes"  # What sets one task apart from the next.
     class_order: Order = "natural"  # Shuffled: each seed has its own.
     first_task_classes: PositiveCount | None = None
-    classes_per_task: Counts | None = None  # For each task, or one for all. In place of `tasks`.
+    classes_per_task: Counts | None = None  # For each task, or one for all; after any first.
     task_classes: Lists | None = None  # Each task's classes, in place of all the above.
     visits: Annotated[int, Field(ge=1, le=10_000)] = 1  # Parts in which each class arrives.
     domain_order: Order = "natural"
@@ -108,7 +108,8 @@ def check(stream: Stream) -> None:
             "stream.first_task_epochs needs task boundaries, and an online stream has none. "
             "Set it to None."
         )
-    clashes = [("classes_per_task", "first_task_classes"), *(("task_classes", n) for n in _CUTS)]
-    for name, other in clashes:
-        if name in changed and other in changed:
-            raise InputError(f"stream.{name} leaves nothing for stream.{other} to say. Set one.")
+    for other in _CUTS:
+        if "task_classes" in changed and other in changed:
+            raise InputError(
+                f"stream.task_classes leaves nothing for stream.{other} to say. Set one."
+            )

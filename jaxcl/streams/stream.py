@@ -224,7 +224,8 @@ class Stream:
                 raise InputError(
                     f"{kind} {names[i]!r} has {rows} training examples, and needs 5"
                     f"{' of one class in one domain' * self.settings.by_domain} to hold one out "
-                    "for the probe. If data.train_per_class is set, raise it."
+                    "for the probe. For few-shot classes, set evaluation.probe=test, which holds "
+                    "none out. Or if data.train_per_class is set, raise it."
                 )
             for i in np.flatnonzero(size.any(axis) & ~trained.any(axis))[:1]:
                 raise InputError(f"{kind} {names[i]!r} has no training rows outside the probe.")

@@ -109,6 +109,8 @@ def test_epochs_and_seeds_have_their_own_order():
     [
         ({"tasks": 3}, [[0, 1, 2], [3, 4], [5, 6]]),
         ({"tasks": 4, "first_task_classes": 4}, [[0, 1, 2, 3], [4], [5], [6]]),
+        ({"first_task_classes": 4, "classes_per_task": 2}, [[0, 1, 2, 3], [4, 5], [6]]),
+        ({"first_task_classes": 4, "classes_per_task": "1,2"}, [[0, 1, 2, 3], [4], [5, 6]]),
         ({"classes_per_task": "3"}, [[0, 1, 2], [3, 4, 5], [6]]),
         ({"task_classes": "[[2, 0], [1]]"}, [[0, 2], [1]]),
         ({"classes_per_task": "1,4,2"}, [[0], [1, 2, 3, 4], [5, 6]]),
@@ -293,6 +295,8 @@ Y, HALVES = labels([10] * 3), np.arange(30) // 15
     [
         ({"tasks": 4}, {}, "tasks is 4, but .* only 3 classes"),
         ({}, {"y_train": labels([13, 4, 13])}, "'1' has 4"),
+        ({"first_task_classes": 4, "classes_per_task": 1}, {}, "is 4, and the data has only 3"),
+        ({"first_task_classes": 2, "classes_per_task": "2,1"}, {}, "3 after a first task of 2"),
         ({"classes_per_task": "1,1"}, {}, "adds up to 2"),
         ({"first_task_classes": 2, "tasks": 3}, {}, "first task of 2"),
         ({"class_order": "0,1,0"}, {}, "'0' is more than once"),
@@ -318,6 +322,16 @@ Y, HALVES = labels([10] * 3), np.arange(30) // 15
 def test_impossible_streams(settings, arrays, message):
     with pytest.raises(InputError, match=message):
         experiment(Y, settings, **arrays)
+
+
+def test_few_shot_classes_train_on_all_their_rows_with_the_probe_that_the_message_names():
+    y, y_test = labels([30, 30, 3, 1]), labels([5] * 4)
+    arrays = {"x": np.arange(64.0), "y": y, "x_test": np.arange(20) * 3 + 0.5, "y_test": y_test}
+    changes = {"data.source": arrays, "stream.first_task_classes": 2, "stream.classes_per_task": 1}
+    with pytest.raises(InputError, match=r"'2' has 3 training examples.*evaluation\.probe=test"):
+        prepare(jaxcl.load_config("digits", changes))
+    stream = prepare(jaxcl.load_config("digits", changes | {"evaluation.probe": "test"})).stream
+    assert stream.task_size.tolist() == [60, 3, 1] and stream.probe_size.all()
 
 
 def test_a_probe_from_a_test_set_in_any_order_has_enough_of_each_class():
