@@ -11,7 +11,7 @@ from jaxcl import folders
 from jaxcl.columns import aligned
 from jaxcl.data import benchmarks, contact_sheet, sources
 from jaxcl.data.dataset import Dataset
-from jaxcl.data.settings import Data
+from jaxcl.data.settings import Data, as_layout, as_patterns
 from jaxcl.errors import InputError
 
 
@@ -58,7 +58,18 @@ def _inspect(args: Namespace) -> None:
         raise InputError(f"--image-size must be from 1 to 4096, not {args.image_size}.")
     if args.sheet and Path(args.sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"--sheet must name a .png or .jpg file, not {args.sheet}.")
-    data = Data(source=args.source, image_size=args.image_size, channels=args.channels)
+    try:
+        layout = None if args.layout is None else as_layout(args.layout)
+    except ValueError as error:
+        raise InputError(f"--layout cannot be {args.layout!r}: {error}.") from None
+    data = Data(
+        source=args.source,
+        image_size=args.image_size,
+        channels=args.channels,
+        layout=layout,
+        label_column=args.label_column,
+        exclude=None if args.exclude is None else as_patterns(args.exclude),
+    )
     dataset = sources.load(data, args.data_dir, shown=True)
     print(f"{args.source}: {_overview(dataset)}", *_details(dataset), sep="\n")
     if not args.sheet:

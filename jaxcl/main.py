@@ -145,6 +145,9 @@ def _add_data_actions(data: argparse.ArgumentParser) -> None:
     flag("--sheet", metavar="FILE.png", help="draw examples of each class")
     flag("--image-size", metavar="N", type=int, help="as data.image_size")
     flag("--channels", choices=("first", "last"), help="as data.channels")
+    flag("--layout", metavar="LEVELS", help="as data.layout, such as domain/class")
+    flag("--label-column", metavar="NAME", help="as data.label_column")
+    flag("--exclude", metavar="A,B", help="as data.exclude: folders, files or columns")
 
 
 def _take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:

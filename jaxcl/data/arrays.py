@@ -83,7 +83,7 @@ def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{where} is not an array: {error}") from error
     if np.ma.is_masked(value):
-        raise InputError(f"{where} has masked values. Remove or fill them.")
+        raise InputError(f"{where} has masked values. Fill them in.")
     if not array.ndim and may_be_empty:
         raise InputError(f"{where} is one value, and should have one for each row: [{value!r}].")
     if not array.ndim or not (array.size or may_be_empty):
@@ -111,7 +111,7 @@ def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None)
         if dtype.kind == "f" and not np.isfinite(block).all():
             row = rows[np.isfinite(block).reshape(len(rows), -1).all(1).argmin()]
             what = "NaN" if np.isnan(array[row]).any() else "a value that is infinite in float32"
-            raise InputError(f"{where} has {what} in row {row}. Remove or fill such rows.")
+            raise InputError(f"{where} has {what} in row {row}. Fill in a finite number.")
         return block
 
     return Lazy(read, np.arange(len(array)), array.shape[1:], dtype)

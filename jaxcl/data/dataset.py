@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -144,6 +145,9 @@ class Dataset:
                 raise InputError(f"In {source}, class {empty!r} has no {name} {self.noun}.")
 
 
+Notes = Mapping[str, Sequence[Path]]  # Each with the unused files that it accounts for.
+
+
 class Origin(NamedTuple):
     """A data set that has been found, but not yet read."""
 
@@ -151,3 +155,8 @@ class Origin(NamedTuple):
     files: Sequence[Path]  # All that it is read from. While they are unchanged, the cache holds.
     read: Callable[[], Dataset]
     mapped: bool = False  # Its inputs are used where they lie, and are not copied to the cache.
+    # Of the layout. They are not cached, since they may be of files that are not read.
+    notes: Notes = MappingProxyType({})
+
+    def noting(self, notes: Notes) -> "Origin":
+        return self._replace(notes={**self.notes, **notes})

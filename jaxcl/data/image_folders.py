@@ -1,145 +1,147 @@
-"""A folder of images for each class, with or without train/ and test/ above them."""
+"""Images whose folders give their classes, and maybe their split, domain, group and task."""
 
-import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.data import images, labels
-from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES, assemble
-from jaxcl.data.dataset import Dataset, Origin
-from jaxcl.data.files import listing
+from jaxcl.data import (
+    folder_checks,
+    folder_levels,
+    image_files,
+    images,
+    inventory,
+    labels,
+    lists_beside,
+    names,
+)
+from jaxcl.data.assembly import TEST_NAMES
+from jaxcl.data.dataset import Notes, Origin
+from jaxcl.data.folder_levels import Place
+from jaxcl.data.folder_tree import Folder
+from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
-Classes = dict[str, list[Path]]
+Labelled = dict[Path, tuple[str, ...]]  # Each image's name at each level of the layout.
 
 
-def locate(root: Path, side: int | None) -> Origin | None:
-    if not holds_images(root):
-        return None
-    notes: list[str] = []
-    train, *tests = map(_unwrapped, _splits(_unwrapped(root), notes))
-    splits = {"train": classes(train, notes)}
-    if len(splits["train"]) == 1:
+class Reading(NamedTuple):
+    origin: Origin
+    own_test_set: bool  # The folders themselves set one apart.
+
+
+def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
+    """`files` are all those under `root` that may be used, and some are images."""
+    layout = (data.layout or "class").split("/")
+    pictures, level = list(filter(images.is_image, files)), layout.index("class")
+    lists = lists_beside.Lists(root, files, data)
+    places, found = folder_levels.places(root, pictures, data.layout)
+    training = [place for place in places if not place.held_out]
+    if not data.layout:
+        folder_checks.check_one_reading(root, training)
+    train = _labelled(root, training, layout, lists)
+    classes = {own[level] for own in train.values()}
+    if len(classes) < 2:
+        has = f"the one class {classes.pop()!r}" if classes else "only folders of test images"
         raise InputError(
-            f"{train} has the one class {next(iter(splits['train']))!r}, and needs a folder for "
-            "each of two or more. If a CSV file has the labels, name that file."
+            f"{root} has {has}, and needs a folder of training images for each of two or more "
+            f"classes. {lists.advice()}"
         )
-    for test in tests:  # A competition's is one heap of images.
-        labelled = any(_name(folder) in splits["train"] for folder in listing(test)[0])
-        if "test" not in splits and labelled:
-            splits["test"] = classes(test, notes)
-        else:
-            why = "another is the test set" if labelled else "it has no folders of these classes"
-            notes.append(f"{test} is not used: {why}.")
-    files = {name: [f for own in split.values() for f in own] for name, split in splits.items()}
-    columns = {
-        f"y_{name}": np.repeat(list(split), [len(own) for own in split.values()])
-        for name, split in splits.items()
+    if not data.layout:
+        folder_checks.check_class_names(root, classes, lists.advice)
+    folder_checks.check_class_folders(root, training, level, data.exclude)
+    notes = {
+        **found,
+        **dict.fromkeys(folder_checks.doubts(training, layout, bool(data.layout)), ()),
     }
-    return origin(root, files, columns, side, notes)
+    test, unused = _test_set(root, [p for p in places if p.held_out], classes, layout, lists)
+    if own_test_set := bool(test):
+        lists.check_none_tested(train)
+    else:
+        if not data.layout:
+            lists.check_agreement({file: own[level] for file, own in train.items()})
+        trained, tested, unused_too = lists.split(list(train))
+        train, test = ({file: train[file] for file in own} for own in (trained, tested))
+        unused = {**unused, **unused_too}
+    origin = _origin(root, {"train": train} | ({"test": test} if test else {}), layout, data)
+    origin = origin._replace(files=[*lists.used, *origin.files])
+    return Reading(origin.noting({**notes, **unused}), own_test_set)
 
 
-def origin(
-    place: Path,
-    files: Mapping[str, Sequence[Path]],
-    columns: Mapping[str, np.ndarray],
-    side: int | None,
-    notes: Sequence[str],
+def _labelled(
+    root: Path, places: Sequence[Place], layout: Sequence[str], lists: lists_beside.Lists
+) -> Labelled:
+    for place in (place for place in places if len(place.levels) < len(layout)):
+        folder, name = place.images[0].parent, inventory.within(root, place.images[0])
+        if len(layout) > 1:
+            raise InputError(
+                f"data.layout={'/'.join(layout)} needs {len(layout)} levels of folders besides "
+                f"the splits, and {place.images[0]} has {len(place.levels)}."
+            )
+        if not any(other.levels and other.split is place.split for other in places):
+            raise InputError(f"{folder} has images, but no folders of classes. {lists.advice()}")
+        raise InputError(
+            f"The layout of {folder} is ambiguous: {place.images[0].name} is in no class's folder. "
+            f"If it is no example, set data.exclude={name}. {lists.advice()}"
+        )
+    return {
+        file: own
+        for place in places
+        for own in [tuple(folder.name for folder in place.levels[: len(layout)])]
+        for file in place.images
+    }
+
+
+def _test_set(
+    root: Path,
+    held_out: Sequence[Place],
+    classes: set[str],
+    layout: Sequence[str],
+    lists: lists_beside.Lists,
+) -> tuple[Labelled, Notes]:
+    """From the first split in `TEST_NAMES` that has labels. A competition's test has none."""
+    by_split: dict[Folder, list[Place]] = {}
+    for place in held_out:
+        by_split.setdefault(place.split or Folder(root), []).append(place)
+    test: Labelled = {}
+    chosen: dict[Path, str | None] = {}  # Each class or domain may have its own splits.
+    unused: dict[tuple[str, str], list[Folder]] = {}
+    for split in sorted(by_split, key=lambda f: TEST_NAMES.index(names.split_of(f.name))):
+        own, kind = by_split[split], names.split_of(split.name)
+        if split.path.parent in chosen or set(chosen.values()) - {kind}:
+            unused.setdefault((split.name, "another is the test set"), []).append(split)
+            continue
+        if any(folder.name in classes for place in own for folder in place.levels):
+            found = _labelled(root, own, layout, lists)
+        else:
+            listed = lists.labels_in(split, classes) if len(layout) == 1 else {}
+            found = {file: (label,) for file, label in listed.items()}
+        if found:
+            test, chosen[split.path.parent] = test | found, kind
+        else:
+            unused.setdefault((split.name, "it has no folders of these classes"), []).append(split)
+    notes = {}
+    for (_, why), folders in unused.items():
+        more = f" The same goes for {len(folders) - 1:,} more of its name." if folders[1:] else ""
+        files = [file for folder in folders for file in folder.every_image()]
+        notes[f"{folders[0].path} is not used: {why}.{more}"] = files
+    return test, notes
+
+
+def _origin(
+    root: Path, splits: Mapping[str, Labelled], layout: Sequence[str], data: Data
 ) -> Origin:
-    """Given each split's files, and the columns that `assemble` takes."""
-    every = [file for own in files.values() for file in own]
-
-    def read() -> Dataset:
-        shape, resized = images.common_shape(every, side)
-        x = {split: images.decoded(own, shape) for split, own in files.items()}
-        return assemble(str(place), x, columns).noting(*notes, *resized)
-
-    return Origin(place, [*[place] * place.is_file(), *every], read)
-
-
-def holds_images(root: Path) -> bool:
-    return any(images.is_image(file) for folder in listing(root)[0] for file in _walk(folder))
-
-
-def classes(parent: Path, notes: list[str]) -> Classes:
-    """The images anywhere under each folder of `parent`. Adds to `notes` what is passed over."""
-    folders, loose = listing(parent)
-    if stray := next(filter(images.is_image, loose), None):
-        raise InputError(
-            f"The layout of {parent} is ambiguous: {stray.name} is in no class's folder. "
-            "Move it into one or away, or list the files with their labels in a CSV file."
-        )
-    if not folders:
-        raise InputError(f"{parent} has no folders of classes.")
-    inside = {frozenset(map(_name, listing(folder)[0])) for folder in folders}
-    if len(folders) > 1 and len(inside) == 1 and len(shared := sorted(*inside)) > 1:
-        raise InputError(
-            f"The layout of {parent} is ambiguous: each of {folders[0].name}, {folders[1].name}, "
-            f"... holds {shared[0]}, {shared[1]}, ..., and either could be the classes. Name one "
-            "of those folders, or list the files with their labels in a CSV file."
-        )
-    found: Classes = {}
-    others = []
-    for folder in folders:
-        files = sorted(_walk(folder), key=lambda file: labels.natural(file.as_posix()))
-        others += [file for file in files if not images.is_image(file)]
-        if (name := _name(folder)) in found:
-            raise InputError(f"{parent} is ambiguous: two of its folders are named {name!r}.")
-        found[name] = list(filter(images.is_image, files))
-        if not found[name]:
-            raise InputError(f"The class {folder} is empty: it has no images. Fill or remove it.")
-    if others:
-        notes.append(
-            f"Files of other types were left out: {len(others):,}, such as {others[0]}. "
-            f"The types that are read: {images.FORMATS}."
-        )
-    return {name: found[name] for name in labels.in_order(found)}
-
-
-def _splits(root: Path, notes: list[str]) -> list[Path]:
-    """The training folder, and then any others in the order in which they serve as a test set."""
-    folders, names = listing(root)[0], (*TRAIN_NAMES, *TEST_NAMES)
-    words = {folder: re.findall("[a-z]+", folder.name.lower()) for folder in folders}
-    rank = {f: min(map(names.index, own)) for f in folders if (own := set(words[f]) & set(names))}
-    # "train" may as well be a class, beside "bus". A split has folders in it and no images.
-    if not any(map(_only_folders, rank)) and any(f.name.lower() not in names for f in folders):
-        return [root]
-    named = sorted(rank, key=rank.__getitem__)
-    strays = [f for f in folders if f not in rank and any(map(images.is_image, _walk(f)))]
-    if sum(rank[f] < len(TRAIN_NAMES) for f in named) != 1 or len(strays) >= min(2, len(named)):
-        raise InputError(
-            f"The layout of {root} is ambiguous: it has {', '.join(f.name for f in folders[:9])}. "
-            "It should hold either a folder for each class, or one train/ and maybe test/."
-        )
-    notes += [f"{folder} is not used: it is named neither train nor test." for folder in strays]
-    return named
-
-
-def _unwrapped(folder: Path) -> Path:
-    """Unzipping often leaves a folder within a folder."""
-    for _ in range(3):
-        inner = listing(folder)[0]
-        if len(inner) == 1 and _only_folders(folder) and listing(inner[0])[0]:
-            folder = inner[0]
-    return folder
-
-
-def _only_folders(folder: Path) -> bool:
-    folders, files = listing(folder)
-    return bool(folders) and not any(map(images.is_image, files))
-
-
-def _name(folder: Path) -> str:
-    return labels.composed(folder.name).strip()
-
-
-def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Links are followed, but not round in a circle."""
-    if (real := os.path.realpath(folder)) not in above:
-        folders, files = listing(folder)
-        yield from files
-        for inner in folders:
-            yield from _walk(inner, above | {real})
+    """Rows go by class, and then by path."""
+    level, files, columns = layout.index("class"), {}, {}
+    for split, own in splits.items():
+        order = {
+            name: i for i, name in enumerate(labels.in_order({n[level] for n in own.values()}))
+        }
+        keys = {file: (order[n[level]], labels.natural(file.as_posix())) for file, n in own.items()}
+        files[split] = sorted(keys, key=keys.__getitem__)
+        for i, field in enumerate(layout):
+            if field != "*" and (field, split) != ("task", "test"):
+                key = f"{'y' if field == 'class' else field}_{split}"
+                columns[key] = np.array([own[file][i] for file in files[split]])
+    return image_files.origin(root, files, columns, data.image_size)

@@ -1,56 +1,157 @@
-"""A CSV file that lists images with their labels, and maybe a split, group, domain and task."""
+"""Text files that list images with their labels, and maybe a split, group, domain and task."""
 
-import unicodedata
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jaxcl.data import image_folders
-from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES
+from jaxcl.data import image_files, images, inventory, names, table_columns, tables
 from jaxcl.data.dataset import Origin
-from jaxcl.data.files import first
-from jaxcl.data.tables import Row, read_rows
+from jaxcl.data.files import listing
+from jaxcl.data.image_finder import Finder
+from jaxcl.data.settings import Data
+from jaxcl.data.table_columns import IDS
+from jaxcl.data.tables import Row
 from jaxcl.errors import InputError
 
-_FIELDS = {"label": "y", "group": "group", "domain": "domain", "task": "task"}
+_FILE_COLUMNS = {"filename", "file", "path", "filepath", "image", "img", "fname"}
+_FILE_COLUMNS |= {a + b for a in ("image", "img") for b in ("id", "name", "path", "file")}
+# A path ends with its extension, so it may have spaces in it.
+PATH = rf"(?i:.*(?:{'|'.join(map(re.escape, images.SUFFIXES))}))"
+_PAIR = re.compile(rf"\"?({PATH})\"?[\s,;|]+(.+?)[\s,;|]*")
 
 
-def locate(path: Path, side: int | None) -> Origin:
-    rows = read_rows(path, "filename", "label")
-    by_name: dict[str, list[Row]] = {}
-    for row in rows:
-        name = row.need("split").lower() if "split" in row.cells else "train"
-        if name not in (*TRAIN_NAMES, *TEST_NAMES):
-            raise InputError(f"{row.where}: the split is {name!r}, and should be train or test.")
-        by_name.setdefault("train" if name in TRAIN_NAMES else name, []).append(row)
-    if "train" not in by_name:
-        raise InputError(f"{path} lists no training images.")
-    tests = [name for name in TEST_NAMES if name in by_name]
-    notes = [f"In {path}, the split {name!r} is not used." for name in tests[1:]]
-    if unused := [
-        name for name in rows[0].cells if name not in ("", "filename", "split", *_FIELDS)
-    ]:
-        notes.append(f"In {path}, these columns are not used: {', '.join(unused)}.")
-    splits = {"train": by_name["train"]} | ({"test": by_name[tests[0]]} if tests else {})
-    listed: dict[Path, Row] = {}
-    files = {split: [_file(path, row, listed) for row in own] for split, own in splits.items()}
-    columns = {
-        f"{field}_{split}": np.array([row.need(column) for row in own])
-        for split, own in splits.items()
-        for column, field in _FIELDS.items()
-        if any(row.cells.get(column) for row in own) and (field, split) != ("task", "test")
-    }
-    return image_folders.origin(path, files, columns, side, notes)
+def is_list(path: Path, data: Data) -> bool:
+    """As opposed to a table of features, or any other text."""
+    if header := tables.find_header(path, table_columns.label_names(data)):
+        return _file_column(header, data) is not None
+    return any(_PAIR.fullmatch(line.strip()) for line in tables.head(path))
 
 
-def _file(path: Path, row: Row, listed: dict[Path, Row]) -> Path:
-    """The list may come from another system than the files: other slashes, or other accents."""
-    name = row.cells["filename"]
-    forward = name.replace("\\", "/")
-    spellings = name, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))
-    file = first(path.parent, *spellings, f"images/{forward}")
-    if file is None:
-        raise InputError(f"{row.where}: there is no file {path.parent / name}.")
-    if listed.setdefault(file, row) is not row:
-        raise InputError(f"{row.where}: {name} is already listed in {listed[file].where}.")
-    return file
+def rows(path: Path, data: Data) -> list[Row]:
+    """With the cells filename and label, whatever the list calls them."""
+    header = tables.find_header(path, table_columns.label_names(data))
+    if header is None or (column := _file_column(header, data)) is None:
+        if (other := tables.find_header(path, _FILE_COLUMNS)) and other.delimiter != " ":
+            raise table_columns.no_label(path, other.names, data)
+        return _pairs(path, 0)
+    if header.delimiter == " " and header.names[:-1] == [column]:
+        return _pairs(path, header.line)
+    kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
+    label = "label" if "label" in kept and not data.label_column else None
+    label = label or table_columns.label(path, kept, data)
+    others = [name for name in kept if name not in (column, label, "filename", "label")]
+    return [
+        Row(
+            row.where,
+            {"filename": row.cells[column], "label": row.cells[label]}
+            | {name: row.cells[name] for name in others},
+        )
+        for row in tables.rows_under(path, header, column, label)
+    ]
+
+
+def files_of(path: Path, listed: Sequence[Row], finder: Finder, split: str) -> list[Path]:
+    """`split` is that of the rows which have none of their own."""
+    return [
+        finder.find(
+            row.where,
+            path.parent,
+            row.cells["filename"],
+            row.cells["label"],
+            names.split_of(row.cells.get("split", "")) or split,
+        )
+        for row in listed
+    ]
+
+
+def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -> Origin:
+    """`lists` has the split of each."""
+    listed = [(path, row) for path in lists for row in rows(path, data)]
+    chosen, notes = table_columns.parted(
+        place,
+        [
+            table_columns.split_named(row.where, row.need("split"))
+            if "split" in row.cells and lists[path] == "train"
+            else lists[path]
+            for path, row in listed
+        ],
+    )
+    used = "", "filename", "label", "split", *IDS
+    if unused := dict.fromkeys(n for _, row in listed for n in row.cells if n not in used):
+        notes.append(f"In {place}, these columns are not used: {', '.join(unused)}.")
+    files: dict[str, list[Path]] = {split: [] for split in chosen}
+    columns, seen = {}, dict[Path, Row]()
+    for split, numbers in chosen.items():
+        own = [listed[number] for number in numbers]
+        for path, row in own:
+            (file,) = files_of(path, [row], finder, names.split_of(path.stem) or lists[path])
+            if seen.setdefault(file, row) is not row:
+                name = row.cells["filename"]
+                raise InputError(f"{row.where}: {name} is already listed in {seen[file].where}.")
+            files[split].append(file)
+        for column, field in table_columns.fields(split).items():
+            if any(row.cells.get(column) for _, row in own):
+                columns[f"{field}_{split}"] = np.array([row.need(column) for _, row in own])
+    origin = image_files.origin(place, files, columns, data.image_size)
+    return origin._replace(files=[*lists, *origin.files]).noting(dict.fromkeys(notes, ()))
+
+
+def unlisted(origin: Origin) -> list[str]:
+    """A list that was cut short still parses, but leaves images beside those that it names."""
+    used = set(origin.files)
+    folders = sorted({file.parent for file in used if images.is_image(file)})
+    left = [f for own in folders for f in listing(own)[1] if images.is_image(f) and f not in used]
+    note = "{:,} images beside those that {} lists are not used, such as {}."
+    return [note.format(len(left), origin.place, left[0])] if left else []
+
+
+def other_reading(path: Path, data: Data) -> str:
+    """For a message: a table of features may say which image each row is from."""
+    header = tables.find_header(path, table_columns.label_names(data))
+    if not header or sum(map(tables.is_number, header.first_row)) < 3:
+        return ""
+    return f" If its numbers are the features, set data.exclude={_file_column(header, data)}."
+
+
+def _file_column(header: tables.Header, data: Data) -> str | None:
+    kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
+    if "filename" in kept:
+        return "filename"
+    cells = dict(zip(header.names, header.first_row, strict=False))
+    rest = [n for n in kept if n not in ("", "split", *IDS, *table_columns.label_names(data))]
+    found = [name for name in rest if re.fullmatch(PATH, cells.get(name, ""))]
+    found += [name for name in rest if "".join(names.words(name)) in _FILE_COLUMNS]
+    return next(iter(found), "id" if rest == ["id"] else None)
+
+
+def _pairs(path: Path, header: int) -> list[Row]:
+    """Lines of a path and a label, after line `header`."""
+    found: list[Row] = []
+    for number, line in enumerate(map(str.strip, tables.text_of(path).split("\n")), 1):
+        where, match = f"{path}, line {number}", _PAIR.fullmatch(line)
+        is_title = not found and not re.search(r"\.[a-zA-Z]\w{1,4}\b", line)
+        if number <= header or not line or line.startswith("# "):
+            continue
+        if not match:
+            if is_title or line.startswith("#"):
+                continue
+            raise InputError(f"{where} is not an image's path and then its label: {line!r}.")
+        found.append(Row(where, {"filename": match[1], "label": _label(path, where, match[2])}))
+    return found
+
+
+def _label(path: Path, where: str, text: str) -> str:
+    if quoted := re.fullmatch(r'"([^"]+)"', text):
+        return quoted[1]
+    values = re.split(r"[\s,;|]+", text)
+    if path.name == "val_annotations.txt":  # Tiny-ImageNet's has a bounding box after each label.
+        return values[0]
+    more = any(re.fullmatch(r"[-\d.]+", own) or names.is_split(own) for own in values[1:])
+    if more or re.search(r"[\t,;|]", text):
+        raise InputError(
+            f"{where} has several values after the path: {text!r}. If they are one label, put it "
+            "in quotes. If not, add a header that names them, with filename and label."
+        )
+    return Row(where, {"label": text}).need("label")

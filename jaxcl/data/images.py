@@ -25,6 +25,7 @@ _EXTENSIONS = {
     "WEBP": (".webp",),
     "PPM": (".ppm", ".pgm", ".pbm"),
 }
+SUFFIXES = tuple(suffix for own in _EXTENSIONS.values() for suffix in own)
 FORMATS = ", ".join(_EXTENSIONS)
 _MOST_PIXELS = 150_000_000
 _LARGEST_KEPT = 128  # Images of one size keep it if no side is longer.
@@ -53,7 +54,7 @@ class Shape(NamedTuple):
 
 
 def is_image(path: Path) -> bool:
-    return any(path.suffix.lower() in own for own in _EXTENSIONS.values())
+    return path.suffix.lower() in SUFFIXES
 
 
 def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[str]]:

@@ -1,39 +1,99 @@
-"""Mini-ImageNet in its four published forms. Each gives the classes in the order of their names."""
+"""Mini-ImageNet in its four published forms. Each gives the classes in the order of their names.
 
+Its few-shot splits are merged and split anew, which must never befall a user's own split. So a
+path is read here only if it has the benchmark's name or its classes.
+"""
+
+import contextlib
 import functools
-import json
+import hashlib
 import re
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 
 import numpy as np
 
-from jaxcl.data import image_folders, images, pickles
+from jaxcl.data import (
+    folder_levels,
+    image_folders,
+    image_lists,
+    images,
+    inventory,
+    parquet,
+    pickles,
+)
 from jaxcl.data.dataset import Dataset, Origin, Split, rank_in_class
 from jaxcl.data.files import check_memory, first, listing, reading
-from jaxcl.data.image_folders import Classes
+from jaxcl.data.image_finder import Finder
 from jaxcl.data.images import Embedded, Shape
 from jaxcl.data.inputs import Inputs, select
+from jaxcl.data.settings import Data
 from jaxcl.data.tables import Row, read_rows
 from jaxcl.errors import InputError
 
 SIDE = 84
+# Of its 100 WordNet ids in order, each on a line.
+_CLASSES_SHA256 = "01be89a8f69ce3bf1f361d701c84ba5eb3b73993fdc56f30641256103dc45e57"
+_TIMM_ROWS = [50_000, 10_000]
+
+Classes = dict[str, list[Path]]
 
 
 def locate(folder: Path, side: int | None) -> Origin | None:
-    found = _from_lists(folder, _shape(side)) or _from_packed(folder, side)
-    return found or _from_class_folders(folder, _shape(side))
+    """For `data.source=mini_imagenet`."""
+    files, shape = list(inventory.walk(folder)), _shape(side)
+    found = _from_lists(folder, shape) or _from_pickles(folder) or _from_parquet(folder, shape)
+    found = found or _from_class_folders(folder, files, shape)
+    return found and inventory.accounted(found, folder, files)
 
 
-def locate_files(folder: Path, side: int | None) -> Origin | None:
-    """The forms that cannot be taken for another data set."""
-    with reading(lists := folder / "train.csv"):
-        ours = first(folder, lists.name) and re.search(rb"\bn\d{8}\b", lists.read_bytes())
-    return (_from_lists(folder, _shape(side)) if ours else None) or _from_packed(folder, side)
+def recognise(folder: Path, files: Sequence[Path], data: Data) -> Origin | None:
+    """For a path, which may hold anything."""
+    shape, named = (
+        _shape(data.image_size),
+        "miniimagenet" in re.sub(r"[\W_]", "", folder.name.lower()),
+    )
+    if _are_few_shot(_listed_classes(folder), named):
+        return _from_lists(folder, shape)
+    if found := _from_pickles(folder):
+        return found
+    if (shards := _shards(folder)) and (named or _is_timms(shards)):
+        return _from_parquet(folder, shape)
+    classes = [{own.name for own in listing(split)[0]} for split in _split_folders(folder)]
+    return _from_class_folders(folder, files, shape) if _are_few_shot(classes, named) else None
 
 
-def _from_packed(folder: Path, side: int | None) -> Origin | None:
-    return _from_pickles(folder) or _from_parquet(folder, _shape(side))
+def _are_few_shot(splits: Sequence[set[str]], named: bool) -> bool:
+    """Given each split's classes."""
+    proved = named or _are_its_classes(set().union(*splits))
+    return len(splits) == 3 and all(splits) and _are_disjoint(splits) and proved
+
+
+def _are_disjoint(splits: Sequence[set[str]]) -> bool:
+    return sum(map(len, splits)) == len(set().union(*splits))
+
+
+def _are_its_classes(names: Iterable[str]) -> bool:
+    text = "".join(f"{name}\n" for name in sorted(names))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest() == _CLASSES_SHA256
+
+
+def _is_timms(shards: Sequence[Sequence[Path]]) -> bool:
+    if not _are_its_classes(parquet.schema(shards[0][0]).class_names.get("label", ())):
+        return False
+    return [sum(parquet.schema(path).rows for path in own) for own in shards] == _TIMM_ROWS
+
+
+def _lists(folder: Path) -> dict[Path, str]:
+    lists = {folder / f"{split}.csv": split for split in ("train", "val", "test")}
+    return lists if all(path.is_file() for path in lists) else {}
+
+
+def _listed_classes(folder: Path) -> list[set[str]]:
+    with contextlib.suppress(InputError):  # Its own reader has the say on any other table.
+        lists = (read_rows(path, "filename", "label") for path in _lists(folder))
+        return [{row.cells["label"] for row in rows} for rows in lists]
+    return []
 
 
 def _shape(side: int | None) -> Shape:
@@ -41,9 +101,10 @@ def _shape(side: int | None) -> Shape:
 
 
 def _from_lists(folder: Path, shape: Shape) -> Origin | None:
-    lists = [folder / f"{split}.csv" for split in ("train", "val", "test")]
-    if not all(path.is_file() for path in lists):
+    if not (lists := _lists(folder)):
         return None
+    if not _are_disjoint(_listed_classes(folder)):  # Split by image: its owner has chosen.
+        return image_lists.locate(folder, lists, Data(image_size=shape.height), Finder(folder))
     by_class: dict[str, list[Row]] = {}
     listed: dict[str, Row] = {}
     for path in lists:
@@ -85,17 +146,22 @@ def _split_folders(folder: Path) -> list[Path]:
     return [parent / name for parent in parents for name in names if (parent / name).is_dir()]
 
 
-def _from_class_folders(folder: Path, shape: Shape) -> Origin | None:
-    if not image_folders.holds_images(folder):
+def _from_class_folders(folder: Path, files: Sequence[Path], shape: Shape) -> Origin | None:
+    root = next((split.parent for split in _split_folders(folder)), folder)
+    files = [file for file in files if file.is_relative_to(root)]
+    if not (pictures := [file for file in files if images.is_image(file) and file.parent != root]):
         return None
-    notes: list[str] = []
-    files: Classes = {}
-    for split in _split_folders(folder) or [folder]:
-        own = image_folders.classes(split, notes)
-        if own.keys() & files.keys():  # Split by image, not by class: its owner has chosen.
-            return image_folders.locate(split.parent, shape.height)
-        files |= {name: sorted(paths) for name, paths in own.items()}
-    return _from_files(folder, files, shape, notes + _irregular(f"{folder} holds", files))
+    places, notes = folder_levels.places(root, pictures, None)
+    by_class: Classes = {}
+    splits = set()
+    for place in (place for place in places if place.levels):
+        by_class.setdefault(place.levels[0].name, []).extend(place.images)
+        splits.add((place.levels[0].name, place.split))
+    if len(splits) > len(by_class) or len(by_class) < 2:  # Its owner has split it by image.
+        return image_folders.read(root, files, Data(image_size=shape.height)).origin
+    by_class = {name: sorted(paths) for name, paths in by_class.items()}
+    irregular = _irregular(f"{folder} holds", by_class)
+    return _from_files(folder, by_class, shape, irregular).noting(notes)
 
 
 def _from_files(folder: Path, files: Classes, shape: Shape, notes: list[str]) -> Origin:
@@ -133,10 +199,11 @@ def _from_pickles(folder: Path) -> Origin | None:
 
 def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
     """timm's train and validation are 500 and 100 a class. Its test is from ImageNet's own."""
-    files = [*listing(folder)[1], *listing(folder / "data")[1]]
-    train, test = (_shards(files, split) for split in ("train", "validation"))
-    if not train or not test:
+    if not (shards := _shards(folder)):
         return None
+    train, test = shards
+    parquet.check_shards(train, "train")
+    parquet.check_shards(test, "validation")
 
     def read() -> Dataset:
         (x, labels), (x_test, test_labels) = (_read_parquet(own, shape) for own in (train, test))
@@ -147,29 +214,28 @@ def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
     return Origin(folder, [*train, *test], read)
 
 
-def _shards(files: Sequence[Path], split: str) -> list[Path]:
-    pattern = rf"{split}-\d+-of-(\d+)(-\w+)?\.parquet"
-    found = {path: match for path in files if (match := re.fullmatch(pattern, path.name))}
-    for path, match in found.items():
-        if int(match[1]) != len(found):
-            raise InputError(
-                f"{path.parent} has {len(found)} of the {int(match[1])} Parquet files of {split}."
-            )
-    return list(found)
+def _shards(folder: Path) -> list[list[Path]]:
+    """Those of train and of validation, if there are both."""
+    files = [*listing(folder)[1], *listing(folder / "data")[1]]
+    found = [
+        [path for path in files if re.fullmatch(rf"{split}-\d+-of-\d+(-\w+)?\.parquet", path.name)]
+        for split in ("train", "validation")
+    ]
+    return found if all(found) else []
 
 
 def _read_parquet(paths: Sequence[Path], shape: Shape) -> tuple[Inputs, list[str]]:
     """Images and labels, sorted by label and then by file name as in the other forms."""
-    import pyarrow.parquet
-
     blocks: list[np.ndarray] = []
     keys: list[tuple[str, str]] = []
     for path in paths:
-        with reading(path), path.open("rb") as content:
-            table = pyarrow.parquet.ParquetFile(content)
-            about = json.loads(table.schema_arrow.metadata[b"huggingface"])
-            names = about["info"]["features"]["label"]["names"]
-            check_memory(path, (len(keys) + table.metadata.num_rows) * int(np.prod(shape)))
+        schema = parquet.schema(path)
+        if "image" not in schema.images or not (names := schema.class_names.get("label")):
+            raise InputError(
+                f"{path} lacks timm/mini-imagenet's columns: image, and label with class names."
+            )
+        with parquet.opened(path) as table:
+            check_memory(path, (len(keys) + schema.rows) * int(np.prod(shape)))
             for batch in table.iter_batches(256, columns=["image", "label"]):
                 rows = batch.to_pylist()
                 if not all(0 <= row["label"] < len(names) for row in rows):

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxcl.data import arrays, pickles
 from jaxcl.data.dataset import Dataset, Origin
-from jaxcl.data.files import check_memory, listing, reading
+from jaxcl.data.files import check_memory, reading
 from jaxcl.data.settings import Data
 
 _TOO_LARGE = "If that is right, unzip it into a folder, whose .npy files are read as needed."
@@ -33,8 +34,10 @@ def locate_archive(path: Path, data: Data) -> Origin:
     return Origin(path, [path], read)
 
 
-def locate_folder(folder: Path, data: Data) -> Origin | None:
-    files = {path.stem: path for path in listing(folder)[1] if path.suffix.lower() == ".npy"}
+def locate_folder(folder: Path, kept: Sequence[Path], data: Data) -> Origin | None:
+    files = {
+        path.stem: path for path in kept if path.parent == folder and path.suffix.lower() == ".npy"
+    }
     if not any(arrays.meaning(name) for name in files):
         return None
 

@@ -1,62 +1,132 @@
 """Telling which layout a path of the user's has."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from jaxcl.data import cifar, core50, image_folders, image_lists, mini_imagenet, mnist, numpy_files
+from jaxcl.data import (
+    cifar,
+    core50,
+    image_folders,
+    images,
+    inventory,
+    mini_imagenet,
+    mnist,
+    numpy_files,
+    parquet,
+    table_columns,
+    table_files,
+    tables,
+)
 from jaxcl.data.dataset import Origin
-from jaxcl.data.files import first, listing
+from jaxcl.data.folder_levels import two_readings
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
 _LAYOUTS = (
     "jaxcl reads an .npz file, a folder with x_train.npy and y_train.npy, a folder of images for "
-    "each class, a CSV file that lists images, or the files of MNIST, CIFAR, "
+    "each class, a list of images, a CSV or Parquet table, IDX files, or the files of CIFAR, "
     "Mini-ImageNet or CORe50."
 )
 
 
 def locate(path: Path, data: Data) -> Origin:
+    """Whatever the reader, each file under a folder is read or is in a note."""
     # CORe50's frames are of no use without the lists beside them.
     frames = path.name in ("core50_128x128", "core50_128x128.zip", "core50_imgs.npz")
     place = path.parent if frames and not core50.lists.locate(path) else path
-    if core50.lists.locate(place) and (origin := core50.locate(place, data.image_size)):
-        return origin
-    return _folder(path, data) if path.is_dir() else _file(path, data)
+    origin = core50.locate(place, data.image_size) if core50.lists.locate(place) else None
+    files = list(inventory.walk(path))
+    if path.is_dir():
+        origin = origin or _folder(path, inventory.kept(path, files, data.exclude), data)
+    origin = origin or _file(path, data)
+    _check_settings(path, files, origin, data)
+    return inventory.accounted(origin, path, files)
 
 
 def _file(path: Path, data: Data) -> Origin:
     if (suffix := path.suffix.lower()) == ".npz":
         return numpy_files.locate_archive(path, data)
-    if suffix in (".csv", ".tsv", ".txt"):
-        return image_lists.locate(path, data.image_size)
+    if table_files.is_table(path):
+        return table_files.locate_file(path, data)
     for edition in cifar.CIFAR10, cifar.CIFAR100:
         if path.name.startswith(edition.archive):
             return edition.locate_archive(path)
+    if origin := mnist.locate_by_file(path):
+        return origin
     hint = " Unpack it first." * bool(re.search(r"\.(zip|tar|tgz|gz|7z)$", suffix))
     hint += " Name its folder." * (suffix == ".npy")
     raise InputError(f"{path} is no kind of file that holds a data set.{hint} {_LAYOUTS}")
 
 
-def _folder(folder: Path, data: Data) -> Origin:
+def _folder(folder: Path, files: Sequence[Path], data: Data) -> Origin:
+    if data.layout and any(map(images.is_image, files)):
+        return image_folders.read(folder, files, data).origin
     found = {
-        ".npy files": numpy_files.locate_folder(folder, data),
-        "IDX files": mnist.locate(folder) or mnist.locate(folder / "raw"),
+        ".npy files": numpy_files.locate_folder(folder, files, data),
+        "IDX files": mnist.locate_among(folder, files),
         "CIFAR-10": cifar.CIFAR10.locate(folder),
         "CIFAR-100": cifar.CIFAR100.locate(folder),
-        "Mini-ImageNet": mini_imagenet.locate_files(folder, data.image_size),
+        "Mini-ImageNet": mini_imagenet.recognise(folder, files, data),
     }
-    kinds = [kind for kind, origin in found.items() if origin]
-    if not found["Mini-ImageNet"] and image_folders.holds_images(folder):
-        kinds.append("folders of images")
-    if len(kinds) > 1:
+    kept = set(files)
+    packed = {kind: own for kind, own in found.items() if own and own.files[0] in kept}
+    firsts = {kind: own.files[0] for kind, own in packed.items()}
+    picture = next((f for f in files if images.is_image(f) and f.parent != folder), None)
+    if picture and "Mini-ImageNet" not in packed:
+        firsts["folders of images"] = picture
+    if len(firsts) > 1:
+        tops = (f"{inventory.within(folder, f).split('/')[0]}" for f in firsts.values())
         raise InputError(
-            f"The layout of {folder} is ambiguous: it has {' and '.join(kinds)}. "
-            "Give the one that you mean a folder of its own."
+            f"The layout of {folder} is ambiguous: it has {' and '.join(firsts)}. Name the files "
+            f"or folders that you do not mean, such as {' or '.join(tops)}, in data.exclude."
         )
-    origin = next(filter(None, found.values()), None)
-    if origin := origin or image_folders.locate(folder, data.image_size):
-        return origin
-    inside = [file.name for file in listing(folder)[1] if file.suffix.lower() in (".npz", ".csv")]
-    hint = f" Did you mean {first(folder, *inside)}?" if inside else ""
-    raise InputError(f"{folder} holds no data set.{hint} {_LAYOUTS}")
+    return next(iter(packed.values()), None) or _tables_or_images(folder, files, data)
+
+
+def _tables_or_images(folder: Path, files: Sequence[Path], data: Data) -> Origin:
+    """Of two readings, the one that has the user's split wins."""
+    reading, failure = None, None
+    if picture := next(filter(images.is_image, files), None):
+        try:
+            reading = image_folders.read(folder, files, data)
+        except InputError as error:
+            failure = error
+    if reading and reading.own_test_set:
+        return reading.origin
+    if splits := table_files.by_split(folder, files, data):
+        table = next(iter(splits.values()))[0]
+        if reading and picture and not table_files.is_list(table, data):
+            raise two_readings(
+                folder,
+                f"tables such as {table.name} are the data: set data.exclude=*{picture.suffix}",
+                "its folders of images are: set data.layout=class",
+            )
+        return table_files.locate(folder, files, splits, data)
+    if reading:
+        return reading.origin
+    inside = [f for f in files if f.parent == folder and f.suffix.lower() in (".npz", ".csv")]
+    inside.sort(key=lambda file: "train" not in file.name.lower())
+    hint = f" Did you mean {inside[0]}?" if inside else ""
+    raise failure or InputError(f"{folder} holds no data set.{hint} {_LAYOUTS}")
+
+
+def _check_settings(path: Path, files: Sequence[Path], origin: Origin, data: Data) -> None:
+    """Refuse a setting that does nothing. A misspelt column would stay among the features."""
+    if data.layout and not any(map(images.is_image, files)):
+        raise InputError(f"data.layout is for folders of images, and {path} is none.")
+    if not data.label_column and not data.exclude:
+        return
+    names = [inventory.within(path, file) for file in files]
+    if table := next(filter(table_files.is_table, origin.files), None):
+        if tables.is_parquet(table):
+            names += parquet.schema(table).spelling
+        elif header := tables.find_header(table, table_columns.label_names(data)):
+            names += header.names
+    if data.label_column and table_columns.label_names(data)[0] not in names:
+        raise InputError(
+            f"data.label_column is {data.label_column}, and {path} has no such column."
+        )
+    for pattern in data.exclude or ():
+        if not any(inventory.matches(name, [pattern]) for name in names):
+            raise InputError(f"data.exclude has {pattern}, which is no file or column of {path}.")

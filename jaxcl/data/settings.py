@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
@@ -33,6 +33,32 @@ def _source(value: Any) -> str | Arrays:
 
 Source = Annotated[str | os.PathLike[str] | Mapping[str, Any] | Arrays, PlainValidator(_source)]
 
+_LEVELS = "class", "domain", "group", "task", "*"
+
+
+def as_layout(value: Any) -> str:
+    """Splits are known by their names at any level, so that word may be left out."""
+    given = value.lower().strip("/").split("/") if isinstance(value, str) else []
+    levels = [level for level in given if level != "split"]
+    named = [level for level in levels if level != "*"]
+    if "class" not in named or len(set(named)) < len(named) or not set(levels) <= set(_LEVELS):
+        raise ValueError(
+            "it should name the levels of folders, as domain/class does. It needs class, and may "
+            "have domain, group, task, and * for a level that means nothing"
+        )
+    return "/".join(levels)
+
+
+def as_patterns(value: Any) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        raise ValueError("it should be a list of names, such as masks,*.txt")
+    return tuple(item.strip() for item in items if item.strip())
+
+
+Layout = Annotated[str, PlainValidator(as_layout)]
+Patterns = Annotated[str | Sequence[str], PlainValidator(as_patterns)]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Data:
@@ -41,3 +67,6 @@ class Data:
     classes: Annotated[int, Field(ge=2)] | None = None  # Keep the first so many classes.
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None  # The side of a square.
     channels: Literal["first", "last"] | None = None  # Of arrays whose shape does not tell.
+    layout: Layout | None = None  # What each level of folders is, as in domain/class.
+    label_column: str | None = None  # Of a table or a list.
+    exclude: Patterns | None = None  # Folders, files and columns that are not to be read.

@@ -1,5 +1,6 @@
 """From `data.source` to a data set that is checked, cut down as the config says, and cached."""
 
+import dataclasses
 import os
 import sys
 import warnings
@@ -21,6 +22,10 @@ def load(
     source = data.source
     if source in NAMES and os.path.exists(str(source)) and folders.data(data_dir) != Path.cwd():
         warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
+    if not is_own(data) or isinstance(source, Arrays):
+        for name in ("layout", "label_column", "exclude"):
+            if getattr(data, name):
+                raise InputError(f"data.{name} is for a path, and data.source is {source}.")
     if isinstance(source, Arrays):
         place, given = "the dict", {k: v for k, v in source.arrays.items() if v is not None}
         dataset = _prepared(arrays.load(place, given, given.get, data.channels), data, place)
@@ -36,6 +41,8 @@ def load(
             lambda: _prepared(origin.read(), data, place),
             lambda: print(f"Reading {place}, once", file=sys.stderr) if shown else None,
         )
+        notes = *origin.notes, *dataset.notes
+        dataset = dataclasses.replace(dataset, notes=notes).summarised(dataset.summary)
     for note in (*dataset.notes, *_findings(dataset, place, strict=source in NAMES)):
         warnings.warn(note, stacklevel=1)
     return dataset

@@ -90,12 +90,15 @@ def _read(folder: Path, side: int | None) -> Dataset:
     if "train" not in info.splits:
         raise InputError(f"{folder} has no split named train, only {', '.join(info.splits)}.")
     splits = {"train": _examples(info.splits["train"], image, label)}
+    tested = None
     for name in (name for name in TEST_NAMES if name in info.splits):
         files, y = _examples(info.splits[name], image, label)
         if y.min() >= 0:  # A competition's test labels are withheld, as -1.
-            splits["test"] = files, y
+            splits["test"], tested = (files, y), name
             break
     shape, notes = images.common_shape([f for files, _ in splits.values() for f in files], side)
+    if unused := [name for name in info.splits if name not in ("train", tested)]:
+        notes.append(f"In {folder}, these splits are not used: {', '.join(unused)}.")
     x = {name: images.decoded(files, shape) for name, (files, _) in splits.items()}
     dataset = assemble(str(folder), x, {f"y_{name}": y for name, (_, y) in splits.items()})
     with reading(folder):

@@ -32,7 +32,8 @@ class Cells:
         if by_domain and (dataset.train.domain is None or dataset.test.domain is None):
             raise InputError(
                 "stream.scenario=domains needs a domain for each training and test row: "
-                "domain_train and domain_test among arrays, or a column domain in a list of images."
+                "domain_train and domain_test among arrays, a column domain in a table or a list, "
+                "or data.layout=domain/class for folders."
             )
         self.count = self.domains * dataset.classes
         if self.count > _MOST_CELLS:

@@ -60,7 +60,8 @@ def test_two_levels_that_could_each_be_the_classes_are_refused():
 
 def test_a_class_may_be_called_train():
     write_images(ROOT, X, np.repeat(["bus", "test", "train"], 12))
-    assert load("photos").class_names == ("bus", "test", "train")
+    with pytest.warns(UserWarning, match="train and test are read as classes, like bus"):
+        assert load("photos").class_names == ("bus", "test", "train")
 
 
 def picture():
@@ -191,7 +192,7 @@ def test_a_list_with_splits_groups_domains_and_tasks():
         ("3.png,2,train,a", '3.png,2,train,"a', "line 5 opens a quote"),
         ("3.png,2,", "3.png,#N/A,", "line 5 has no label, only #N/A"),
         ("group", "LABEL", "the column label twice"),
-        ("filename", "image", "no header with the columns filename and label"),
+        ("label", "kind", "no column named label, only: filename, kind.*data.label_column"),
     ],
 )
 def test_a_bad_list_is_named(old, new, message):

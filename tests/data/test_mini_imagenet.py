@@ -1,3 +1,4 @@
+import hashlib
 import json
 import pickle
 import shutil
@@ -13,7 +14,9 @@ from jaxcl import InputError
 from tests.data.writers import SAVED_AS, write_mini_imagenet
 from tests.support import load
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(Mini-ImageNet has 100 classes|scaled alike)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(Mini-ImageNet has 100 classes|scaled alike|were left out)"
+)
 MINI, OTHER = Path("data/mini_imagenet"), Path("other/mini_imagenet")
 SPLITS = {"train": "n03", "val": "n01", "test": "n02"}
 
@@ -166,3 +169,31 @@ def test_a_missing_or_cut_parquet_file_is_named():
     shard.unlink()
     with pytest.raises(InputError, match="1 of the 2 Parquet files of train"):
         load("mini_imagenet", "other")
+
+
+@pytest.mark.parametrize("source", ["mini_imagenet", MINI, "mine"])
+def test_lists_that_are_split_by_image_keep_their_split(source):
+    folder = Path("mine") if source == "mine" else MINI
+    (folder / "images").mkdir(parents=True)
+    for split, levels in {"train": range(6), "val": range(6, 8), "test": range(8, 14)}.items():
+        for level in levels:
+            Image.new("L", (5, 5), level).save(folder / f"images/{level}.png")
+        lines = [f"{level}.png,n0000000{level % 2}\n" for level in levels]
+        (folder / f"{split}.csv").write_text("filename,label\n" + "".join(lines))
+    with pytest.warns(UserWarning, match=r"'val' is not used|val\.csv is not used"):
+        dataset = load(source)
+    assert dataset.train.x[:, 0, 0, 0].tolist() == [*range(6)]
+    assert dataset.test.x[:, 0, 0, 0].tolist() == [*range(8, 14)]
+    assert dataset.shape[0] == (84 if source == "mini_imagenet" else 5)
+
+
+def test_a_path_is_the_benchmark_only_by_its_name_or_its_classes(monkeypatch):
+    write_mini_imagenet(MINI)
+    named = load("mini_imagenet").fingerprint
+    assert load(MINI).fingerprint == named
+    shutil.copytree(MINI, "mine")
+    with pytest.raises(InputError, match="class 'n02' has no training images"):
+        load("mine")
+    digest = hashlib.sha256(b"n01\nn02\nn03\n").hexdigest()
+    monkeypatch.setattr("jaxcl.data.mini_imagenet._CLASSES_SHA256", digest)
+    assert load("mine").fingerprint == named

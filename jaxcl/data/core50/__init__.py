@@ -94,7 +94,7 @@ def _check_frames(run: Run, found: Frames) -> None:
         raise InputError(
             f"{found.place} lacks {len(missing):,} of the {len(listed):,} listed frames, such as "
             f"{name_of(missing[0])} of {_listing(everything, missing[0])[0]}. Unpack it again, "
-            f"leave only a complete zip file, or get a complete copy from {_SITE}."
+            f"use a folder with only the zip file, or get a complete copy from {_SITE}."
         )
     if len(unlisted := np.setdiff1d(found.numbers, listed)):
         raise InputError(

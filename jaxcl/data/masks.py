@@ -1,0 +1,51 @@
+"""Telling masks, and other pictures made from the images, by their names and their partners."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxcl.data import names
+from jaxcl.data.folder_tree import Folder
+
+
+def among_files(images: Sequence[Path]) -> list[Path]:
+    """Such as 7_mask.png, in a folder that has 7.png."""
+    if not (suspects := [file for file in images if names.suggests_masks(file.stem)]):
+        return []
+    stems = {names.less_masks(file.stem) for file in set(images).difference(suspects)}
+    # 7_mask_2.png is a second mask.
+    return [
+        file
+        for file in suspects
+        if (own := names.less_masks(file.stem)) in stems or (own[:-1] and own[:-1] in stems)
+    ]
+
+
+def among_folders(parent: Folder) -> list[Folder]:
+    """Those that are named like masks, and have images to belong to."""
+    return [f for f in parent.inner if names.suggests_masks(f.name) and _has_partners(f, parent)]
+
+
+def mirrors(folder: Folder, parent: Folder) -> bool:
+    """Whether it repeats the folders of the images, and so is not one of them."""
+    inner = {own.name for own in folder.inner}
+    return bool(inner) and any(
+        inner <= {own.name for own in other.inner} for other in (parent, *_twins(folder, parent))
+    )
+
+
+def _twins(folder: Folder, parent: Folder) -> list[Folder]:
+    """As images/ is to masks/, and cat/ to cat_masks/."""
+    key = names.less_masks(folder.name)
+    others = (f for f in parent.inner if not names.suggests_masks(f.name))
+    return [other for other in others if names.less_masks(other.name) == key]
+
+
+def _has_partners(folder: Folder, parent: Folder) -> bool:
+    others = _twins(folder, parent)
+    if any(names.is_container(other.name) or names.is_split(other.name) for other in others):
+        return True
+    if names.is_masks(folder.name):
+        others = [other for other in parent.inner if other is not folder]
+    partners = [*parent.images, *(file for other in others for file in other.every_image())]
+    stems, own = {names.less_masks(file.stem) for file in partners}, folder.every_image()
+    return 2 * sum(names.less_masks(file.stem) in stems for file in own) > len(own)

@@ -1,0 +1,105 @@
+"""Which tables or lists make a data set: one that is named, or one for each split in a folder."""
+
+import collections
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxcl.data import image_lists, inventory, names, parquet, table_rows, tables
+from jaxcl.data.assembly import TEST_NAMES
+from jaxcl.data.dataset import Origin
+from jaxcl.data.files import listing
+from jaxcl.data.image_finder import Finder
+from jaxcl.data.settings import Data
+from jaxcl.errors import InputError
+
+Splits = dict[str, list[Path]]
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in tables.SUFFIXES or tables.is_parquet(path)
+
+
+def is_list(path: Path, data: Data) -> bool:
+    return not tables.is_parquet(path) and image_lists.is_list(path, data)
+
+
+def locate_file(path: Path, data: Data) -> Origin:
+    notes = []
+    if is_list(path, data):
+        try:
+            origin = image_lists.locate(path, {path: "train"}, data, Finder(path.parent))
+        except InputError as error:
+            raise InputError(f"{error}{image_lists.other_reading(path, data)}") from error
+        notes += image_lists.unlisted(origin)
+    else:
+        origin = table_rows.locate(path, {path: "train"}, data)
+    beside = [f for f in listing(path.parent)[1] if f.suffix == path.suffix and f != path]
+    if names.split_of(path.stem) and (others := [f.name for f in beside if names.split_of(f.stem)]):
+        notes.append(
+            f"Only {path} is read, and not {', '.join(others[:4])} beside it. To read each "
+            "split that has labels from its own file, name their folder."
+        )
+    return origin.noting(dict.fromkeys(notes, ()))
+
+
+def by_split(root: Path, files: Sequence[Path], data: Data) -> Splits | None:
+    """The Parquet files, or else a labelled text file each for training and for testing."""
+    found: Splits = collections.defaultdict(list)
+    for path in filter(tables.is_parquet, files):
+        found[_split(root, path) or ""].append(path)
+    if found:
+        return {"train": found[""]} if list(found) == [""] else dict(found)
+    for path in files:
+        near = len(path.parts) - len(root.parts) <= 2
+        if is_table(path) and near and (split := _split(root, path)) and _is_labelled(path, data):
+            found[split].append(path)
+    return dict(found) if len(found.get("train", ())) == 1 and len(found) > 1 else None
+
+
+def locate(root: Path, files: Sequence[Path], splits: Splits, data: Data) -> Origin:
+    if "train" not in splits:
+        only = next(path for own in splits.values() for path in own)
+        raise InputError(f"{root} has no table named train. To read {only.name} alone, name it.")
+    chosen, notes = dict.fromkeys(_one_set(root, splits, "train"), "train"), {}
+    for split in (split for split in TEST_NAMES if split in splits):
+        own = splits[split]
+        if set(chosen.values()) != {"train"}:
+            notes[f"{_in_words(own)} is not used: another is the test set."] = own
+        elif any(_is_labelled(path, data) for path in own):
+            chosen |= dict.fromkeys(_one_set(root, splits, split), split)
+        else:
+            notes[f"{_in_words(own)} is not used: it has no labels."] = own
+    listed = [path for path in chosen if is_list(path, data)]
+    if not listed:
+        return table_rows.locate(root, chosen, data).noting(notes)
+    for path in (path for path in chosen if path not in listed):
+        raise InputError(f"{listed[0]} lists images, and {path} has no column of their files.")
+    return image_lists.locate(root, chosen, data, Finder(root, files)).noting(notes)
+
+
+def _is_labelled(path: Path, data: Data) -> bool:
+    return table_rows.is_labelled(path, data) or is_list(path, data)
+
+
+def _split(root: Path, path: Path) -> str | None:
+    above = filter(names.is_split, path.parent.parts[len(root.parts) :])
+    return names.split_of(path.stem) or next(map(names.split_of, above), None)
+
+
+def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
+    """Shards differ only in their numbers. A download may hold several data sets."""
+    paths = splits[split]
+    kinds = {(p.parent, re.sub(r"-[0-9a-f]{8,}|\d+", "", p.name)): p for p in paths}
+    if len(others := list(kinds.values()) if tables.is_parquet(paths[0]) else paths) > 1:
+        one, other = (inventory.within(root, path) for path in others[:2])
+        raise InputError(
+            f"The layout of {root} is ambiguous: its {split} split could be {one} or {other}. "
+            "Name the folder of the one that you mean, or the other in data.exclude."
+        )
+    parquet.check_shards(paths, split)
+    return paths
+
+
+def _in_words(paths: Sequence[Path]) -> str:
+    return f"{paths[0]}, with {len(paths) - 1:,} more files," if paths[1:] else str(paths[0])

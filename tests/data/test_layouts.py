@@ -1,0 +1,282 @@
+"""Folders as people have them: no test image trains, and no file is dropped unmentioned."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxcl
+from jaxcl import InputError
+from jaxcl.main import main
+from tests.support import load, prepare
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Download:
+    """Each image is one pixel that spells its number, so a data set shows which files it has."""
+
+    def __init__(self, root="photos"):
+        self.root, self.images = Path(root), []
+
+    def write(self, name, text="?"):
+        (path := self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix != ".png":
+            return path.write_text(text)
+        Image.new("RGB", (1, 1), (*divmod(len(self.images), 256), 0)).save(path)
+        self.images.append(name)
+
+    def fill(self, *folders, count=6):
+        for folder in folders:
+            for i in range(count):
+                self.write(f"{folder}/{i}.png")
+        return self
+
+    def read(self, **fields):
+        """The data set, and the class of each training file and of each test file."""
+        dataset = load(self.root, **fields)
+        return dataset, *(
+            {
+                self.images[256 * int(x[0, 0, 0]) + int(x[0, 0, 1])]: dataset.class_names[y]
+                for x, y in zip(split.x[:], split.y, strict=True)
+            }
+            for split in (dataset.train, dataset.test)
+        )
+
+
+# Each with the setting that says what it is, and whether it can be read without that.
+SHAPES = {
+    "{c}/{n}": ("class", True),
+    "{s}/{c}/{n}": ("class", True),
+    "{s}/{s}/{c}/images/{n}": ("class", True),
+    "{c}/{s}/{n}": ("class", True),
+    "{d}/{c}/{n}": ("domain/class", False),
+    "{d}/images/{c}/{n}": ("domain/class", False),
+    "{d}/{s}/{c}/{n}": ("domain/class", False),
+    "{s}/{d}/{c}/{n}": ("domain/class", False),
+    "{c}/{d}/{s}/{n}": ("class/domain", False),
+    "{s}/{c}_{d}_{n}": (None, True),
+    "images/{c}_{d}_{n}": (None, True),
+}
+SPLIT_NAMES = [
+    ("train", "test", "val"),
+    ("Training", "test1", "validation"),
+    ("train_images", "test_images", "val_images"),
+    ("cars_train", "cars_test", "cars_val"),
+    ("TrainSet", "testset", "valid"),
+]
+CLASSES = [("cat", "dog"), ("n01", "n02", "n03"), ("bus", "train", "test tube"), ("007", "NA", "7")]
+STRAYS = "README.md", "docs/licence.pdf", "{folder}/boxes.txt", "{folder}/old/IMG.HEIC"
+
+
+@st.composite
+def layouts(draw):
+    """The files with their roles and classes, the lists, and how to read them."""
+    shape, classes = draw(st.sampled_from(list(SHAPES))), draw(st.sampled_from(CLASSES))
+    layout, plain = SHAPES[shape]
+    spelt = dict(zip(("train", "test", "val"), draw(st.sampled_from(SPLIT_NAMES)), strict=True))
+    splits = draw(st.sampled_from([["train", "test"], ["train", "val"], list(spelt)]))
+    cells = [(d, c) for d in ("art", "real")[: 2 - plain] for c in classes]
+    cells = cells[: len(cells) - (not plain and draw(st.booleans()))]  # A domain lacks a class.
+    top, files = draw(st.sampled_from(["", "unzipped/"])) if layout else "", {}
+    for (d, c), split in ((cell, split) for cell in cells for split in splits):
+        for _ in range(2):
+            name = shape.format(s=spelt[split], c=c, d=d, n=f"{len(files)} a.png")
+            files[top + name] = split, c
+    lists = {}
+    if "{s}" not in shape or not layout:
+        suffix, head, line = draw(
+            st.sampled_from(
+                [(".csv", "filename,label\n", "{},{}\n"), (".txt", "", "{} {}\n")]
+                + [(".txt", "", "{}\n")] * bool(layout)
+            )
+        )
+        for split in splits:
+            lines = [line.format(name, c) for name, (role, c) in files.items() if role == split]
+            lists[split + suffix] = head + "".join(lines)
+        plain |= line != "{}\n"
+    photos = list(files)
+    if mask := draw(st.sampled_from(["", "{}/masks/{}.png", "{}/{}_mask.png"])):
+        files |= {mask.format(Path(f).parent, Path(f).stem): ("mask", None) for f in photos}
+    for stray in draw(st.sets(st.sampled_from(STRAYS))):
+        files[stray.format(folder=Path(photos[0]).parent)] = stray, None
+    return files, lists, layout, plain
+
+
+def is_mentioned(name, files, notes):
+    """By its own name, by a folder that is left out whole, or as one of a counted kind."""
+    alike = [other for other in files if files[other][0] == files[name][0] == "mask"]
+    folders = [str(folder) for folder in Path(name).parents[:-1]]
+    signs = [name, *alike, *(f"{f}/ (" for f in folders), *(f"{f} is not used" for f in folders)]
+    if files[name][0] == "val":
+        signs += ["val.csv", "val.txt", "more of its name"]
+    return any(sign in note for sign in signs for note in notes)
+
+
+@hypothesis.settings(
+    max_examples=100, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
+)
+@hypothesis.given(layouts())
+def test_no_test_image_trains_and_no_file_is_dropped_unmentioned(drawn):
+    files, lists, layout, plain = drawn
+    download = Download(tempfile.mkdtemp(dir="."))
+    for name in files:
+        download.write(name)
+    for name, text in lists.items():
+        download.write(name, text)
+    if not plain:
+        with pytest.raises(InputError, match=rf"ambiguous.*data\.layout=.*{layout}"):
+            download.read()
+    dataset, train, test = download.read(layout=None if plain else layout)
+    tested = "test" if any(role == "test" for role, _ in files.values()) else "val"
+    for found, split in (train, "train"), (test, tested):
+        assert found == {name: c for name, (role, c) in files.items() if role == split}
+    for name in files.keys() - train.keys() - test.keys():
+        assert is_mentioned(name, files, dataset.notes), (name, dataset.notes)
+
+
+@pytest.mark.parametrize(
+    "heaps",
+    [
+        ("train_images", "test_images"),
+        ("train", "test1"),
+        ("cars_train", "cars_test"),
+        ("train", "test", "unlabeled"),
+        ("train", "train_masks", "test"),
+    ],
+    ids=" ".join,
+)
+def test_heaps_are_no_classes_and_the_list_that_is_pointed_to_reads(heaps):
+    download = Download().fill(*heaps, count=12)
+    download.write("sample_submission.csv", "id,label\n0,0\n")
+    download.write("train.csv", "id,label\n" + "".join(f"{i},{i % 2}\n" for i in range(12)))
+    with pytest.raises(InputError, match=r"data\.source=.*train\.csv") as error:
+        download.read()
+    download.root = Path(re.search(r"data\.source=(.*)\.$", str(error.value))[1])
+    _, train, test = download.read()
+    assert train | test == {f"{heaps[0]}/{i}.png": str(i % 2) for i in range(12)}
+
+
+def test_a_missing_training_image_is_not_replaced_by_its_namesake_among_the_test_images():
+    download = Download().fill("train", "test", count=12)
+    download.write("train.csv", "id,label\n" + "".join(f"{i},{i % 2}\n" for i in range(12)))
+    (download.root / "train/3.png").unlink()
+    with pytest.raises(InputError, match="line 5: there is no file"):
+        load("photos/train.csv")
+
+
+@pytest.mark.parametrize(
+    ("folders", "settled"),
+    [
+        (["cat", "dog", "test"], {"exclude=test": "cat dog", "layout=class": "cat dog test"}),
+        (["cat", "dog", "masks"], {"exclude=masks": "cat dog", "layout=class": "cat dog masks"}),
+        (["road", "road_map", "x"], {"exclude=road_map": "road x"}),
+        (["images/a", "images/b", "plots"], {"exclude=plots": "a b"}),
+        (["bus/a", "car/b", "train/c"], {"layout=class": "bus car train"}),
+        (["art/a", "art/b", "real/a"], {"layout=domain/class": "a b", "layout=class": "art real"}),
+    ],
+    ids=str,
+)
+def test_each_setting_that_a_refusal_names_settles_it(folders, settled):
+    download = Download().fill(*folders)
+    with pytest.raises(InputError, match="ambiguous") as error:
+        download.read()
+    for setting, classes in settled.items():
+        assert f"data.{setting}" in str(error.value)
+        assert " ".join(download.read(**dict([setting.split("=")]))[0].class_names) == classes
+
+
+@pytest.mark.parametrize(
+    "classes", [("mask", "no_mask"), ("bullet train", "freight train"), ("map", "photo")], ids=str
+)
+def test_classes_may_have_such_words_in_their_names(classes):
+    dataset, train, test = Download().fill(*classes).read()
+    assert dataset.class_names == classes and len(train | test) == 12
+
+
+def test_masks_that_mirror_the_classes_are_left_out_and_other_folders_are_mentioned():
+    download = Download().fill(*(f"{top}/{c}" for top in ("images", "masks") for c in "ab"))
+    dataset, train, test = download.read()
+    assert {name[:8] for name in train | test} == {"images/a", "images/b"}
+    assert "12 files such as" in dataset.notes[0]
+    download.fill("images/a/edges", "images/b/edges")
+    assert any("data.exclude=edges" in note for note in download.read()[0].notes)
+    assert download.read(exclude="edges")[0].fingerprint == dataset.fingerprint
+
+
+def test_domains_of_folders_make_a_stream(capsys):
+    Download().fill("art/cat", "art/dog", "real/cat", "real/dog", "toy/cat", count=10)
+    changes = {"data.source": "photos", "data.layout": "domain/class", "stream.scenario": "domains"}
+    stream = prepare(jaxcl.load_config("digits", changes)).stream
+    assert stream.task_size.tolist() == [14, 14, 7]
+    assert "'toy' has no class 'dog'" in stream.dataset.notes[0]
+    assert main(["data", "inspect", "photos", "--layout=domain/class", "--exclude=toy"]) == 0
+    assert ["real", "1", "16", "4"] in map(str.split, capsys.readouterr().out.splitlines())
+
+
+def test_tiny_imagenet_is_tested_on_its_val():
+    download = Download().fill("train/n01/images", "train/n02/images", "test/images", "val/images")
+    lines = [f"{i}.png\tn0{1 + i // 4}\t0\t32\t44\t62\n" for i in range(6)]
+    for name in "wnids.txt", "words.txt", "train/n01/n01_boxes.txt", "train/n02/n02_boxes.txt":
+        download.write(name, "0.png\t0\t10\t63\t58\n" if "boxes" in name else "n01\n")
+    for edit in lines, lines[::-1], [line.replace("n02", "n01") for line in lines[:5]] + lines[5:]:
+        download.write("val/val_annotations.txt", "".join(edit))
+        dataset, train, test = download.read()
+        assert test == {f"val/images/{line[:5]}": line[6:9] for line in edit} and len(train) == 12
+    assert re.search("test is not used.*left out: 4, .*n01_boxes", " ".join(dataset.notes))
+
+
+def test_a_list_beside_folders_gives_their_split_or_contradicts_them():
+    download = Download().fill("part1", "part2")
+
+    def write(label):
+        rows = (f"{f},{label(f)},{'test' if f[6] in '01' else 'train'}\n" for f in download.images)
+        download.write("meta.csv", "path,label,split\n" + "".join(rows))
+
+    write(lambda name: name[4])
+    assert set(download.read()[2]) == {f"part{p}/{i}.png" for p in (1, 2) for i in (0, 1)}
+    write(lambda name: int(name[6]) % 2)
+    with pytest.raises(InputError, match=r"data\.source=.*meta\.csv.*data\.layout=class"):
+        download.read()
+
+
+def test_a_list_of_test_images_that_lie_among_the_training_images_is_refused():
+    download = Download().fill("train/a", "train/b", "val/a", "val/b")
+    download.write("test.txt", "train/a/0.png\n")
+    with pytest.raises(InputError, match=r"0\.png is a test image, as test\.txt says"):
+        download.read()
+
+
+def test_a_file_that_arrives_after_the_data_was_cached_is_mentioned():
+    download = Download().fill("train/a", "train/b", "test/a", "test/b")
+    assert not download.read()[0].notes
+    download.write("preview.png")
+    assert "preview.png" in download.read()[0].notes[0]
+    shutil.rmtree(download.root)
+    download.root.mkdir()
+    for name, array in ("x", np.arange(12)), ("y", np.arange(12) % 2):
+        np.save(download.root / name, array)
+    download.write("more/x_test.npy")
+    assert "more/x_test.npy" in load("photos").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "message"),
+    [
+        ("photos", {"exclude": "mask"}, "has mask, which is no file or column"),
+        ("photos", {"label_column": "kind"}, "has no such column"),
+        ("photos", {"layout": "domain/class"}, "needs 2 levels"),
+        ("photos", {"layout": "domain"}, "It needs class"),
+        ("digits", {"layout": "class"}, "is for a path"),
+    ],
+)
+def test_a_setting_that_does_not_fit_is_refused(source, fields, message):
+    Download().fill("a", "b")
+    with pytest.raises(InputError, match=message):
+        load(source, **fields)
