@@ -1,5 +1,6 @@
 """`jaxcl data`: list, download and inspect. None of them waits for JAX to be imported."""
 
+import re
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -70,7 +71,13 @@ def _inspect(args: Namespace) -> None:
         label_column=args.label_column,
         exclude=None if args.exclude is None else as_patterns(args.exclude),
     )
-    dataset = sources.load(data, args.data_dir, shown=True)
+    try:
+        dataset = sources.load(data, args.data_dir, shown=True)
+    except InputError as error:
+        if not (field := re.search(r"[Ss]et data\.(layout|label_column|exclude)", str(error))):
+            raise
+        flag = field[1].replace("_", "-")
+        raise InputError(f"{error} For this command, data.{field[1]} is --{flag}.") from error
     print(f"{args.source}: {_overview(dataset)}", *_details(dataset), sep="\n")
     if not args.sheet:
         return

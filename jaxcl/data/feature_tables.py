@@ -57,7 +57,7 @@ def read_text(path: Path, header: tables.Header, texts: Sequence[str]) -> Frame:
     frame = frame[~(is_blank | is_header | is_comment)]
     if frame.empty:
         raise InputError(f"{path} has no rows under its header.")
-    return frame if header.delimiter == "," else _with_decimal_points(frame, texts)
+    return frame if header.delimiter == "," else _with_decimal_points(path, frame, texts)
 
 
 def features(frame: Frame, where: Callable[[int], str]) -> np.ndarray:
@@ -65,17 +65,25 @@ def features(frame: Frame, where: Callable[[int], str]) -> np.ndarray:
     return np.hstack([_numbers(frame[name], where) for name in frame.columns])
 
 
-def _with_decimal_points(frame: Frame, texts: Sequence[str]) -> Frame:
+def _with_decimal_points(path: Path, frame: Frame, texts: Sequence[str]) -> Frame:
     """Where commas do not separate cells, they may be decimal. 1,234 alone does not show that."""
     own = [n for n in frame.columns if n not in texts and frame[n].dtype.kind not in "biuf"]
     cells = {name: frame[name].astype(str).str.strip() for name in own}
     decimal = r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?"
     if not any(column.str.fullmatch(decimal).any() for column in cells.values()):
         return frame
-    # A point is then left as something that is no number, since it may mark thousands.
-    swapped = str.maketrans(",.", ".,")
+    for name in (name for name in frame.columns if name not in texts):
+        values = frame[name].dropna()
+        pointed = (
+            cells[name].str.fullmatch(r"[-+\d,]*\.[\d.,]+") if name in own else values % 1 != 0
+        )
+        for line in pointed.index[pointed][:1]:
+            raise InputError(
+                f"{path}, line {line} has {values[line]} in the column {name}, and other cells "
+                "have decimal commas. Use one decimal mark, and no mark for thousands."
+            )
     return frame.assign(
-        **{n: c.str.translate(swapped).where(frame[n].notna()) for n, c in cells.items()}
+        **{name: c.str.replace(",", ".").where(frame[name].notna()) for name, c in cells.items()}
     )
 
 

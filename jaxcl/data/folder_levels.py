@@ -98,7 +98,7 @@ class _Survey:
         if strays and all(map(_holds_splits, inner)):
             return []  # As in bus/test/ and train/test/.
         trains = [each for each in named if names.split_of(each.name) == "train"]
-        if not all(names.is_aside(each.name) for each in strays):
+        if not all(names.is_vague(each.name) for each in strays):
             paired = trains and any(_is_plain(f, named) for f in named if f not in trains)
             if not outermost or (self._stated and not paired):
                 return []

@@ -19,7 +19,7 @@ from jaxcl.data import (
 from jaxcl.data.assembly import TEST_NAMES
 from jaxcl.data.dataset import Notes, Origin
 from jaxcl.data.folder_levels import Place
-from jaxcl.data.folder_tree import Folder
+from jaxcl.data.folder_tree import Folder, some
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
@@ -121,6 +121,14 @@ def _test_set(
             test, chosen[split.path.parent] = test | found, kind
         else:
             unused.setdefault((split.name, "it has no folders of these classes"), []).append(split)
+    others = list(dict.fromkeys(place.levels[0].name for place in held_out if place.levels))
+    if not test and len(others) > 1:
+        split = next(iter(by_split))
+        raise InputError(
+            f"{split.path} has the folders {some(others)}, and the training classes are "
+            f"{some(sorted(classes))}. A test set needs the same names. To have one split off the "
+            f"training images instead, set data.exclude={split.name}."
+        )
     notes = {}
     for (_, why), folders in unused.items():
         more = f" The same goes for {len(folders) - 1:,} more of its name." if folders[1:] else ""

@@ -33,10 +33,11 @@ class Lists:
     def advice(self) -> str:
         """For a message on folders that give no classes."""
         found = [file for file in self._on_top if file.suffix.lower() != ".txt" or self._is(file)]
+        found = [file for file in found if "submission" not in file.name.lower()]
         found.sort(key=lambda file: (names.split_of(file.stem) != "train", not self._is(file)))
         if found:
             return f"If {found[0].name} has the labels, name it: data.source={found[0]}."
-        return "Or name a CSV file that lists the images, with the columns filename and label."
+        return "A CSV file with the columns filename and label can be the source instead."
 
     def labels_in(self, heap: Folder, classes: set[str]) -> dict[Path, str]:
         """From a list in that folder, or one beside it that is named for the same split."""
@@ -132,7 +133,10 @@ class Lists:
     def _unread_splits(self) -> Notes:
         words = {"split", "splits", "test", "val"}
         found = [f for f in (*self._texts, *self._others) if words & set(names.words(f.stem))]
-        note = "If {} holds your split, jaxcl cannot read it. Give it as a column split in a list."
+        note = (
+            "If {} holds your split, it was not understood. Set data.label_column, "
+            "or give the split as a column in a list."
+        )
         return {note.format(found[0]): ()} if found else {}
 
     def _labelled(self) -> Iterator[tuple[Path, list[Row], list[Path]]]:

@@ -47,6 +47,11 @@ def is_aside(name: str) -> bool:
     return set(_telling(name)) <= _ASIDES | _MANY_MASKS and bool(re.search("[a-zA-Z]{2}", name))
 
 
+def is_vague(name: str) -> bool:
+    """Whether it says too little to show that train and test beside it are classes."""
+    return is_aside(name) or name.lower() in {"other", "others", "misc", "unknown", "raw"}
+
+
 def suggests_masks(name: str) -> bool:
     """Or other pictures that are made from the images."""
     return bool(_MASKS.intersection(words(name)))

@@ -149,6 +149,7 @@ def test_no_test_image_trains_and_no_file_is_dropped_unmentioned(drawn):
         ("cars_train", "cars_test"),
         ("train", "test", "unlabeled"),
         ("train", "train_masks", "test"),
+        ("train", "test", "other"),
     ],
     ids=" ".join,
 )
@@ -216,6 +217,7 @@ def test_domains_of_folders_make_a_stream(capsys):
     stream = prepare(jaxcl.load_config("digits", changes)).stream
     assert stream.task_size.tolist() == [14, 14, 7]
     assert "'toy' has no class 'dog'" in stream.dataset.notes[0]
+    assert main(["data", "inspect", "photos"]) == 2 and "--layout" in capsys.readouterr().err
     assert main(["data", "inspect", "photos", "--layout=domain/class", "--exclude=toy"]) == 0
     assert ["real", "1", "16", "4"] in map(str.split, capsys.readouterr().out.splitlines())
 
@@ -250,6 +252,12 @@ def test_a_list_of_test_images_that_lie_among_the_training_images_is_refused():
     download = Download().fill("train/a", "train/b", "val/a", "val/b")
     download.write("test.txt", "train/a/0.png\n")
     with pytest.raises(InputError, match=r"0\.png is a test image, as test\.txt says"):
+        download.read()
+
+
+def test_a_test_set_under_other_class_names_is_not_replaced():
+    download = Download().fill("train/cat", "train/dog", "test/cats", "test/dogs")
+    with pytest.raises(InputError, match=r"cats, dogs, and the training classes are cat, dog"):
         download.read()
 
 

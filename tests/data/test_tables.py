@@ -76,6 +76,7 @@ def test_a_folder_of_tables_keeps_its_split_and_matches_columns_by_name():
         (table() + "1,2,\n", "line 20 has no label"),
         (table() + "1,2,7,9\n", "line 20 has more cells"),
         (table("a;b;label", "1,234;{i};{y}"), "line 2 has '1,234' in the column a"),
+        (table("a;b;label", "0,5;1.234;{y}"), r"line 2 has 1\.234 in the column b.*decimal commas"),
         ("a.png 1 4\n", "line 1 has several values after the path"),
         ("a.png 1\nb.heic 2\n", "line 2 is not an image's path and then its label"),
     ],
