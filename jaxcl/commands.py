@@ -35,6 +35,7 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
             "data_dir",
             "stop_after",
             "redo",
+            "accept_edits",
             "select",
             "shard",
             "device_memory",

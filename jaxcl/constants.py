@@ -2,6 +2,7 @@
 
 import enum
 import zlib
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,7 @@ class Run(Node):
     augmentation: Augmentation = static(default=Augmentation())
     scoring: Scoring = Scoring()
     packing: Packing = static(default=Packing())
+    edition: Hashable = static(default=None)  # Of all the user's code in it.
 
     @property
     def counts_tasks(self) -> bool:

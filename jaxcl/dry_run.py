@@ -19,16 +19,16 @@ from jaxcl.trace import Record, RunId
 def describe(job: Job, process: tuple[int, int]) -> str:
     """The plan is that of one of several hosts, if `process` names one."""
     sweep, (index, shards) = job.sweep, job.shard
-    stored = load(job.workdir.path) if job.workdir.check(sweep.description, job.redo) else None
+    exists = job.workdir.check(sweep.description, job.redo, job.accept_edits)
+    stored = load(job.workdir.path) if exists else None
     runs = job.of_host(job.runs, *process)
     redone = [run for run in runs if run.method in job.redo]
     kept = [run for run in runs if run.method not in job.redo]
     remaining = job.remaining(kept, stored) | job.remaining(redone, None)
     seeds, left = len(sweep.config.seeds), len(remaining)
     what = "methods" + " and their settings" * bool(sweep.config.sweep)
-    shown = {
-        k: v for k, v in sweep.description.items() if k not in ("planned", "selected", "redos")
-    }
+    hidden = "planned", "selected", "redos", "code_fingerprints", "accepted_edits"
+    shown = {key: value for key, value in sweep.description.items() if key not in hidden}
     lines = [
         json.dumps(shown, indent=2),
         "",

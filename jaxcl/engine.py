@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcl import memory, optimizer
+from jaxcl import editions, memory, optimizer
 from jaxcl.augmentation import augment
 from jaxcl.constants import Purpose, Run, key_for, key_of
 from jaxcl.diagnostics import gradient_balance
@@ -20,12 +21,27 @@ from jaxcl.methods.base import Part
 from jaxcl.pytree import Node, Tree
 from jaxcl.state import HEAD, PARTS, Batch, Output, State, Weights
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class Info(Node):
     loss: Array
     scalars: dict[str, Array]  # What the parts log, and the diagnostics.
 
 
+def _in_edition(function: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Run, P], T]:
+    """For what calls the user's code."""
+
+    @functools.wraps(function)
+    def wrapped(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with editions.of(run.edition):
+            return function(run, *args, **kwargs)
+
+    return wrapped
+
+
+@_in_edition
 def init(run: Run, student: Weights, example: Array) -> State:
     """The state before the first step. `example` is one input, as it is stored."""
     method, zero = run.method, jnp.zeros((), jnp.int32)
@@ -56,6 +72,7 @@ def init(run: Run, student: Weights, example: Array) -> State:
     return jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), method.teacher.init(state))
 
 
+@_in_edition
 def stored_row(run: Run, example: Array) -> Tree:
     """What the memory keeps of one example."""
     rows = {"x": run.packing.pack(example[None]), "y": jnp.zeros(1, jnp.int32)}
@@ -64,6 +81,7 @@ def stored_row(run: Run, example: Array) -> Tree:
     return jax.tree.map(lambda a: a[0], rows)
 
 
+@_in_edition
 def start_task(run: Run, state: State, counts: Array) -> State:
     """Before a task's first step. `counts[classes]` are the rows that it will train on."""
     assert state.task is not None
@@ -77,6 +95,7 @@ def start_task(run: Run, state: State, counts: Array) -> State:
     return state.replace(student=student, parts=own)
 
 
+@_in_edition
 def step(
     run: Run,
     state: State,
@@ -131,6 +150,7 @@ def step(
     return state, info
 
 
+@_in_edition
 def end_task(run: Run, state: State, rows: Batch) -> State:
     """A boundary, with the training rows of the task that ends. An online stream has none."""
     student, own = state.student, dict(state.parts)
@@ -150,6 +170,7 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
     )
 
 
+@_in_edition
 def remember(
     run: Run,
     stored: Memory,
@@ -175,6 +196,7 @@ def active_classes(run: Run, state: State) -> Array:
     return state.seen if run.mask_unseen else state.seen | True
 
 
+@_in_edition
 def evaluated(run: Run, state: State) -> list[Weights]:
     """The weights of `run.models`."""
     models: list[Weights] = [getattr(state, name) for name in run.models]
@@ -184,6 +206,7 @@ def evaluated(run: Run, state: State) -> list[Weights]:
     return models
 
 
+@_in_edition
 def served(run: Run, state: State) -> list[Weights]:
     """The same within a task, where a part may stand in for some of the student."""
     student = state.student

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Self
 
 import jax
@@ -34,6 +34,7 @@ class Experiment:
     network: Network
     pretrained: Pretrained | None = None
     latents: Latents | None = None  # If given, they are the inputs of `stream` and `network`.
+    code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As `rehearse` hashes it.
     _row_bytes: dict[str, int] = dataclasses.field(
         default_factory=dict, compare=False
     )  # By method.
@@ -45,8 +46,12 @@ class Experiment:
         stream: Stream,
         pretrained: Pretrained | None = None,
         latents: Latents | None = None,
+        edition: Hashable = None,
     ) -> Self:
-        """Raises `InputError` if the config does not suit the data."""
+        """Raises `InputError` if the config, which has one method, does not suit the data.
+
+        Experiments with one `edition` share the traces of the user's code.
+        """
         dataset = stream.dataset
         assembly.check_inputs(config, dataset.shape, dataset.train.x.dtype.name)
         _check_scoring(config, stream)
@@ -59,14 +64,13 @@ class Experiment:
             scale or dataset.normalisation,
             pretrained.backbone if pretrained else None,
         )
-        for name in config.methods:
-            if rehearsal.needed(config, name):
-                run = assembly.run(config, name, 0, network, int(stream.task_size.sum()))
-                example = np.zeros(dataset.shape, dataset.train.x.dtype)
-                rehearsal.rehearse(name, run, example, stream.batch_size)
-            for doubt in _doubts(method_named(config.recipes, name), config.memory, stream):
-                warnings.warn(f"{name} {doubt}", stacklevel=1)
-        return cls(config, stream, network, pretrained, latents)
+        (name,), example = config.methods, np.zeros(dataset.shape, dataset.train.x.dtype)
+        run = assembly.run(config, name, 0, network, int(stream.task_size.sum()))
+        code = rehearsal.rehearse(config, run, example, stream.largest_task, edition or object())
+        for doubt in _doubts(method_named(config.recipes, name), config.memory, stream):
+            warnings.warn(f"{name} {doubt}", stacklevel=1)
+        network = rehearsal.in_editions(run, code).network
+        return cls(config, stream, network, pretrained, latents, code)
 
     @property
     def example(self) -> np.ndarray:
@@ -87,7 +91,7 @@ class Experiment:
         run = assembly.run(
             self.config, method, seed, self.network, int(self.stream.task_size.sum())
         )
-        return run.replace(scoring=self._scoring(seed))
+        return rehearsal.in_editions(run, self.code).replace(scoring=self._scoring(seed))
 
     def timetable(self, method: str, seed: int) -> Timetable:
         return Timetable(self.run(method, seed), self.stream.for_seed(seed))

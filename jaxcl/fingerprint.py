@@ -2,6 +2,7 @@
 
 It follows the names that the code uses to other functions, classes and values of the user's.
 Comments, docstrings and layout do not count. Nor does the code of jaxcl or of installed packages.
+It misses some edits, and must stay as it is: up to format 5, directories have no other hash.
 """
 
 import ast
@@ -32,12 +33,18 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 def of(subject: Any) -> str | None:
     """Of a method, or of what builds a network. None if it has no code of the user's."""
-    found = list(_code_in(subject))
-    roots = [root for root, _ in found if not _is_known_by_name(root)]
+    roots, configured = roots_of(subject)
     if not roots:
         return None
-    text = "\n".join(_Walk(roots, [root for root, settings in found if settings]).describe(roots))
+    text = "\n".join(Walk(roots, configured).describe(roots))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def roots_of(subject: Any) -> tuple[list[Any], list[type]]:
+    """The user's classes and callables in it, and the classes whose fields config.json has."""
+    found = list(_code_in(subject))
+    roots = [root for root, _ in found if not _is_known_by_name(root)]
+    return roots, [root for root, settings in found if settings]
 
 
 def _code_in(value: Any) -> Iterator[tuple[Any, bool]]:
@@ -72,7 +79,7 @@ def _package(value: Any) -> str:
     return _module(value).partition(".")[0]
 
 
-class _Walk:
+class Walk:
     def __init__(self, roots: list[Any], configured: list[type]):
         self._packages = set(map(_package, roots)) - _LIBRARIES  # The user's, even if installed.
         # Their fields are settings, which config.json has and can name.
@@ -84,7 +91,7 @@ class _Walk:
         if isinstance(value, _PLAIN):
             yield repr(value)
         elif isinstance(value, np.ndarray | np.generic | jax.Array):
-            yield _array(value)
+            yield of_array(value)
         elif isinstance(value, types.ModuleType):
             # A module is looked at again for each user, which reads other names from it.
             for name in names if self._is_users(value) else ():
@@ -121,7 +128,7 @@ class _Walk:
             return [value.__func__, value.__self__]
         if isinstance(value, types.FunctionType):
             # A library's, with what it was made from: an optax schedule's numbers, or vmap's f.
-            return [value.__qualname__, *(v for v in _closure(value) if not isinstance(v, str))]
+            return [value.__qualname__, *(v for v in closure(value) if not isinstance(v, str))]
         is_record = isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(value)
         if is_record or self._is_users(type(value)):
             slots = [
@@ -154,14 +161,17 @@ class _Walk:
     def _function(self, function: types.FunctionType) -> Iterator[str]:
         code, scope = function.__code__, function.__globals__
         yield _source(code) or _bytecode(code)
-        names = tuple(sorted({name for inner in _nested(code) for name in inner.co_names}))
-        used = [scope[name] for name in names if name in scope]
+        names = tuple(sorted({name for inner in nested(code) for name in inner.co_names}))
+        used = [scope[name] for name in self._globals(code, names) if name in scope]
         defaults = function.__defaults__, function.__kwdefaults__
-        for value in *defaults, *_closure(function), *used, *_imports(function):
+        for value in *defaults, *closure(function), *used, *_imports(function):
             yield from self.describe(value, names)
 
+    def _globals(self, code: types.CodeType, names: tuple[str, ...]) -> list[str]:
+        return list(names)
 
-def _array(value: Any) -> str:
+
+def of_array(value: Any) -> str:
     if isinstance(value, jax.core.Tracer):
         return "traced"
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -171,7 +181,7 @@ def _array(value: Any) -> str:
     return f"{value.shape} {hashlib.sha256(content).hexdigest()}"
 
 
-def _closure(function: types.FunctionType) -> list[Any]:
+def closure(function: types.FunctionType) -> list[Any]:
     values = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Never assigned.
@@ -182,9 +192,7 @@ def _closure(function: types.FunctionType) -> list[Any]:
 def _imports(function: types.FunctionType) -> Iterator[types.ModuleType]:
     """What the function imports when it runs."""
     package = function.__globals__.get("__package__")
-    for step in (
-        step for code in _nested(function.__code__) for step in dis.get_instructions(code)
-    ):
+    for step in (step for code in nested(function.__code__) for step in dis.get_instructions(code)):
         if step.opname == "IMPORT_NAME":
             for name in [step.argval, f"{package}.{step.argval}".rstrip(".")][: 1 + bool(package)]:
                 with contextlib.suppress(ImportError, ValueError):
@@ -196,7 +204,7 @@ def _source(code: types.CodeType) -> str | None:
     linecache.checkcache(code.co_filename)
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-        if code not in _nested(compile(tree, code.co_filename, "exec")):
+        if code not in nested(compile(tree, code.co_filename, "exec")):
             return None
     except SyntaxError:
         return None
@@ -222,13 +230,13 @@ def _first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> in
 def _bytecode(code: types.CodeType) -> str:
     return "\n".join(
         f"{step.opname} {'' if isinstance(step.argval, types.CodeType) else step.argrepr}"
-        for inner in _nested(code)
+        for inner in nested(code)
         for step in dis.get_instructions(inner)
     )
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)

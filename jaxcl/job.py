@@ -27,6 +27,7 @@ class Job:
     workdir: Workdir
     stop: int | None
     redo: Sequence[str]
+    accept_edits: bool
     select: str | None
     shard: tuple[int, int]
     budget: float  # Bytes of each accelerator's memory, or of the host's.
@@ -43,6 +44,7 @@ class Job:
         data_dir: str | os.PathLike[str] | None = None,
         stop_after: int | None = None,
         redo: Sequence[str] = (),
+        accept_edits: bool = False,
         select: str | None = None,
         shard: str | tuple[int, int] | None = None,
         device_memory: float | None = None,
@@ -77,6 +79,7 @@ class Job:
             place,
             stop_after,
             redo,
+            accept_edits,
             select,
             part,
             budget,

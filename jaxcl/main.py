@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     flag("--select", metavar="METRIC", help="rerun each method's best setting on fresh seeds")
     flag("--redo", metavar="A,B", default="", help="set these methods' runs aside; run them again")
+    flag("--accept-edits", action="store_true", help="go on after a harmless edit of your own code")
     flag("--workdir", metavar="DIR", help="a folder or a bucket; by default one under runs/")
     flag("--data-dir", metavar="DIR", help=_DATA_DIR)
     flag("--platform", choices=("cpu", "gpu", "tpu"), help="refuse to run on any other device")

@@ -1,25 +1,29 @@
-"""Tracing the user's own code once before any training, so that its faults are named in time."""
+"""Tracing the user's own code before any training: to name its faults, and to identify it."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxcl import engine
+from jaxcl import editions, engine, jaxpr_hash, optimizer, source_hash
+from jaxcl.config.restoring import own_code
 from jaxcl.config.schema import Config
 from jaxcl.constants import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
+from jaxcl.kernels.normalisation import portable
 from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.models.network import Network
+from jaxcl.optimizer import Optimizer
 from jaxcl.pytree import Tree
-from jaxcl.state import Batch, State
+from jaxcl.state import Batch, State, Weights
 
 _NOT_THE_USERS = tuple(
     os.path.join(folder, "")
@@ -27,42 +31,92 @@ _NOT_THE_USERS = tuple(
 )
 
 
-def needed(config: Config, name: str) -> bool:
-    """Whether there is code of the user's, or a combination of parts that jaxcl does not ship."""
+def _needed(config: Config, name: str) -> bool:
+    """Whether it combines things in a way that jaxcl does not ship."""
     if config.model.network or config.optimizer.transform:
         return True
     shipped = (jax.tree.structure(recipe()) for recipe in BUILT_IN.values())
     return name in config.recipes and jax.tree.structure(config.recipes[name]) not in shipped
 
 
-def rehearse(name: str, run: Run, example: np.ndarray, rows: int) -> None:
-    """Raises `InputError` if a step on `rows` new rows, or a boundary, cannot be compiled."""
-    if debugging():
-        return
+def rehearse(
+    config: Config, run: Run, example: np.ndarray, task_rows: int, edition: Hashable
+) -> dict[str, str]:
+    """The hash of what each piece of the user's code computes, by its path in `config`.
 
-    x = jax.ShapeDtypeStruct((rows, *example.shape), example.dtype)
+    `config` has one method, and `task_rows` is what a boundary is given. `edition` must be new
+    whenever the code may be. Raises `InputError` if a step or a boundary cannot be compiled.
+    """
+    (name,), own = config.methods, own_code(config)
+    if debugging() or not (own or _needed(config, name)):
+        return {}
+    run = in_editions(run, dict.fromkeys(own, edition))
+    batch, task = (_rows(count, example) for count in (config.stream.batch_size, task_rows))
     with _naming_the_line("The network"):
         featureless = run.network.output_shapes.features is None
     hint = " If it reads features, the network must return (logits, features)." * featureless
     hint += " If it reads the teacher, give its Method teacher=Snapshot()." * (
         not run.method.distils
     )
-    with _naming_the_line(name, hint):
-        _task.eval_shape(name, run, x, jax.ShapeDtypeStruct((rows,), jnp.int32))
+    with _naming_the_line(name, hint), editions.of(run.edition), portable():
+        traces = {f"recipes.{name}": _task.trace(name, run, batch, task)}
+        if "model.network" in own:
+            traces["model.network"] = _network.trace(run.network, batch)
+        if "optimizer.transform" in own:
+            params = run.network.weight_shapes.params
+            traces["optimizer.transform"] = _optimizer.trace(run.optimizer, params)
+    hashes = {path: jaxpr_hash.of(traced) for path, traced in traces.items() if path in own}
+    on_the_host = [*run.method.using("keep"), *run.method.using("batches")]
+    if on_the_host and f"recipes.{name}" in own:
+        hashes[f"recipes.{name}"] += source_hash.of(on_the_host).reached
+    return hashes
 
 
-@functools.partial(jax.jit, static_argnums=0)  # For its cache: a grid has many settings alike.
-def _task(name: str, run: Run, x: Array, y: Array) -> None:
-    batch = Batch(x, y, y >= 0)
-    first = state = engine.init(run, run.network.init(jax.random.key(0)), x[0])
+def in_editions(run: Run, code: Mapping[str, Hashable]) -> Run:
+    """`run`, with its programs kept apart from those of any other `code`, which is by path."""
+    network = run.network
+    if network.edition != code.get("model.network"):
+        network = dataclasses.replace(network, edition=code.get("model.network"))
+    return run.replace(network=network, edition=tuple(code.values()) or None)
+
+
+def _rows(count: int, example: np.ndarray) -> Batch:
+    x = np.broadcast_to(example, (count, *example.shape))
+    shaped = Batch(x, np.zeros(count, np.int32), np.ones(count, bool))  # type: ignore[arg-type]
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shaped)
+
+
+# These are jitted for their caches, since a grid has many settings alike.
+@functools.partial(jax.jit, static_argnums=0)
+def _task(name: str, run: Run, batch: Batch, task: Batch) -> Tree:
+    first = state = engine.init(run, run.network.init(jax.random.key(0)), batch.x[0])
     if run.method.uses("start_task"):
         state = engine.start_task(run, state, jnp.ones(run.network.classes, jnp.int32))
-    state, _ = engine.step(run, state, batch, jnp.array(True))
+    state, info = engine.step(run, state, batch, jnp.array(True))
     _check_unchanged(name, first, state)
     _check_storable(name, state)
-    engine.served(run, state)
+    served = engine.served(run, state)
     if not run.online:
-        _check_unchanged(name, first, engine.end_task(run, state, batch))
+        _check_unchanged(name, first, state := engine.end_task(run, state, task))
+    return state, info, served
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _network(network: Network, batch: Batch) -> Tree:
+    key = jax.random.key(0)
+    weights = network.init(key)
+
+    def trained(params: Tree) -> Tree:
+        return network.train(Weights(params, weights.statistics), batch.x, batch.valid, None, key)
+
+    output, pull_back, statistics = jax.vjp(trained, weights.params, has_aux=True)
+    return network.infer(weights, batch.x), statistics, pull_back(output)
+
+
+@jax.jit
+def _optimizer(settings: Optimizer, params: Tree) -> Tree:
+    rule = optimizer.build(settings)
+    return rule.update(params, rule.init(params), params)
 
 
 def _check_unchanged(name: str, first: State, later: State) -> None:

@@ -35,6 +35,7 @@ def run(
     data_dir: str | os.PathLike[str] | None = None,
     stop_after: int | None = None,
     redo: Sequence[str] = (),
+    accept_edits: bool = False,
     select: str | None = None,
     shard: tuple[int, int] | None = None,
     distributed: bool = False,
@@ -54,6 +55,7 @@ def run(
         data_dir: Holds one folder per data set. By default `$JAXCL_DATA_DIR`, or the user's cache.
         stop_after: Stop once each run has made this many steps in all.
         redo: Methods whose earlier runs are set aside, to be run again.
+        accept_edits: Go on although your own code has been edited, and record that.
         select: A probe metric. Each method's best setting by it is rerun on fresh seeds.
         shard: `(i, n)` does the i-th of n disjoint parts of the runs, from 0.
         distributed: Share the runs among the processes of `jax.distributed`, which is started
@@ -78,6 +80,7 @@ def run(
             data_dir=data_dir,
             stop_after=stop_after,
             redo=redo,
+            accept_edits=accept_edits,
             select=select,
             shard=shard,
             device_memory=device_memory,
@@ -143,12 +146,10 @@ class Execution:
         command = json.dumps([wanted, job.shard, job.select, job.stop, job.redo], sort_keys=True)
         if len(set(team.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
             raise InputError("The hosts differ in their config, data or flags. Give each the same.")
-        if job.redo and wanted["source_fingerprints"]:
-            jax.clear_caches()  # In a notebook, they may hold the code as it was before an edit.
         if team.index == 0:
-            workdir.check(wanted, job.redo)
+            workdir.check(wanted, job.redo, job.accept_edits)
             with workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
-                workdir.open(wanted, job.redo)
+                workdir.open(wanted, job.redo, job.accept_edits)
                 lock.narrow(keys)
                 team.meet(self._stopping, lock.id)
                 team.meet(self._stopping)

@@ -15,7 +15,7 @@ from jaxcl.columns import in_words
 from jaxcl.config import axes
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, value_at
-from jaxcl.config.restoring import code_fingerprints
+from jaxcl.config.restoring import fingerprints
 from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
 from jaxcl.data.dataset import Dataset
@@ -56,7 +56,7 @@ class Sweep:
         self._pretrained = functools.cache(
             functools.partial(pretrained.load, data_dir=folders.data(data_dir))
         )
-        self._encoded = functools.cache(_encoded)
+        self._encoded, self._edition = functools.cache(_encoded), object()
         self._experiments: dict[tuple[str, str], Experiment] = {}
         for method in config.methods:
             for setting in axes.settings(config, method):
@@ -100,7 +100,7 @@ class Sweep:
                     if e.pretrained
                 },
                 "own_data": sources.is_own(config.data),
-                "source_fingerprints": code_fingerprints(config),
+                **fingerprints(config, self._traces()),
             }
         )
 
@@ -125,7 +125,7 @@ class Sweep:
                 pretrained.check_images(stream.dataset.train.x)
             if weights and model.latent_layer is not None:
                 stream, latents = self._encoded(stream, weights, model.latent_layer)
-            return Experiment.of(config, stream, weights, latents)
+            return Experiment.of(config, stream, weights, latents, self._edition)
         except InputError as error:
             if not setting:
                 raise
@@ -139,6 +139,13 @@ class Sweep:
         return Stream.of(
             dataset, _fitted(chosen, dataset) if sources.is_own(data) else chosen, probe
         )
+
+    def _traces(self) -> dict[str, dict[str, str]]:
+        traces: dict[str, dict[str, str]] = {}
+        for (_, setting), experiment in self._experiments.items():
+            for path, own in experiment.code.items():
+                traces.setdefault(path, {})[setting] = own
+        return traces
 
     def _planned(self) -> list[dict[str, Any]]:
         """So that a report can tell which runs have never started."""

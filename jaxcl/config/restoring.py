@@ -5,23 +5,41 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxcl import fingerprint
+from jaxcl import fingerprint, jaxpr_hash, source_hash
 from jaxcl.config.checks import checked
 from jaxcl.config.fields import as_dict, override, value_at
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Part
+from jaxcl.storage import edits
 from jaxcl.storage.description import CODE_FIELDS, Description, differences
 from jaxcl.teachers import Teacher
 
 _SECTIONS = "stream", "augmentation", "model", "memory", "optimizer", "evaluation", "compute"
 
 
-def code_fingerprints(config: Config) -> dict[str, str]:
-    """Of the user's own code in the methods that are run, the network and the optimiser."""
+def own_code(config: Config) -> dict[str, Any]:
+    """The user's code among the methods that are run, the network and the optimiser, by path."""
+    return {path: code for path, code in _code(config).items() if fingerprint.roots_of(code)[0]}
+
+
+def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[str, Any]:
+    """The keys of a description that tell of code. `traces` has hashes by path and by setting."""
+    own = own_code(config)
+    entries = {
+        path: {"traces": traces.get(path, {}), "tracer": jaxpr_hash.tracer()}
+        | source_hash.of(code)._asdict()
+        for path, code in own.items()
+    }
+    return {
+        "source_fingerprints": {path: fingerprint.of(code) for path, code in own.items()},
+        "code_fingerprints": {path: entries.get(path) for path in _code(config)},
+    }
+
+
+def _code(config: Config) -> dict[str, Any]:
     code = {f"recipes.{name}": method_named(config.recipes, name) for name in config.methods}
-    code |= {path: value_at(config, path) for path in CODE_FIELDS}
-    return {path: own for path, value in code.items() if (own := fingerprint.of(value))}
+    return code | {path: value_at(config, path) for path in CODE_FIELDS}
 
 
 def restored(
@@ -47,14 +65,17 @@ def restored(
             config = override(config, field, theirs)
     for field, value in changes.items():
         config = config if field.startswith("data.") else override(config, field, value)
-    config = checked(config)
-    own = code_fingerprints(config)
-    for field in (field for field in needed if hashes.get(field) != own.get(field)):
-        warnings.warn(
-            f"The source code of {field} has changed since then, so it may give other results.",
-            stacklevel=1,
-        )
-    return config
+    return checked(config)
+
+
+def warn_of_edits(stored: Description, now: Description) -> None:
+    """`now` has the `fingerprints` of the code that was given for a restored config."""
+    for path in now["source_fingerprints"]:
+        if edits.verdict(stored, now, path) == "edited":
+            warnings.warn(
+                f"The source code of {path} has changed since then, so it may give other results.",
+                stacklevel=1,
+            )
 
 
 def _at(tree: Mapping[str, Any], path: str) -> Any:

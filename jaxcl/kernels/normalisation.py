@@ -18,9 +18,8 @@ from jax import Array, lax
 from jaxcl.kernels import calls, debugging, library
 from jaxcl.kernels.calls import Finish
 
-_FIRST_ORDER = jax.make_user_context(
-    False
-)  # Unlike a ContextVar, it is part of what jit caches by.
+# Unlike a ContextVar, these are part of what jit caches by.
+_FIRST_ORDER, _PORTABLE = jax.make_user_context(False), jax.make_user_context(False)
 
 
 class Operands(NamedTuple):
@@ -35,6 +34,11 @@ class Operands(NamedTuple):
 def first_order() -> AbstractContextManager[Any]:
     """What is traced within is differentiated once, in reverse mode."""
     return _FIRST_ORDER(True)
+
+
+def portable() -> AbstractContextManager[Any]:
+    """What is traced within has no kernels, and so is the same on every machine."""
+    return _PORTABLE(True)
 
 
 def count(x: Array, valid: Array) -> Array:
@@ -60,8 +64,7 @@ def normalise(operands: Operands, valid: Array | None, epsilon: float, relu: boo
 
 def _lanes(x: Array) -> int | None:
     """Of the kernels, or 0 for their formulas in JAX, or None for the plain ones."""
-    applies = _FIRST_ORDER.value and x.ndim == 4 and x.size and not debugging()
-    if not applies:
+    if not _FIRST_ORDER.value or _PORTABLE.value or debugging() or x.ndim != 4 or not x.size:
         return None
     return library.lanes_for(x.shape[-1]) if jax.default_backend() == "cpu" else 0
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
+from jaxcl import editions
 from jaxcl.errors import InputError
 from jaxcl.models import adapters
 from jaxcl.models.backbones import BACKBONES
@@ -44,9 +45,11 @@ class Network:
     std: tuple[float, ...] = (1.0,)
     dtype: str = "float32"  # Of the forward and backward passes. What is stored stays float32.
     precision: str = "highest"  # Of matrix products and convolutions.
+    edition: Hashable = None  # Of `architecture`, if that is the user's.
 
     def init(self, key: Array) -> Weights:
-        return self._adapter.init(key)
+        with editions.of(self.edition):
+            return self._adapter.init(key)
 
     def train(
         self,
@@ -97,7 +100,8 @@ class Network:
 
     @functools.cached_property
     def _adapter(self) -> adapters.Nnx | adapters.Linen:
-        return adapters.of(self.architecture, self.shape, self.classes, self.width)
+        with editions.of(self.edition):
+            return adapters.of(self.architecture, self.shape, self.classes, self.width)
 
     def _call(
         self, weights: Weights, x: Array, valid: Array | None, key: Array | None
@@ -106,7 +110,7 @@ class Network:
         cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), own))
         mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
         x = ((x.astype(jnp.float32) - mean) / std).astype(self.dtype)
-        with jax.default_matmul_precision(self.precision):
+        with jax.default_matmul_precision(self.precision), editions.of(self.edition):
             result, statistics = self._adapter.call(cast, x, valid, key)
             output = self._output(result, x.shape[0])
             if head := weights.params.get(HEAD):

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxcl.errors import InputError, unknown
 from jaxcl.results import Results
+from jaxcl.storage import edits
 from jaxcl.storage.description import data_fingerprints, differences, identity
 from jaxcl.trace import Record
 
@@ -182,12 +183,16 @@ def _differing(a: Results, b: Results) -> list[str]:
             f"The runs of {a.workdir} and {b.workdir} cannot be compared: {'; '.join(reasons)}. "
             "Report on each alone."
         )
-    for key in "recipes", "source_fingerprints", "weight_fingerprints":
+    for key in "recipes", "weight_fingerprints":
         both = [name for name in a.config[key] if name in b.config[key]]
         one, other = ({name: results.config[key][name] for name in both} for results in (a, b))
         found += differences(one, other, key)
+    known = [{*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)]
+    edited = any(
+        edits.verdict(a.config, b.config, path) == "edited" for path in known[0] & known[1]
+    )
     # A method may be built of other parts, or of other code, under the same name.
-    return [
+    return [DIRECTORY] * edited + [
         DIRECTORY if "fingerprints." in path or dict in (type(one), type(other)) else path
         for path, one, other in found
         if path != "data.source"

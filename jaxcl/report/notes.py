@@ -42,6 +42,9 @@ def on_caveats(comparison: Comparison) -> list[str]:
         notes.append("With evaluation.probe=test, that probe is a part of the test set.")
     for method in sorted({run.record.method for run in done if _at_once(run)}):
         notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
+    accepted = (edit for results in comparison.loaded for edit in results.config["accepted_edits"])
+    if edited := sorted({path for edit in accepted for path in edit["code"]}):
+        notes.append(f"With --accept-edits, runs went on after edits to {', '.join(edited)}.")
     return notes + on_schedule(comparison, "the minima and WC-ACC are upper bounds")
 
 

@@ -76,9 +76,9 @@ class Blueprint:
         shape, scale = self.shape, (self.mean, self.std)
         if self.frozen:
             shape, scale = self.frozen.output_shapes.logits.shape[1:], ((0.0,), (1.0,))
-        return assembly.network(
-            self.model, self.compute, shape, self.classes, scale, self._backbone
-        )
+        own = assembly.network(self.model, self.compute, shape, self.classes, scale, self._backbone)
+        # Its programs are traced at any later time, so nobody else may rely on what they hold.
+        return dataclasses.replace(own, edition=object()) if self.model.network else own
 
     @property
     def stored_dtype(self) -> str:

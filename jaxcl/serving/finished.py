@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcl import assembly, engine, folders
 from jaxcl.columns import in_words
-from jaxcl.config.restoring import restored
+from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.kernels import tuned
@@ -56,6 +56,7 @@ class Finished:
         if not trains:
             stored = stored | {"optimizer": stored["optimizer"] | {"transform": None}}
         config = restored(stored, record.method, record.id.changes, code, remedy)
+        warn_of_edits(stored, fingerprints(config, {}))
         state = _last_state(place, record)
         data = _data(place, stored, record)
         # Before format 5, only the memory tells what type the inputs had.
@@ -76,6 +77,7 @@ class Finished:
         """As the run's last test evaluated it, and its name."""
         config, record, network = self.config, self.record, self.blueprint.network
         run = assembly.run(config, record.method, record.seed, network)
+        run = run.replace(edition=object() if own_code(config) else None)
         if "memory-group" in self.state:
             run = run.replace(memory_size=len(self.state["memory-group"]))
         example = jax.ShapeDtypeStruct(network.shape, self.blueprint.stored_dtype)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxcl import assembly, folders, rehearsal
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, override
-from jaxcl.config.restoring import code_fingerprints, restored
+from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config, Data, Stream, method_named
 from jaxcl.constants import Run
 from jaxcl.errors import InputError
@@ -135,6 +135,7 @@ class Learner:
         self = cls.__new__(cls)
         like = {"frozen": blueprint.frozen.weight_shapes if blueprint.frozen else None}
         self._prepare(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
+        warn_of_edits(stored, self._code)
         like = {"state": jax.eval_shape(steps.first_state, self._run, self._example, _NOTHING)}
         self._begin(bundles.filled(like, arrays, path)["state"], tuple(about["class_names"]), None)
         if names := about["probe_names"]:
@@ -181,8 +182,7 @@ class Learner:
         """One file, replaced atomically, from which `load` goes on exactly."""
         now, config, probe = self._now, self._config, self._probe.rows if self._probe else None
         about = {
-            "config": as_dict(config)
-            | {"format_version": FORMAT_VERSION, "source_fingerprints": self._code},
+            "config": as_dict(config) | {"format_version": FORMAT_VERSION} | self._code,
             "blueprint": self._blueprint.as_json(),
             "class_names": now.class_names,
             "probe_names": probe and probe.names,
@@ -211,13 +211,15 @@ class Learner:
     def _prepare(self, config: Config, blueprint: Blueprint, frozen: Weights | None) -> None:
         (name,), (seed,) = config.methods, config.seeds
         self._config, self._blueprint, self._frozen = config, blueprint, jax.device_put(frozen)
-        self._code, self._lock = code_fingerprints(config), threading.Lock()
-        network = blueprint.network
+        self._lock, network = threading.Lock(), blueprint.network
         assembly.check_inputs(config, network.shape, blueprint.stored_dtype)
-        self._run = assembly.run(config, name, seed, network)
+        # Its programs are traced at any later time, so nobody else may rely on what they hold.
+        edition = object() if own_code(config) else None
+        self._run = assembly.run(config, name, seed, network).replace(edition=edition)
         self._example = np.zeros(network.shape, blueprint.stored_dtype)
-        if rehearsal.needed(config, name):
-            rehearsal.rehearse(name, self._run, self._example, config.stream.batch_size)
+        rows = config.stream.batch_size
+        hashes = rehearsal.rehearse(config, self._run, self._example, rows, edition)
+        self._code = fingerprints(config, {path: {"{}": own} for path, own in hashes.items()})
 
     def _begin(self, state: State, names: tuple[str, ...], probe: tuple[Any, Any] | None) -> None:
         if probe is not None and not (isinstance(probe, tuple | list) and len(probe) == 2):

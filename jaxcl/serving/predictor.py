@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxcl import editions
 from jaxcl.evaluation import block_size, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
@@ -34,7 +35,11 @@ class Trained(Node):
         return masked(self.blueprint.network.predict(self.weights, x), self.active)
 
 
-_logits = Program(tuned(Trained.logits))
+@functools.partial(Program, static_argnums=0)
+def _logits(edition: Hashable, trained: Trained, x: Array) -> Array:
+    """Blueprints are equal before and after an edit to the user's network."""
+    with editions.of(edition):
+        return tuned(Trained.logits)(trained, x)
 
 
 class Predictor:
@@ -70,7 +75,7 @@ class Predictor:
 def serving(trained: Trained, class_names: Sequence[str]) -> Predictor:
     blueprint = trained.blueprint
     block = block_size(blueprint.frozen or blueprint.network, _BLOCK)
-    function = functools.partial(_logits, trained)
+    function = functools.partial(_logits, blueprint.network.edition, trained)
     return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block)
 
 

@@ -1,18 +1,21 @@
 """The content of `config.json`: bringing it up to date, comparing it and adding to it."""
 
+import datetime
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from jaxcl.storage import edits
 
 Description = dict[str, Any]
 
 FORMAT_VERSION = 5
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
-_LISTS = "methods", "seeds", "sweep", "planned"
+_LISTS = "methods", "seeds", "sweep", "planned", "accepted_edits"
 _MAPS = (
     *("recipes", "selected", "swept_data_fingerprints", "name_fingerprints"),
-    *("source_fingerprints", "weight_fingerprints"),
+    *("source_fingerprints", "code_fingerprints", "weight_fingerprints"),
 )
 CODE_FIELDS = "model.network", "optimizer.transform"  # Like recipes, they hold the user's code.
 
@@ -80,7 +83,9 @@ def swept_fields(description: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(path for axis in description["sweep"] for path in axis["values"]))
 
 
-def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> str | None:
+def conflict(
+    stored: Description, wanted: Description, redo: Sequence[str], accept_edits: bool = False
+) -> str | None:
     """Why the wanted runs cannot join the stored ones, with the remedy."""
     data = [_named_fingerprints(description) for description in (stored, wanted)]
     old, new = ({key: each[key] for key in data[0].keys() & data[1].keys()} for each in data)
@@ -100,24 +105,34 @@ def conflict(stored: Description, wanted: Description, redo: Sequence[str]) -> s
         changes = _in_words(stored["recipes"].get(name, recipe), recipe)
         if changes and name not in redo:
             return f"runs of another {name}: {changes}. {_remedy([name])}"
-    for path in _code_paths(wanted):
-        kind, _, name = path.partition(".")
-        affected = [name] if kind == "recipes" else stored["methods"]
-        old_code, new_code = (each["source_fingerprints"].get(path) for each in (stored, wanted))
-        # A method may be new, or from format 1, which has no hashes.
-        if (
-            old_code != new_code
-            and (old_code or kind != "recipes")
-            and not set(affected) <= set(redo)
-        ):
-            what = name if kind == "recipes" else path
-            return f"runs from before the source code of {what} changed. {_remedy(affected)}"
+    for path in () if accept_edits else code_that_is("edited", stored, wanted, redo):
+        return (
+            f"runs from before the source code of {path.removeprefix('recipes.')} changed. "
+            f"{_remedy(_users_of(path, stored))} If the edit cannot change a result, go on with "
+            "--accept-edits."
+        )
     return None
+
+
+def code_that_is(
+    verdict: str, stored: Description, wanted: Description, redo: Sequence[str]
+) -> list[str]:
+    """The paths with this `edits.verdict`, among those that runs which are kept have used."""
+    kept = [path for path in _code_paths(wanted) if not set(_users_of(path, stored)) <= set(redo)]
+    return [path for path in kept if edits.verdict(stored, wanted, path) == verdict]
 
 
 def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -> Description:
     """`stored` with the wanted methods, seeds and axes added, and without what is redone."""
     hashes, replaced = stored["source_fingerprints"], _code_paths(wanted)
+    code = {
+        path: edits.merged(stored["code_fingerprints"].get(path), wanted["code_fingerprints"][path])
+        for path in code_that_is("same", stored, wanted, redo)
+    }
+    wanted = wanted | {"code_fingerprints": wanted["code_fingerprints"] | code}
+    if accepted := code_that_is("edited", stored, wanted, redo):
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        wanted |= {"accepted_edits": [{"time": now, "code": accepted}]}
     stored = stored | {
         "source_fingerprints": {path: own for path, own in hashes.items() if path not in replaced},
         "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],
@@ -144,6 +159,10 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
 
 def _code_paths(description: Description) -> list[str]:
     return [*CODE_FIELDS, *(f"recipes.{name}" for name in description["methods"])]
+
+
+def _users_of(path: str, stored: Description) -> list[str]:
+    return stored["methods"] if path in CODE_FIELDS else [path.removeprefix("recipes.")]
 
 
 def data_fingerprints(description: Description) -> set[str]:

@@ -10,6 +10,7 @@ import io
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,7 +18,14 @@ import numpy as np
 
 from jaxcl.errors import InputError
 from jaxcl.storage import files, locks
-from jaxcl.storage.description import FORMAT_VERSION, Description, conflict, merged, upgraded
+from jaxcl.storage.description import (
+    FORMAT_VERSION,
+    Description,
+    code_that_is,
+    conflict,
+    merged,
+    upgraded,
+)
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.locks import Lock
 from jaxcl.trace import Record
@@ -35,7 +43,9 @@ class Workdir:
             raise InputError(f"{self.path} is not a work directory: it has no config.json.")
         return stored
 
-    def check(self, wanted: Description, redo: Sequence[str]) -> Description | None:
+    def check(
+        self, wanted: Description, redo: Sequence[str], accept_edits: bool = False
+    ) -> Description | None:
         """Refuse to mix experiments. Returns the stored description, if there is one."""
         if os.path.isfile(self.path):
             raise InputError(f"{self.path} is a file, not a folder. Choose another --workdir.")
@@ -48,14 +58,23 @@ class Workdir:
                 raise InputError(
                     f"{self.path} has a {clash[0]} but no config.json. Choose another --workdir."
                 )
-        if stored is not None and (reason := conflict(stored, wanted, redo)):
+        if stored is not None and (reason := conflict(stored, wanted, redo, accept_edits)):
             raise InputError(f"{self.path} holds {reason}")
         return stored
 
-    def open(self, wanted: Description, redo: Sequence[str] = ()) -> None:
+    def open(
+        self, wanted: Description, redo: Sequence[str] = (), accept_edits: bool = False
+    ) -> None:
         """Create the directory, or add the wanted runs to those that it has."""
         with self.editing():
-            stored = self.check(wanted, redo) or wanted
+            stored = self.check(wanted, redo, accept_edits) or wanted
+            if unproven := code_that_is("same source", stored, wanted, redo):
+                warnings.warn(
+                    f"jaxcl or JAX has changed, so {', '.join(unproven)} could be compared only by "
+                    "its source, which is the same. If it reads files or the environment as it "
+                    "runs, and those have changed, use --redo.",
+                    stacklevel=1,
+                )
             self._set_aside(redo)
             self.write_json("config.json", merged(stored, wanted, redo))
 
