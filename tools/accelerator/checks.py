@@ -4,7 +4,7 @@ import functools
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,10 @@ import jaxcl
 from tools.accelerator import stand_ins
 from tools.accelerator.pieces import Piece, Result, Site, provenance, succeed
 
-# Of the largest loss or logit. Rounding grows with each step, and faster with batch normalisation.
-_FLOAT32, _BFLOAT16 = 2e-3, 0.1
+Tolerance = tuple[float, float]  # Of the largest loss: in the first two steps, and in all.
+
+# Rounding grows with each step, and much faster where batch normalisation meets ReLU.
+_DENSE, _NORMALISED, _BFLOAT16 = (1e-4, 2e-3), (1e-3, 2e-2), (3e-2, 0.1)
 
 # Three tasks of about four steps.
 _BRIEFLY = {"stream.tasks": 3, "stream.epochs": 2, "stream.batch_size": 16, "memory.size": 18}
@@ -63,7 +65,9 @@ _FAMILIES = {
 
 def pieces() -> dict[str, Piece]:
     own: dict[str, Piece] = {name: functools.partial(_family, name) for name in _FAMILIES}
-    own["vectorised"] = functools.partial(_variation, "vectorised", "--runs-per-device=2", _FLOAT32)
+    own["vectorised"] = functools.partial(
+        _variation, "vectorised", "--runs-per-device=2", _NORMALISED
+    )
     own["bfloat16"] = functools.partial(
         _variation, "bfloat16", "--config.compute.dtype=bfloat16", _BFLOAT16
     )
@@ -73,12 +77,13 @@ def pieces() -> dict[str, Piece]:
 
 def _family(name: str, site: Site) -> Result:
     flags, ours, theirs = _FAMILIES[name](site), _fresh(site, name), _fresh(site, f"{name}-cpu")
-    alone = ["--runs-per-device=1"] * (name in ("convolutional", "latent"))
+    normalised = name in ("convolutional", "latent")
+    alone = ["--runs-per-device=1"] * normalised
     succeed(site.start(ours, *flags, *alone), site.start(theirs, *flags, reference=True))
-    return _compared(ours, theirs, _FLOAT32)
+    return _compared(ours, theirs, _NORMALISED if normalised else _DENSE)
 
 
-def _variation(name: str, flag: str, tolerance: float, site: Site) -> Result:
+def _variation(name: str, flag: str, tolerance: Tolerance, site: Site) -> Result:
     succeed(
         site.start(ours := _fresh(site, name), *_convolutional(site), "--runs-per-device=1", flag)
     )
@@ -89,7 +94,7 @@ def _resuming(site: Site) -> Result:
     ours = _fresh(site, "resuming")
     for stop in ["--stop-after=6"], []:
         succeed(site.start(ours, *_convolutional(site), "--runs-per-device=1", *stop))
-    return _compared(ours, _plain(site), _FLOAT32)
+    return _compared(ours, _plain(site), _NORMALISED)
 
 
 def _export(site: Site) -> Result:
@@ -99,7 +104,7 @@ def _export(site: Site) -> Result:
     succeed(subprocess.Popen([sys.executable, "-c", command, *flags]))
     succeed(subprocess.Popen([sys.executable, "-c", _CALL_EXPORTED, folder, _images(site)]))
     expected = jaxcl.load_model(folder).logits(np.load(_images(site))["x_test"])
-    return _verdict([(np.load(folder / "logits.npy"), expected)], _FLOAT32)
+    return _verdict([_error(np.load(folder / "logits.npy"), expected)], [1e-3])
 
 
 def _plain(site: Site) -> Path:
@@ -116,12 +121,17 @@ def _fresh(site: Site, name: str) -> Path:
     return site.work(name)
 
 
-def _compared(ours: Path, theirs: Path, tolerance: float) -> Result:
-    pairs = zip(jaxcl.load(ours)._records, jaxcl.load(theirs)._records, strict=True)
-    return _verdict([(a.loss, b.loss) for a, b in pairs], tolerance) | provenance(ours)
+def _compared(ours: Path, theirs: Path, tolerance: Tolerance) -> Result:
+    losses = ([record.loss for record in jaxcl.load(each)._records] for each in (ours, theirs))
+    pairs = list(zip(*losses, strict=True))
+    errors = [np.max([_error(a[:end], b[:end]) for a, b in pairs]) for end in (2, None)]
+    return _verdict(errors, tolerance) | provenance(ours)
 
 
-def _verdict(pairs: list[tuple[np.ndarray, np.ndarray]], tolerance: float) -> Result:
-    error = float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
-    status = "done" if error <= tolerance else "failed"
-    return {"status": status, "error": error, "tolerance": tolerance}
+def _error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+
+
+def _verdict(errors: Sequence[float], tolerances: Sequence[float]) -> Result:
+    status = "done" if np.less_equal(errors, tolerances).all() else "failed"
+    return {"status": status, "errors": errors, "tolerances": tolerances}

@@ -11,8 +11,8 @@ def text(results: Mapping[str, Result]) -> str:
     lines = [f"\nOn {', '.join(sorted(devices)) or 'a device that no piece has named yet'}:"]
     for name, result in results.items():
         cells = [result.get("status", "not run"), *result.get("cause", ())]
-        if "error" in result:
-            cells.append(f"differs by {result['error']:.1e}, of {result['tolerance']:g} allowed")
+        for error, most in zip(result.get("errors", ()), result.get("tolerances", ()), strict=True):
+            cells.append(f"differs by {error:.1e} of {most:g} allowed")
         if "ms_a_step" in result:
             cells += _timing(result, results)
         lines += [f"{name}: {', '.join(cells)}", *_runs(result)]
@@ -36,6 +36,6 @@ def _runs(result: Result) -> Iterator[str]:
         own = [run for run in done if run["method"] == method]
         acc, worst = (100 * statistics.mean(run[key] for run in own) for key in ("acc", "wc_acc"))
         published = " and ".join(map(str, result["published"].get(method, ())))
-        yield f"  {method}, {len(own)} seeds: ACC {acc:.1f}, WC-ACC {worst:.1f}" + (
+        yield f"  {method}, n = {len(own)}: ACC {acc:.1f}, WC-ACC {worst:.1f}" + (
             f" (the paper: {published})" * bool(published)
         )
