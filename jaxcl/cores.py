@@ -17,8 +17,11 @@ def as_devices() -> None:
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """The machine's, or less where a container or a batch job has a limit."""
+    """The machine's, or less where a container, a batch job or `ulimit` has a limit."""
     limits, lines = [psutil.virtual_memory().total], []
+    if hasattr(psutil, "RLIMIT_AS"):
+        caps = (psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA))
+        limits += [cap for cap in caps if cap != psutil.RLIM_INFINITY]
     with contextlib.suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     for _, controller, group in (line.split(":", 2) for line in lines):

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxcl import folders, naming, platforms
 from jaxcl.columns import in_words
-from jaxcl.config import axes
+from jaxcl.config import axes, sizes
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, value_at
 from jaxcl.config.restoring import fingerprints
@@ -120,6 +120,7 @@ class Sweep:
             stream = self._stream(config.data, config.stream, probe)
             if setting.get("stream.tasks", stream.tasks) != stream.tasks:
                 raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
+            sizes.check_run(config, stream)
             latents = None
             if weights:
                 pretrained.check_images(stream.dataset.train.x)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -30,6 +31,22 @@ class Trace:
     # [finished tasks, old and new, bins] With `evaluation.logits`, and their [bins + 1] edges.
     logit_counts: np.ndarray | None = None
     logit_edges: np.ndarray | None = None
+
+
+_ROOMS = weakref.WeakValueDictionary[int, np.ndarray]()  # Those that `joined` has made, by id.
+
+
+def joined(table: np.ndarray, lines: np.ndarray) -> np.ndarray:
+    """Both, with room kept for more: copying a trace at every task would outgrow the training.
+
+    Whatever followed `table` in an earlier result is overwritten.
+    """
+    room, size = _ROOMS.get(id(table.base)), len(table) + len(lines)
+    if room is None or len(room) < size:
+        room = np.empty((size + size // 4, *lines.shape[1:]), np.result_type(table, lines))
+        room[: len(table)], _ROOMS[id(room)] = table, room
+    room[len(table) : size] = lines
+    return room[:size]
 
 
 class RunId(NamedTuple):
@@ -161,6 +178,15 @@ class Record:
     def task_accuracy(self, model: str) -> np.ndarray:
         correct = self.probe_correct[:, self.models.index(model)]
         return self._by_task(correct, self.probe_size, self.task)
+
+    def latest_accuracy(self) -> np.ndarray:
+        """[tasks so far] Of the first model. Unlike `trace`, it is cheap enough for every chunk."""
+        started = self.task_classes[: np.searchsorted(self.task_end, self.step[-1]) + 1]
+        task, cell = np.divmod(np.flatnonzero(started), started.shape[1])
+        hits, rows = (
+            np.bincount(task, a[cell]) for a in (self.probe_correct[-1, 0], self.probe_size)
+        )
+        return hits / np.where(rows, rows, np.nan)
 
     def class_accuracy(self, model: str, classes: Any = slice(None)) -> np.ndarray:
         correct = self.probe_correct[:, self.models.index(model)]

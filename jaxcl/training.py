@@ -190,13 +190,12 @@ def _status(wave: Wave) -> str:
     task = np.searchsorted(ends, wave.step) + 1
     status = f"task {task}/{len(ends)}  step {wave.step}/{ends[-1]}"
     latest = [
-        record.replace(step=record.step[-1:], probe_correct=record.probe_correct[-1:])
+        record.latest_accuracy()
         for record in wave.records
         if len(record.step) and record.status != "diverged"
     ]
     if latest:
-        accuracy = np.nanmean([record.trace(record.models[0]).accuracy for record in latest])
-        status += f"  accuracy {accuracy:.1%}"
+        status += f"  accuracy {np.nanmean(np.concatenate(latest)):.1%}"
     return status
 
 

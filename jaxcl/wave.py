@@ -18,7 +18,7 @@ from jaxcl.feed import LONGEST_CHUNK, Feed
 from jaxcl.programs import Examples, Log, Rows, Schedule
 from jaxcl.state import State, Weights
 from jaxcl.teacher_tables import TeacherTables
-from jaxcl.trace import Record
+from jaxcl.trace import Record, joined
 
 
 class _Window(NamedTuple):
@@ -171,7 +171,7 @@ class Wave:
         for i, task in tasks.items():
             own = correct[i, None] * self._cursors[i].stream.started[task]
             earlier = self.records[i].probe_correct[:-1]
-            self.records[i] = self.records[i].replace(probe_correct=np.concatenate([earlier, own]))
+            self.records[i] = self.records[i].replace(probe_correct=joined(earlier, own))
 
     def _test(self, models: list[Weights], tasks: Mapping[int, int]) -> dict[int, np.ndarray]:
         """[models, cells] for each of these runs."""
@@ -237,7 +237,7 @@ class Wave:
 
 
 def _appended(table: np.ndarray, line: np.ndarray | int) -> np.ndarray:
-    return np.concatenate([table, np.full((1, *table.shape[1:]), line, table.dtype)])
+    return joined(table, np.full((1, *table.shape[1:]), line, table.dtype))
 
 
 def _extended(record: Record, log: Log, evaluated: np.ndarray) -> Record:
@@ -254,6 +254,6 @@ def _extended(record: Record, log: Log, evaluated: np.ndarray) -> Record:
         scalars=np.concatenate([record.scalars.reshape(len(record.loss), len(names)), scalars]),
         loss=np.concatenate([record.loss, log.loss[: good + 1]]),
         step=np.concatenate([record.step, len(record.loss) + lines + 1]),
-        probe_correct=np.concatenate([record.probe_correct, log.correct[lines]]),
+        probe_correct=joined(record.probe_correct, log.correct[lines]),
         status="unfinished" if healthy.all() else "diverged",
     )

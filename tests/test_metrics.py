@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from jaxcl import metrics
-from jaxcl.trace import Record
+from jaxcl.trace import Record, joined
 
 NAN = float("nan")
 
 
-def measure(task_end, step, probe, test, task_classes=None, size=10):
-    """The metrics of hit counts per class, out of `size` rows."""
+def recorded(task_end, step, probe, test, task_classes=None, size=10):
+    """Hit counts per class, out of `size` rows."""
     classes = len(probe[0])
-    record = Record(
+    return Record(
         method="m",
         seed=0,
         models=("student",),
@@ -27,7 +27,10 @@ def measure(task_end, step, probe, test, task_classes=None, size=10):
         probe_correct=np.array(probe)[:, None],
         test_correct=np.array(test)[:, None],
     )
-    return metrics.compute(record.trace("student"))
+
+
+def measure(*counts, **options):
+    return metrics.compute(recorded(*counts, **options).trace("student"))
 
 
 def expect(**values):
@@ -110,3 +113,18 @@ def test_windows_against_every_pair(hits):
     pairs = itertools.combinations_with_replacement(range(len(hits)), 2)
     changes = [(hits[q] - hits[p]) / 10 for p, q in pairs if q - p < 10]
     assert (result["wf10"], result["wp10"]) == pytest.approx((-min(changes), max(changes)))
+
+
+def test_a_long_table_is_seldom_copied_and_one_from_elsewhere_is_never_written_to():
+    stored = np.zeros((4, 2), int)
+    table, copies = stored[:0], 0
+    for line in range(1, 1001):
+        before, table = table, joined(table, np.full((1, 2), line))
+        copies += not np.shares_memory(before, table)
+    assert table[:, 1].tolist() == list(range(1, 1001)) and copies < 40 and not stored.any()
+
+
+def test_the_latest_accuracy_is_that_of_the_tasks_so_far():
+    tasks = [[1, 1, 0], [0, 1, 1], [1, 0, 0]]
+    record = recorded([1, 2, 3], [1, 2], [[9, 9, 0], [1, 2, 6]], [[0] * 3], tasks, [10, 20, 30])
+    np.testing.assert_allclose(record.latest_accuracy(), [3 / 30, 8 / 50])

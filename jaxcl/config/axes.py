@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxcl.config.fields import MOST_RUNS, names, override, value_at
+from jaxcl import limits
+from jaxcl.config.fields import names, override, value_at
 from jaxcl.config.schema import Axis, Config, method_named
 from jaxcl.errors import InputError
 
@@ -67,8 +68,31 @@ def owner(path: str) -> str | None:
     return path.split(".")[1] if path.startswith("recipes.") else None
 
 
+def check_runs(config: Config) -> None:
+    """They are counted without being listed."""
+    grids = (_axes_of(config, method) for method in config.methods)
+    count = sum(math.prod(len(_points(axis.values)) for axis in grid) for grid in grids)
+    if count > limits.SETTINGS:
+        raise InputError(
+            f"The sweep has {count:,} settings of its methods; the limit is {limits.SETTINGS:,}."
+        )
+    if (runs := count * len(config.seeds)) > limits.RUNS:
+        raise InputError(
+            f"The methods, settings and seeds make {runs:,} runs; the limit is {limits.RUNS:,}."
+        )
+
+
 def settings(config: Config, method: str) -> list[Setting]:
-    """The grid of one method. A later axis takes a field over from an earlier one."""
+    """The grid of one method."""
+    points = [_points(axis.values) for axis in _axes_of(config, method)]
+    return [
+        {path: value for point in choice for path, value in point.items()}
+        for choice in itertools.product(*points)
+    ]
+
+
+def _axes_of(config: Config, method: str) -> tuple[Axis, ...]:
+    """A later axis takes a field over from an earlier one."""
     axes: tuple[Axis, ...] = ()
     for axis in config.sweep:
         own = {f: values for f, values in axis.values.items() if owner(f) in (None, method)}
@@ -76,13 +100,7 @@ def settings(config: Config, method: str) -> list[Setting]:
             for path in own:
                 axes = without(axes, path)
             axes += (Axis(_distinct(own)),)
-    points = [_points(axis.values) for axis in axes]
-    if (runs := math.prod(map(len, points)) * len(config.seeds)) > MOST_RUNS:
-        raise InputError(f"The sweep has {runs:,} runs of {method}; the limit is {MOST_RUNS:,}.")
-    return [
-        {path: value for point in choice for path, value in point.items()}
-        for choice in itertools.product(*points)
-    ]
+    return axes
 
 
 def _checked(config: Config, axis: Axis) -> Axis:
@@ -118,6 +136,8 @@ def _values(config: Config, path: Any, given: Any) -> tuple[Any, ...]:
     given = names(given) if isinstance(given, str) else given
     if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
         raise InputError(f"The sweep over {path} needs a list of values, not {given!r}.")
+    if len(given := list(itertools.islice(given, limits.SETTINGS + 1))) > limits.SETTINGS:
+        raise InputError(f"The sweep over {path} has over {limits.SETTINGS:,} values, the limit.")
     values = tuple(_as_text(value_at(override(config, path, value), path)) for value in given)
     if not values:
         raise InputError(f"The sweep over {path} has no values.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 import textwrap
 import typing
@@ -12,12 +13,11 @@ import jax
 import numpy as np
 import pydantic
 
+from jaxcl import limits
 from jaxcl.config.schema import Config, method_named
 from jaxcl.data.settings import Arrays
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
-
-MOST_RUNS = 1_000_000
 
 
 def override(config: Config, path: str, value: Any) -> Config:
@@ -129,6 +129,10 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
             "lambda rate: optax.adamw(rate, weight_decay=0.01), so that sweeps can set the rate."
         )
     value = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    if isinstance(value, Iterator):  # It may have no end.
+        value = list(itertools.islice(value, limits.ITEMS + 1))
+    if isinstance(given, range | Iterator) and value[limits.ITEMS :]:
+        raise InputError(f"{path} has over {limits.ITEMS:,} items, which is the limit.")
     if isinstance(value, str) and typing.get_origin(annotation) is tuple:
         value = _seeds(value) if path == "seeds" else names(value)
     elif isinstance(value, str) and type(None) in typing.get_args(annotation):
@@ -153,13 +157,13 @@ def names(text: str) -> list[str]:
 
 
 def _seeds(text: str) -> list[int]:
-    seeds: list[int] = []
+    spans: list[range] = []
     for item in names(text):
         match = re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", item)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span:
             raise InputError(f"seeds cannot be {text!r}: write a range (0-5) or a list (0,3,7).")
-        if len(span) > MOST_RUNS:
-            raise InputError(f"seeds cannot be {text!r}: that is over {MOST_RUNS:,} runs.")
-        seeds += span
-    return seeds
+        spans.append(span)
+    if sum(map(len, spans)) > limits.RUNS:
+        raise InputError(f"seeds cannot be {text[:200]!r}: that is over {limits.RUNS:,} runs.")
+    return [seed for span in spans for seed in span]

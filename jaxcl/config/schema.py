@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from jaxcl.augmentation import Augmentation
-from jaxcl.bounds import Count, Positive, PositiveCount
+from jaxcl.bounds import Ceiling, Count, PositiveCount
 from jaxcl.data.settings import Data
 from jaxcl.errors import unknown
 from jaxcl.methods.base import Method
@@ -62,7 +62,7 @@ class Compute:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    every_seconds: Positive = 600.0
+    every_seconds: Ceiling = 600.0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,6 +96,11 @@ def resized(x: Inputs, side: int) -> Inputs:
             f"data.image_size resizes grey or RGB images of bytes, and the data has {x.dtype} rows "
             f"of shape {x.shape[1:]}. Set it to None."
         )
+    if side > max(1024, 4 * max(x.shape[1:3])):
+        raise InputError(
+            f"data.image_size is {side}, and the images are {x.shape[1]} × {x.shape[2]}. The limit "
+            "is 1,024, or four times their side if that is more."
+        )
     shape = Shape(side, side, x.shape[-1])
     return _lazy(lambda rows: [_fitted(from_pixels(a), shape) for a in x[rows]], len(x), shape)
 

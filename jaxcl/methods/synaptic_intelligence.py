@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.bounds import NonNegative, Positive
+from jaxcl.bounds import Ceiling, NonNegative
 from jaxcl.methods.arguments import Census, Forward, Setup, Terms, Update
 from jaxcl.methods.base import Part
 from jaxcl.pytree import Node, Tree
@@ -29,7 +29,7 @@ class SynapticIntelligence(Part):
 
     name = "si"
     weight: NonNegative | None = None
-    max_importance: Positive = 0.001
+    max_importance: Ceiling = 0.001
 
     def init(self, setup: Setup) -> Paths | None:
         if self.weight is None:

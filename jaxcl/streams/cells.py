@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxcl import limits
 from jaxcl.data import holdout
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.errors import InputError
 from jaxcl.streams.purposes import Purpose, generator
 
-_MOST_CELLS = 1_000_000
 _STRIDE = 20  # CORe50's reduced test set is every 20th frame.
 
 ProbeSource = Literal["held_out", "test", "last_group"]
@@ -36,8 +36,8 @@ class Cells:
                 "or data.layout=domain/class for folders."
             )
         self.count = self.domains * dataset.classes
-        if self.count > _MOST_CELLS:
-            raise InputError(f"Domains × classes is {self.count:,}; the limit is {_MOST_CELLS:,}.")
+        if self.count > limits.CELLS:
+            raise InputError(f"Domains × classes is {self.count:,}; the limit is {limits.CELLS:,}.")
 
         def cell(split: Split) -> np.ndarray:
             return (

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from jaxcl import limits
 from jaxcl.data.dataset import rank_in_class
 from jaxcl.errors import InputError
 from jaxcl.streams import settings
@@ -11,14 +12,12 @@ from jaxcl.streams.cells import Cells
 from jaxcl.streams.plans import Plan
 from jaxcl.streams.purposes import Purpose, generator
 
-_MOST_ENTRIES = 10**8
-
 
 class Dealt:
     """Each visit takes an equal part of its cell, less the share `blur`, which goes elsewhere."""
 
     def __init__(self, cells: Cells, plan: Plan, blur: float):
-        _check_size(len(plan), cells)
+        limits.check_tasks(len(plan), cells.count)
         if blur and len(plan) == 1:
             raise InputError("stream.blur moves rows to other tasks, and there is only one task.")
         self._cells, self._longest = cells, max(map(len, plan))
@@ -100,7 +99,7 @@ class Given:
         if cells.probe_source == "last_group":  # Its tasks go with it.
             left, task[task >= 0] = np.unique(task[task >= 0], return_inverse=True)
             tasks = max(1, len(left))
-        _check_size(tasks, cells)
+        limits.check_tasks(tasks, cells.count)
         self.task_cells = np.zeros((tasks, cells.count), bool)
         self.task_cells[task[task >= 0], cells.train[task >= 0]] = True
         used = np.flatnonzero(self.task_cells.any(0))
@@ -142,11 +141,3 @@ def _by_arrival(task: np.ndarray) -> np.ndarray:
             "stream.scenario=task_ids."
         )
     return stretch
-
-
-def _check_size(tasks: int, cells: Cells) -> None:
-    if tasks * cells.count > _MOST_ENTRIES:
-        raise InputError(
-            f"{tasks:,} tasks are too many to keep {cells.count:,} accuracies for each: "
-            f"the limit is {_MOST_ENTRIES:,} in all."
-        )

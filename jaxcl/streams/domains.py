@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl import limits
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.errors import InputError
 from jaxcl.streams import settings
 from jaxcl.streams.purposes import Purpose, generator
+
+_BYTES_PER_ROW = 48  # Its number, label, domain and cell, and their sorting.
 
 
 def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
@@ -25,6 +28,13 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
             f"stream.tasks is {stream.tasks}, and so many copies of the data would have over "
             f"{2**27:,} rows. Lower it or data.train_per_class."
         )
+    limits.check_tasks(stream.tasks, stream.tasks * dataset.classes)
+    rows = len(dataset.train.y) + len(dataset.test.y)
+    limits.check_memory(
+        f"The tables of {stream.tasks:,} copies of the data",
+        stream.tasks * (_BYTES_PER_ROW * rows + 8 * math.prod(dataset.shape[:2])),
+        "Lower stream.tasks or data.train_per_class.",
+    )
     domains = range(stream.tasks)
     if stream.scenario == "permuted":
         places = math.prod(dataset.shape[:2])

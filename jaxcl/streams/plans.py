@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxcl import limits
 from jaxcl.data.labels import composed
 from jaxcl.errors import InputError, unknown
 from jaxcl.streams import settings
@@ -24,7 +25,10 @@ def plan(stream: settings.Stream, cells: Cells, seed: int) -> Plan:
     if stream.task_classes is not None:
         return [_numbers("class", own, dataset.class_names) for own in stream.task_classes]
     order = _order("class", stream.class_order, dataset.class_names, seed)
+    if len(order) * stream.visits > max(len(cells.train), 10**6):  # Fewer are refused by class.
+        raise InputError(f"stream.visits={stream.visits} makes more visits than there are rows.")
     sizes = _sizes(stream, len(order))
+    limits.check_tasks(len(sizes), cells.count)
     random = generator(seed if stream.shuffled else 0, Purpose.VISITS)
     visits = _with_returns(order, stream.visits, sizes[0], random)
     return np.split(visits, np.cumsum(sizes)[:-1])

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from jaxcl.bounds import Count, Fraction, PositiveCount
+from jaxcl import limits
+from jaxcl.bounds import Count, Fraction, PositiveCount, Steps
 from jaxcl.errors import InputError
 
 
@@ -54,9 +55,9 @@ Scenario = Literal["classes", "domains", "rotated", "permuted", "task_ids", "arr
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stream:
-    tasks: PositiveCount = 5
-    epochs: PositiveCount = 10  # Per task; online, passes over each mini-batch.
-    first_task_epochs: PositiveCount | None = None  # None is `epochs`.
+    tasks: Annotated[int, Field(ge=1, le=limits.TASKS)] = 5
+    epochs: Steps = 10  # Per task; online, passes over each mini-batch.
+    first_task_epochs: Steps | None = None  # None is `epochs`.
     batch_size: PositiveCount = 128  # New rows per step.
     online: bool = False  # Boundary-free: the learner is told nothing about tasks.
     scenario: Scenario = "classes"  # What sets one task apart from the next.
@@ -66,7 +67,7 @@ class Stream:
     task_classes: Lists | None = None  # Each task's classes, in place of all the above.
     visits: Annotated[int, Field(ge=1, le=10_000)] = 1  # Parts in which each class arrives.
     domain_order: Order = "natural"
-    rotation: Annotated[float, Field(allow_inf_nan=False)] = 9.0  # Degrees from task to task.
+    rotation: Annotated[float, Field(ge=-1e6, le=1e6)] = 9.0  # Degrees from task to task.
     blur: Fraction = 0.0  # The share of each task's rows that arrive in the other tasks.
     run: Count = 0  # Of data that is published in several orders, as CORe50 is in ten.
 
