@@ -18,8 +18,10 @@ from jaxcl.memory import Memory
 from jaxcl.methods import returns
 from jaxcl.methods.arguments import Census, Context, Forward, Setup, Terms, Update
 from jaxcl.methods.base import Part
-from jaxcl.pytree import Node, Tree
+from jaxcl.methods.restraint import restrained
+from jaxcl.pytree import SECOND, Node, Tree
 from jaxcl.state import HEAD, PARTS, Batch, Output, State, Weights
+from jaxcl.teachers import MeanTeacher
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,7 +64,7 @@ def init(run: Run, student: Weights, example: Array) -> State:
         ema=student if "ema" in run.models else None,
         memory=memory.init(stored_row(run, example), run.memory_size) if run.replay_rows else None,
         parts={p.name: None for p in method.parts}
-        | {p.name: p.init(setup(p, 1)) for p in method.using("init")},
+        | {k: p.init(setup(p, 1)) for p in method.using("init") for k in _keys(run, p).values()},
         seen=jnp.zeros(run.network.classes, bool),
         known=jnp.zeros(run.network.classes, bool),
         step=zero,
@@ -90,7 +92,7 @@ def start_task(run: Run, state: State, counts: Array) -> State:
         used = jnp.arange(run.memory_size) < state.memory.size
         stored = stored.at[state.memory.rows["y"]].add(used)
     student, own, task = state.student, dict(state.parts), Census(state.task, counts, stored)
-    for part in run.method.parts:
+    for part in run.method.using("start_task"):
         student, own[part.name] = part.start_task(student, task, own[part.name])
     return state.replace(student=student, parts=own)
 
@@ -125,17 +127,15 @@ def step(
     else:
         result = passing(len(rows.y))
     info, gradient, forward, statistics = result
+    if isinstance(method.teacher, MeanTeacher) and run.optimizer.transform is None:
+        rate = run.optimizer.rate(state.task) / (1 - run.optimizer.momentum)
+        gradient = restrained(gradient, forward, rate)
 
     params, rule = state.student.params, optimizer.build(run.optimizer, state.task)
     updates, moments = rule.update(gradient, state.optimizer, params)
     student = Weights(optax.apply_updates(params, updates), statistics)
     ema = None if state.ema is None else method.ema.update(state.ema, student, state.step)
-    own = {
-        p.name: p.after_step(
-            Update(_as_seen_by(p, forward), student.params, gradient), state.parts[p.name]
-        )
-        for p in method.parts
-    }
+    own = _after_step(run, state, rows.x, Update(forward, student.params, gradient))
     state = state.replace(
         student=student, optimizer=moments, ema=ema, parts=own, step=state.step + 1
     )
@@ -154,12 +154,12 @@ def step(
 def end_task(run: Run, state: State, rows: Batch) -> State:
     """A boundary, with the training rows of the task that ends. An online stream has none."""
     student, own = state.student, dict(state.parts)
-    for part in run.method.parts:
+    for part in run.method.using("consolidate"):
         student, own[part.name] = part.consolidate(student, own[part.name])
     state = state.replace(student=student, parts=own)
     context = _context(run, state, Purpose.HOOKS)
-    own = {p.name: p.end_task(context, rows, state.parts[p.name]) for p in run.method.parts}
-    state = run.method.teacher.end_task(state.replace(parts=own))
+    ended = {p.name: p.end_task(context, rows, own[p.name]) for p in run.method.using("end_task")}
+    state = run.method.teacher.end_task(state.replace(parts=own | ended))
     state = state if run.stores_each_step else _remember(run, state, rows)
     cleared = optimizer.build(run.optimizer).init(student.params)
     if run.optimizer.reset == "once":
@@ -201,8 +201,10 @@ def evaluated(run: Run, state: State) -> list[Weights]:
     """The weights of `run.models`."""
     models: list[Weights] = [getattr(state, name) for name in run.models]
     for part in run.method.using("head"):
-        context, own = _context(run, state, Purpose.HOOKS), state.parts[part.name]
-        models = [w.replace(params=w.params | {HEAD: part.head(context, w, own)}) for w in models]
+        context, keys = _context(run, state, Purpose.HOOKS), _keys(run, part)
+        for i, (name, weights) in enumerate(zip(run.models, models, strict=True)):
+            head = part.head(context, weights, state.parts[keys.get(name, part.name)])
+            models[i] = weights.replace(params=weights.params | {HEAD: head})
     return models
 
 
@@ -210,7 +212,7 @@ def evaluated(run: Run, state: State) -> list[Weights]:
 def served(run: Run, state: State) -> list[Weights]:
     """The same within a task, where a part may stand in for some of the student."""
     student = state.student
-    for part in run.method.parts:
+    for part in run.method.using("served"):
         student = part.served(student, state.parts[part.name])
     return evaluated(run, state.replace(student=student))
 
@@ -231,6 +233,31 @@ def _context(run: Run, state: State, purpose: Purpose) -> Context:
     seen, rate = active_classes(run, state), run.optimizer.rate(state.task)
     key = key_for(run.seed, purpose, state.step)
     return Context(run.network, run.packing, state.student, state.memory, seen, rate, key)
+
+
+def _keys(run: Run, part: Part) -> dict[str, str]:
+    """The part's entries in `State.parts`, by the model that each is about."""
+    models = run.models if part._own_per_model else ("student",)
+    return dict(zip(models, (part.name, part.name + SECOND), strict=False))
+
+
+def _after_step(run: Run, state: State, x: Array, update: Update) -> dict[str, Tree]:
+    """What the parts keep. `state` is from before the update."""
+    own, forward = dict(state.parts), update.forward
+    for part in run.method.using("after_step"):
+        for model, key in _keys(run, part).items():
+            features = _ema_features(run, state, x, forward) if model == "ema" else forward.features
+            seen = update.replace(forward=_as_seen_by(part, forward), features=features)
+            own[key] = part.after_step(seen, own[key])
+    return own
+
+
+def _ema_features(run: Run, state: State, x: Array, forward: Forward) -> Array | None:
+    """A mean teacher has computed them, except on the first mini-batch."""
+    assert state.ema is not None and forward.features is not None
+    if isinstance(run.method.teacher, MeanTeacher) and forward.teacher_features is not None:
+        return jnp.where(forward.known.any(), forward.teacher_features, forward.features)
+    return run.network.infer(state.ema, x).features
 
 
 def _having_seen(state: State, rows: Batch) -> State:
@@ -327,9 +354,10 @@ def _differentiate(
             key=key_for(run.seed, Purpose.NOISE, state.step),
         )
         terms = [
-            returns.loss(p, p.loss(_as_seen_by(p, forward), own[p.name])) for p in method.parts
+            returns.loss(p, p.loss(_as_seen_by(p, forward), own[p.name]))
+            for p in method.using("loss")
         ]
-        return jnp.array(terms).sum(0), (forward, statistics)
+        return jnp.array(terms or [[0.0, 0.0]]).sum(0), (forward, statistics)
 
     loss, pull_back, (forward, statistics) = jax.vjp(losses, state.student.params, has_aux=True)
     gradient, scalars = _combined(run, own, lambda *shares: pull_back(jnp.array(shares))[0])
@@ -344,7 +372,7 @@ def _combined(
     """The gradient to apply, and its diagnostics. Each `gradient_of` is a backward pass."""
     if run.method.uses("gradients"):
         terms = changed = Terms(gradient_of(1.0, 0.0), gradient_of(0.0, 1.0))
-        for part in run.method.parts:
+        for part in run.method.using("gradients"):
             changed = returns.gradients(part, part.gradients(changed, own[part.name]), terms)
         total = optax.tree.add(changed.plasticity, changed.stability)
     else:

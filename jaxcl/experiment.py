@@ -176,7 +176,7 @@ class Experiment:
 def _doubts(method: Method, memory: Memory, stream: Stream) -> Iterator[str]:
     if not method.replay:
         return
-    for part in method.parts:
+    for part in method.using("doubts"):
         yield from part.doubts(stream, memory.size)
     if method.uses("admit") and memory.policy != Memory().policy:
         yield "has a memory rule of its own, and does not use memory.policy."

@@ -1,13 +1,15 @@
 """Frozen dataclasses that JAX can trace."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
 Tree = Any
+
+SECOND = ".ema"  # Ends the key of what a part keeps for the second of two evaluated models.
 
 
 def size_in_bytes(tree: Tree) -> int:
@@ -18,6 +20,11 @@ def named(tree: Tree) -> dict[str, Any]:
     """The leaves, by the names that they are stored under."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def stored_leaf(arrays: Mapping[str, Any], name: str) -> Any:
+    """None if it is missing. Older files have a part's state once, for both models."""
+    return arrays.get(name, arrays.get(name.replace(SECOND, "")))
 
 
 def all_finite(tree: Tree) -> jax.Array:

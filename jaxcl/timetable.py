@@ -27,14 +27,14 @@ def _remember(run: Run, stored: Memory, y: Array, valid: Array, step: Array, tas
 
 def steps(method: Method, task: Task, rows: np.ndarray, usual: Callable[[], Batches]) -> Batches:
     """A task's batches: a part's, or else the `usual` ones. `rows` are those that are kept."""
-    own = (part.batches(task, rows) for part in method.parts)
+    own = (part.batches(task, rows) for part in method.using("batches"))
     batches = next((each for each in own if each is not None), None) or usual()
     tables = vars(batches).values()
     return Batches(*(a if a is None else np.repeat(a, method.repeats, 0) for a in tables))  # type: ignore[arg-type]
 
 
 def kept(method: Method, task: Task, rows: np.ndarray) -> np.ndarray:
-    return functools.reduce(lambda rows, part: part.keep(task, rows), method.parts, rows)
+    return functools.reduce(lambda rows, part: part.keep(task, rows), method.using("keep"), rows)
 
 
 class Timetable:

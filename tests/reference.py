@@ -46,7 +46,8 @@ class Learner:
         self.weights = self.ema = self.snapshot = self.anchor = weights
         self.velocity, self.fisher = [0] * 6, [0] * 6
         self.seen, self.known, self.memory, self.steps = [], [], [], 0
-        self.stored_logits, self.means, self.mass, self.covariance = [], {}, {}, 0
+        self.stored_logits = []
+        self.means, self.mass, self.covariance = [{}, {}], [{}, {}], [0, 0]  # Student and EMA.
         self.repeats = RAR_REPEATS if method == "rar" else 1
         self.stores_early = method in ("er_ace", "derpp", "stable")
         recipe = config.recipes.get(method)
@@ -114,18 +115,21 @@ class Learner:
         return 0, 0
 
     def track(self, x, y, is_new, features):
-        """What the fitted heads keep."""
-        if self.method != "stable":
-            self.means |= {c: unit(features[y == c]).mean(0) for c in set(y)}
-            return
-        f = unit(forward(self.ema, x)[1] if self.known else features)
-        for c in set(y):
-            rows = f[(y == c) & ~is_new] if c in y[~is_new] else f[y == c]
-            earlier = min(self.mass.get(c, 0), 45)
-            self.mass[c] = earlier + len(rows)
-            self.means[c] = (earlier * self.means.get(c, 0) + rows.sum(0)) / self.mass[c]
-        residuals = f - [self.means[c] for c in y]
-        self.covariance = 0.95 * self.covariance + 0.05 * residuals.T @ residuals / len(y)
+        """What the fitted heads keep, for each model in its own features."""
+        idle = self.method in ("er_mt_ed", "stable") and not self.known
+        for model, own in enumerate([features, features if idle else forward(self.ema, x)[1]]):
+            f, means, mass = unit(own), self.means[model], self.mass[model]
+            if self.method != "stable":
+                means |= {c: f[y == c].mean(0) for c in set(y)}
+                continue
+            for c in set(y):
+                rows = f[(y == c) & ~is_new] if c in y[~is_new] else f[y == c]
+                earlier = min(mass.get(c, 0), 45)
+                mass[c] = earlier + len(rows)
+                means[c] = (earlier * means.get(c, 0) + rows.sum(0)) / mass[c]
+            residuals = f - [means[c] for c in y]
+            batch = residuals.T @ residuals / len(y)
+            self.covariance[model] = 0.95 * self.covariance[model] + 0.05 * batch
 
     def update(self, gradient):
         sgd = self.config.optimizer
@@ -139,18 +143,19 @@ class Learner:
         self.ema = [m * e + (1 - m) * w for e, w in zip(self.ema, self.weights, strict=True)]
         self.steps += 1
 
-    def scores(self, weights, x):
+    def scores(self, model, x):
+        weights, means = (self.weights, self.ema)[model], self.means[model]
         _, features, logits = forward(weights, x)
         if self.nearest_mean:
             stored, y = unit(forward(weights, self.x[self.memory])[1]), self.y[self.memory]
-            means = self.means | {c: stored[y == c].mean(0) for c in set(y)}
+            means = means | {c: stored[y == c].mean(0) for c in set(y)}
             for c, mean in means.items():
                 logits[:, c] = -np.linalg.norm(unit(features) - unit(mean), axis=1)
         if self.method == "stable":
-            values, vectors = np.linalg.eigh(self.covariance)
+            values, vectors = np.linalg.eigh(self.covariance[model])
             whiten = vectors / np.sqrt(0.5 * values + 0.5 * values.mean())
-            centre = np.mean(list(self.means.values()), 0)
-            for c, mean in self.means.items():
+            centre = np.mean(list(means.values()), 0)
+            for c, mean in means.items():
                 logits[:, c] = (unit(features) - centre) @ whiten @ unit((mean - centre) @ whiten)
         return logits
 
@@ -174,7 +179,7 @@ class Learner:
     def hits(self, x, y, rivals):
         """[student and EMA, rows] `rivals` has the classes that each row may be taken for."""
         allowed = rivals & np.isin(range(rivals.shape[1]), self.head())
-        logits = [self.scores(weights, x) for weights in (self.weights, self.ema)]
+        logits = [self.scores(model, x) for model in (0, 1)]
         return (np.where(allowed, logits, -np.inf).argmax(-1) == y) & allowed.any(1)
 
 

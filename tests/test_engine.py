@@ -34,7 +34,8 @@ ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_
     ("method", "changes"),
     [
         *((method, ONLINE) for method in ("er", "er_ed", "er_mt_ed", "derpp", "stable")),
-        ("er", {"recipes.er.nearest_mean": True}),
+        ("er", {"recipes.er.nearest_mean": True, "optimizer.learning_rate": 0.2}),
+        ("stable", ONLINE | {"recipes.stable.serve_ema": False}),
         ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
         ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
         ("er_mt_ed", {"seeds": "0-8"}),  # Enough to be vectorised, and with a row of padding.

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxcl.augmentation import Augmentation
-from jaxcl.config.axes import checked_axes
+from jaxcl.config.axes import check_runs, checked_axes
 from jaxcl.config.fields import converted
 from jaxcl.config.schema import Config, Model, method_named
 from jaxcl.errors import InputError, unknown
+from jaxcl.methods import hooks
 from jaxcl.methods.base import Method, Part
 from jaxcl.methods.nearest_mean import NearestMean
 from jaxcl.models.backbones import BACKBONES
@@ -54,7 +55,8 @@ def checked(config: Config) -> Config:
     sweep = checked_axes(config)
     if config.optimizer.transform and any("optimizer.momentum" in axis.values for axis in sweep):
         raise InputError("optimizer.momentum is SGD's, and optimizer.transform takes SGD's place.")
-    return dataclasses.replace(config, sweep=sweep)
+    check_runs(config := dataclasses.replace(config, sweep=sweep))
+    return config
 
 
 def check_backbone(config: Config) -> None:
@@ -101,8 +103,10 @@ def _check_method(name: str, method: Method, config: Config) -> None:
             f"{name} plans its tasks from its memory, so it can neither store rows after each "
             "step (store_early, note) nor choose which to replay."
         )
-    if len(method.using("choose")) > 1:
-        raise InputError(f"Only one part of {name} can choose what is replayed.")
+    for hook, job in hooks.EXCLUSIVE.items():
+        if len(rivals := method.using(hook)) > 1:
+            listed = " and ".join(type(part).__name__ for part in rivals)
+            raise InputError(f"Only one part of {name} can {job}, and {listed} each have {hook}.")
 
 
 def _check_parts(name: str, parts: Any) -> None:
@@ -118,6 +122,8 @@ def _check_parts(name: str, parts: Any) -> None:
                 'or not a word. Give its class another, as in name = "mine".'
             )
         taken.add(part.name)
+        if reason := hooks.confusion(type(part)):
+            raise InputError(reason)
         for path, leaf in named(part).items():
             if isinstance(leaf, str) or callable(leaf):
                 raise InputError(
@@ -125,9 +131,9 @@ def _check_parts(name: str, parts: Any) -> None:
                     "Declare it with static(default=...)."
                 )
         written = [key for key, value in vars(type(part)).items() if inspect.isfunction(value)]
-        hooks = [key for key in vars(Part) if not key.startswith("_")]
-        for key in set(written) - set(hooks):
-            for hook in difflib.get_close_matches(key, set(hooks) - set(written), 1, 0.88):
+        public = {key for key in vars(Part) if not key.startswith("_")} - set(hooks.PRIVATE)
+        for key in set(written) - set(vars(Part)):
+            for hook in difflib.get_close_matches(key, public - set(written), 1, 0.88):
                 warnings.warn(
                     f"{type(part).__name__}.{key} is no hook. Is it {hook}?", stacklevel=1
                 )

@@ -78,6 +78,7 @@ class Update(Node):
     forward: Forward
     after: Tree  # The parameters, which were `forward.params`.
     gradient: Tree  # Of the loss, without weight decay.
+    features: Array | None = None  # For a part that fits a head: those of the model that gets it.
 
 
 class Context(Node):

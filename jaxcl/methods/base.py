@@ -1,5 +1,7 @@
 """What a method is made of: a memory, a teacher and a few parts."""
 
+import dataclasses
+import inspect
 import re
 from typing import ClassVar
 
@@ -7,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.bounds import PositiveCount
+from jaxcl.bounds import Steps
 from jaxcl.memory import Memory
+from jaxcl.methods import hooks
 from jaxcl.methods.arguments import Census, Context, Forward, Setup, Task, Terms, Update
 from jaxcl.pytree import Node, Tree, static
 from jaxcl.state import Batch, Head, Output, Renorm, Weights
@@ -22,12 +25,18 @@ class Part(Node):
     """One idea. Its fields are its hyperparameters, and it overrides only the hooks it needs.
 
     They stand here in the order of their calls. Those that docs/extending.md lists are public.
+    Call one only on the parts that `Method.using` gives: in others, its name may mean anything.
     """
 
     # Its place in a config: recipes.<method>.<name>.<field>. By default the class's, in snake case.
     name: ClassVar[str] = ""
+    # Whether `init`, `after_step` and `head` have another `own` for each model that is evaluated.
+    _own_per_model: ClassVar[bool] = False
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
+        for field in inspect.get_annotations(cls).keys() - vars(cls).keys():
+            if inspect.isfunction(getattr(cls, field, None)):  # It would become the default.
+                setattr(cls, field, dataclasses.field())
         super().__init_subclass__(kw_only)
         cls.name = cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
@@ -117,7 +126,7 @@ class Method(Node):
     serve_ema: bool = static(default=False)  # Evaluate the moving average, and nothing else.
     nearest_mean: bool = static(default=False)  # Classify by the memory's mean features.
     augment: bool = static(default=False)  # By `Augmentation.suiting`, if the config has none.
-    repeats: PositiveCount = static(default=1)  # Of each of the stream's steps.
+    repeats: Steps = static(default=1)  # Of each of the stream's steps.
     store_early: bool = static(default=False)  # After each step, also where tasks have ends.
 
     @property
@@ -134,7 +143,7 @@ class Method(Node):
 
     def using(self, hook: str) -> list[Part]:
         """The parts that override this hook."""
-        return [p for p in self.parts if getattr(type(p), hook) is not getattr(Part, hook)]
+        return [part for part in self.parts if hooks.has(type(part), hook)]
 
-    def uses(self, *hooks: str) -> bool:
-        return any(self.using(hook) for hook in hooks)
+    def uses(self, *names: str) -> bool:
+        return any(self.using(hook) for hook in names)

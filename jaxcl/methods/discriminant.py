@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
 
-from jaxcl.bounds import Fraction, Positive
-from jaxcl.errors import InputError
+from jaxcl.bounds import Ceiling, Fraction
 from jaxcl.methods.arguments import Context, Setup, Update
 from jaxcl.methods.base import Part
 from jaxcl.pytree import Node
@@ -16,7 +15,7 @@ from jaxcl.state import Head, Weights, unit
 
 
 class Moments(Node):
-    """Of the teacher's unit features, which a step has computed anyway."""
+    """Of a model's unit features. `stable` serves its teacher, whose a step has computed anyway."""
 
     means: Array  # [classes, features]
     counts: Array  # [classes] The rows that each mean stands for.
@@ -32,8 +31,9 @@ class Discriminant(Part):
     Distance would count that against them, and an angle does not.
     """
 
+    _own_per_model = True
     shrinkage: Annotated[float, Field(ge=0.001, le=1)] = 0.5  # Of Σ. With less, float32 fails.
-    window: Positive = 45.0  # The earlier rows that a mean stands for, at most.
+    window: Ceiling = 45.0  # The earlier rows that a mean stands for, at most.
     momentum: Fraction = 0.95  # Of Σ, per step.
 
     def init(self, setup: Setup) -> Moments:
@@ -43,10 +43,8 @@ class Discriminant(Part):
     @jax.default_matmul_precision("highest")
     def after_step(self, update: Update, own: Moments) -> Moments:
         forward = update.forward
-        if forward.teacher_features is None or forward.features is None:
-            raise InputError("stable's head needs a teacher, whose features it is fitted to.")
-        f = unit(jnp.where(forward.known.any(), forward.teacher_features, forward.features))
-        f = jnp.where(forward.valid[:, None], f, 0)
+        assert update.features is not None
+        f = jnp.where(forward.valid[:, None], unit(update.features), 0)
         member = jax.nn.one_hot(forward.y, len(own.counts)) * forward.valid[:, None]
         # Replayed rows where a class has any, so that all classes are judged from the same kind.
         replayed = member * forward.replayed[:, None]

@@ -14,18 +14,19 @@ class NearestMean(Part):
     """The class whose stored rows' mean of unit features is nearest in angle.
 
     A class with no stored row, as that of the task in hand may be, takes its mean from the latest
-    step that trained on it. The part keeps those.
+    step that trained on it. The part keeps those, in each evaluated model's own features.
     """
 
     name = "class_means"
+    _own_per_model = True
 
     def init(self, setup: Setup) -> Array:
         return jnp.zeros((setup.classes, setup.feature_count("nearest_mean")), jnp.float32)
 
     def after_step(self, update: Update, own: Array) -> Array:
         forward = update.forward
-        assert forward.features is not None
-        return _or(_sums(forward.features, forward.y, forward.valid, len(own)), own)
+        assert update.features is not None
+        return _or(_sums(update.features, forward.y, forward.valid, len(own)), own)
 
     def head(self, context: Context, weights: Weights, own: Array) -> Head:
         memory = context.memory

@@ -18,7 +18,7 @@ import numpy as np
 from etils import epath
 
 from jaxcl.errors import InputError
-from jaxcl.pytree import Tree, named
+from jaxcl.pytree import Tree, named, stored_leaf
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
 
@@ -52,6 +52,7 @@ def restore(path: AnyPath, like: Tree, rows: Sequence[int]) -> list[Tree]:
     """The states in these rows, each with the structure, shapes and types of `like`."""
     stored = read(path)
     wanted, structure = named(like), jax.tree.structure(like)
+    stored = {name: stored_leaf(stored, name) for name in wanted}
     for name, leaf in wanted.items():
         found = stored.get(name)
         if found is None or (found.shape[1:], found.dtype) != (leaf.shape, leaf.dtype):

@@ -9,8 +9,9 @@ from jaxcl import engine, methods
 from jaxcl.config import Augmentation
 from jaxcl.constants import Purpose
 from jaxcl.state import Batch
+from jaxcl.storage import checkpoints
 from tests import reference
-from tests.support import finish, prepare, start, tiny
+from tests.support import finish, prepare, run, start, tiny
 
 
 def test_mir_replays_the_rows_that_a_virtual_step_harms_most():
@@ -41,6 +42,26 @@ def test_mir_with_one_candidate_a_row_is_replay():
     one = {"methods": "mir", "recipes.mir.interference.candidates": 1}
     mir, er = (finish(start(config)).records[0].loss for config in (tiny(one), tiny()))
     np.testing.assert_allclose(mir, er, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_one_set_of_means_for_both_models_resumes(monkeypatch):
+    config = tiny({"recipes.er.nearest_mean": True, "evaluation.ema": True, "seeds": "0"})
+    expected, save = run(config, "undisturbed").trace(), checkpoints.save
+
+    def as_released(path, states):
+        assert states.parts.pop("class_means.ema") is not None
+        save(path, states)
+
+    monkeypatch.setattr(checkpoints, "save", as_released)
+    run(config, stop_after=8)
+    np.testing.assert_array_equal(run(config).trace().accuracy, expected.accuracy)
+    test = prepare(config).stream.dataset.test
+    hits = jaxcl.Learner.from_run("work").predict(test.x[:]) == test.y
+    by_class = np.bincount(test.y, hits) / np.bincount(test.y)
+    np.testing.assert_allclose(
+        by_class, jaxcl.load("work").trace(model="ema").test_class_accuracy[-1]
+    )
 
 
 def test_rar_repeats_each_pass_and_offers_each_mini_batch_once():

@@ -6,6 +6,7 @@ from jaxcl.methods.base import Forward, Terms
 from jaxcl.methods.clipping import PlasticityClipping
 from jaxcl.methods.cross_entropy import CrossEntropy
 from jaxcl.methods.distillation import Distillation, ElasticDistillation
+from jaxcl.methods.restraint import restrained
 from tests.reference import softmax
 
 OLD, SEEN, ROWS = [0, 3], [0, 1, 3, 4], [0, 1, 3, 4]
@@ -62,3 +63,17 @@ def test_clipping_takes_the_global_norm_and_spares_the_stability_gradient(gradie
     result = PlasticityClipping(2.0).gradients(terms, None)
     np.testing.assert_allclose(result.plasticity, clipped, rtol=1e-6)
     assert result.stability == [30, 40]
+
+
+@pytest.mark.parametrize(
+    ("y", "rate", "expected"),
+    [([0, 1, 0], 1.0, [0.3, 0.4]), ([0, 1, 0], 0.09, [3, 4]), ([0, 0, 0], 1.0, [3, 4])],
+    ids=["too far", "near enough", "the teacher has something to learn"],
+)
+def test_a_gradient_is_restrained_only_where_the_teacher_is_right(y, rate, expected):
+    logits = np.array([[1.0, 0, 9], [0, 1, 9], [0, 1, 9]])  # The last row is padding.
+    valid, known = np.array([True, True, False]), np.array([True, True, False])
+    forward = Forward(
+        [np.array([6.0, 8.0])], logits, logits, np.array(y), valid, ~valid, known, known
+    )
+    np.testing.assert_allclose(restrained(np.array([3.0, 4.0]), forward, rate), expected, 1e-6)

@@ -48,6 +48,18 @@ def test_it_learns_what_a_run_does_from_the_same_stream(method, online):
     np.testing.assert_allclose(by_class, trace.test_class_accuracy[-1])
 
 
+@pytest.mark.slow
+def test_a_small_stable_learner_does_not_run_away_on_data_that_never_changes():
+    config = tiny({"stream.epochs": 1, "stream.batch_size": 7, "memory.size": 100})
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        y = random.integers(10, size=30_500)
+        x = 2 * random.normal(size=(10, 16))[y] + random.normal(size=(len(y), 16))
+        own = Learner(x[:500], 10, "stable", config, seed=seed)
+        own.observe(x[500:], y[500:])
+        assert (own.predict(x[:500]) == y[:500]).mean() > 0.95
+
+
 def test_evaluation_thins_out_only_where_the_switch_is_known():
     own, x, y = learner("er", {"evaluation.dense_steps": 1}, probe=(X, Y)), X[:48], Y[:48]
     assert np.flatnonzero(np.isnan(own.observe_task(x, y).accuracy)).tolist() == [2, 4]
