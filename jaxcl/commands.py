@@ -71,7 +71,8 @@ def export(args: Namespace) -> int:
         "model": model,
         "step": len(record.loss),
     }
-    place = exporting.export(trained, run.class_names, args.out, origin | record.id.changes)
+    origin |= record.id.changes
+    place = exporting.export(trained, run.class_names, args.out, origin, run.columns)
     print(f"Exported the {model} of {record.method}, seed {record.seed}, to {place}")
     return 0
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -36,7 +36,7 @@ class Latents:
         self._network = Network(lower, shape, 0, None, pretrained.mean, pretrained.std)
         self._weights, self._images = pretrained.weights(lower), images
         self._key = [identity, pretrained.fingerprint, layer, jax.default_backend()]
-        self._splits: dict[str, np.ndarray] = {}
+        self._splits: Mapping[str, Inputs] = {}
         one = jax.ShapeDtypeStruct((1, *shape), np.uint8)
         self._shape = jax.eval_shape(self._network.predict, self._weights, one).shape[1:]
         train, test = (

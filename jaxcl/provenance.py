@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxcl.data import checksums
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.job import Job
@@ -48,7 +49,8 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
             data = {each["fingerprint"]: each for each in earlier}
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error!r}). Move it away to go on.") from error
-        data |= {dataset.fingerprint: _data(dataset) for dataset in job.sweep.datasets.values()}
+        # An export takes its normalisation and its classes' names from these.
+        data |= {d.fingerprint: checksums.sealed(_data(d)) for d in job.sweep.datasets.values()}
         first, *others = data.values()
         job.workdir.write_json(
             file.name, {"data": first, "other_data": others, "commands": commands}
@@ -74,6 +76,7 @@ def _data(dataset: Dataset) -> dict[str, Any]:
         "dtype": dataset.train.x.dtype.name,
         "class_names": dataset.class_names,
         "domain_names": dataset.domain_names,
+        "feature_names": dataset.feature_names,
         "notes": dataset.notes,
         "mean": mean,
         "std": std,

@@ -131,6 +131,11 @@ def files(folder="work"):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def flip(file, place, bit=0):
+    """In place, as a failing disk does."""
+    np.memmap(file, np.uint8, "r+")[place] ^= 1 << bit
+
+
 def wait_until(condition, processes):
     deadline = time.monotonic() + 180
     while not condition():

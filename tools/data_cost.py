@@ -1,6 +1,6 @@
 """What data costs: the time to open a cached source, and the memory to train on a mapped one.
 
-python tools/data_cost.py open cifar10 [--data-dir DIR]
+python tools/data_cost.py open cifar10 [--data-dir DIR] [--image-size N]
 python tools/data_cost.py train FOLDER [--gigabytes 10] [-- FLAGS OF jaxcl run]
 
 `train` first fills FOLDER with synthetic images, unless it has some. It needs Linux.
@@ -22,18 +22,19 @@ CLASSES, SHAPE = 10, (64, 64, 3)
 OPEN = """
 import sys, time
 began = time.perf_counter()
-from jaxcl.data import settings, sources
+from jaxcl.data import inputs, settings, sources
 imported = time.perf_counter()
-data = sources.load(settings.Data(source=sys.argv[1]), sys.argv[2] or None)
+wanted = settings.Data(source=sys.argv[1], image_size=int(sys.argv[3]) or None)
+data = sources.load(wanted, sys.argv[2] or None)
 opened = time.perf_counter()
-data.train.x.max(), data.test.x.max()
+[block.max() for split in (data.train, data.test) for block in inputs.blocks(split.x)]
 print(imported - began, opened - imported, time.perf_counter() - opened)
 """
 
 
-def time_opening(source: str, data_dir: str) -> None:
+def time_opening(source: str, data_dir: str, side: int) -> None:
     """Each time in a new process. The first may decode, and is not counted."""
-    command = sys.executable, "-c", OPEN, source, data_dir
+    command = sys.executable, "-c", OPEN, source, data_dir, str(side)
     first, *times = ([*map(float, subprocess.check_output(command).split())] for _ in range(6))
     imports, opening, reading = map(statistics.median, zip(*times, strict=True))
     print(f"First opening: {first[1]:.2f} s. Then, as medians of {len(times)}:")
@@ -76,11 +77,12 @@ def main() -> None:
     parser.add_argument("action", choices=("open", "train"))
     parser.add_argument("source")
     parser.add_argument("--data-dir", default="")
+    parser.add_argument("--image-size", type=int, default=0)
     parser.add_argument("--gigabytes", type=float, default=10)
     parser.add_argument("flags", nargs="*")
     args = parser.parse_intermixed_args()
     if args.action == "open":
-        return time_opening(args.source, args.data_dir)
+        return time_opening(args.source, args.data_dir, args.image_size)
     if not (folder := Path(args.source).absolute()).joinpath("y_train.npy").exists():
         write(folder, args.gigabytes)
     watch_training(folder, args.flags)

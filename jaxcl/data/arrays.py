@@ -1,11 +1,13 @@
 """A data set from named arrays, whether they lie in files or were passed from Python."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from jaxcl.data import column_names
 from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES, assemble
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Lazy
@@ -32,7 +34,11 @@ def load(
     def place(key: str) -> str:
         return where(keys[key]) if where else f"{keys[key]} of {source}"
 
-    arrays = {key: as_array(place(key), get(name)) for key, name in keys.items()}
+    values = {key: get(name) for key, name in keys.items()}
+    arrays = {key: as_array(place(key), value) for key, value in values.items()}
+    features = column_names.of(values["x_train"])
+    if tested := column_names.of(values.get("x_test")):
+        arrays["x_test"] = column_names.matched(arrays["x_test"], tested, features, place("x_test"))
     given = {key[2:]: array for key, array in arrays.items() if key.startswith("x_")}
     if len({array.dtype.kind == "f" for array in given.values()}) > 1:
         raise InputError(
@@ -41,7 +47,7 @@ def load(
         )
     dtype = np.uint8 if all(a.dtype in (np.uint8, bool) for a in given.values()) else np.float32
     x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
-    dataset = assemble(source, x, arrays, place)
+    dataset = dataclasses.replace(assemble(source, x, arrays, place), feature_names=features or ())
     if unused := [str(name) for name in names if name not in keys.values()]:
         return dataset.noting(f"In {source}, these are not used: {', '.join(unused)}.")
     return dataset

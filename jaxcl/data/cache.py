@@ -1,10 +1,13 @@
 """Decoded data, stored once under its fingerprint and memory-mapped from there.
 
 A source's entry names that fingerprint, and holds only while its files' sizes and times do.
+Nothing is used before it has passed its checksum, and what fails is decoded again.
 """
 
 import contextlib
+import dataclasses
 import errno
+import functools
 import hashlib
 import json
 import os
@@ -22,37 +25,60 @@ import numpy as np
 from rich.filesize import decimal
 
 from jaxcl import folders
+from jaxcl.data import checksums
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Inputs, blocks
 from jaxcl.data.summary import Summary
+from jaxcl.errors import InputError
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
 _ABANDONED_SECONDS = 24 * 3600
-_TEXTS = "class_names", "domain_names", "notes"  # Of a data set; they are kept in its entry.
+_TEXTS = "class_names", "domain_names", "notes", "feature_names"  # They are kept in the entry.
+
+# From a fingerprint and a split's name to its inputs, should they prove damaged as they are read.
+Mend = Callable[[str, str], Inputs] | None
 
 
 def load(
-    origin: Origin, options: Any, prepare: Callable[[], Dataset], announce: Callable[[], None]
+    origin: Origin,
+    options: Any,
+    prepare: Callable[[], Dataset],
+    announce: Callable[[], None],
+    check_all: bool = False,
 ) -> Dataset:
-    """What `prepare` gives, which depends on the origin's files and `options` alone."""
-    root = folders.cache() / "decoded"
+    """What `prepare` gives, which depends on the origin's files and `options` alone.
+
+    Unless `check_all`, large inputs are checked as they are read.
+    """
+
+    def healthy(fingerprint: str, split: str) -> Inputs:
+        again = load(origin, options, prepare, announce, check_all=True)
+        if again.fingerprint != fingerprint:
+            raise InputError(
+                f"The cached copy of {origin.place} is damaged, and cannot be made again, since "
+                "the data has changed while it was in use."
+            )
+        return getattr(again, split).x
+
+    root, mend = folders.cache() / "decoded", None if check_all else healthy
     entry, stamp = root / f"{key_of([str(origin.place), options])}.json", _stamp(origin)
-    with contextlib.suppress(OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError):
-        if (about := json.loads(entry.read_bytes()))["stamp"] == stamp:
+    with unless_damaged():
+        checksums.check_seal(about := json.loads(entry.read_bytes()), entry)
+        if (about["entry"], about["stamp"]) == (entry.name, stamp):
             fingerprint, mean, std, *findings = about["summary"]
             summary = Summary(fingerprint, tuple(mean), tuple(std), *findings)
             if origin.mapped:
                 return prepare().summarised(summary)
-            return _opened(root / summary.fingerprint, about).summarised(summary)
-    announce()  # There is no entry, or it is out of date or damaged.
+            return _opened(root / fingerprint, about, mend).summarised(summary)
+    announce()  # There is no entry, or it is out of date, damaged, or from before checksums.
     dataset = prepare()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        dataset = dataset if origin.mapped else _stored(root, dataset)
-        about = {"stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
+        dataset = dataset if origin.mapped else _stored(root, dataset, mend)
+        about = {"entry": entry.name, "stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
         if _stamp(origin) == stamp:
-            _replace(entry, about)
+            _replace(entry, checksums.sealed(about))
     except OSError as error:
         reason = f"Cannot cache the data in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
         if not origin.mapped:
@@ -60,6 +86,16 @@ def load(
             dataset = dataset.with_inputs(np.asarray)
         warnings.warn(reason, stacklevel=1)
     return dataset
+
+
+@contextlib.contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Leave the block if what it reads from the cache is missing or fails its checksum."""
+    with contextlib.suppress(OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError):
+        try:
+            yield
+        except checksums.Damaged as error:
+            warnings.warn(f"{error.strerror}, so it is made again.", stacklevel=1)
 
 
 def check_room(root: Path, size: int) -> None:
@@ -101,16 +137,19 @@ def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     return {key: getattr(dataset, key) for key in _TEXTS}
 
 
-def _opened(folder: Path, about: dict[str, Any]) -> Dataset:
+def _opened(folder: Path, about: dict[str, Any], mend: Mend) -> Dataset:
     def split(name: str) -> Split:
+        healthy = mend and functools.partial(mend, folder.name, name)
+        x = checksums.array(folder / f"{name}.npy", healthy)
+        checksums.check(folder / f"{name}.npz")
         with np.load(folder / f"{name}.npz") as columns:
-            return Split(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")), **columns)
+            return Split(x, **columns)
 
     texts = {key: tuple(about[key]) for key in _TEXTS}
     return Dataset(split("train"), split("test"), **texts)
 
 
-def _stored(root: Path, dataset: Dataset) -> Dataset:
+def _stored(root: Path, dataset: Dataset, mend: Mend) -> Dataset:
     """Written a block at a time, so the data need not fit in memory."""
     check_room(root, dataset.input_bytes)
     with scratch_in(root) as scratch:
@@ -118,11 +157,19 @@ def _stored(root: Path, dataset: Dataset) -> Dataset:
             write_inputs(scratch / f"{name}.npy", split.x)
             columns = {k: v for k, v in split._asdict().items() if k != "x" and v is not None}
             np.savez(scratch / f"{name}.npz", **columns)
-        summary = _opened(scratch, _texts(dataset)).summary
+        summary = _as_written(dataset, scratch).summary
         (folder := root / summary.fingerprint).mkdir(exist_ok=True)
-        for file in scratch.iterdir():  # Any that is there already is the same, or is damaged.
-            file.replace(folder / file.name)
-    return _opened(folder, _texts(dataset)).summarised(summary)
+        checksums.move_in(scratch, folder)  # A file that is there already is the same, or damaged.
+    return _opened(folder, _texts(dataset), mend).summarised(summary)
+
+
+def _as_written(dataset: Dataset, folder: Path) -> Dataset:
+    """So that a second pass does not decode it again."""
+    train, test = (
+        getattr(dataset, name)._replace(x=np.asarray(np.load(folder / f"{name}.npy", "r")))
+        for name in ("train", "test")
+    )
+    return dataclasses.replace(dataset, train=train, test=test)
 
 
 def write_inputs(path: Path, x: Inputs) -> None:

@@ -44,6 +44,7 @@ class Dataset:
     class_names: tuple[str, ...]
     domain_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # What was done to the data that its owner should hear of.
+    feature_names: tuple[str, ...] = ()  # If the inputs came as a table.
 
     @property
     def classes(self) -> int:

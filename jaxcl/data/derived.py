@@ -1,7 +1,7 @@
 """Arrays computed from a data set, such as latents, stored once beside the decoded data."""
 
 import contextlib
-import errno
+import functools
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,45 +12,49 @@ import filelock
 import numpy as np
 
 from jaxcl import folders
-from jaxcl.data import cache
+from jaxcl.data import cache, checksums
 from jaxcl.data.files import check_memory
 from jaxcl.data.inputs import Inputs, row_bytes
 
 
 def load(
-    kind: str, key: Any, arrays: Mapping[str, Inputs], waiting: Callable[[], None]
-) -> dict[str, np.ndarray]:
+    kind: str,
+    key: Any,
+    arrays: Mapping[str, Inputs],
+    waiting: Callable[[], None],
+    check_all: bool = False,
+) -> Mapping[str, Inputs]:
     """`arrays`, which depend on `key` alone and are slow to read, from the cache.
 
-    One process writes them. The others call `waiting` until it is done.
+    One process writes them. The others call `waiting` until it is done. Unless `check_all`, large
+    ones are checked as they are read.
     """
     root = folders.cache() / "decoded"
     folder = root / f"{kind}-{cache.key_of(key)}"
 
-    def opened() -> dict[str, np.ndarray] | None:
-        with contextlib.suppress(OSError, EOFError, ValueError):
-            return {n: np.asarray(np.load(folder / f"{n}.npy", mmap_mode="r")) for n in arrays}
-        return None
+    def healthy(name: str) -> Inputs:
+        return load(kind, key, arrays, waiting, check_all=True)[name]
+
+    def opened() -> dict[str, Inputs]:
+        mends = {name: None if check_all else functools.partial(healthy, name) for name in arrays}
+        return {name: checksums.array(folder / f"{name}.npy", mends[name]) for name in arrays}
 
     size = sum(len(x) * row_bytes(x) for x in arrays.values())
-    if found := opened():
-        return found
+    with cache.unless_damaged():
+        return opened()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _alone(folder / "lock", waiting) as locked:
-            if found := opened():
-                return found
+            with contextlib.suppress(OSError, ValueError):
+                return opened()
             for leftover in folder.glob("partial-*") if locked else ():
                 shutil.rmtree(leftover, ignore_errors=True)
             cache.check_room(root, size)
             with cache.scratch_in(folder) as scratch:
                 for name, x in arrays.items():
                     cache.write_inputs(scratch / f"{name}.npy", x)
-                for file in scratch.iterdir():
-                    file.replace(folder / file.name)
-        if found := opened():
-            return found
-        raise OSError(errno.ENOENT, "they were removed as soon as written")
+                checksums.move_in(scratch, folder)
+        return opened()
     except OSError as error:
         reason = f"Cannot cache the {kind} in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
         check_memory(f"The {kind}", size, reason)

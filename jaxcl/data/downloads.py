@@ -1,5 +1,6 @@
 """Fetching a benchmark's files. Each appears under its name only once its checksum is right."""
 
+import importlib.util
 import logging
 import os
 import sys
@@ -45,8 +46,9 @@ def _attempt(host: str, name: str, sha256: str, folder: Path, shown: bool) -> st
 
     pooch.get_logger().setLevel(logging.WARNING)
     source = pooch.Pooch(folder, host, {name: f"sha256:{sha256}"}, retry_if_failed=_RETRIES)
+    bar = shown and sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
     try:
-        source.fetch(name, progressbar=shown and sys.stderr.isatty())
+        source.fetch(name, progressbar=bar)
         # Its temporary file was private, and a data folder may be a whole team's.
         (folder / name).chmod(folder.stat().st_mode & 0o666)
     except requests.HTTPError as error:
@@ -55,7 +57,9 @@ def _attempt(host: str, name: str, sha256: str, folder: Path, shown: bool) -> st
         return "the transfer was cut short"
     except requests.RequestException as error:
         return f"the server could not be reached ({type(error).__name__})"
-    except ValueError:
+    except ValueError as error:  # Pooch has no error of its own for a checksum.
+        if sha256 not in str(error):
+            return str(error).rstrip(".")
         return f"the checksum is wrong: its SHA-256 should be {sha256}"
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror or error}.") from error

@@ -10,7 +10,8 @@ import numpy as np
 from jaxcl import assembly
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Compute, Config, Model
-from jaxcl.data import arrays
+from jaxcl.data import arrays, column_names
+from jaxcl.data.column_names import Names
 from jaxcl.data.summary import summarise
 from jaxcl.errors import InputError
 from jaxcl.models.backbones import BACKBONES, Backbone
@@ -92,11 +93,14 @@ class Blueprint:
         return dataclasses.replace(BACKBONES[self.model.name], cap=self.relu_cap)
 
 
-def rows(x: Any, shape: tuple[int, ...], dtype: str, where: str = "x") -> np.ndarray:
+def rows(
+    x: Any, shape: tuple[int, ...], dtype: str, columns: Names, where: str = "x"
+) -> np.ndarray:
     """A batch as the network stores its inputs, or an error that says how it differs."""
     array = arrays.as_array(where, x, may_be_empty=True)
     if not len(array):
         return np.zeros((0, *shape), dtype)
+    array = column_names.matched(array, column_names.of(x), columns, where)
     first = len(shape) == 3 and array.shape[1:] == (shape[2], *shape[:2]) != shape
     inputs = arrays.inputs(where, array, np.dtype(np.float32), "first" if first else "last")
     if inputs.shape[1:] != shape:

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
-from jaxcl.pytree import Tree, named
+from jaxcl.pytree import Tree, named, stored_leaf
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION
 
@@ -24,7 +24,8 @@ _TYPES = {"BOOL": np.bool_, "BF16": ml_dtypes.bfloat16}
 
 def packed(kind: str, about: Mapping[str, Any], tree: Tree) -> bytes:
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in named(tree).items()}
-    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
+    about = {"kind": kind, "format_version": FORMAT_VERSION, "layout": _layout(arrays), **about}
+    text = json.dumps(about)
     return safetensors.numpy.save(arrays, {"jaxcl": text, "crc32": _checksum(text, arrays)})
 
 
@@ -46,7 +47,8 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
         if about["kind"] != kind:
             raise InputError(f"{place} holds a {about['kind']}: use {_OPENED_BY[about['kind']]}.")
         arrays = {name: _array(**tensor) for name, tensor in tensors}
-        if _checksum(metadata["jaxcl"], arrays) != metadata["crc32"]:
+        laid_out = about.get("layout") in (None, _layout(arrays))  # Older files do not say.
+        if _checksum(metadata["jaxcl"], arrays) != metadata["crc32"] or not laid_out:
             raise ValueError("its content does not match its checksum")
     return about, arrays
 
@@ -54,15 +56,21 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
 def filled(like: Tree, arrays: Mapping[str, np.ndarray], source: object) -> Tree:
     """`like` with each leaf taken from `arrays` by its name."""
     for name, leaf in (wanted := named(like)).items():
-        found = arrays.get(name)
+        found = stored_leaf(arrays, name)
         if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
             raise InputError(f"In {source}, {name} does not fit this network and method.")
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+    return jax.tree.unflatten(jax.tree.structure(like), [stored_leaf(arrays, n) for n in wanted])
 
 
 def _array(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
     kind = _TYPES.get(dtype) or f"<{dtype[0].lower()}{int(dtype[1:]) // 8}"
     return np.frombuffer(data, kind).reshape(shape)
+
+
+def _layout(arrays: Mapping[str, np.ndarray]) -> int:
+    """A checksum of what `_checksum` leaves out."""
+    kinds = sorted((name, array.dtype.name, array.shape) for name, array in arrays.items())
+    return zlib.crc32(json.dumps(kinds).encode())
 
 
 def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:

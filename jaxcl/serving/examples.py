@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxcl.constants import Run
 from jaxcl.data import arrays, labels
+from jaxcl.data.column_names import Names
 from jaxcl.errors import InputError
 from jaxcl.evaluation import block_size
 from jaxcl.latents import encode
@@ -30,9 +31,15 @@ class Labelled(NamedTuple):
 
     @classmethod
     def of(
-        cls, x: Any, y: Any, blueprint: Blueprint, frozen: Weights | None, whose: str = ""
+        cls,
+        x: Any,
+        y: Any,
+        blueprint: Blueprint,
+        frozen: Weights | None,
+        columns: Names,
+        whose: str = "",
     ) -> Self:
-        x = rows(x, blueprint.shape, blueprint.dtype, f"{whose}x")
+        x = rows(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")
         y = arrays.as_array(f"{whose}y", y, may_be_empty=True)
         if y.shape not in ((len(x),), (len(x), 1)):
             raise InputError(

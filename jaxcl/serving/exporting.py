@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcl.data.column_names import Names
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.serving import bundles
@@ -23,24 +25,47 @@ _WEIGHTS, _PROGRAM = "model.safetensors", "model.jax"
 
 
 def export(
-    trained: Trained, class_names: Sequence[str], folder: str | os.PathLike[str], origin: Any
+    trained: Trained,
+    class_names: Sequence[str],
+    folder: str | os.PathLike[str],
+    origin: Any,
+    columns: Names = None,
 ) -> AnyPath:
     """`origin` is plain data that says where the model came from."""
     place = files.locate(folder)
     if os.path.isfile(place):
         raise InputError(f"{place} is a file. A model is exported to a folder.")
-    if taken := [
-        entry.name for entry in files.entries(place) if entry.name in (_WEIGHTS, _PROGRAM)
-    ]:
-        raise InputError(f"{place} already has a {taken[0]}. Remove it, or choose another folder.")
+    if files.exists(place / _WEIGHTS):
+        raise _taken(place / _WEIGHTS)
     params = {name: own for name, own in trained.weights.params.items() if name != PARTS}
     trained = trained.replace(weights=trained.weights.replace(params=params))
     about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
     with jax.enable_x64(False), _without_locations():
         program = _program(jax.device_put(trained), len(class_names))
-    files.write(place / _PROGRAM, program)
-    files.write(place / _WEIGHTS, bundles.packed("model", about, trained))
+    about |= {"columns": columns, "program_sha256": hashlib.sha256(program).hexdigest()}
+    _write(place, program, bundles.packed("model", about, trained))
     return place
+
+
+def _write(place: AnyPath, program: bytes, weights: bytes) -> None:
+    """The weights come last, and until they do, the same export can be repeated."""
+    if (left := files.read(place / _PROGRAM)) not in (None, program):
+        raise _taken(place / _PROGRAM)
+    if left is None:
+        files.write(place / _PROGRAM, program)
+    try:
+        files.write(place / _WEIGHTS, weights)
+    except InputError:
+        if left is None:
+            with contextlib.suppress(Exception):  # The first failure is the one to report.
+                files.remove(place / _PROGRAM)
+        raise
+
+
+def _taken(file: AnyPath) -> InputError:
+    return InputError(
+        f"{file.parent} already has a {file.name}. Remove it, or choose another folder."
+    )
 
 
 def load_model(
@@ -55,19 +80,20 @@ def load_model(
     about, arrays = bundles.read(place, "model")
     own = about["blueprint"]["model"]["network"]
     blueprint = Blueprint.of(about["blueprint"], network if own else None)
+    names, columns = about["class_names"], about.get("columns")
     if own and network is None:
-        function = _deserialised(place.parent / _PROGRAM, own)
-        return Predictor(function, blueprint.shape, blueprint.dtype, about["class_names"])
+        function = _deserialised(place.parent / _PROGRAM, own, about.get("program_sha256"))
+        return Predictor(function, blueprint.shape, blueprint.dtype, names, columns=columns)
     with jax.enable_x64(False):
         weights = blueprint.network.weight_shapes
-        if f"weights-params-{HEAD}-kernel" in arrays:
+        if any(name.startswith(f"weights-params-{HEAD}-") for name in arrays):
             features = blueprint.network.output_shapes.features
             size = 0 if features is None else features.shape[1]
             head = Head(jnp.zeros((size, blueprint.classes)), jnp.zeros(blueprint.classes))
             weights = weights.replace(params=weights.params | {HEAD: head})
         frozen = blueprint.frozen.weight_shapes if blueprint.frozen else None
         like = Trained(blueprint, frozen, weights, jnp.zeros(blueprint.classes, bool))
-        return serving(jax.device_put(bundles.filled(like, arrays, place)), about["class_names"])
+        return serving(jax.device_put(bundles.filled(like, arrays, place)), names, columns)
 
 
 @contextlib.contextmanager
@@ -102,11 +128,17 @@ def _program(trained: Trained, classes: int) -> bytes:
         return bytes(lowered(jax.jit(row_by_row))(x).serialize())
 
 
-def _deserialised(path: AnyPath, network: str) -> Callable[..., Any]:
+def _deserialised(path: AnyPath, network: str, sha256: str | None) -> Callable[..., Any]:
+    """Older exports have no `sha256`."""
     if (content := files.read(path)) is None:
         raise InputError(
             f"The model's network is your own {network}, and {path} is missing. "
             "Pass the network, as in load_model(path, network=MyNetwork)."
+        )
+    if sha256 not in (None, hashlib.sha256(content).hexdigest()):
+        raise InputError(
+            f"{path} is damaged, or is another model's: it does not match the checksum in "
+            f"{_WEIGHTS}. Replace it with a fresh copy, or pass your {network} as network=."
         )
     with reading(str(path)):
         return jax.jit(jax.export.deserialize(bytearray(content)).call)

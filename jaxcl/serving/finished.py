@@ -13,6 +13,8 @@ from jaxcl import assembly, engine, folders
 from jaxcl.columns import in_words
 from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config
+from jaxcl.data import checksums
+from jaxcl.data.column_names import Names
 from jaxcl.errors import InputError
 from jaxcl.kernels import tuned
 from jaxcl.models import pretrained
@@ -35,6 +37,7 @@ class Finished:
     class_names: tuple[str, ...]
     frozen: Weights | None
     state: Mapping[str, np.ndarray]  # By the checkpoint's names.
+    columns: Names
 
     @classmethod
     def open(
@@ -71,7 +74,8 @@ class Finished:
             if weights.fingerprint != stored["weight_fingerprints"][source]:
                 raise InputError(f"{source} no longer has the weights that the run started from.")
             blueprint, frozen = blueprint.pretrained(weights)
-        return cls(record, config, blueprint, names, frozen, state)
+        columns = tuple(data.get("feature_names", ())) or None
+        return cls(record, config, blueprint, names, frozen, state, columns)
 
     def trained(self, model: str | None) -> tuple[Trained, str]:
         """As the run's last test evaluated it, and its name."""
@@ -116,8 +120,11 @@ def _data(workdir: Workdir, stored: Description, record: Record) -> dict[str, An
     try:
         content = json.loads(files.read(file) or b"{}")
         listed = content["data"], *content.get("other_data", ())
-        return {data["fingerprint"]: data for data in listed}[wanted]
-    except (ValueError, KeyError, TypeError) as error:
+        data = {data["fingerprint"]: data for data in listed}[wanted]
+        if "crc32" in data:  # Older files have none.
+            checksums.check_seal(data, file)
+        return data
+    except (ValueError, KeyError, TypeError, checksums.Damaged) as error:
         raise InputError(
             f"{file} is missing or damaged, and only it has the data's shape and class names."
         ) from error

@@ -11,17 +11,19 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxcl import assembly, folders, rehearsal
+from jaxcl import assembly, folders, limits, rehearsal
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, override
 from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config, Data, Stream, method_named
 from jaxcl.constants import Run
+from jaxcl.data import column_names
+from jaxcl.data.column_names import Names
 from jaxcl.errors import InputError
 from jaxcl.methods.joint import AllData
 from jaxcl.models import pretrained
 from jaxcl.optimizer import Optimizer
-from jaxcl.pytree import named
+from jaxcl.pytree import named, stored_leaf
 from jaxcl.serving import bundles, exporting, steps
 from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.examples import Labelled, Probe, named_so_far
@@ -57,6 +59,7 @@ class _Now(NamedTuple):
 
     state: State
     class_names: tuple[str, ...]
+    columns: Names  # Of the first table that was met.
     trained: Trained
 
 
@@ -65,7 +68,7 @@ class Learner:
 
     Args:
         sample: Some typical inputs, which set the shape, the type and the normalisation. They are
-            not trained on.
+            not trained on. If they are a DataFrame, later ones are matched to it by column name.
         classes: The most classes that there will ever be.
         method: A built-in name, or one of `config.recipes`.
         config: The network, memory and optimiser, and the stream's `batch_size` and `epochs`.
@@ -91,7 +94,7 @@ class Learner:
             blueprint, frozen = blueprint.pretrained(weights)
             given = weights.weights(blueprint.network.architecture)
         self._prepare(config, blueprint, frozen)
-        self._begin(steps.init(self._run, self._example, given), (), probe)
+        self._begin(steps.init(self._run, self._example, given), (), column_names.of(sample), probe)
 
     @classmethod
     @_in_float32
@@ -119,8 +122,9 @@ class Learner:
         self._prepare(_alone(run.config, run.record.method, run.record.seed), wider, run.frozen)
         fresh = steps.init(self._run, self._example, _NOTHING)
         stored = {"task": np.int32(len(run.record.task_end)), **run.state}
-        arrays = {name: _pasted(stored.get(name), leaf) for name, leaf in named(fresh).items()}
-        self._begin(bundles.filled(fresh, arrays, "the run's checkpoint"), run.class_names, probe)
+        arrays = {name: _pasted(stored_leaf(stored, name), a) for name, a in named(fresh).items()}
+        state = bundles.filled(fresh, arrays, "the run's checkpoint")
+        self._begin(state, run.class_names, run.columns, probe)
         return self
 
     @classmethod
@@ -137,7 +141,8 @@ class Learner:
         self._prepare(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
         warn_of_edits(stored, self._code)
         like = {"state": jax.eval_shape(steps.first_state, self._run, self._example, _NOTHING)}
-        self._begin(bundles.filled(like, arrays, path)["state"], tuple(about["class_names"]), None)
+        state, columns = bundles.filled(like, arrays, path)["state"], about.get("columns")
+        self._begin(state, tuple(about["class_names"]), columns and tuple(columns), None)
         if names := about["probe_names"]:
             self._probe = Probe(
                 Labelled(arrays["probe-0"], arrays["probe-1"], tuple(names)), self._run
@@ -172,11 +177,11 @@ class Learner:
     def predict(self, x: Any) -> np.ndarray:
         """As `Predictor.predict`, with the model as the latest finished call left it."""
         now = self._ready()
-        return serving(now.trained, now.class_names).predict(x)
+        return serving(now.trained, now.class_names, now.columns).predict(x)
 
     def logits(self, x: Any) -> np.ndarray:
         now = self._ready()
-        return serving(now.trained, now.class_names).logits(x)
+        return serving(now.trained, now.class_names, now.columns).logits(x)
 
     def save(self, path: Path) -> None:
         """One file, replaced atomically, from which `load` goes on exactly."""
@@ -185,6 +190,7 @@ class Learner:
             "config": as_dict(config) | {"format_version": FORMAT_VERSION} | self._code,
             "blueprint": self._blueprint.as_json(),
             "class_names": now.class_names,
+            "columns": now.columns,
             "probe_names": probe and probe.names,
         }
         arrays = {"state": now.state, "frozen": self._frozen, "probe": probe and tuple(probe[:2])}
@@ -199,10 +205,9 @@ class Learner:
             "method": config.methods[0],
             "seed": config.seeds[0],
             "model": self._run.models[-1],
+            "step": int(now.state.step),
         }
-        exporting.export(
-            now.trained, now.class_names, folder, origin | {"step": int(now.state.step)}
-        )
+        exporting.export(now.trained, now.class_names, folder, origin, now.columns)
 
     def __repr__(self) -> str:
         classes = f"{len(self.class_names)} of {self._blueprint.classes} classes"
@@ -220,15 +225,20 @@ class Learner:
         rows = config.stream.batch_size
         hashes = rehearsal.rehearse(config, self._run, self._example, rows, edition)
         self._code = fingerprints(config, {path: {"{}": own} for path, own in hashes.items()})
+        steps.check_size(self._run, self._example, rows)
 
-    def _begin(self, state: State, names: tuple[str, ...], probe: tuple[Any, Any] | None) -> None:
+    def _begin(
+        self, state: State, names: tuple[str, ...], columns: Names, probe: tuple[Any, Any] | None
+    ) -> None:
         if probe is not None and not (isinstance(probe, tuple | list) and len(probe) == 2):
             raise InputError("probe must be a pair (x, y).")
-        rows = probe and Labelled.of(*probe, self._blueprint, self._frozen, "the probe's ")
+        rows = probe and Labelled.of(*probe, self._blueprint, self._frozen, columns, "the probe's ")
+        columns = columns or column_names.of(probe and probe[0])
         self._probe = Probe(rows, self._run) if rows and len(rows.y) else None
         state = jax.device_put(state)
         weights, active, _ = steps.outcome(self._run, state, False)
-        self._now = _Now(state, names, Trained(self._blueprint, self._frozen, weights, active))
+        trained = Trained(self._blueprint, self._frozen, weights, active)
+        self._now = _Now(state, names, columns, trained)
 
     def _ready(self) -> _Now:
         if not (now := self._now).class_names:
@@ -238,7 +248,7 @@ class Learner:
     @_in_float32
     def _learn(self, run: Run, x: Any, y: Any) -> Observed:
         with self._lock:
-            rows = Labelled.of(x, y, self._blueprint, self._frozen)
+            rows = Labelled.of(x, y, self._blueprint, self._frozen, self._now.columns)
             names = named_so_far(self._now.class_names, rows, y, self._blueprint.classes)
             if not len(rows.y):
                 return Observed(np.zeros(0), {}, np.zeros(0), np.zeros((0, len(names))))
@@ -246,7 +256,8 @@ class Learner:
             state, weights, active, observed = learn(
                 run, self._config, self._now.state, rows.x, rows.units(names), len(names), score
             )
-            self._now = _Now(state, names, Trained(self._blueprint, self._frozen, weights, active))
+            trained = Trained(self._blueprint, self._frozen, weights, active)
+            self._now = _Now(state, names, self._now.columns or column_names.of(x), trained)
         return observed
 
 
@@ -269,6 +280,8 @@ def _alone(config: Config, method: str, seed: int) -> Config:
 def _at_least(classes: Any, least: int) -> int:
     if not isinstance(classes, int | np.integer) or classes < least:
         raise InputError(f"classes must be a whole number of at least {least}, not {classes!r}.")
+    if classes > limits.CELLS:
+        raise InputError(f"classes is {classes:,}; the limit is {limits.CELLS:,}.")
     return operator.index(classes)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl import cadence, timetable
+from jaxcl.config import sizes
 from jaxcl.config.schema import Config
 from jaxcl.constants import Run
 from jaxcl.methods.arguments import Task
@@ -83,6 +84,8 @@ def _plan(
     if state.memory is not None and not run.online:
         stored = np.asarray(state.memory.rows["y"])[: int(state.memory.size)]
     epochs = (number == 0 and not run.online and stream.first_task_epochs) or stream.epochs
+    count = -(-len(y) // stream.batch_size) * epochs * run.method.repeats
+    sizes.check_steps(config.methods[0], count, count * stream.batch_size)
     task = Task(number, seed, epochs, stream.batch_size, y, stored)
     rows = timetable.kept(run.method, task, np.arange(len(y)))
     random = None if run.online else generator(seed, Purpose.ORDER, number)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl import editions
+from jaxcl.data.column_names import Names
 from jaxcl.evaluation import block_size, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
@@ -52,13 +53,15 @@ class Predictor:
         dtype: str,
         class_names: Sequence[str],
         block: int = _BLOCK,
+        columns: Sequence[str] | None = None,
     ):
         self._function, self._shape, self._dtype, self._block = function, shape, dtype, block
         self.class_names = tuple(class_names)
+        self._columns = None if columns is None else tuple(columns)
 
     def logits(self, x: Any) -> np.ndarray:
         """[rows, class_names] A class that has not been trained on has -1e30."""
-        x = rows(x, self._shape, self._dtype)
+        x = rows(x, self._shape, self._dtype, self._columns)
         if not len(x):
             return np.zeros((0, len(self.class_names)), np.float32)
         return in_fixed_blocks(self._function, x, self._block)[:, : len(self.class_names)]
@@ -72,11 +75,11 @@ class Predictor:
         return f"<jaxcl.Predictor: {len(self.class_names)} classes, {self._dtype}{self._shape}>"
 
 
-def serving(trained: Trained, class_names: Sequence[str]) -> Predictor:
+def serving(trained: Trained, class_names: Sequence[str], columns: Names) -> Predictor:
     blueprint = trained.blueprint
     block = block_size(blueprint.frozen or blueprint.network, _BLOCK)
     function = functools.partial(_logits, blueprint.network.edition, trained)
-    return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block)
+    return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block, columns)
 
 
 def are_numbers(names: Any) -> bool:

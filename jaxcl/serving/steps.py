@@ -4,14 +4,15 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcl import engine
+from jaxcl import engine, limits
 from jaxcl.constants import Purpose, Run, key_for
 from jaxcl.evaluation import count_correct
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
-from jaxcl.pytree import Tree, all_finite
+from jaxcl.pytree import Tree, all_finite, size_in_bytes
 from jaxcl.state import State, Weights
 
 step = Program(tuned(engine.step), donate_argnums=1)
@@ -29,6 +30,19 @@ def first_state(run: Run, example: Array, given: Weights) -> State:
     drawn = run.network.init(key_for(run.seed, Purpose.WEIGHTS))
     state = engine.init(run, drawn.overlaid(given), example)
     return state.replace(task=jnp.zeros((), jnp.int32))  # Any call may be the one with a boundary.
+
+
+def check_size(run: Run, example: np.ndarray, batch_size: int) -> None:
+    """Refuse what cannot fit, as far as that is known without compiling."""
+    state = jax.eval_shape(engine.init, run, run.network.weight_shapes, example)
+    row = 4 * example.size + size_in_bytes(run.network.output_shapes)
+    size = 2 * size_in_bytes(state) + 2 * (batch_size + run.replay_rows) * row
+    limits.check_memory(
+        "The learner, its copy and a mini-batch",
+        size,
+        "Lower memory.size, stream.batch_size, model.width or classes.",
+        (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
+    )
 
 
 @jax.jit

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -169,10 +170,18 @@ class Workdir:
             files.move(self.path / folder, aside / folder)
 
 
+def _arrays(content: bytes) -> dict[str, Any]:
+    """`np.load` would miss a damaged name or shape: only reading all of a member checks it."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if len(names := archive.namelist()) != int.from_bytes(content[-12:-10], "little"):
+            raise ValueError("its list of arrays is cut short")
+        return {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in names}
+
+
 def _parsed(content: bytes) -> Record:
-    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
-        # Earlier formats lack the last few fields, which have defaults.
-        arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
+    stored = _arrays(content)
+    # Earlier formats lack the last few fields, which have defaults.
+    arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     for name in {"models", "scalar_names"} & set(values):
         values[name] = tuple(values[name].tolist())

@@ -1,0 +1,109 @@
+"""Whatever happens to the files of the cache, what is read from it is what was decoded."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxcl import InputError
+from jaxcl.data import arrays, checksums, derived
+from jaxcl.data.inputs import select
+from tests.data.writers import noise
+from tests.support import assert_same, flip, load
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*made again")
+X, ROW = noise(60, 4, 4, 3), np.arange(60)
+GIVEN = {
+    "x_train": X[:40],
+    "x_test": X[40:],
+    "y_train": np.array(["cat", "dog"] * 20),
+    "y_test": np.array(["dog", "cat"] * 10),
+    "domain_train": ROW[:40] // 20,
+    "domain_test": ROW[:20] // 10,
+}
+
+
+@pytest.fixture(params=["at once", "as it is read"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(checksums, "_BLOCK", 130)  # Rows lie across blocks.
+    if request.param == "as it is read":
+        monkeypatch.setattr(checksums, "_CHECKED_AT_ONCE", 0)
+
+
+def content(dataset):
+    splits = [split._replace(x=np.array(split.x)) for split in (dataset.train, dataset.test)]
+    return splits, dataset.summary, dataset.class_names, dataset.domain_names, dataset.notes
+
+
+def cached_files():
+    return sorted(path for path in Path("cache").rglob("*.*") if path.is_file())
+
+
+def test_a_flipped_bit_in_any_file_changes_nothing(either_way):
+    np.savez("mine.npz", **GIVEN)
+    load("mine.npz")
+    expected, random = content(load(GIVEN)), np.random.default_rng(0)
+    assert len(cached_files()) == 9
+    for file in cached_files():
+        healthy = file.read_bytes()
+        for place in random.integers(len(healthy), size=12 if file.suffix == ".json" else 3):
+            flip(file, place)
+            assert_same(content(load("mine.npz")), expected)
+            assert file.read_bytes() == healthy
+
+
+def test_healthy_files_in_the_wrong_place_are_not_used():
+    np.savez("other.npz", **GIVEN | {"x_train": X[20:] ^ 1})
+    np.savez("mine.npz", **GIVEN)
+    other, mine = (Path("cache/decoded", load(f).fingerprint) for f in ("other.npz", "mine.npz"))
+    shutil.copytree(other, mine, dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match=r"train\.npy does not match its checksums"):
+        assert np.array_equal(load("mine.npz").train.x, X[:40])
+
+
+def test_a_cache_from_before_checksums_is_replaced_without_a_warning():
+    np.savez("mine.npz", **GIVEN)
+    load("mine.npz")
+    for file in cached_files():
+        if file.suffix == ".crc":
+            file.unlink()
+        elif file.name == "train.npy":
+            flip(file, -1)
+    with warnings.catch_warnings(action="error"):
+        assert np.array_equal(load("mine.npz").train.x, X[:40])
+    assert len(cached_files()) == 9
+
+
+@pytest.mark.parametrize("either_way", ["as it is read"], indirect=True)
+def test_a_large_copy_is_decoded_again_only_when_a_damaged_row_is_read(either_way, monkeypatch):
+    np.savez("mine.npz", **GIVEN)
+    file, decoded, real = Path("cache/decoded", load("mine.npz").fingerprint), [], arrays.load
+    monkeypatch.setattr(arrays, "load", lambda *given: decoded.append(1) or real(*given))
+    flip(file / "train.npy", 128 + 19 * 48 + 47)  # The last byte of row 19.
+    x = load("mine.npz").train.x
+    assert np.array_equal(x[[39, 3]], X[[39, 3]]) and not decoded
+    assert np.array_equal(x[19], X[19]) and np.array_equal(x, X[:40]) and len(decoded) == 1
+
+    flip(file / "train.npy", 128 + 19 * 48)
+    x = load("mine.npz").train.x
+    np.savez("mine.npz", **GIVEN | {"x_train": X[20:] ^ 1})
+    with pytest.raises(InputError, match="has changed while it was in use"):
+        x[19]
+
+
+def test_a_zeroed_stretch_of_latents_is_computed_again(either_way):
+    expected = np.random.default_rng(0).normal(size=(9, 100)).astype(np.float32)
+
+    def cached():
+        lazy = select(expected, np.arange(9))
+        return derived.load("latents", "key", {"train": lazy}, lambda: None)["train"]
+
+    cached()
+    (file,) = Path("cache").rglob("*.npy")
+    healthy = file.read_bytes()
+    file.write_bytes(healthy[:1900] + bytes(8) + healthy[1908:])  # Within row 4, of four blocks.
+    with pytest.warns(UserWarning, match="made again"):
+        assert np.array_equal(cached()[4], expected[4])
+    assert file.read_bytes() == healthy
