@@ -4,6 +4,7 @@ A task is a generator. It yields each call that waits for its devices, and is se
 those calls go to other threads, so files, signals and the user's callbacks need no locks.
 """
 
+import contextlib
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple
 import jax
 
 Calls = Generator[Callable[[], Any], Any, None]
+
+# What a `with` block of the caller's may have set, for its own thread alone.
+_PER_THREAD = jax.enable_x64, jax.debug_nans, jax.debug_infs, jax.threefry_partitionable
 
 
 class Task(NamedTuple):
@@ -23,13 +27,15 @@ def carry_out(tasks: Sequence[Task], failed: Callable[[Exception], object]) -> N
     waiting, running = list(tasks), dict[Future[Any], Task]()
     one_by_one = all(0 in task.devices for task in tasks)
 
+    settings = [(setting, setting.value) for setting in _PER_THREAD]
+
     def resume(task: Task, result: Callable[[], Any]) -> None:
         try:
             call = _sent(task.calls, result())
             while call and one_by_one:  # No thread is needed, and a debugger sees the whole stack.
                 call = _sent(task.calls, call())
             if call:
-                running[pool.submit(_in_float32, call)] = task
+                running[pool.submit(_under, settings, call)] = task
         except Exception as error:
             task.calls.close()
             failed(error)
@@ -61,6 +67,8 @@ def _next_to_start(waiting: Sequence[Task], running: Sequence[Task]) -> Task | N
     return None
 
 
-def _in_float32(call: Callable[[], Any]) -> Any:
-    with jax.enable_x64(False):  # The setting is each thread's own.
+def _under(settings: Sequence[tuple[Any, Any]], call: Callable[[], Any]) -> Any:
+    with contextlib.ExitStack() as stack:
+        for setting, value in settings:
+            stack.enter_context(setting(value))
         return call()

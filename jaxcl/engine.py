@@ -127,7 +127,8 @@ def step(
     else:
         result = passing(len(rows.y))
     info, gradient, forward, statistics = result
-    if isinstance(method.teacher, MeanTeacher) and run.optimizer.transform is None:
+    serves_teacher = method.serve_ema and isinstance(method.teacher, MeanTeacher)
+    if serves_teacher and run.optimizer.transform is None:
         rate = run.optimizer.rate(state.task) / (1 - run.optimizer.momentum)
         gradient = restrained(gradient, forward, rate)
 

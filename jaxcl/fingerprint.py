@@ -18,7 +18,7 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -33,17 +33,17 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 def of(subject: Any) -> str | None:
     """Of a method, or of what builds a network. None if it has no code of the user's."""
-    roots, configured = roots_of(subject)
+    roots, configured = roots_of(subject, is_known_by_name)
     if not roots:
         return None
     text = "\n".join(Walk(roots, configured).describe(roots))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def roots_of(subject: Any) -> tuple[list[Any], list[type]]:
+def roots_of(subject: Any, is_librarys: Callable[[Any], bool]) -> tuple[list[Any], list[type]]:
     """The user's classes and callables in it, and the classes whose fields config.json has."""
     found = list(_code_in(subject))
-    roots = [root for root, _ in found if not _is_known_by_name(root)]
+    roots = [root for root, _ in found if not is_librarys(root)]
     return roots, [root for root, settings in found if settings]
 
 
@@ -59,7 +59,7 @@ def _code_in(value: Any) -> Iterator[tuple[Any, bool]]:
         yield from _code_in(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
 
 
-def _is_known_by_name(value: Any) -> bool:
+def is_known_by_name(value: Any) -> bool:
     """A library's own, and not something made with one, as a schedule or a layer is."""
     name = getattr(value, "__qualname__", "<locals>")
     return _package(value) in _LIBRARIES and "<locals>" not in name

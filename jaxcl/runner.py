@@ -143,7 +143,10 @@ class Execution:
         """Claim this process's runs. The first host prepares the directory, and the others wait."""
         job, workdir, team = self._job, self._workdir, self._team
         wanted, keys = job.sweep.description, [run.path for run in self._share(job.runs)]
-        command = json.dumps([wanted, job.shard, job.select, job.stop, job.redo], sort_keys=True)
+        # The other hashes of the user's code may see values that are each process's own.
+        traces = {path: own and own["traces"] for path, own in wanted["code_fingerprints"].items()}
+        shared = wanted | {"code_fingerprints": traces}
+        command = json.dumps([shared, job.shard, job.select, job.stop, job.redo], sort_keys=True)
         if len(set(team.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
             raise InputError("The hosts differ in their config, data or flags. Give each the same.")
         if team.index == 0:

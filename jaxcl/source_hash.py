@@ -8,6 +8,8 @@ import contextlib
 import dis
 import hashlib
 import linecache
+import operator
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,10 +27,23 @@ class Hashes(NamedTuple):
 
 def of(subject: Any) -> Hashes:
     """Of a method, or of anything that can be called."""
-    walk = _Walk(*fingerprint.roots_of(subject))
+    walk = _Walk(*fingerprint.roots_of(subject, _is_librarys))
     reached = "\n".join(walk.describe(walk.roots))
     files = "\n".join(sorted(map(_without_comments, walk.files)))
     return Hashes(*(hashlib.sha256(text.encode()).hexdigest()[:16] for text in (reached, files)))
+
+
+def has_users_code(subject: Any) -> bool:
+    return bool(fingerprint.roots_of(subject, _is_librarys)[0])
+
+
+def _is_librarys(value: Any) -> bool:
+    """What `linen.remat` makes of the user's class is named like Flax's own, but is not in Flax."""
+    try:
+        found = operator.attrgetter(value.__qualname__)(sys.modules[value.__module__])
+    except (AttributeError, KeyError):
+        return False
+    return found is value and fingerprint.is_known_by_name(value)
 
 
 def of_array(value: Any) -> str:

@@ -14,7 +14,7 @@ from jaxcl import folders, naming, platforms
 from jaxcl.columns import in_words
 from jaxcl.config import axes, sizes
 from jaxcl.config.checks import check_backbone, checked
-from jaxcl.config.fields import as_dict, value_at
+from jaxcl.config.fields import as_dict, is_traced, value_at
 from jaxcl.config.restoring import fingerprints
 from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
@@ -145,8 +145,18 @@ class Sweep:
         traces: dict[str, dict[str, str]] = {}
         for (_, setting), experiment in self._experiments.items():
             for path, own in experiment.code.items():
-                traces.setdefault(path, {})[setting] = own
+                traces.setdefault(path, {})[self._structure(json.loads(setting))] = own
         return traces
+
+    def _structure(self, changes: axes.Setting) -> str:
+        """A setting less the numbers that are traced, which all give one trace."""
+        kept = {}
+        for path, value in changes.items():
+            if not (type(value) in (int, float) and is_traced(self.config, path)):
+                kept[path] = value
+            elif type(value) is not type(value_at(self.config, path)):
+                kept[path] = type(value).__name__
+        return json.dumps(kept, sort_keys=True)
 
     def _planned(self) -> list[dict[str, Any]]:
         """So that a report can tell which runs have never started."""

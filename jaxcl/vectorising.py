@@ -29,22 +29,29 @@ def may_pay(group: Group, runs: int) -> bool:
 
 
 def pays(group: Group, runs: int, budget: float) -> bool:
-    return _seconds(group, 1, budget) > _LEAST_GAIN * _seconds(group, runs, budget)
+    alone = _seconds(group, 1, budget)
+    try:
+        return alone > _LEAST_GAIN * _seconds(group, runs, budget)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return False
 
 
 def chooser(
     budget: float, before_timing: Callable[[Group], object]
 ) -> Callable[[Group, int], int | None]:
-    """For `scheduling.shares`. Timing takes two compilations, so a network is timed only once."""
+    """For `scheduling.shares`. Timing takes two compilations, so methods share a verdict."""
     verdicts: dict[object, bool] = {}
 
     def choose(group: Group, runs: int) -> int | None:
         if not may_pay(group, runs := min(runs, _MOST)):
             return None
-        if (network := group.experiment.network) not in verdicts:
+        shapes = group.experiment.network, group.experiment.stream.batch_size
+        if shapes not in verdicts:
             before_timing(group)
-            verdicts[network] = pays(group, runs, budget)
-        return runs if verdicts[network] else None
+            verdicts[shapes] = pays(group, runs, budget)
+        return runs if verdicts[shapes] else None
 
     return choose
 

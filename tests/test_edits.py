@@ -183,7 +183,18 @@ def test_what_code_reads_as_it_runs_counts_and_so_does_each_swept_branch(monkeyp
     stored = described(changes=swept)
     assert "--redo mine" in conflict(stored, described(("3 * abs", "4 * abs"), changes=swept), ())
     monkeypatch.setenv("NO_SUCH", "0.5")
-    assert "--redo mine" in conflict(stored, described(), ())
+    other_rates = {"sweep": {"optimizer.learning_rate": [0.011, 0.012]}}
+    assert "--redo mine" in conflict(stored, described(changes=other_rates), ())
+
+
+@pytest.mark.slow
+def test_code_that_a_library_has_wrapped_is_still_the_users():
+    wrapped = [('"model.network": Net', '"model.network": linen.remat(Net)')]
+    wrapped += [("x, train):", "x):"), ("not train)", "True)")]
+    wrapped += [('transform": rule', 'transform": optax.inject_hyperparams(rule)')]
+    stored = described(*wrapped)
+    assert "model.network" in conflict(stored, described(*wrapped, HARMFUL[0]), ())
+    assert "optimizer.transform" in conflict(stored, described(*wrapped, HARMFUL[-1]), ())
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from jaxcl.config.schema import Config, method_named
 from jaxcl.data.settings import Arrays
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
+from jaxcl.pytree import Node
 
 
 def override(config: Config, path: str, value: Any) -> Config:
@@ -38,6 +39,14 @@ def value_at(config: Config, path: str) -> Any:
     if keys[0] == "recipes":
         keys, node = keys[2:], method_named(config.recipes, keys[1])  # type: ignore[assignment]
     return functools.reduce(lambda node, key: _children(node)[key], keys, node)
+
+
+def is_traced(config: Config, path: str) -> bool:
+    """Whether programs take this field as an argument."""
+    section, _, name = path.rpartition(".")
+    if not (section and isinstance(owner := value_at(config, section), Node)):
+        return False
+    return any(f.name == name and not f.metadata.get("static") for f in dataclasses.fields(owner))  # type: ignore[arg-type]
 
 
 def converted(node: Any, prefix: str = "") -> Any:

@@ -20,7 +20,7 @@ _SECTIONS = "stream", "augmentation", "model", "memory", "optimizer", "evaluatio
 
 def own_code(config: Config) -> dict[str, Any]:
     """The user's code among the methods that are run, the network and the optimiser, by path."""
-    return {path: code for path, code in _code(config).items() if fingerprint.roots_of(code)[0]}
+    return {path: code for path, code in _code(config).items() if source_hash.has_users_code(code)}
 
 
 def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[s
         for path, code in own.items()
     }
     return {
-        "source_fingerprints": {path: fingerprint.of(code) for path, code in own.items()},
+        "source_fingerprints": {path: weak for path in own if (weak := fingerprint.of(own[path]))},
         "code_fingerprints": {path: entries.get(path) for path in _code(config)},
     }
 
@@ -70,8 +70,8 @@ def restored(
 
 def warn_of_edits(stored: Description, now: Description) -> None:
     """`now` has the `fingerprints` of the code that was given for a restored config."""
-    for path in now["source_fingerprints"]:
-        if edits.verdict(stored, now, path) == "edited":
+    for path, entry in now["code_fingerprints"].items():
+        if entry and edits.verdict(stored, now, path) == "edited":
             warnings.warn(
                 f"The source code of {path} has changed since then, so it may give other results.",
                 stacklevel=1,

@@ -8,6 +8,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from jaxcl.errors import InputError
 
 NARROWEST = 4  # Lanes of a vector.
 
+_ONE_AT_A_TIME = threading.Lock()
 _SOURCES = Path(__file__).parent / "cpp"
 _HANDLERS = ["convolve", "window_gradient", "sparse_product"]
 _HANDLERS += ["moments", "normalise", "normalise_backward"]
@@ -49,8 +51,13 @@ def target(handler: str, lanes: int) -> str:
     return f"jaxcl_{handler}_{lanes}"
 
 
-@functools.cache
 def _registered(lanes: int | None) -> int | None:
+    with _ONE_AT_A_TIME:  # XLA refuses a second handler of the same name.
+        return _register(lanes)
+
+
+@functools.cache
+def _register(lanes: int | None) -> int | None:
     try:
         library = _loaded(lanes)
     except (OSError, subprocess.CalledProcessError) as error:

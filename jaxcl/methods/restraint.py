@@ -14,7 +14,7 @@ from jaxcl.evaluation import masked
 from jaxcl.methods.arguments import Forward
 from jaxcl.pytree import Tree
 
-_FURTHEST = 0.05  # Of ‖θ‖. The shipped experiments stay within it by themselves.
+_FURTHEST = 0.05  # Of ‖θ‖. The digits and Split-MNIST stay within it by themselves.
 
 
 def restrained(gradient: Tree, forward: Forward, rate: Array | float) -> Tree:

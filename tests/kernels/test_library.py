@@ -84,7 +84,7 @@ def test_it_works_without_a_cache(builds):
 def test_a_failed_build_names_its_cause(monkeypatch, compiler, cause):
     monkeypatch.setenv("CXX", compiler)
     with pytest.warns(UserWarning, match=f"could not build.*{cause}.*JAXCL_KERNELS=xla"):
-        assert library._registered.__wrapped__(None) is None
+        assert library._register.__wrapped__(None) is None
 
 
 def test_the_setting_chooses_xla_in_silence_and_refuses_other_words(monkeypatch):

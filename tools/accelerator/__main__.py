@@ -47,9 +47,9 @@ def attempt(name: str, site: Site, seconds: float) -> Result:
                 process.wait(_SECONDS_TO_SAVE)
     if not (result := site.read(name)):
         last = site.log(name).read_text(errors="replace").strip().splitlines()[-1:]
-        result = (
-            {"status": "out of time"} if status is None else {"status": "failed", "cause": last}
-        )
+        result = {"status": "failed", "cause": ["it took too long"] if status is None else last}
+        if status is None and seconds < _PIECE_SECONDS:
+            result = {"status": "out of time"}
     result["piece_seconds"] = round(time.monotonic() - began)
     file.write_text(json.dumps(result, indent=1))
     return result
@@ -86,8 +86,7 @@ def main() -> None:
     names = [name for name in pieces(site) if name.startswith(tuple(args.only))]
     if not names:
         parser.error(f"--only leaves none of {' '.join(pieces(site))}")
-    site.claim()
-    end = time.monotonic() + 60 * args.minutes
+    device, end = site.claim(), time.monotonic() + 60 * args.minutes
     for name in names:
         result = site.read(name)
         while result.get("status") != "done" and (left := end - time.monotonic()) > 0:
@@ -96,7 +95,7 @@ def main() -> None:
             if result["status"] != "saved":
                 break
     results = {name: site.read(name) for name in pieces(site)}
-    print(summary.text(results))
+    print(summary.text(device, results))
     sys.exit(any(results[name].get("status") == "failed" for name in names))
 
 

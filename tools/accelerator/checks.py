@@ -24,7 +24,8 @@ _BRIEFLY |= {"evaluation.probe_per_class": 4}
 
 _CALL_EXPORTED = """
 import pathlib, sys, jax, numpy
-folder, data = map(pathlib.Path, sys.argv[1:])
+folder, data = map(pathlib.Path, sys.argv[2:])
+assert jax.default_backend() == sys.argv[1], f"JAX has chosen the {jax.default_backend()}."
 program = jax.export.deserialize((folder / "model.jax").read_bytes())
 numpy.save(folder / "logits.npy", program.call(numpy.load(data)["x_test"]))
 """
@@ -102,7 +103,11 @@ def _export(site: Site) -> Result:
     folder, command = _fresh(site, "exported"), "from jaxcl.main import command; command()"
     flags = "export", _plain(site), "--seed=0", f"--out={folder}"
     succeed(subprocess.Popen([sys.executable, "-c", command, *flags]))
-    succeed(subprocess.Popen([sys.executable, "-c", _CALL_EXPORTED, folder, _images(site)]))
+    succeed(
+        subprocess.Popen(
+            [sys.executable, "-c", _CALL_EXPORTED, site.platform, folder, _images(site)]
+        )
+    )
     expected = jaxcl.load_model(folder).logits(np.load(_images(site))["x_test"])
     return _verdict([_error(np.load(folder / "logits.npy"), expected)], [1e-3])
 

@@ -21,12 +21,18 @@ class Site:
     peers: str
     small: bool
 
-    def claim(self) -> None:
-        """Results of another device or size would pass for this one's."""
-        file, own = self._in("results", "about.txt"), f"{self.platform}, small: {self.small}\n"
+    def claim(self) -> str:
+        """The device's name. Results of another device or size would pass for this one's."""
+        ask = f"import jax; print(jax.devices({self.platform!r})[0].device_kind)"
+        found = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True)
+        if found.returncode:
+            sys.exit(f"JAX has no {self.platform}: {found.stderr.strip().splitlines()[-1]}")
+        file = self._in("results", "device.txt")
+        own = found.stdout.strip() + (", at a reduced size\n" if self.small else "\n")
         if file.exists() and file.read_text() != own:
             sys.exit(f"{self.out} is for {file.read_text().strip()}. Name another folder.")
         file.write_text(own)
+        return own.strip()
 
     def result(self, piece: str) -> Path:
         return self._in("results", f"{piece}.json")

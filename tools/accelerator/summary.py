@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from tools.accelerator.pieces import Result
 
 
-def text(results: Mapping[str, Result]) -> str:
-    devices = {device for result in results.values() for device in result.get("devices", ())}
-    lines = [f"\nOn {', '.join(sorted(devices)) or 'a device that no piece has named yet'}:"]
+def text(device: str, results: Mapping[str, Result]) -> str:
+    lines = [f"\nOn {device}:"]
     for name, result in results.items():
         cells = [result.get("status", "not run"), *result.get("cause", ())]
         for error, most in zip(result.get("errors", ()), result.get("tolerances", ()), strict=True):
