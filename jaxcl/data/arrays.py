@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcl.data import column_names
-from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES, assemble
+from jaxcl.data.assembly import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES, assemble
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Lazy
 from jaxcl.errors import InputError
@@ -68,7 +68,9 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
     for name in names:
         if (key := meaning(str(name))) and found.setdefault(key, name) != name:
             raise InputError(f"{source} is ambiguous: it has both {found[key]} and {name}.")
-    test = next((split for split in TEST_NAMES if {("x", split), ("y", split)} & set(found)), None)
+    given = {split for field, split in found if field == "y"}
+    given |= {split for field, split in found if field == "x" and split not in RARE_TEST_NAMES}
+    test = next((split for split in TEST_NAMES if split in given), None)
     splits = {"train": "train"} | ({test: "test"} if test else {})
     for field, split in ((field, split) for split in splits for field in "xy"):
         if (field, split) not in found:

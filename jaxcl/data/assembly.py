@@ -10,7 +10,9 @@ from jaxcl.data.dataset import Dataset, Split
 from jaxcl.data.inputs import Inputs
 from jaxcl.errors import InputError
 
-TEST_NAMES = "test", "testing", "validation", "valid", "val"  # The first that exists is used.
+RARE_TEST_NAMES = "eval", "evaluation", "dev", "holdout"
+# The first that exists is used.
+TEST_NAMES = "test", "testing", "validation", "valid", "val", *RARE_TEST_NAMES
 TRAIN_NAMES = "train", "training"
 
 

@@ -32,8 +32,10 @@ def check_one_reading(root: Path, places: Sequence[Place]) -> None:
     )
 
 
-def check_class_names(root: Path, classes: set[str], advice: Callable[[], str]) -> None:
-    for name in sorted(filter(names.is_container, classes)):
+def check_class_names(
+    root: Path, classes: set[str], odd: set[str], advice: Callable[[], str]
+) -> None:
+    for name in sorted(filter(names.is_container, classes - odd)):
         others = sorted(classes - {name})
         error = two_readings(
             root,
@@ -64,7 +66,9 @@ def check_class_folders(
                 )
 
 
-def doubts(places: Sequence[Place], layout: Sequence[str], stated: bool) -> Iterator[str]:
+def doubts(
+    places: Sequence[Place], layout: Sequence[str], stated: bool, odd_classes: set[str]
+) -> Iterator[str]:
     """Of what was read as images of a class, and may be masks or another level."""
     level, owners = layout.index("class"), collections.defaultdict(set)
     for place in places:
@@ -79,9 +83,9 @@ def doubts(places: Sequence[Place], layout: Sequence[str], stated: bool) -> Iter
             f"Within the classes, folders named {some(odd)} were read too. If they hold masks or "
             f"the like, set data.exclude={odd[0]}. If they are the classes, set data.layout."
         )
-    asides = [p.levels[level].name for p in places if names.is_aside(p.levels[level].name)]
-    if asides and not stated:
-        yield f"{asides[0]} was read as a class. If it is none, set data.exclude={asides[0]}."
+    for name in dict.fromkeys(place.levels[level].name for place in places):
+        if not stated and (names.is_aside(name) or name in odd_classes):
+            yield f"{name} was read as a class. If it is none, set data.exclude={name}."
     for place in places:
         if 3 * len({file.stem for file in place.images}) < 2 * len(place.images):
             yield (

@@ -22,25 +22,33 @@ class Place(NamedTuple):
         return self.split is not None and names.split_of(self.split.name) != "train"
 
 
-def places(root: Path, images: Sequence[Path], layout: str | None) -> tuple[list[Place], Notes]:
-    """Raises `InputError` where a folder could be two things, and `layout` does not say which."""
-    survey = _Survey(layout)
-    found = list(survey.descend(survey.unwrapped(tree(root, images)), (), None))
+def places(
+    root: Path, images: Sequence[Path], layout: str | None
+) -> tuple[list[Place], Notes, set[str]]:
+    """With notes, and the classes whose names are those of masks or of a folder of images.
+
+    Raises `InputError` where a folder could be two things, and `layout` does not say which.
+    """
+    survey = _Survey(tree(root, images), layout)
+    found = list(survey.descend(survey.top, (), None))
     if own := survey.masks:
         note = f"{len(own):,} files such as {own[0]} are not used: their names and places are "
         survey.notes[note + "those of masks or annotations. A list can name any that you want."] = (
             own
         )
-    return found, survey.notes
+    return found, survey.notes, survey.odd_classes
 
 
 class _Survey:
-    def __init__(self, layout: str | None):
+    def __init__(self, root: Folder, layout: str | None):
         self._stated, self._levels = layout is not None, len((layout or "class").split("/"))
         self.notes: dict[str, Sequence[Path]] = {}
         self.masks: list[Path] = []
+        self.odd_classes: set[str] = set()
+        self.top = self._unwrapped(root)
+        self._in_both_splits = _in_both_splits(self.top)
 
-    def unwrapped(self, folder: Folder) -> Folder:
+    def _unwrapped(self, folder: Folder) -> Folder:
         """Unzipping often leaves a folder within a folder."""
         while not folder.images and _wraps(folder, self._levels):
             folder = folder.inner[0]
@@ -54,7 +62,7 @@ class _Survey:
         if missing > 0:
             splits = self._splits_above_classes(folder, inner, missing, split is None)
         else:
-            splits = [] if split else _splits_within_class(inner)
+            splits = [] if split else _splits_within_class(inner, bool(folder.images))
         if splits and missing > 0:
             inner = splits
         elif folder.images and (levels or not _wraps(folder, missing)):
@@ -78,14 +86,23 @@ class _Survey:
             if missing <= 0 or mirror or beside_splits or names.split_of(each.name):
                 self.masks += each.every_image()
                 inner.remove(each)
-            elif not self._stated:
+            elif not self._stated and not self._is_odd_class(each, folder):
                 raise two_readings(
                     folder.path,
                     f"{each.name} holds masks of the images beside it: set "
                     f"data.exclude={each.name}",
                     "it is a class like the others: set data.layout=class",
                 )
+        for each in inner:
+            if missing > 0 and each.images and names.is_container(each.name):
+                self._is_odd_class(each, folder)
         return inner
+
+    def _is_odd_class(self, folder: Folder, parent: Folder) -> bool:
+        """Remembers those that are."""
+        if found := masks.is_class(folder, parent, folder.name in self._in_both_splits):
+            self.odd_classes.add(folder.name)
+        return found
 
     def _splits_above_classes(
         self, folder: Folder, inner: list[Folder], missing: int, outermost: bool
@@ -93,7 +110,9 @@ class _Survey:
         """A class may be named train, beside bus. A split has classes in it, or no such company."""
         named = [each for each in inner if names.split_of(each.name)]
         strays = [each for each in inner if each not in named]
-        if not _are_splits(named) or (self._stated and all(f.height < missing for f in named)):
+        if not _are_splits(named, strays):
+            return []
+        if self._stated and all(each.height < missing for each in named):
             return []
         if strays and all(map(_holds_splits, inner)):
             return []  # As in bus/test/ and train/test/.
@@ -152,8 +171,16 @@ def _says_nothing(lone: Folder, parent: Folder, levels: tuple[Folder, ...], miss
     return names.is_container(lone.name) or (repeats and lone.height >= missing > 0)
 
 
-def _splits_within_class(inner: list[Folder]) -> list[Folder]:
+def _in_both_splits(folder: Folder) -> set[str]:
+    inside = [(names.split_of(split.name), f.name) for split in folder.inner for f in split.inner]
+    tested = {name for split, name in inside if split not in ("train", None)}
+    return {name for split, name in inside if split == "train"} & tested
+
+
+def _splits_within_class(inner: list[Folder], beside_images: bool = False) -> list[Folder]:
     named = [each for each in inner if names.split_of(each.name)]
+    if not beside_images and all(names.is_loose(each.name) for each in named):
+        return []
     plain = [each for each in named if _is_plain(each, named)]
     tested = any(names.split_of(each.name) != "train" for each in plain)
     return plain if tested or len(plain) == len(inner) else []
@@ -163,8 +190,10 @@ def _holds_splits(folder: Folder) -> bool:
     return bool(_splits_within_class(folder.inner)) or any(map(_holds_splits, folder.inner))
 
 
-def _are_splits(named: list[Folder]) -> bool:
-    """Not so "bullet train" and "freight train"."""
+def _are_splits(named: list[Folder], others: list[Folder]) -> bool:
+    """Not so "bullet train" and "freight train", nor a valid/ that lacks the others' classes."""
+    if all(names.is_loose(each.name) for each in named):
+        return bool({f.name for each in named for f in each.inner} & {f.name for f in others})
     both = len({names.split_of(each.name) == "train" for each in named}) == 2
     return both or any(names.is_split(each.name) for each in named)
 

@@ -36,7 +36,7 @@ def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
     layout = (data.layout or "class").split("/")
     pictures, level = list(filter(images.is_image, files)), layout.index("class")
     lists = lists_beside.Lists(root, files, data)
-    places, found = folder_levels.places(root, pictures, data.layout)
+    places, found, odd = folder_levels.places(root, pictures, data.layout)
     training = [place for place in places if not place.held_out]
     if not data.layout:
         folder_checks.check_one_reading(root, training)
@@ -49,18 +49,19 @@ def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
             f"classes. {lists.advice()}"
         )
     if not data.layout:
-        folder_checks.check_class_names(root, classes, lists.advice)
+        folder_checks.check_class_names(root, classes, odd, lists.advice)
     folder_checks.check_class_folders(root, training, level, data.exclude)
     notes = {
         **found,
-        **dict.fromkeys(folder_checks.doubts(training, layout, bool(data.layout)), ()),
+        **dict.fromkeys(folder_checks.doubts(training, layout, bool(data.layout), odd), ()),
     }
     test, unused = _test_set(root, [p for p in places if p.held_out], classes, layout, lists)
-    if own_test_set := bool(test):
+    own_test_set = bool(test)
+    if not data.layout:
+        lists.check_agreement({f: own[level] for f, own in (train | test).items()}, own_test_set)
+    if own_test_set:
         lists.check_none_tested(train)
     else:
-        if not data.layout:
-            lists.check_agreement({file: own[level] for file, own in train.items()})
         trained, tested, unused_too = lists.split(list(train))
         train, test = ({file: train[file] for file in own} for own in (trained, tested))
         unused = {**unused, **unused_too}

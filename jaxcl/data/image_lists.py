@@ -1,12 +1,13 @@
 """Text files that list images with their labels, and maybe a split, group, domain and task."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jaxcl.data import image_files, images, inventory, names, table_columns, tables
+from jaxcl.data import image_files, images, inventory, names, parquet, table_columns, tables
 from jaxcl.data.dataset import Origin
 from jaxcl.data.files import listing
 from jaxcl.data.image_finder import Finder
@@ -41,14 +42,46 @@ def rows(path: Path, data: Data) -> list[Row]:
     kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
     label = "label" if "label" in kept and not data.label_column else None
     label = label or table_columns.label(path, kept, data)
-    others = [name for name in kept if name not in (column, label, "filename", "label")]
+    return _renamed(tables.rows_under(path, header, column, label), kept, column, label)
+
+
+def rows_beside(path: Path, data: Data) -> list[Row]:
+    """Of a list beside folders of classes, which needs no labels. None of any other file."""
+    if tables.is_parquet(path):
+        if not (column := parquet_file_column(path, data)):
+            return []
+        frame = parquet.read_frame(path, every := list(parquet.schema(path).spelling))
+        records = frame.astype(object).where(frame.notna(), "").astype(str).to_dict("records")
+        found = [Row(f"{path}, row {i}", cells) for i, cells in enumerate(records)]
+    else:
+        header = tables.any_header(path, table_columns.label_names(data))
+        if not header or header.delimiter == " " or not (column := _file_column(header, data)):
+            return rows(path, data) if is_list(path, data) else []
+        found, every = tables.rows_under(path, header), header.names
+    kept = [name for name in every if not inventory.matches(name, data.exclude)]
+    label = "label" if "label" in kept and not data.label_column else None
+    with contextlib.suppress(InputError):  # It has no labels, or several columns of them.
+        label = label or table_columns.label(path, kept, data)
+    return _renamed(found, kept, column, label)
+
+
+def parquet_file_column(path: Path, data: Data) -> str | None:
+    """The column that names image files, in a Parquet file that holds none itself."""
+    if parquet.schema(path).images:
+        return None
+    found = (n for n, cell in parquet.first_row(path).items() if re.fullmatch(PATH, str(cell)))
+    return next((name for name in found if not inventory.matches(name, data.exclude)), None)
+
+
+def with_split(path: Path, listed: list[Row]) -> list[Row]:
+    """With the cell split, if a column of another name holds it."""
+    if not listed or "split" in listed[0].cells:
+        return listed
+    others = [name for name in listed[0].cells if name not in ("filename", "label")]
+    found = table_columns.split_column(path, {n: [r.cells[n] for r in listed] for n in others})
     return [
-        Row(
-            row.where,
-            {"filename": row.cells[column], "label": row.cells[label]}
-            | {name: row.cells[name] for name in others},
-        )
-        for row in tables.rows_under(path, header, column, label)
+        Row(row.where, {"split" if name == found else name: own for name, own in row.cells.items()})
+        for row in listed
     ]
 
 
@@ -68,7 +101,10 @@ def files_of(path: Path, listed: Sequence[Row], finder: Finder, split: str) -> l
 
 def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -> Origin:
     """`lists` has the split of each."""
-    listed = [(path, row) for path in lists for row in rows(path, data)]
+    read = {path: rows(path, data) for path in lists}
+    if set(lists.values()) == {"train"}:
+        read = {path: with_split(path, own) for path, own in read.items()}
+    listed = [(path, row) for path, own in read.items() for row in own]
     chosen, notes = table_columns.parted(
         place,
         [
@@ -113,6 +149,18 @@ def other_reading(path: Path, data: Data) -> str:
     if not header or sum(map(tables.is_number, header.first_row)) < 3:
         return ""
     return f" If its numbers are the features, set data.exclude={_file_column(header, data)}."
+
+
+def _renamed(listed: list[Row], kept: Sequence[str], column: str, label: str | None) -> list[Row]:
+    others = [name for name in kept if name not in (column, label, "filename", "label")]
+    return [
+        Row(
+            row.where,
+            {"filename": row.cells[column], "label": row.cells[label] if label else ""}
+            | {name: row.cells[name] for name in others},
+        )
+        for row in listed
+    ]
 
 
 def _file_column(header: tables.Header, data: Data) -> str | None:

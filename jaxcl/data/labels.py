@@ -20,6 +20,8 @@ def numbered(
     A column's key says where it is from. `whole` refuses fractions, which no class is named by.
     """
     found = [_distinct(where, _flat(where, column), whole) for where, column in columns.items()]
+    every = {name for own, _ in found for name in own}
+    found = [(_respelt(own, every), index) for own, index in found]
     names = in_order({name for own, _ in found for name in own})
     place = {name: i for i, name in enumerate(names)}
     return tuple(names), [np.array([place[n] for n in own], np.int32)[i] for own, i in found]
@@ -41,6 +43,14 @@ def natural(text: str) -> list[Any]:
 def composed(text: str) -> str:
     """macOS spells an accented letter with two code points, and other systems with one."""
     return unicodedata.normalize("NFC", text)
+
+
+def _respelt(names: list[str], every: set[str]) -> list[str]:
+    """One file may have 1.0 where another has 1. Within a column, they stay two names."""
+    own = set(names)
+    short = {name: re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name) for name in own}
+    elsewhere = every - own
+    return [short[name] if short[name] in elsewhere else name for name in names]
 
 
 def _flat(where: str, column: np.ndarray) -> np.ndarray:

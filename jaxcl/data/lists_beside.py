@@ -1,9 +1,10 @@
 """What the lists that lie beside folders of classes add to them, or say against them."""
 
-import contextlib
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxcl.data import image_lists, images, inventory, labels, names, table_columns, tables
 from jaxcl.data.dataset import Notes
@@ -13,6 +14,17 @@ from jaxcl.data.image_finder import Finder
 from jaxcl.data.settings import Data
 from jaxcl.data.tables import Row
 from jaxcl.errors import InputError
+
+
+class Contradiction(InputError):
+    """Folders and lists each give a whole data set with its split, so neither may stand in."""
+
+
+class _List(NamedTuple):
+    path: Path
+    rows: list[Row]
+    files: dict[str, Path]  # By `Row.where`, for the rows that fit one image.
+    error: InputError | None  # That of the first bad row.
 
 
 class Lists:
@@ -27,6 +39,7 @@ class Lists:
             for file in self._texts
             if file.parent == root or (file.parent.parent == root and file.suffix != ".txt")
         ]
+        self._parquets = [f for f in files if tables.is_parquet(f) and root in f.parents[:2]]
         self._others = [file for file in files if file.suffix.lower() in (".json", ".mat")]
         self.used: list[Path] = []
 
@@ -54,18 +67,21 @@ class Lists:
                     return {f: own for f, own in zip(files, given, strict=True) if f in inside}
         return {}
 
-    def check_agreement(self, classes: Mapping[Path, str]) -> None:
+    def check_agreement(self, classes: Mapping[Path, str], own_test_set: bool) -> None:
         """Folders may only be shards of a download, whose labels are in a list."""
-        for path, rows, files in self._labelled():
-            both = zip(files, rows, strict=True)
-            pairs = {(classes[file], row.cells["label"]) for file, row in both if file in classes}
+        for path, rows, files, _ in self._lists:
+            both = ((files[row.where], row.cells["label"]) for row in rows if row.where in files)
+            pairs = {(classes[file], own) for file, own in both if own and file in classes}
             ours, theirs = ({pair[i] for pair in pairs} for i in (0, 1))
             if len(theirs) > 1 and len(pairs) > min(len(ours), len(theirs)):
-                raise two_readings(
+                error = two_readings(
                     self._root,
-                    f"{path.name} has the classes ({some(sorted(theirs))}): set data.source={path}",
+                    f"{path.name} has the classes ({some(sorted(theirs))}): "
+                    f"{self._to_read(path, own_test_set)}",
                     f"the folders are the classes ({some(sorted(ours))}): set data.layout=class",
                 )
+                is_open = own_test_set and not self._data.label_column
+                raise Contradiction(str(error)) if is_open else error
 
     def check_none_tested(self, train: Mapping[Path, object]) -> None:
         """For folders that have a test set of their own."""
@@ -81,11 +97,10 @@ class Lists:
 
     def split(self, files: list[Path]) -> tuple[list[Path], list[Path], Notes]:
         """The training and the test files, where lists set some of `files` apart."""
-        listed: dict[str, dict[Path, Path]] = {}  # By split: each image, and the list that has it.
         known = set(files)
-        for path, file, split in self._splits():
-            if file in known:
-                listed.setdefault(split, {})[file] = path
+        listed = self._by_split(known, guess=False)
+        if set(listed) <= {"train"}:
+            listed = self._by_split(known, guess=True)
         if not (tests := [split for split in table_columns.TEST_NAMES if split in listed]):
             return files, [], self._unread_splits()
         test, held = listed[tests[0]], {file for split in tests for file in listed[split]}
@@ -100,24 +115,52 @@ class Lists:
         note = f"The images in {self._root} are split as these lists say: {lists}."
         return train, [file for file in files if file in test], {note: ()}
 
-    def _splits(self) -> Iterator[tuple[Path, Path, str]]:
-        """A list, an image and its split: from a column, or else from the list's name."""
+    def _to_read(self, path: Path, own_test_set: bool) -> str:
+        """How to take the classes from a list, and keep the split."""
+        if tables.is_parquet(path):
+            return "save it as a CSV file, and name that"
+        splits = {names.split_of(own.path.stem) for own in self._lists} - {None}
+        if names.split_of(path.stem) and "train" in splits and len(splits) > 1:
+            header = tables.find_header(path, wanted := table_columns.label_names(self._data))
+            column = next((name for name in wanted if header and name in header.names), "label")
+            return f"set data.label_column={column}"
+        return f"set data.source={path}" + ", with a column split in it" * own_test_set
+
+    def _by_split(self, known: set[Path], guess: bool) -> dict[str, dict[Path, Path]]:
+        """Each split's images, with the list that has each."""
+        listed: dict[str, dict[Path, Path]] = {}
+        for path, file, split in self._splits(guess):
+            if file in known:
+                listed.setdefault(split, {})[file] = path
+        return listed
+
+    def _splits(self, guess: bool) -> Iterator[tuple[Path, Path, str]]:
+        """A list, an image and its split: from a column, or else from the list's name.
+
+        With `guess`, the column may have any name.
+        """
         with_column = set()
-        for path, rows, files in self._labelled():
-            for row, file in zip(rows, files, strict=True):
-                if "split" in row.cells:
-                    with_column.add(path)
-                    yield path, file, table_columns.split_named(row.where, row.need("split"))
+        for path, rows, files, error in self._lists:
+            own = image_lists.with_split(path, rows) if guess else rows
+            if error and (not own or any(r.cells["label"] or "split" in r.cells for r in own)):
+                raise InputError(f"{error} To do without it, set data.exclude={path.name}.")
+            for row in (row for row in own if "split" in row.cells):
+                with_column.add(path)
+                split = table_columns.split_named(row.where, row.need("split"))
+                yield path, files[row.where], split
+        has_train = any(names.split_of(path.stem) == "train" for path in self._texts)
         for path in self._texts:
-            if path in with_column or not (split := names.split_of(path.stem)):
+            if path in with_column or not (named := names.split_of(path.stem)):
                 continue
-            for where, name, files in self._named_in(path):
-                if len(files) > 1:
+            if names.is_loose(path.stem) and not (has_train or names.is_split(path.stem)):
+                continue  # Such as eval_results.csv.
+            for where, name, found in self._named_in(path):
+                if len(found) > 1:
                     raise InputError(
-                        f"{where}: {name} could be {files[0]} or {files[1]}. Give its whole path, "
+                        f"{where}: {name} could be {found[0]} or {found[1]}. Give its whole path, "
                         f"or if this lists no split, set data.exclude={path.name}."
                     )
-                yield path, files[0], split
+                yield path, found[0], named
 
     def _named_in(self, path: Path) -> Iterator[tuple[str, str, list[Path]]]:
         """Each line that names an image, with or without a label, and the files that fit."""
@@ -139,17 +182,48 @@ class Lists:
         )
         return {note.format(found[0]): ()} if found else {}
 
-    def _labelled(self) -> Iterator[tuple[Path, list[Row], list[Path]]]:
-        for path in filter(self._is, self._on_top):
-            with contextlib.suppress(InputError):  # It is of other images, or no list after all.
-                rows, split = image_lists.rows(path, self._data), names.split_of(path.stem)
-                yield path, rows, image_lists.files_of(path, rows, self._finder, split or "train")
+    @functools.cached_property
+    def _lists(self) -> list[_List]:
+        """Less those of other images, of which hardly a row fits."""
+        paths = (p for p in (*self._on_top, *self._parquets) if "submission" not in p.name.lower())
+        return [own for path in paths if (own := self._list(path))]
+
+    def _list(self, path: Path) -> _List | None:
+        try:
+            rows = image_lists.rows_beside(path, self._data)
+        except InputError as error:
+            return _List(path, [], {}, error) if self._is_broken_list(path) else None
+        files, errors, fitting = {}, [], 0
+        split = names.split_of(path.stem) or "train"
+        for row in rows:
+            try:
+                (files[row.where],) = image_lists.files_of(path, [row], self._finder, split)
+            except InputError as error:
+                errors.append(error)
+                fitting += bool(self._finder.ending_in(row.cells["filename"]))
+        if not _is_enough(len(files) + fitting, len(rows)):
+            return None
+        return _List(path, rows, files, next(iter(errors), None))
+
+    def _is_broken_list(self, path: Path) -> bool:
+        """Not so lines of a path and a bounding box, with neither a header nor a split."""
+        if tables.is_parquet(path) or not self._is(path):
+            return False
+        text = tables.text_of(path)
+        has_split = any(map(names.is_split, set(re.split(r'[\s,;|"]+', text))))
+        header = tables.find_header(path, (*table_columns.label_names(self._data), "split"))
+        fitting = len(list(self._named_in(path)))
+        return bool(has_split or header) and _is_enough(fitting, text.count("\n"))
 
     def _is(self, path: Path) -> bool:
         try:
             return image_lists.is_list(path, self._data)
         except InputError:  # Not every file with such a name holds text.
             return False
+
+
+def _is_enough(fitting: int, rows: int) -> bool:
+    return 10 * fitting > rows
 
 
 def _check_once(rows: Sequence[Row], files: Sequence[Path]) -> None:

@@ -1,6 +1,6 @@
 """Telling masks, and other pictures made from the images, by their names and their partners."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jaxcl.data import names
@@ -11,7 +11,7 @@ def among_files(images: Sequence[Path]) -> list[Path]:
     """Such as 7_mask.png, in a folder that has 7.png."""
     if not (suspects := [file for file in images if names.suggests_masks(file.stem)]):
         return []
-    stems = {names.less_masks(file.stem) for file in set(images).difference(suspects)}
+    stems = _stems(set(images).difference(suspects))
     # 7_mask_2.png is a second mask.
     return [
         file
@@ -25,12 +25,28 @@ def among_folders(parent: Folder) -> list[Folder]:
     return [f for f in parent.inner if names.suggests_masks(f.name) and _has_partners(f, parent)]
 
 
+def is_class(folder: Folder, parent: Folder, in_both_splits: bool) -> bool:
+    """Despite its name. Where several classes have a 7.png, that name pairs no mask with one."""
+    others = [other for other in parent.inner if other is not folder]
+    if not any(names.less_masks(other.name) for other in others):  # As images/ and masks/ are.
+        return False
+    if names.less_masks(folder.name) and _twins(folder, parent):
+        return False
+    own = _stems(folder.every_image())
+    shared = [both for other in others if (both := own & _stems(other.every_image()))]
+    return bool(own.intersection(*shared)) and (len(shared) > 1 or in_both_splits)
+
+
 def mirrors(folder: Folder, parent: Folder) -> bool:
     """Whether it repeats the folders of the images, and so is not one of them."""
     inner = {own.name for own in folder.inner}
     return bool(inner) and any(
         inner <= {own.name for own in other.inner} for other in (parent, *_twins(folder, parent))
     )
+
+
+def _stems(files: Iterable[Path]) -> set[tuple[str, ...]]:
+    return {names.less_masks(file.stem) for file in files}
 
 
 def _twins(folder: Folder, parent: Folder) -> list[Folder]:
@@ -47,5 +63,5 @@ def _has_partners(folder: Folder, parent: Folder) -> bool:
     if names.is_masks(folder.name):
         others = [other for other in parent.inner if other is not folder]
     partners = [*parent.images, *(file for other in others for file in other.every_image())]
-    stems, own = {names.less_masks(file.stem) for file in partners}, folder.every_image()
+    stems, own = _stems(partners), folder.every_image()
     return 2 * sum(names.less_masks(file.stem) in stems for file in own) > len(own)

@@ -151,7 +151,7 @@ def _from_class_folders(folder: Path, files: Sequence[Path], shape: Shape) -> Or
     files = [file for file in files if file.is_relative_to(root)]
     if not (pictures := [file for file in files if images.is_image(file) and file.parent != root]):
         return None
-    places, notes = folder_levels.places(root, pictures, None)
+    places, notes, _ = folder_levels.places(root, pictures, None)
     by_class: Classes = {}
     splits = set()
     for place in (place for place in places if place.levels):

@@ -2,15 +2,16 @@
 
 import re
 
-from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES
+from jaxcl.data.assembly import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES
 
 _CONTAINERS = {"image", "images", "img", "imgs", "jpegimages", "rgb"}
 _FILLERS = {"set", "data", "dataset", "split", "list", "seg", *_CONTAINERS}
 _MANY_MASKS = {"masks", "maps", "segmentations", "annotations", "labels", "trimaps", "thumbnails"}
 _MANY_MASKS |= {"segmentation", "segs", "gt", "groundtruth", "truth", "thumbs"}
 _MASKS = {"mask", "map", "seg", "annotation", "label", "trimap", "depth", "thumb", *_MANY_MASKS}
+_LOOSE = "valid", *RARE_TEST_NAMES
 _ASIDES = {"extra", "unlabeled", "unlabelled", "sample", "samples", "submission", "inference"}
-_ASIDES |= {"pred", "predict", "prediction", "predictions", "eval", "evaluation", "dev", "holdout"}
+_ASIDES |= {"pred", "predict", "prediction", "predictions", *_LOOSE}
 _ASIDES |= {"meta", "metadata", "docs", "lists", "splits", "boxes", "bboxes"}
 _SPLIT = re.compile(rf"({'|'.join((*TRAIN_NAMES, *TEST_NAMES))})(val|set|data|list|images?|imgs?)?")
 
@@ -36,6 +37,11 @@ def less_split(name: str) -> list[str]:
 def is_split(name: str) -> bool:
     """Whether it says no more than that: test_images does, and "test tube" does not."""
     return bool(split_of(name)) and not less_split(name)
+
+
+def is_loose(name: str) -> bool:
+    """Whether its word for a split has other meanings, as valid has beside invalid."""
+    return split_of(name) in _LOOSE
 
 
 def is_container(name: str) -> bool:

@@ -62,6 +62,13 @@ def read_frame(path: Path, columns: Sequence[str]) -> Any:
         return table.rename_columns(list(columns)).to_pandas(ignore_metadata=True)
 
 
+def first_row(path: Path) -> dict[str, Any]:
+    """By its columns' names in lower case."""
+    with opened(path) as file:
+        rows: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(1)), [])
+    return {name.strip().lower(): cell for row in rows for name, cell in row.items()}
+
+
 def embedded(paths: Sequence[Path], column: str) -> list[Embedded]:
     """Each row's image. They are asked for nearly in order, so a few row groups are held."""
     groups = []

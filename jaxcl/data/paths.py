@@ -1,5 +1,6 @@
 """Telling which layout a path of the user's has."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from jaxcl.data import (
     image_folders,
     images,
     inventory,
+    lists_beside,
     mini_imagenet,
     mnist,
     numpy_files,
@@ -90,11 +92,14 @@ def _tables_or_images(folder: Path, files: Sequence[Path], data: Data) -> Origin
     if picture := next(filter(images.is_image, files), None):
         try:
             reading = image_folders.read(folder, files, data)
+        except lists_beside.Contradiction:
+            raise
         except InputError as error:
             failure = error
     if reading and reading.own_test_set:
         return reading.origin
-    if splits := table_files.by_split(folder, files, data):
+    rest = [file for file in files if not (picture and table_files.names_images(file, data))]
+    if splits := table_files.by_split(folder, rest, data):
         table = next(iter(splits.values()))[0]
         if reading and picture and not table_files.is_list(table, data):
             raise two_readings(
@@ -105,10 +110,13 @@ def _tables_or_images(folder: Path, files: Sequence[Path], data: Data) -> Origin
         return table_files.locate(folder, files, splits, data)
     if reading:
         return reading.origin
+    if failure:
+        raise failure
+    table_files.check_training_table(folder, files, data)
     inside = [f for f in files if f.parent == folder and f.suffix.lower() in (".npz", ".csv")]
     inside.sort(key=lambda file: "train" not in file.name.lower())
     hint = f" Did you mean {inside[0]}?" if inside else ""
-    raise failure or InputError(f"{folder} holds no data set.{hint} {_LAYOUTS}")
+    raise InputError(f"{folder} holds no data set.{hint} {_LAYOUTS}")
 
 
 def _check_settings(path: Path, files: Sequence[Path], origin: Origin, data: Data) -> None:
@@ -118,11 +126,12 @@ def _check_settings(path: Path, files: Sequence[Path], origin: Origin, data: Dat
     if not data.label_column and not data.exclude:
         return
     names = [inventory.within(path, file) for file in files]
-    if table := next(filter(table_files.is_table, origin.files), None):
-        if tables.is_parquet(table):
-            names += parquet.schema(table).spelling
-        elif header := tables.find_header(table, table_columns.label_names(data)):
-            names += header.names
+    read = [file for file in origin.files if table_files.is_table(file)][:1]
+    # Excluding its column of splits may be what leaves a list beside folders unused.
+    beside = [file for file in files if table_files.is_table(file) and path in file.parents[:2]]
+    for table in read + [f for f in beside if f.parent == path or f.suffix != ".txt"]:
+        with contextlib.suppress(InputError):  # Not every file with such a name is a table.
+            names += _columns(table, data)
     if data.label_column and table_columns.label_names(data)[0] not in names:
         raise InputError(
             f"data.label_column is {data.label_column}, and {path} has no such column."
@@ -130,3 +139,10 @@ def _check_settings(path: Path, files: Sequence[Path], origin: Origin, data: Dat
     for pattern in data.exclude or ():
         if not any(inventory.matches(name, [pattern]) for name in names):
             raise InputError(f"data.exclude has {pattern}, which is no file or column of {path}.")
+
+
+def _columns(table: Path, data: Data) -> list[str]:
+    if tables.is_parquet(table):
+        return list(parquet.schema(table).spelling)
+    header = tables.any_header(table, table_columns.label_names(data))
+    return header.names if header else ["label"] * table_files.is_list(table, data)

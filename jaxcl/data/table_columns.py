@@ -1,16 +1,21 @@
 """What the columns of a table or a list mean."""
 
+import collections
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from jaxcl.data import names
 from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
 IDS = "group", "domain", "task"
 _LABELS = "label", "labels", "class", "target", "category", "y"
+_SPLIT_WORDS = {"split", "fold", "kfold", "partition", "subset"}
+_MOST_FOLDS = 20
 
 
 def label_names(data: Data) -> tuple[str, ...]:
@@ -45,10 +50,46 @@ def fields(split: str) -> Mapping[str, str]:
     return {"label": "y"} | {name: name for name in IDS if (name, split) != ("task", "test")}
 
 
+def names_split(column: str) -> bool:
+    """As is_test and fold do."""
+    has_word = names.split_of(column) or _SPLIT_WORDS.intersection(names.words(column))
+    return bool(has_word) or column == "set"
+
+
+def split_column(path: Path, columns: Mapping[str, Sequence[str]]) -> str | None:
+    """The one that holds the split under another name. One that only may is refused."""
+    counts = {name: collections.Counter(cells) for name, cells in columns.items()}
+    found = [name for name in counts if name != "split" and _may_be_split(name, counts[name])]
+    if not found:
+        return None
+    cells = {cell.strip().lower() for cell in counts[found[0]]}
+    is_plain = cells <= {*TRAIN_NAMES, *TEST_NAMES} and not cells.isdisjoint(TRAIN_NAMES)
+    if is_plain and len(found) == 1 and "split" not in columns:
+        return found[0]
+    raise InputError(
+        f"{path} is ambiguous: its column {found[-1]} may hold a split. If it does, name it split, "
+        f"with the values train and test. If not, set data.exclude={found[-1]}, or to keep it as a "
+        "feature, rename it."
+    )
+
+
 def split_named(where: str, name: str) -> str:
     if (name := name.strip().lower()) not in (*TRAIN_NAMES, *TEST_NAMES):
         raise InputError(f"{where}: the split is {name!r}, and should be train, val or test.")
     return "train" if name in TRAIN_NAMES else name
+
+
+def _may_be_split(column: str, counts: collections.Counter[str]) -> bool:
+    """Not so a test_score of many values, valid and invalid, or bus and train."""
+    if not 0 < len(counts) <= _MOST_FOLDS:
+        return False
+    if names_split(column) and 2 * len(counts) <= counts.total():
+        return not any(re.search(r"\.\d*[1-9]", cell) for cell in counts)
+    splits = [cell for cell in counts if names.split_of(cell)]
+    is_clear = any(names.split_of(c) != "train" and not names.is_loose(c) for c in splits)
+    is_clear |= len(set(map(names.split_of, splits))) > 1
+    most = 2 * sum(counts[cell] for cell in splits) > counts.total() - counts[""]
+    return len(counts) > 1 and is_clear and most
 
 
 def parted(place: Path, splits: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:

@@ -2,11 +2,11 @@
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxcl.data import image_lists, inventory, names, parquet, table_rows, tables
-from jaxcl.data.assembly import TEST_NAMES
+from jaxcl.data.assembly import TEST_NAMES, TRAIN_NAMES
 from jaxcl.data.dataset import Origin
 from jaxcl.data.files import listing
 from jaxcl.data.image_finder import Finder
@@ -14,6 +14,12 @@ from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
 Splits = dict[str, list[Path]]
+_BEFORE_NUMBER = "|".join((*TRAIN_NAMES, *TEST_NAMES, "data"))
+# Writers may add a hash to the number, and Spark its codec too.
+_SHARD = re.compile(
+    rf"(?:\d+-of-|^|(?<![a-z])(?:part|shard|chunk)[-_.]?|({_BEFORE_NUMBER})[-_.])\d+"
+    r"(?:-[0-9a-f]{8}[-0-9a-f]*)?(?:\.[a-z]\w*)*$"
+)
 
 
 def is_table(path: Path) -> bool:
@@ -50,11 +56,22 @@ def by_split(root: Path, files: Sequence[Path], data: Data) -> Splits | None:
         found[_split(root, path) or ""].append(path)
     if found:
         return {"train": found[""]} if list(found) == [""] else dict(found)
-    for path in files:
-        near = len(path.parts) - len(root.parts) <= 2
-        if is_table(path) and near and (split := _split(root, path)) and _is_labelled(path, data):
-            found[split].append(path)
-    return dict(found) if len(found.get("train", ())) == 1 and len(found) > 1 else None
+    found = _texts_by_split(root, files, lambda path: _is_labelled(path, data))
+    return found if len(found.get("train", ())) == 1 and len(found) > 1 else None
+
+
+def check_training_table(root: Path, files: Sequence[Path], data: Data) -> None:
+    """Where `by_split` finds nothing, say why: there are two, or it has no column of labels."""
+    labelled = _texts_by_split(root, files, lambda path: _is_labelled(path, data))
+    if "train" in labelled:
+        _one_set(root, labelled, "train")
+    elif named := _texts_by_split(root, files, lambda path: path.suffix != ".txt").get("train"):
+        table_rows.header_of(named[0], data)
+
+
+def names_images(path: Path, data: Data) -> bool:
+    """Such a Parquet file describes the images beside it, and is no data set itself."""
+    return tables.is_parquet(path) and bool(image_lists.parquet_file_column(path, data))
 
 
 def locate(root: Path, files: Sequence[Path], splits: Splits, data: Data) -> Origin:
@@ -78,6 +95,15 @@ def locate(root: Path, files: Sequence[Path], splits: Splits, data: Data) -> Ori
     return image_lists.locate(root, chosen, data, Finder(root, files)).noting(notes)
 
 
+def _texts_by_split(root: Path, files: Sequence[Path], fits: Callable[[Path], bool]) -> Splits:
+    found: Splits = {}
+    for path in files:
+        near = len(path.parts) - len(root.parts) <= 2
+        if is_table(path) and near and (split := _split(root, path)) and fits(path):
+            found.setdefault(split, []).append(path)
+    return found
+
+
 def _is_labelled(path: Path, data: Data) -> bool:
     return table_rows.is_labelled(path, data) or is_list(path, data)
 
@@ -88,14 +114,16 @@ def _split(root: Path, path: Path) -> str | None:
 
 
 def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
-    """Shards differ only in their numbers. A download may hold several data sets."""
+    """A download may hold several data sets, and numbers may be those of folds or tasks."""
     paths = splits[split]
-    kinds = {(p.parent, re.sub(r"-[0-9a-f]{8,}|\d+", "", p.name)): p for p in paths}
+    kinds = {(p.parent, _SHARD.sub(r"\1#", p.stem.lower())): p for p in paths}
     if len(others := list(kinds.values()) if tables.is_parquet(paths[0]) else paths) > 1:
         one, other = (inventory.within(root, path) for path in others[:2])
         raise InputError(
             f"The layout of {root} is ambiguous: its {split} split could be {one} or {other}. "
             "Name the folder of the one that you mean, or the other in data.exclude."
+            + f" If they are shards, name them {split}-1, {split}-2."
+            * tables.is_parquet(paths[0])
         )
     parquet.check_shards(paths, split)
     return paths

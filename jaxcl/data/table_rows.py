@@ -22,6 +22,7 @@ class _Table(NamedTuple):
     features: Callable[[list[str]], np.ndarray] | None  # In the order given. None for images.
     class_names: list[str] | None
     unused: list[str]
+    spelling: dict[str, str]  # Of each column in the file.
 
 
 def locate(place: Path, files: Mapping[Path, str], data: Data) -> Origin:
@@ -44,7 +45,8 @@ def is_labelled(path: Path, data: Data) -> bool:
 
 
 def _dataset(place: Path, files: Mapping[Path, str], data: Data) -> Dataset:
-    read = {path: _table(path, data) for path in files}
+    is_split = len(set(files.values())) > 1
+    read = {path: _table(path, data, is_split) for path in files}
     path, first = next(iter(read.items()))
     for other, table in read.items():
         _check_alike(path, first, other, table)
@@ -72,13 +74,18 @@ def _dataset(place: Path, files: Mapping[Path, str], data: Data) -> Dataset:
     else:
         x = np.concatenate([t.features(first.inputs) for t in read.values() if t.features])
         dataset = assemble(str(place), {split: x[rows] for split, rows in chosen.items()}, columns)
+        if x.shape[1] == len(first.inputs):  # A column of lists has one name for many features.
+            own_names = tuple(first.spelling[name] for name in first.inputs)
+            dataset = dataclasses.replace(dataset, feature_names=own_names)
     return _with_names(dataset, first.class_names).noting(*notes)
 
 
-def _table(path: Path, data: Data) -> _Table:
+def _table(path: Path, data: Data, is_split: bool) -> _Table:
+    """`is_split` if the files' names give a test set."""
     schema = parquet.schema(path) if tables.is_parquet(path) else None
-    header = None if schema else _header(path, data)
-    every = list(schema.spelling) if schema else header.names if header else []
+    header = None if schema else header_of(path, data)
+    spelling = dict(zip(header.names, header.spelling, strict=True)) if header else {}
+    every = list(spelling := schema.spelling if schema else spelling)
     kept = [name for name in every if not inventory.matches(name, data.exclude)]
     coded = schema.class_names if schema else {}
     label = _label(path, kept, [name for name in kept if name in coded], data)
@@ -91,12 +98,20 @@ def _table(path: Path, data: Data) -> _Table:
             f"{path} is ambiguous: its images could be in the column {pictures[0]} or "
             f"{pictures[1]}. Set data.exclude to the one that does not hold them."
         )
-    if not inputs:
-        raise InputError(f"{path} has labels, but no column of features or images.")
+    # A second column of splits matters only if it would be a feature.
+    doubted = [n for n in kept if n and n != label and n not in pictures]
+    if is_split or "split" in ids:
+        doubted = [n for n in doubted if n == "split" or n in inputs]
     if header:
         frame = feature_tables.read_text(path, header, list(ids.values()))
     else:
-        frame = parquet.read_frame(path, [*ids.values(), *([] if pictures else inputs)])
+        frame = parquet.read_frame(path, list(dict.fromkeys([*ids.values(), *doubted])))
+    cells = {n: coded.get(n) or _texts(frame[n]) for n in doubted}
+    if split := table_columns.split_column(path, cells):
+        ids = {key: name for key, name in ids.items() if name != split} | {"split": split}
+        inputs = [name for name in inputs if name != split]
+    if not inputs:
+        raise InputError(f"{path} has labels, but no column of features or images.")
 
     def where(row: int) -> str:
         return f"{path}, {'line' if header else 'row'} {frame.index[row]}"
@@ -108,10 +123,20 @@ def _table(path: Path, data: Data) -> _Table:
         None if pictures else lambda order: feature_tables.features(frame[order], where),
         coded.get(label),
         [name or "(no name)" for name in every if name not in (*ids.values(), *inputs)],
+        spelling,
     )
 
 
-def _header(path: Path, data: Data) -> tables.Header:
+def _texts(column: feature_tables.Frame) -> list[str]:
+    """None of a column that cannot hold a split, since a table may have thousands of numbers."""
+    if column.dtype.kind != "O" and not table_columns.names_split(column.name):
+        return []
+    if column.empty or isinstance(column.iloc[0], np.ndarray | dict):
+        return []
+    return [str(cell) for cell in column.astype(object).where(column.notna(), "")]
+
+
+def header_of(path: Path, data: Data) -> tables.Header:
     if header := tables.find_header(path, table_columns.label_names(data)):
         return header
     cells = tables.widest_line(path)

@@ -33,6 +33,7 @@ class Header(NamedTuple):
     line: int
     names: list[str]  # In lower case.
     first_row: list[str]
+    spelling: list[str]  # The names as they are written.
 
 
 def is_parquet(path: Path) -> bool:
@@ -55,8 +56,14 @@ def find_header(path: Path, wanted: Collection[str]) -> Header | None:
         for i, (number, cells) in enumerate(lines):
             names = [cell.lower() for cell in cells]
             if set(wanted) & set(names) and _is_header(cells, lines[:i], delimiter):
-                return Header(delimiter, number, names, lines[i + 1][1] if lines[i + 1 :] else [])
+                first_row = lines[i + 1][1] if lines[i + 1 :] else []
+                return Header(delimiter, number, names, first_row, cells)
     return None
+
+
+def any_header(path: Path, wanted: Collection[str]) -> Header | None:
+    """That with one of these columns, or else the one that there is."""
+    return find_header(path, wanted) or find_header(path, [c.lower() for c in widest_line(path)])
 
 
 def widest_line(path: Path) -> list[str]:

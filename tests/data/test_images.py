@@ -188,7 +188,7 @@ def test_a_list_with_splits_groups_domains_and_tasks():
         ("1/3.png", "1/4.png", "line 5: there is no file"),
         ("1/3.png", "1/1.png", "line 5: .* already listed in .*line 3"),
         ("3.png,2,train,a", "3.png,2,train,", "line 5 has no group"),
-        ("3.png,2,train", "3.png,2,dev", "line 5: the split is 'dev'"),
+        ("3.png,2,train", "3.png,2,old", "line 5: the split is 'old'"),
         ("3.png,2,train,a", '3.png,2,train,"a', "line 5 opens a quote"),
         ("3.png,2,", "3.png,#N/A,", "line 5 has no label, only #N/A"),
         ("group", "LABEL", "the column label twice"),

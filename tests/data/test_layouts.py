@@ -8,6 +8,7 @@ from pathlib import Path
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
+import pandas
 import pytest
 from PIL import Image
 
@@ -176,7 +177,7 @@ def test_a_missing_training_image_is_not_replaced_by_its_namesake_among_the_test
     ("folders", "settled"),
     [
         (["cat", "dog", "test"], {"exclude=test": "cat dog", "layout=class": "cat dog test"}),
-        (["cat", "dog", "masks"], {"exclude=masks": "cat dog", "layout=class": "cat dog masks"}),
+        (["cat", "masks"], {"layout=class": "cat masks"}),
         (["road", "road_map", "x"], {"exclude=road_map": "road x"}),
         (["images/a", "images/b", "plots"], {"exclude=plots": "a b"}),
         (["bus/a", "car/b", "train/c"], {"layout=class": "bus car train"}),
@@ -245,6 +246,124 @@ def test_a_list_beside_folders_gives_their_split_or_contradicts_them():
     assert set(download.read()[2]) == {f"part{p}/{i}.png" for p in (1, 2) for i in (0, 1)}
     write(lambda name: int(name[6]) % 2)
     with pytest.raises(InputError, match=r"data\.source=.*meta\.csv.*data\.layout=class"):
+        download.read()
+
+
+def write_listed(name, columns):
+    """Two classes, and a list of them whose `columns` each have a value for train and for test."""
+    download = Download().fill("cat", "dog", count=10)
+    tested = {file for file in download.images if file[4] in "789"}
+    rows = [
+        {"file_name": file}
+        | {key: own[file in tested] if own else file[:3] for key, own in columns.items()}
+        for file in download.images
+    ]
+    frame, path = pandas.DataFrame(rows), download.root / name
+    (frame.to_parquet if path.suffix == ".parquet" else frame.to_csv)(path, index=False)
+    return download, tested
+
+
+@pytest.mark.parametrize("name", ["meta.csv", "metadata.parquet"])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"split": ("train", "test")},
+        {"species": None, "split": ("train", "dev")},
+        {"label": None, "Usage": ("Training", "Test")},
+        {"label": None, "split": ("train", "test"), "fold": (0, 1)},
+    ],
+    ids=" ".join,
+)
+def test_a_column_of_splits_needs_neither_that_name_nor_labels(name, columns):
+    download, tested = write_listed(name, columns)
+    assert set(download.read()[2]) == tested
+    if name == "meta.csv" and "label" in columns:
+        download.root /= name
+        assert set(download.read()[2]) == tested
+
+
+@pytest.mark.parametrize(
+    ("column", "values"), [("is_training_image", (1, 0)), ("use", ("train", "PublicTest"))]
+)
+def test_a_column_that_may_hold_the_split_is_refused(column, values):
+    write_listed("meta.csv", {"label": None, column: values})
+    for source in "photos", "photos/meta.csv":
+        with pytest.raises(InputError, match=rf"name it split.*data\.exclude={column}"):
+            load(source)
+        assert len(load(source, exclude=column).train.y) == 16
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("cat/3", "cat/99", "there is no file"), ("3.png,cat", "3.png,cat,cat", "more cells")],
+)
+def test_a_bad_row_does_not_void_a_list_but_other_images_do(old, new, message):
+    download, _ = write_listed("meta.csv", {"label": None, "split": ("train", "test")})
+    text = (download.root / "meta.csv").read_text().replace(old, new, 1)
+    download.write("meta.csv", text)
+    with pytest.raises(InputError, match=rf"line 5.*{message}.*data\.exclude=meta\.csv"):
+        download.read()
+    download.write("meta.csv", text.replace(".png", "x.png"))
+    assert "meta.csv" in download.read()[0].notes[0]
+
+
+@pytest.mark.parametrize("name", ["metadata.parquet", "eval_results.csv"])
+def test_a_table_about_the_images_is_neither_the_data_nor_its_split(name):
+    dataset = write_listed(name, {"label": None})[0].read()[0]
+    assert dataset.class_names == ("cat", "dog") and f"such as {name}" in dataset.notes[0]
+
+
+@pytest.mark.parametrize(("suffix", "head"), [(".csv", "filename,label\n"), (".txt", "")])
+def test_lists_may_contradict_folders_that_have_their_own_split(suffix, head):
+    download = Download().fill(*(f"{s}/part{p}" for s in ("train", "test") for p in (1, 2)))
+    for split in "train", "test":
+        own = (file for file in download.images if file.startswith(split))
+        download.write(split + suffix, head + "".join(f"{f},c{int(f[-5]) % 2}\n" for f in own))
+    with pytest.raises(InputError, match=r"data\.label_column=label.*data\.layout=class"):
+        download.read()
+    assert download.read(layout="class")[0].class_names == ("part1", "part2")
+    assert download.read(label_column="label")[2] == {
+        file: f"c{int(file[-5]) % 2}" for file in download.images if file.startswith("test")
+    }
+
+
+@pytest.mark.parametrize("name", ["eval", "dev", "holdout", "valid"])
+@pytest.mark.parametrize("shape", ["{s}/{c}", "{c}/{s}"])
+def test_other_names_for_a_test_set_beside_train(shape, name):
+    download = Download().fill(*(shape.format(s=s, c=c) for s in ("train", name) for c in "ab"))
+    assert set(download.read()[2]) == {file for file in download.images if name in file}
+
+
+@pytest.mark.parametrize(
+    ("splits", "classes"),
+    [
+        ([""], "maps charts photos"),
+        ([""], "depth rgb thermal"),
+        ([""], "valid invalid"),
+        (["train/", "test/"], "labels bottles"),
+        (["train/", "test/"], "map image text"),
+    ],
+    ids=str,
+)
+def test_a_class_may_be_named_like_masks_or_a_split(splits, classes):
+    dataset = Download().fill(*(s + c for s in splits for c in classes.split())).read()[0]
+    assert set(dataset.class_names) == set(classes.split())
+    assert any(f"{classes.split()[0]} was read as a class" in note for note in dataset.notes)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["cat/a", "dog/b", "masks/a", "masks/b"], "data.exclude=masks"),
+        (["images/a", "masks/a", "labels/a"], "holds masks"),
+        (["cat/a", "dog/b", "valid/cat/c", "valid/dog/d"], "If they are splits"),
+    ],
+)
+def test_true_masks_and_splits_are_no_such_classes(files, message):
+    download = Download()
+    for name in (f"{file}{i}.png" for file in files for i in range(6)):
+        download.write(name)
+    with pytest.raises(InputError, match=message):
         download.read()
 
 

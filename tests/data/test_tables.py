@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -149,6 +150,76 @@ def test_two_columns_of_classes_or_two_data_sets_need_a_choice():
 def test_a_parquet_table_of_features_with_a_column_of_splits(features):
     write_parquet("t.parquet", features | {"label": Y, "split": ["train"] * 12 + ["Test"] * 6})
     assert load("t.parquet").fingerprint == as_arrays(X, Y, 12)
+
+
+def write_tables(**texts):
+    Path("t").mkdir()
+    for name, text in texts.items():
+        Path(f"t/{name}.csv").write_text(text)
+    return "t"
+
+
+def test_a_folder_of_tables_that_is_not_read_gets_its_true_cause():
+    write_tables(train=table("a,b,species"), test=table("a,b,species"))
+    with pytest.raises(InputError, match=r"only: a, b, species\. Set data\.label_column"):
+        load("t")
+    Path("t/trainval.csv").write_text(table("a,b,species"))
+    with pytest.raises(InputError, match=r"train split could be train\.csv or trainval\.csv"):
+        load("t", label_column="species")
+
+
+def test_a_whole_number_is_one_class_with_or_without_its_point():
+    rows = range(3)
+    write_tables(
+        train=table(line="{a},{b},{i}.0", rows=rows), test=table(line="{b},{a},{i}", rows=rows)
+    )
+    assert load("t").class_names == ("0", "1", "2")
+    assert load({"x": X, "y": ["1", "1.0"] * 9}).class_names == ("1", "1.0")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_column_that_may_hold_the_split_is_no_feature(suffix):
+    def source(**columns):
+        frame = pandas.DataFrame({"a": X[:, 0], **columns, "b": X[:, 1], "label": Y})
+        (frame.to_csv if suffix == ".csv" else frame.to_parquet)(f"t{suffix}", index=False)
+        return f"t{suffix}"
+
+    assert load(source(set=["train"] * 12 + ["eval"] * 6)).fingerprint == as_arrays(X, Y, 12)
+    assert load(source(test_score=np.arange(18), std_dev=NUMBERS / 2)).shape == (4,)
+    for name, values in ("is_test", np.arange(18) > 11), ("fold", NUMBERS):
+        with pytest.raises(InputError, match=rf"name it split.*data\.exclude={name}"):
+            load(source(**{name: values}))
+        assert load(f"t{suffix}", exclude=name).fingerprint == as_arrays(X, Y)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_features_keep_their_names_as_written_and_through_the_cache(suffix, monkeypatch):
+    frame = pandas.DataFrame({"id": range(18), "Width": X[:, 0], "label": Y, "Age": X[:, 1]})
+    Path("t").mkdir()
+    for name, own in ("train", frame[:12]), ("test", frame.iloc[12:, ::-1]):
+        (own.to_csv if suffix == ".csv" else own.to_parquet)(f"t/{name}{suffix}", index=False)
+    first = load("t")
+    assert first.fingerprint == as_arrays(X, Y, 12)
+    monkeypatch.delattr("jaxcl.data.table_rows._dataset")  # So only the cache can answer.
+    assert first.feature_names == load("t").feature_names == ("Width", "Age")
+
+
+@pytest.mark.parametrize(
+    ("name", "merged"),
+    [
+        *((own, True) for own in ("train-{}", "train/000{}", "part-{0}-{0}f3a9c1e-c000.snappy")),
+        *((own, False) for own in ("task{}_train", "train_fold{}", "task{}-0-of-2", "train{}")),
+    ],
+)
+def test_only_shards_are_merged(name, merged):
+    for i, rows in enumerate((slice(9), slice(9, 18))):
+        write_parquet(f"t/{name.format(i)}.parquet", {"x": list(X[rows]), "label": Y[rows]})
+    if merged:
+        dataset = load("t")
+        assert dataset.fingerprint == as_arrays(X, Y) and not dataset.feature_names
+    else:
+        with pytest.raises(InputError, match=r"ambiguous: its train split.*data\.exclude"):
+            load("t")
 
 
 def write_idx(pattern):
