@@ -16,7 +16,7 @@ from jaxcl.results import load
 from jaxcl.trace import Record, RunId
 
 
-def describe(job: Job, process: tuple[int, int]) -> str:
+def describe(job: Job, process: tuple[int, int] = (0, 1)) -> str:
     """The plan is that of one of several hosts, if `process` names one."""
     sweep, (index, shards) = job.sweep, job.shard
     exists = job.workdir.check(sweep.description, job.redo, job.accept_edits)

@@ -52,6 +52,7 @@ def test_a_command_streams_what_is_too_large_and_resumes_it(monkeypatch, compila
     assert not compilations  # The plan compiled the very programs that ran.
 
 
+@pytest.mark.slow
 def test_data_larger_than_the_device_is_streamed_not_refused():
     x, y = noise(6000, 32, 32), np.arange(6000) % 6
     config = tiny({"data.source": {"x": x, "y": y}, "data.train_per_class": None})

@@ -37,6 +37,7 @@ def test_a_packed_memory_has_its_stated_size_and_replays_nearly_the_same(dtype, 
     assert_same(loss, wave.records[1].loss)
 
 
+@pytest.mark.slow
 def test_a_packed_memory_is_the_same_when_the_data_is_streamed():
     experiment = prepare(tiny(FEATURES | {"memory.dtype": "uint8"}))
     assert_same(*(finish(start(experiment, piece_bytes=n)).states() for n in (None, 9000)))

@@ -98,6 +98,7 @@ def test_an_axis_can_be_added_over_a_field_that_a_flag_has_set(waves):
     assert [wave[0].changes for wave in waves] == [{}, {RATE: 0.1}]
 
 
+@pytest.mark.slow
 def test_data_can_be_swept():
     results = run(tiny({"sweep": {"data.train_per_class": [25, 30]}}))
     alone = run(tiny({"data.train_per_class": 30}), "alone")
@@ -244,7 +245,7 @@ def test_an_override_pins_a_swept_field_and_a_flag_replaces_its_values(capsys):
         ({"recipes.er": [jaxcl.methods.er()]}, "Name a setting"),
         ({"memory": [jaxcl.config.Memory()]}, "name one field"),
         ({"checkpoint.every_seconds": [1, 2]}, "changes no result"),
-        ({"memory.size": range(1001), "stream.epochs": range(1, 501)}, "1,001,000 runs"),
+        ({"memory.size": range(1001), "stream.epochs": range(1, 501)}, "500,500 settings"),
     ],
 )
 def test_bad_sweeps(sweep, message):

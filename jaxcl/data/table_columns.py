@@ -4,6 +4,7 @@ import collections
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,14 @@ def no_label(path: Path, columns: Sequence[str], data: Data) -> InputError:
         f"{path} has no column named {data.label_column or 'label'}, only: {', '.join(shown)}. "
         "Set data.label_column to the one with the classes."
     )
+
+
+def repeats_label(frame: Any, column: str, label: str) -> bool:
+    """As class_idx does beside class. As a feature it would give the labels away."""
+    if set(_LABELS[:-1]).isdisjoint(names.words(column)):
+        return False
+    pairs = frame[[column, label]].astype(str).drop_duplicates()
+    return bool(len(pairs) == pairs[column].nunique() == pairs[label].nunique())
 
 
 def fields(split: str) -> Mapping[str, str]:

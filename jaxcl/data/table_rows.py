@@ -110,6 +110,7 @@ def _table(path: Path, data: Data, is_split: bool) -> _Table:
     if split := table_columns.split_column(path, cells):
         ids = {key: name for key, name in ids.items() if name != split} | {"split": split}
         inputs = [name for name in inputs if name != split]
+    inputs = [n for n in inputs if pictures or not table_columns.repeats_label(frame, n, label)]
     if not inputs:
         raise InputError(f"{path} has labels, but no column of features or images.")
 

@@ -128,6 +128,7 @@ def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -
     code = {
         path: edits.merged(stored["code_fingerprints"].get(path), wanted["code_fingerprints"][path])
         for path in code_that_is("same", stored, wanted, redo)
+        if path in wanted["code_fingerprints"]
     }
     wanted = wanted | {"code_fingerprints": wanted["code_fingerprints"] | code}
     if accepted := code_that_is("edited", stored, wanted, redo):

@@ -242,3 +242,10 @@ def test_idx_files_under_other_names(pattern):
     last.with_name(pattern.format("test", "images", 3)).unlink()
     with pytest.raises(InputError, match="no IDX file of test images"):
         load(last)
+
+
+def test_the_labels_in_another_form_are_no_feature():
+    frame = pandas.DataFrame({"a": X[:, 0], "class_idx": NUMBERS, "label": Y})
+    frame.assign(travel_class=np.arange(18) % 2).to_csv("t.csv", index=False)
+    with pytest.warns(UserWarning, match="class_idx"):
+        assert load("t.csv").feature_names == ("a", "travel_class")
