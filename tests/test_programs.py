@@ -102,9 +102,8 @@ def test_a_chunk_reuses_the_state_and_leaves_the_data_on_the_device():
 def test_a_cpu_step_neither_copies_the_memory_nor_has_a_slow_convolution(network, vmap):
     layout, arguments = chunk_arguments(methods.er(), network, memory_size=1237, vmap=vmap)
     text = programs.chunk.lower(layout, **arguments).compile().as_text()
-    layouts = set(re.findall(r"dim_labels=([\w>-]+)", text))
-    assert layouts == ({"b01f_01io->b01f"} if network is SMALL_RESNET else set())
-    assert "feature_group_count" not in text
+    assert ("jaxcl_convolve" in text) == (network is SMALL_RESNET)
+    assert "dim_labels" not in text  # No convolution is left to XLA.
     whole_memory = r"= u8\[(?:\d+,)*1237,8,8,3\]\S* ([\w-]+)\("
     # The loop over steps is the innermost one that carries the memory.
     bodies = dict(re.findall(r"^%?([\w.-]+) \([^\n]*\{\n(.*?)^\}", text, re.M | re.S))
