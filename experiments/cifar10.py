@@ -1,7 +1,7 @@
 """Split CIFAR-10 as in the elastic distillation paper: five tasks of two classes.
 
-jaxcl run --config cifar10          # meant for an accelerator: each run takes a core over 2 hours
-jaxcl run --config cifar10:small    # 10 minutes on two cores
+jaxcl run --config cifar10          # meant for an accelerator
+jaxcl run --config cifar10:small    # within 10 minutes on two cores
 
 The paper has ACC and WC-ACC of 37% and 18% for `er`, and 51% and 29% for `er_ed`. Seed 0 gives
 37% and 18%, and 54% and 24%. From :small, expect about 22% and 17%, and 34% and 20%.

@@ -1,7 +1,7 @@
 """Split Mini-ImageNet as in the elastic distillation paper: twenty tasks of five classes.
 
 jaxcl run --config mini_imagenet --data-dir DIR          # for an accelerator: 12 runs, 3,800 steps
-jaxcl run --config mini_imagenet:small --data-dir DIR    # 15 minutes on two cores
+jaxcl run --config mini_imagenet:small --data-dir DIR    # within 15 minutes on two cores
 
 The paper has an ACC of 24% for both methods, and a WC-ACC of 5% for `er` and 11% for `er_ed`.
 From :small, expect an ACC of 20 to 25%, and a WC-ACC near half of that.
