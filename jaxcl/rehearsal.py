@@ -81,9 +81,9 @@ def in_editions(run: Run, code: Mapping[str, Hashable]) -> Run:
 
 
 def _rows(count: int, example: np.ndarray) -> Batch:
-    x = np.broadcast_to(example, (count, *example.shape))
-    shaped = Batch(x, np.zeros(count, np.int32), np.ones(count, bool))  # type: ignore[arg-type]
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shaped)
+    x = jax.ShapeDtypeStruct((count, *example.shape), example.dtype)
+    y, valid = (jax.ShapeDtypeStruct((count,), dtype) for dtype in (np.int32, bool))
+    return Batch(x, y, valid)  # type: ignore[arg-type]
 
 
 # These are jitted for their caches, since a grid has many settings alike.

@@ -43,11 +43,8 @@ class Trainer:
         trackers: Sequence[tracking.Tracker],
     ):
         self._saver, self._stop, self._budget = saver, stop, budget
-        self._runs_per_device, self._after_wave, self._trackers = (
-            runs_per_device,
-            after_wave,
-            trackers,
-        )
+        self._runs_per_device = runs_per_device
+        self._after_wave, self._trackers = after_wave, trackers
         self._errors: list[Exception] = []  # Once one share has failed, the others save and stop.
         self._stopping = lambda: bool(self._errors) or stopping()
         self._held: list[int] = []  # The bytes of each share that is training.
@@ -60,9 +57,8 @@ class Trainer:
         """Raises `Stopped`, with all saved, once `stopping` says so."""
         total = 0.0
         for group in groups:
-            total += _Work(group, self._stop).left(
-                [remaining[r] for r in group.runs if r in remaining]
-            )
+            if records := [remaining[run] for run in group.runs if run in remaining]:
+                total += _Work(group, self._stop).left(records)
         with Progress(total, shown) as progress, _naming_lack_of_memory():
             shares = scheduling.shares(groups, remaining, self._chooser(progress))
             tasks = [Task(share.devices, self._train_share(share, progress)) for share in shares]
