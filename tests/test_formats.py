@@ -15,11 +15,14 @@ seed 0 finished and seed 1 stopped in its second task.
 
 `formats/5/work` has both diagnostics and Adam, with `stable` finished and `derpp` stopped at step
 9. `learner.safetensors` is a learner that has seen three classes, and `model` is its export.
+`kinds.tar.xz` has every method of that release, stopped at step 8. `own` has the methods of
+`own_code.py`, stopped at step 9, and `own_learner.safetensors` and `own_model` have one of them.
 """
 
 import csv
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +30,10 @@ import optax
 import pytest
 
 import jaxcl
+from jaxcl.config.restoring import restored
+from jaxcl.config.schema import method_named
+from jaxcl.pytree import named, stored_leaf
+from jaxcl.storage import checkpoints
 from jaxcl.sweep import Sweep
 from tests.models import peers
 from tests.support import load, run, tiny
@@ -176,6 +183,74 @@ def test_a_learner_and_a_model_of_format_5_open():
     for model in learner, jaxcl.load_model(FIVE / "model"):
         np.testing.assert_allclose(model.logits(rows.x[:4]), expected["logits"], atol=1e-3)
     observed = learner.observe(rows.x[rows.y == 3][:20], [3] * 20)
+    np.testing.assert_allclose(observed.loss, expected["observed"], rtol=1e-3)
+
+
+def kinds(methods):
+    with tarfile.open(FIVE / "kinds.tar.xz") as archive:
+        archive.extractall("work", filter="data")
+    recipes = {
+        "recipes.ncm_head": jaxcl.methods.er().replace(nearest_mean=True),
+        "recipes.rar.repeats": 2,
+        "recipes.ar1.si.weight": 1,
+        "recipes.ar1.cwr.serve_consolidated": True,
+    }
+    usual = {"model.width": 4, "seeds": "0", "evaluation.ema": True, "methods": methods}
+    return tiny(usual | recipes)
+
+
+KINDS = json.loads((FIVE / "kinds.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:.*replays only")
+def test_every_stored_kind_is_rebuilt_with_its_checkpoints_names_and_shapes():
+    sweep = Sweep(kinds(list(KINDS)))
+    stored = jaxcl.load("work")
+    for record in stored._records:
+        experiment = sweep.experiment(record.id)
+        rebuilt = restored(stored.config, record.method, {}, None, "").recipes[record.method]
+        assert rebuilt == method_named(sweep.config.recipes, record.method)
+        arrays = checkpoints.read(
+            stored.workdir / "checkpoints" / record.method / record.checkpoint
+        )
+        state = named(experiment.state_shapes(experiment.run(record.method, 0)))
+        for name, leaf in state.items():
+            found = stored_leaf(arrays, name)
+            assert (found.shape[1:], found.dtype) == (leaf.shape, leaf.dtype)
+        assert arrays.keys() <= state.keys()
+
+
+@pytest.mark.filterwarnings("ignore:.*(replays only|not among the methods)")
+@pytest.mark.parametrize("method", KINDS)
+@pytest.mark.slow
+def test_every_stored_kind_resumes(method):
+    results = run(kinds(method))
+    np.testing.assert_allclose(results.trace(method).loss, KINDS[method]["loss"], 1e-3, 1e-5)
+    # The release gave the moving average the student's class means, which was a fault.
+    models = 1 if method == "ncm_head" else 2
+    aaa = [row["aaa"] for row in results.rows]
+    np.testing.assert_allclose(aaa[:models], KINDS[method]["aaa"][:models], rtol=1e-6)
+
+
+def test_a_directory_with_a_users_code_keeps_its_name_and_resumes():
+    shutil.copytree(FIVE / "own", "work")
+    expected = json.loads((FIVE / "own.json").read_text())
+    config = jaxcl.load_config(FIVE / "own_code.py")
+    assert Sweep(config).default_workdir().name == expected["workdir"]
+    results = run(config)
+    for method, loss in expected["loss"].items():
+        np.testing.assert_allclose(results.trace(method).loss, loss, rtol=1e-3)
+    assert {row["method"]: row["acc"] for row in results.rows} == pytest.approx(expected["acc"])
+
+
+@pytest.mark.filterwarnings("error:The source code")
+def test_a_learner_and_a_model_with_a_users_code_open():
+    expected, rows = json.loads((FIVE / "own.json").read_text()), load("digits").train
+    config = jaxcl.load_config(FIVE / "own_code.py")
+    learner = jaxcl.Learner.load(FIVE / "own_learner.safetensors", config=config)
+    for model in learner, jaxcl.load_model(FIVE / "own_model", network=config.model.network):
+        np.testing.assert_allclose(model.logits(rows.x[:4]), expected["logits"], atol=1e-4)
+    observed = learner.observe_task(rows.x[rows.y == 3][:20], [3] * 20)
     np.testing.assert_allclose(observed.loss, expected["observed"], rtol=1e-3)
 
 
