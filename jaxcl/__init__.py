@@ -14,13 +14,13 @@ from jaxcl.errors import InputError
 if TYPE_CHECKING:
     from jaxcl.config.loading import load_config
     from jaxcl.report.report import Report
-    from jaxcl.results import Results, load
-    from jaxcl.runner import run
+    from jaxcl.results.results import Results, load
+    from jaxcl.runner.execution import run
+    from jaxcl.runner.tracking import Chunk
     from jaxcl.serving.exporting import load_model
     from jaxcl.serving.learner import Learner
     from jaxcl.serving.predictor import Predictor
-    from jaxcl.trace import Trace
-    from jaxcl.tracking import Chunk
+    from jaxcl.storage.trace import Trace
 
 __all__ = [
     "Chunk",
@@ -39,12 +39,12 @@ __all__ = [
 # Imported on first use, so that `jaxcl --help` and `jaxcl.load` need not wait for JAX.
 _HOMES = {
     "load_config": "config.loading",
-    "Results": "results",
-    "load": "results",
-    "run": "runner",
-    "Trace": "trace",
+    "Results": "results.results",
+    "load": "results.results",
+    "run": "runner.execution",
+    "Trace": "storage.trace",
     "Report": "report.report",
-    "Chunk": "tracking",
+    "Chunk": "runner.tracking",
     "Learner": "serving.learner",
     "Predictor": "serving.predictor",
     "load_model": "serving.exporting",

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxcl import compilation_cache, cores
 from jaxcl.errors import InputError
+from jaxcl.utils import compilation_cache, machine
 
 BAD_INPUT = 2
 
@@ -170,12 +170,12 @@ def main(arguments: Sequence[str]) -> int:
         others, overrides = _take_overrides(arguments)
         args = _parser().parse_args(others if others[:1] == ["run"] else arguments)
         if args.command == "data":
-            from jaxcl import data_commands
+            from jaxcl.cli import data
 
-            return data_commands.run(args)
+            return data.run(args)
         if args.command == "report":
             return _report(args)
-        from jaxcl import commands  # JAX takes seconds to import, and --help should not.
+        from jaxcl.cli import commands  # JAX takes seconds to import, and --help should not.
 
         return (
             commands.run(args, overrides, arguments)
@@ -207,7 +207,7 @@ def command(*prefix: str) -> NoReturn:
         del os.environ["MPLBACKEND"]  # A notebook's, which this environment may not have.
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and little garbage.
     compilation_cache.enable()
-    cores.as_devices()
+    machine.as_devices()
     try:
         status = main([*prefix, *sys.argv[1:]])
         sys.stdout.flush()

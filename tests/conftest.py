@@ -5,9 +5,9 @@ import hypothesis
 import jax
 import pytest
 
-from jaxcl.compilation_cache import make_room
 from jaxcl.errors import InputError
 from jaxcl.models import hub
+from jaxcl.utils.compilation_cache import make_room
 from tests.models import peers
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30)

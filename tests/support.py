@@ -10,22 +10,22 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl import programs
 from jaxcl.config.fields import converted
-from jaxcl.constants import Run
+from jaxcl.core.optimizer import Optimizer
 from jaxcl.data import sources
 from jaxcl.data.settings import Data
-from jaxcl.experiment import Experiment
-from jaxcl.feed import Feed
+from jaxcl.engine.spec import Run
 from jaxcl.models.layers import torch_uniform
 from jaxcl.models.network import Network
 from jaxcl.models.resnet import ResNet
-from jaxcl.optimizer import Optimizer
-from jaxcl.run_axis import Layout
+from jaxcl.parallel import compiled
+from jaxcl.parallel.device_data import DeviceData
+from jaxcl.parallel.sharding import Layout
+from jaxcl.parallel.wave import Wave
+from jaxcl.prepare.experiment import Experiment
+from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage import checkpoints
-from jaxcl.sweep import Sweep
-from jaxcl.trace import RunId
-from jaxcl.wave import Wave
+from jaxcl.storage.trace import RunId
 from tests import reference
 
 # Three tasks of 40 rows: batches of 16, 16 and 8, twice over, so 18 steps in all.
@@ -76,7 +76,7 @@ def start(experiment, layout=None, piece_bytes=None):
     config = experiment.config
     ids = [RunId.of(config.methods[0], {}, seed) for seed in config.seeds]
     layout = layout or on_one_device(len(ids))
-    feed = Feed(experiment.stream.cells, layout, piece_bytes)
+    feed = DeviceData(experiment.stream.cells, layout, piece_bytes)
     runs = [experiment.run(run.method, run.seed) for run in ids]
     return Wave(experiment, feed, runs, [experiment.empty_record(run) for run in ids])
 
@@ -170,10 +170,10 @@ def chunk_arguments(method, network=SMALL_RESNET, memory_size=12, vmap=False):
     index = np.tile(np.arange(24).reshape(4, 6), (2, 1, 1))
     return layout, {
         "runs": runs,
-        "states": programs.init(layout, runs, x[0]),
+        "states": compiled.init(layout, runs, x[0]),
         "data": data,
-        "rows": programs.Rows(index, index < 22, np.ones(2, bool)),
+        "rows": compiled.Rows(index, index < 22, np.ones(2, bool)),
         "probe_data": data,
         "probe": np.tile(np.arange(30, 40).reshape(2, 5), (2, 1, 1)),
-        "schedule": programs.Schedule(4, np.ones(4, bool), np.full(4, 9)),
+        "schedule": compiled.Schedule(4, np.ones(4, bool), np.full(4, 9)),
     }

@@ -10,7 +10,7 @@ import pytest
 import jaxcl
 from jaxcl.config import Config
 from jaxcl.config.fields import as_dict
-from jaxcl.sweep import Sweep
+from jaxcl.prepare.sweep import Sweep
 from tests.support import DOCS, example, prepare, run
 
 

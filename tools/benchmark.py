@@ -20,14 +20,15 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
-from jaxcl import methods, programs
-from jaxcl.constants import Run
-from jaxcl.evaluation import block_size
+from jaxcl import methods
+from jaxcl.core.optimizer import Optimizer
+from jaxcl.engine.spec import Run
+from jaxcl.evaluation.accuracy import block_size
 from jaxcl.models.network import ARCHITECTURES, Network
-from jaxcl.optimizer import Optimizer
-from jaxcl.pytree import Tree
-from jaxcl.run_axis import Layout
+from jaxcl.parallel import compiled
+from jaxcl.parallel.sharding import Layout
 from jaxcl.streams.stream import in_blocks
+from jaxcl.utils.pytree import Tree
 
 SHAPE, CLASSES, ROWS, PROBE_ROWS, EXAMPLES = (32, 32, 3), 10, 128, 500, 1000
 Contender = tuple[float, Callable[[], object], int]  # Compile time, a call, and its steps.
@@ -66,7 +67,7 @@ def plain_resnet(params: Tree, x: Array) -> Array:
     return x.mean((1, 2)) @ params["head"]["kernel"] + params["head"]["bias"]
 
 
-def baseline(network: Network, data: programs.Examples, steps: int) -> Contender:
+def baseline(network: Network, data: compiled.Examples, steps: int) -> Contender:
     weights, sgd = network.init(jax.random.key(0)), optax.sgd(0.01, 0.9)
     x, y = (data[0][:ROWS] - 128.0) / 64, data[1][:ROWS]
 
@@ -82,16 +83,16 @@ def baseline(network: Network, data: programs.Examples, steps: int) -> Contender
         return optax.apply_updates(params, updates), momentum
 
     state, began = (weights.params, sgd.init(weights.params)), time.perf_counter()
-    compiled = jax.jit(step).lower(*state, x, y).compile()
+    program = jax.jit(step).lower(*state, x, y).compile()
     return (
         time.perf_counter() - began,
-        lambda: [compiled(*state, x, y) for _ in range(steps)],
+        lambda: [program(*state, x, y) for _ in range(steps)],
         steps,
     )
 
 
 def engine(
-    network: Network, data: programs.Examples, steps: int, seeds: int, evaluated: int
+    network: Network, data: compiled.Examples, steps: int, seeds: int, evaluated: int
 ) -> Contender:
     run = Run(
         0, methods.er(), Optimizer(learning_rate=0.01), network, EXAMPLES, replay_rows=ROWS // 2
@@ -99,23 +100,23 @@ def engine(
     layout = Layout(tuple(jax.local_devices()[:1]), blocks=seeds, block=1)
     runs = layout.stack([run.replace(seed=seed) for seed in range(seeds)])
 
-    def all_valid(index: np.ndarray) -> programs.Rows:
-        return programs.Rows(index, np.ones(index.shape, bool), np.ones(seeds, bool))
+    def all_valid(index: np.ndarray) -> compiled.Rows:
+        return compiled.Rows(index, np.ones(index.shape, bool), np.ones(seeds, bool))
 
     everything = all_valid(np.tile(np.arange(EXAMPLES), (seeds, 1)))
-    states = programs.init(layout, runs, data[0][0])
-    states = programs.end_task(layout, runs, states, data, everything)
+    states = compiled.init(layout, runs, data[0][0])
+    states = compiled.end_task(layout, runs, states, data, everything)
     rows = all_valid(np.random.default_rng(0).integers(EXAMPLES, size=(seeds, steps, ROWS // 2)))
     probe = np.stack([in_blocks(np.arange(PROBE_ROWS), block_size(network, PROBE_ROWS))] * seeds)
-    schedule = programs.Schedule(steps, np.ones(steps, bool), np.full(steps, evaluated))
+    schedule = compiled.Schedule(steps, np.ones(steps, bool), np.full(steps, evaluated))
     arguments = data, rows, data, probe, schedule
     jax.clear_caches()
     began = time.perf_counter()
-    compiled = programs.chunk.lower(layout, runs, states, *arguments).compile()
+    program = compiled.chunk.lower(layout, runs, states, *arguments).compile()
 
     def call() -> object:
         nonlocal states
-        states, log = compiled(runs, states, *arguments)
+        states, log = program(runs, states, *arguments)
         assert log.finite.all()
         return states
 

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxcl
-from jaxcl import planning
-from jaxcl.sweep import Sweep
+from jaxcl.parallel import planning
+from jaxcl.prepare.sweep import Sweep
 from tools import stopwatch
 
 CAP = 4 * 10**9

@@ -1,6 +1,6 @@
 """Prepare the small TFDS data sets that the tests read. Needs the extra `tfds`.
 
-    python tools/prepare_tfds_sample.py tests/data/tfds
+    python tools/prepare_tfds_sample.py tests/data/readers/tfds
 
 They hold the first three classes of the UCI digits, in each of TFDS's two formats.
 """
@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
-from jaxcl.data import digits
 from jaxcl.data.dataset import Split
+from jaxcl.data.readers.benchmarks import digits
 
 
 class FewDigits(tfds.core.GeneratorBasedBuilder):

@@ -19,8 +19,8 @@ from jaxcl.config import Config
 from jaxcl.config.fields import as_dict
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage.description import FORMAT_VERSION, upgraded
+from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.storage.workdir import Workdir
-from jaxcl.trace import LOGIT_EDGES, Record, RunId
 
 RATE, PROBE = "optimizer.learning_rate", 25
 

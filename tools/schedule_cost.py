@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 
-from jaxcl import cores
+from jaxcl.utils import machine
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--methods", default="er,er_ed")
     parser.add_argument("--seeds", default="0-2")
     args = parser.parse_args()
-    cores.as_devices()
+    machine.as_devices()
     from tools import stopwatch
 
     for method in args.methods.split(","):

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 
-from jaxcl import folders
+from jaxcl.utils import paths
 
 _COMMAND = "from jaxcl.main import command; command()"
 
@@ -39,7 +39,7 @@ def seconds(code: str, *arguments: str) -> float:
 def main() -> None:
     run = _UNTIL_A_STEP + _COMMAND, "run", *(sys.argv[1:] or ["--config=digits"])
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["JAXCL_DATA_DIR"] = str(folders.data())  # By default it lies within the cache.
+        os.environ["JAXCL_DATA_DIR"] = str(paths.data())  # By default it lies within the cache.
         os.environ["JAXCL_CACHE_DIR"] = cache
         print(f"A first run's first step: {seconds(*run):.2f} s")
         for name, command in ("--help", (_COMMAND, "--help")), ("A later run's first step", run):

@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 
 import jaxcl
-from jaxcl.wave import Wave
+from jaxcl.parallel.wave import Wave
 
 
 class Timed(NamedTuple):

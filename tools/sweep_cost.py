@@ -14,7 +14,7 @@ import tempfile
 import time
 from typing import Any
 
-from jaxcl import cores
+from jaxcl.utils import machine
 
 
 def timed(owner: type, name: str, seconds: list[float]) -> None:
@@ -31,11 +31,11 @@ def timed(owner: type, name: str, seconds: list[float]) -> None:
 
 def main() -> int:
     began = time.perf_counter()
-    cores.as_devices()
+    machine.as_devices()
     import jax  # A command's time includes its imports.
 
     from jaxcl.main import main as jaxcl
-    from jaxcl.saving import Saver
+    from jaxcl.runner.checkpointing import Saver
 
     jax.config.update("jax_enable_compilation_cache", False)
     events: collections.Counter[str] = collections.Counter()

@@ -12,7 +12,7 @@ from jaxcl.config.schema import (
     Model,
     Stream,
 )
-from jaxcl.optimizer import Optimizer
+from jaxcl.core.optimizer import Optimizer
 
 __all__ = [
     "Augmentation",

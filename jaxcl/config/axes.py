@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxcl import limits
 from jaxcl.config.fields import names, override, value_at
 from jaxcl.config.schema import Axis, Config, method_named
 from jaxcl.errors import InputError
+from jaxcl.utils import limits
 
 Setting = dict[str, Any]  # Dotted paths and their values.
 

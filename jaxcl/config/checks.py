@@ -9,17 +9,17 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from jaxcl.augmentation import Augmentation
 from jaxcl.config.axes import check_runs, checked_axes
 from jaxcl.config.fields import converted
 from jaxcl.config.schema import Config, Model, method_named
+from jaxcl.core.augmentation import Augmentation
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods import hooks
 from jaxcl.methods.base import Method, Part
-from jaxcl.methods.nearest_mean import NearestMean
+from jaxcl.methods.parts.nearest_mean import NearestMean
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import ARCHITECTURES
-from jaxcl.pytree import named
+from jaxcl.utils.pytree import named
 
 
 def checked(config: Config) -> Config:

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 import pydantic
 
-from jaxcl import limits
 from jaxcl.config.schema import Config, method_named
 from jaxcl.data.settings import Arrays
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.base import Method
-from jaxcl.pytree import Node
+from jaxcl.utils import limits
+from jaxcl.utils.pytree import Node
 
 
 def override(config: Config, path: str, value: Any) -> Config:

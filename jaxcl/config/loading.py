@@ -16,6 +16,7 @@ from jaxcl.config.checks import checked
 from jaxcl.config.fields import names, override
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError, unknown
+from jaxcl.utils.paths import PACKAGE
 
 # The usual online protocol: each row is seen once, in batches of 10 + 10, with plain SGD.
 _SINGLE_PASS = {
@@ -66,8 +67,7 @@ def _pinned(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def shipped() -> dict[str, Path]:
     """The experiments lie in the package once it is installed, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    folder = package if (package / "experiments").is_dir() else package.parent
+    folder = PACKAGE if (PACKAGE / "experiments").is_dir() else PACKAGE.parent
     return {path.stem: path for path in sorted(folder.glob("experiments/*.py"))}
 
 

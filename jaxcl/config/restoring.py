@@ -5,15 +5,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxcl import fingerprint, jaxpr_hash, source_hash
+from jaxcl.config import code_hash, jaxpr_hash, source_hash
 from jaxcl.config.checks import checked
 from jaxcl.config.fields import as_dict, override, value_at
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method, Part
+from jaxcl.methods.teachers import Teacher
 from jaxcl.storage import edits
 from jaxcl.storage.description import CODE_FIELDS, Description, differences
-from jaxcl.teachers import Teacher
 
 _SECTIONS = "stream", "augmentation", "model", "memory", "optimizer", "evaluation", "compute"
 
@@ -32,7 +32,7 @@ def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[s
         for path, code in own.items()
     }
     return {
-        "source_fingerprints": {path: weak for path in own if (weak := fingerprint.of(own[path]))},
+        "source_fingerprints": {path: weak for path in own if (weak := code_hash.of(own[path]))},
         "code_fingerprints": {path: entries.get(path) for path in _code(config)},
     }
 

@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from jaxcl.augmentation import Augmentation
-from jaxcl.bounds import Ceiling, Count, PositiveCount
+from jaxcl.core.augmentation import Augmentation
+from jaxcl.core.optimizer import Optimizer
 from jaxcl.data.settings import Data
 from jaxcl.errors import unknown
 from jaxcl.methods.base import Method
 from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.optimizer import Optimizer
 from jaxcl.streams.cells import ProbeSource
 from jaxcl.streams.settings import Stream
+from jaxcl.utils.bounds import Ceiling, Count, PositiveCount
 
 
 def _path(value: Any) -> Any:

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from jaxcl import limits
 from jaxcl.config.schema import Config, Evaluation, method_named
 from jaxcl.errors import InputError
 from jaxcl.methods.base import Method
-from jaxcl.methods.joint import AllData
+from jaxcl.methods.parts.joint import AllData
 from jaxcl.streams.stream import Stream
+from jaxcl.utils import limits
 
 # Bytes on the host, with the copies that are made on the way.
 _PER_STEP = 64  # Its task, its cost, and whether it is evaluated.

@@ -24,13 +24,13 @@ from zipfile import BadZipFile
 import numpy as np
 from rich.filesize import decimal
 
-from jaxcl import folders
 from jaxcl.data import checksums
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Inputs, blocks
 from jaxcl.data.summary import Summary
 from jaxcl.errors import InputError
+from jaxcl.utils import paths
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
 _ABANDONED_SECONDS = 24 * 3600
@@ -61,7 +61,7 @@ def load(
             )
         return getattr(again, split).x
 
-    root, mend = folders.cache() / "decoded", None if check_all else healthy
+    root, mend = paths.cache() / "decoded", None if check_all else healthy
     entry, stamp = root / f"{key_of([str(origin.place), options])}.json", _stamp(origin)
     with unless_damaged():
         checksums.check_seal(about := json.loads(entry.read_bytes()), entry)

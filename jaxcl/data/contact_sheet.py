@@ -5,7 +5,7 @@ from PIL import Image, ImageDraw
 
 from jaxcl.data import holdout
 from jaxcl.data.dataset import Dataset
-from jaxcl.data.images import from_pixels
+from jaxcl.data.readers.images.decoding import from_pixels
 
 MOST_CLASSES = 100
 _EXAMPLES, _TILE, _GAP, _MARGIN = 12, 64, 2, 140

@@ -11,10 +11,10 @@ from typing import Any
 import filelock
 import numpy as np
 
-from jaxcl import folders
 from jaxcl.data import cache, checksums
 from jaxcl.data.files import check_memory
 from jaxcl.data.inputs import Inputs, row_bytes
+from jaxcl.utils import paths
 
 
 def load(
@@ -29,7 +29,7 @@ def load(
     One process writes them. The others call `waiting` until it is done. Unless `check_all`, large
     ones are checked as they are read.
     """
-    root = folders.cache() / "decoded"
+    root = paths.cache() / "decoded"
     folder = root / f"{kind}-{cache.key_of(key)}"
 
     def healthy(name: str) -> Inputs:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from jaxcl.bounds import PositiveCount
+from jaxcl.utils.bounds import PositiveCount
 
 
 class Arrays:

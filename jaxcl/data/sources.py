@@ -6,13 +6,16 @@ import sys
 import warnings
 from pathlib import Path
 
-from jaxcl import buckets, folders
-from jaxcl.data import arrays, benchmarks, cache, digits, images, paths, tfds
+from jaxcl.data import cache
 from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.readers import arrays, layouts
+from jaxcl.data.readers.benchmarks import catalog, digits, tfds
+from jaxcl.data.readers.images import decoding
 from jaxcl.data.settings import Arrays, Data
 from jaxcl.errors import InputError, unknown
+from jaxcl.utils import buckets, paths
 
-NAMES = "digits", *benchmarks.BENCHMARKS
+NAMES = "digits", *catalog.BENCHMARKS
 
 
 def load(
@@ -20,7 +23,7 @@ def load(
 ) -> Dataset:
     """`shown` reports downloading and decoding on standard error. The data's notes are warnings."""
     source = data.source
-    if source in NAMES and os.path.exists(str(source)) and folders.data(data_dir) != Path.cwd():
+    if source in NAMES and os.path.exists(str(source)) and paths.data(data_dir) != Path.cwd():
         warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
     if not is_own(data) or isinstance(source, Arrays):
         for name in ("layout", "label_column", "exclude"):
@@ -50,18 +53,18 @@ def load(
 
 def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
     """Downloads or prepares what is missing, where that can be done."""
-    source, root = str(data.source), folders.data(data_dir)
-    bucket = folders.data_bucket(data_dir)
+    source, root = str(data.source), paths.data(data_dir)
+    bucket = paths.data_bucket(data_dir)
     if "://" in source:
         buckets.file_system(source)
         folder, _, name = source.rstrip("/").rpartition("/")
         if folder.endswith("/") or not (copy := buckets.copy_of(folder, name)).exists():
             raise InputError(f"data.source is {source}, which is no file or folder in a bucket.")
-        return paths.locate(copy, data)
-    if source in benchmarks.BENCHMARKS:
+        return layouts.locate(copy, data)
+    if source in catalog.BENCHMARKS:
         if bucket:
             buckets.copy_of(bucket, source)
-        return benchmarks.locate(source, root, data.image_size, shown)
+        return catalog.locate(source, root, data.image_size, shown)
     if source.startswith("tfds:"):
         return tfds.locate(source.removeprefix("tfds:"), data_dir, data.image_size)
     path = Path(os.path.expanduser(source))
@@ -69,7 +72,7 @@ def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> 
         buckets.copy_of(bucket, path.as_posix())
     for place in path.absolute(), root / path:
         if os.path.exists(place):
-            return paths.locate(place, data)
+            return layouts.locate(place, data)
     if path.suffix or os.path.dirname(source):
         raise InputError(f"data.source is {source}, and there is nothing at {path.absolute()}.")
     raise unknown("data.source", source, [*NAMES, "tfds:NAME", "a path"])
@@ -83,7 +86,7 @@ def is_own(data: Data) -> bool:
 def _prepared(dataset: Dataset, data: Data, place: str) -> Dataset:
     dataset = dataset.subset(data.classes, data.train_per_class)
     if side := data.image_size:
-        dataset = dataset.with_inputs(lambda x: images.resized(x, side))
+        dataset = dataset.with_inputs(lambda x: decoding.resized(x, side))
     dataset.check(place)
     return dataset
 

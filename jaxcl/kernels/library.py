@@ -15,8 +15,8 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from jaxcl import folders
 from jaxcl.errors import InputError
+from jaxcl.utils import paths
 
 NARROWEST = 4  # Lanes of a vector.
 
@@ -86,7 +86,7 @@ def _loaded(lanes: int | None) -> ctypes.CDLL:
     command += [f"-DJAXCL_LANES={lanes}"] if lanes else []
     sources = [file.read_bytes() for file in sorted(_SOURCES.iterdir())]
     key = _hash(repr((sources, command, jaxlib.__version__)).encode())
-    folder = folders.for_processor("kernels")
+    folder = paths.for_processor("kernels")
     for kept in sorted(folder.glob(f"{key}-*.so")):
         with contextlib.suppress(OSError):  # Such as one for another system's C++ library.
             if kept.stem == f"{key}-{_hash(kept.read_bytes())}":

@@ -2,7 +2,7 @@
 
 from jaxcl.methods.arguments import Context, Forward, Setup, Terms, Update
 from jaxcl.methods.base import Method, Part
-from jaxcl.methods.cross_entropy import CrossEntropy
+from jaxcl.methods.parts.cross_entropy import CrossEntropy
 from jaxcl.methods.recipes import (
     agem,
     ar1,
@@ -24,8 +24,8 @@ from jaxcl.methods.recipes import (
     rar,
     stable,
 )
-from jaxcl.pytree import static
-from jaxcl.teachers import MeanTeacher, Snapshot
+from jaxcl.methods.teachers import MeanTeacher, Snapshot
+from jaxcl.utils.pytree import static
 
 __all__ = [
     "Context",

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl import memory
+from jaxcl.core import replay_buffer
+from jaxcl.core.quantization import Quantization
+from jaxcl.core.state import Batch, Output, Weights
 from jaxcl.errors import InputError
 from jaxcl.models.network import Network
-from jaxcl.packing import Packing
-from jaxcl.pytree import Node, Tree, static
-from jaxcl.state import Batch, Output, Weights
 from jaxcl.streams.stream import Stream
+from jaxcl.utils.pytree import Node, Tree, static
 
 
 class Terms(Node):
@@ -85,9 +85,9 @@ class Context(Node):
     """The learner as it stands, for a hook that makes passes of its own. They change nothing."""
 
     network: Network = static()
-    packing: Packing = static()
+    quantization: Quantization = static()
     student: Weights
-    memory: memory.Memory | None
+    memory: replay_buffer.ReplayBuffer | None
     seen: Array  # [classes] As in `Forward`.
     learning_rate: Array | float
     key: Array
@@ -99,12 +99,12 @@ class Context(Node):
     def draw(self, count: int) -> tuple[Array, Array]:
         """Random slots of the memory, and which of them are real."""
         assert self.memory is not None
-        return memory.draw(self.memory, self.key, count)
+        return replay_buffer.draw(self.memory, self.key, count)
 
     def stored(self, slots: Array, valid: Array) -> Batch:
         assert self.memory is not None
         rows = jax.tree.map(lambda a: a[slots], self.memory.rows)
-        return Batch(self.packing.unpack(rows["x"]), rows["y"], valid)
+        return Batch(self.quantization.unpack(rows["x"]), rows["y"], valid)
 
 
 class Census(Node):

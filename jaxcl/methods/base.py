@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.bounds import Steps
-from jaxcl.memory import Memory
+from jaxcl.core.replay_buffer import ReplayBuffer
+from jaxcl.core.state import Batch, Head, Output, Renorm, Weights
 from jaxcl.methods import hooks
 from jaxcl.methods.arguments import Census, Context, Forward, Setup, Task, Terms, Update
-from jaxcl.pytree import Node, Tree, static
-from jaxcl.state import Batch, Head, Output, Renorm, Weights
+from jaxcl.methods.teachers import Ema, Teacher
 from jaxcl.streams.stream import Batches, Stream
-from jaxcl.teachers import Ema, Teacher
+from jaxcl.utils.bounds import Steps
+from jaxcl.utils.pytree import Node, Tree, static
 
 _AT_BOUNDARIES = "keep", "batches", "start_task", "consolidate", "end_task", "admit"
 
@@ -111,7 +111,9 @@ class Part(Node):
         """The new `own`. It is handed the whole task, so the data must fit on the device."""
         return own
 
-    def admit(self, memory: Memory, key: Array, rows: Tree, valid: Array, task: Array) -> Memory:
+    def admit(
+        self, memory: ReplayBuffer, key: Array, rows: Tree, valid: Array, task: Array
+    ) -> ReplayBuffer:
         """The memory after a task, in place of `memory.policy`. It must not look at inputs."""
         return memory
 

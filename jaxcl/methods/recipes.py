@@ -2,22 +2,26 @@
 
 from collections.abc import Callable
 
-from jaxcl.methods import batching, cwr
-from jaxcl.methods.balancing import ClassWeights, Undersampling
 from jaxcl.methods.base import Method, Part
-from jaxcl.methods.clipping import PlasticityClipping
-from jaxcl.methods.cross_entropy import AsymmetricCrossEntropy, CrossEntropy, SeparateCrossEntropy
-from jaxcl.methods.dark_replay import DarkReplay
-from jaxcl.methods.discriminant import Discriminant
-from jaxcl.methods.distillation import Distillation, ElasticDistillation
-from jaxcl.methods.ewc import FisherPenalty
-from jaxcl.methods.interference import Interference
-from jaxcl.methods.joint import AllData
-from jaxcl.methods.projection import Projection
-from jaxcl.methods.renormalisation import BatchRenormalisation
-from jaxcl.methods.replacement import RandomReplacement
-from jaxcl.methods.synaptic_intelligence import SynapticIntelligence
-from jaxcl.teachers import Ema, MeanTeacher, Snapshot
+from jaxcl.methods.parts import cwr, shared_batches
+from jaxcl.methods.parts.agem import Projection
+from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
+from jaxcl.methods.parts.clipping import PlasticityClipping
+from jaxcl.methods.parts.cross_entropy import (
+    AsymmetricCrossEntropy,
+    CrossEntropy,
+    SeparateCrossEntropy,
+)
+from jaxcl.methods.parts.dark_replay import DarkReplay
+from jaxcl.methods.parts.discriminant import Discriminant
+from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
+from jaxcl.methods.parts.ewc import FisherPenalty
+from jaxcl.methods.parts.joint import AllData
+from jaxcl.methods.parts.mir import Interference
+from jaxcl.methods.parts.random_replacement import RandomReplacement
+from jaxcl.methods.parts.renormalisation import BatchRenormalisation
+from jaxcl.methods.parts.synaptic_intelligence import SynapticIntelligence
+from jaxcl.methods.teachers import Ema, MeanTeacher, Snapshot
 
 
 def finetune() -> Method:
@@ -106,13 +110,13 @@ def er_class_weight() -> Method:
 def ar1(
     *,
     consolidation: cwr.Rule = "repeated",
-    batches: batching.Rule = "proportional",
+    batches: shared_batches.Rule = "proportional",
     si_weight: float | None = None,
 ) -> Method:
     """AR1* (Pellegrini et al., 2020). With `model.latent_layer`, its replay is latent replay."""
     parts = (
         CrossEntropy(),
-        batching.SharedBatches(batches),
+        shared_batches.SharedBatches(batches),
         BatchRenormalisation(),
         cwr.CopyWeights(consolidation),
         SynapticIntelligence(si_weight),
@@ -124,7 +128,7 @@ def ar1(
 def ar1_undersample(
     *,
     consolidation: cwr.Rule = "repeated",
-    batches: batching.Rule = "pooled",
+    batches: shared_batches.Rule = "pooled",
     si_weight: float | None = None,
 ) -> Method:
     """AR1* with undersampling. So few new rows are left that they are pooled with the memory."""
@@ -135,7 +139,7 @@ def ar1_undersample(
 def ar1_class_weight(
     *,
     consolidation: cwr.Rule = "repeated",
-    batches: batching.Rule = "proportional",
+    batches: shared_batches.Rule = "proportional",
     si_weight: float | None = None,
 ) -> Method:
     """AR1* with class weights."""

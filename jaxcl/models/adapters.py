@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax import Array
 
+from jaxcl.core.state import Weights
 from jaxcl.errors import InputError
-from jaxcl.pytree import Tree
-from jaxcl.state import Weights
+from jaxcl.utils.pytree import Tree
 
 Build = Callable[[Array], Any]
 

@@ -13,8 +13,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.nn.initializers import Initializer, variance_scaling
 
+from jaxcl.core.state import Renorm
 from jaxcl.kernels import normalisation
-from jaxcl.state import Renorm
 
 _RENORM: contextvars.ContextVar[Renorm | None] = contextvars.ContextVar("renorm", default=None)
 

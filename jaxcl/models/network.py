@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jaxcl import editions
+from jaxcl.core.state import HEAD, PARTS, Output, Renorm, Weights
 from jaxcl.errors import InputError
 from jaxcl.models import adapters
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.layers import renormalising
 from jaxcl.models.mlp import MLP
 from jaxcl.models.resnet import resnet32, slim_resnet18
-from jaxcl.pytree import Tree
-from jaxcl.state import HEAD, PARTS, Output, Renorm, Weights
+from jaxcl.utils import code_version
+from jaxcl.utils.pytree import Tree
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {
     "mlp": MLP,
@@ -45,10 +45,10 @@ class Network:
     std: tuple[float, ...] = (1.0,)
     dtype: str = "float32"  # Of the forward and backward passes. What is stored stays float32.
     precision: str = "highest"  # Of matrix products and convolutions.
-    edition: Hashable = None  # Of `architecture`, if that is the user's.
+    version: Hashable = None  # Of `architecture`, if that is the user's.
 
     def init(self, key: Array) -> Weights:
-        with editions.of(self.edition):
+        with code_version.scope(self.version):
             return self._adapter.init(key)
 
     def train(
@@ -100,7 +100,7 @@ class Network:
 
     @functools.cached_property
     def _adapter(self) -> adapters.Nnx | adapters.Linen:
-        with editions.of(self.edition):
+        with code_version.scope(self.version):
             return adapters.of(self.architecture, self.shape, self.classes, self.width)
 
     def _call(
@@ -110,7 +110,7 @@ class Network:
         cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), own))
         mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
         x = ((x.astype(jnp.float32) - mean) / std).astype(self.dtype)
-        with jax.default_matmul_precision(self.precision), editions.of(self.edition):
+        with jax.default_matmul_precision(self.precision), code_version.scope(self.version):
             result, statistics = self._adapter.call(cast, x, valid, key)
             output = self._output(result, x.shape[0])
             if head := weights.params.get(HEAD):

@@ -12,13 +12,13 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from jaxcl.core.state import Weights
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Inputs
 from jaxcl.errors import InputError
 from jaxcl.models import hub
 from jaxcl.models.backbones import BACKBONES, Backbone
 from jaxcl.models.network import Network
-from jaxcl.state import Weights
 
 Triple = tuple[float, ...]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from jaxcl.columns import aligned, csv_cell
+from jaxcl.utils.text import aligned, csv_cell
 
 
 class Estimate(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
-from jaxcl.results import Results
+from jaxcl.results.results import Results
 from jaxcl.storage import edits
 from jaxcl.storage.description import data_fingerprints, differences, identity
-from jaxcl.trace import Record
+from jaxcl.storage.trace import Record
 
 DIRECTORY = "directory"  # A field, where nothing else tells two directories' methods apart.
 

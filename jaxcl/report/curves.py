@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.trace import Record
+from jaxcl.storage.trace import Record
 
 
 class Band(NamedTuple):

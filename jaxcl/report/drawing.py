@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxcl.report import curves, style
 from jaxcl.report.curves import Band
-from jaxcl.report.scene import Scene
+from jaxcl.report.plot_data import PlotData
 
 WIDTH = 7.0  # Inches: about a page's text.
 SMALL = 8  # Points.
@@ -75,7 +75,7 @@ def draw(ax: Axes, x: np.ndarray, curve: Band, colour: str, dash: str = "solid")
 
 
 def over_time(
-    ax: Axes, scene: Scene, curve: Band, colour: str, dash: str = "solid", peaks: bool = False
+    ax: Axes, scene: PlotData, curve: Band, colour: str, dash: str = "solid", peaks: bool = False
 ) -> None:
     curve = scene.within_span(curve)
     if _crowded(scene):  # Hundreds of dips would run together into a block.
@@ -86,12 +86,12 @@ def over_time(
     draw(ax, scene.x(curve.time), curve, colour, dash)
 
 
-def caption(scene: Scene, thin: str = "lowest") -> list[str]:
+def caption(scene: PlotData, thin: str = "lowest") -> list[str]:
     """Of a figure over time."""
     return scene.caption + [f"Each task's mean, and thin, its {thin}."] * _crowded(scene)
 
 
-def _crowded(scene: Scene) -> bool:
+def _crowded(scene: PlotData) -> bool:
     return scene.limits[1] - scene.limits[0] > _MOST_TASKS
 
 
@@ -99,7 +99,7 @@ def percent(curve: Band) -> Band:
     return Band(curve.time, 100 * curve.mean, 100 * curve.deviation)
 
 
-def mark_time(ax: Axes, scene: Scene, across: bool = True) -> None:
+def mark_time(ax: Axes, scene: PlotData, across: bool = True) -> None:
     """Lines at the switches, darker where something new arrives. Of many, only ticks on top."""
     tasks, where = np.arange(scene.limits[0] + 1, scene.limits[1]), ax.get_xaxis_transform()
     across = across and not _crowded(scene)

@@ -10,15 +10,15 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from jaxcl.report import curves, drawing
 from jaxcl.report.curves import Band
 from jaxcl.report.drawing import SMALL, percent
-from jaxcl.report.scene import Line, Scene
-from jaxcl.trace import LOGIT_EDGES
+from jaxcl.report.plot_data import Line, PlotData
+from jaxcl.storage.trace import LOGIT_EDGES
 
 _MOST_OVERLAID = 4  # More lines hide one another, as do two of one colour.
 _HEAT_COLUMNS = 400  # Fewer than a panel has pixels, so that none is dropped.
 _MOST_HISTOGRAMS = 4
 
 
-def accuracy(scene: Scene) -> Figure | None:
+def accuracy(scene: PlotData) -> Figure | None:
     def draw(ax: Axes, line: Line, curve: Band) -> None:
         drawing.over_time(ax, scene, percent(curve), line.colour)
 
@@ -32,7 +32,7 @@ def accuracy(scene: Scene) -> Figure | None:
     return figure
 
 
-def switches(scene: Scene) -> Figure | None:
+def switches(scene: PlotData) -> Figure | None:
     def draw(ax: Axes, line: Line, curve: Band) -> None:
         drawing.draw(ax, curve.time, percent(curve), line.colour)
 
@@ -46,7 +46,7 @@ def switches(scene: Scene) -> Figure | None:
     return figure
 
 
-def worst_case(scene: Scene) -> Figure | None:
+def worst_case(scene: PlotData) -> Figure | None:
     figure, axes = drawing.sheet(2, 1, 1.7, sharex=True, sharey=True)
     for ax, name, title in zip(
         axes.flat,
@@ -64,7 +64,7 @@ def worst_case(scene: Scene) -> Figure | None:
     return figure
 
 
-def heat_map(scene: Scene) -> Figure | None:
+def heat_map(scene: PlotData) -> Figure | None:
     labels = [line.label for line in scene.lines]
     figure, axes = drawing.panels(labels, 2, 2.6 if len(labels) == 1 else 1.7)
     left, right = scene.x(np.array(scene.limits))
@@ -86,7 +86,7 @@ def heat_map(scene: Scene) -> Figure | None:
     return figure
 
 
-def gradients(scene: Scene) -> Figure | None:
+def gradients(scene: PlotData) -> Figure | None:
     if not (lines := [line for line in scene.lines if "gradient_cosine" in line.scalar_names]):
         return None
     lines = list({line.records[0]: line for line in reversed(lines)}.values())[::-1]  # No (ema).
@@ -116,7 +116,7 @@ def gradients(scene: Scene) -> Figure | None:
     return figure
 
 
-def logits(scene: Scene) -> Figure | None:
+def logits(scene: PlotData) -> Figure | None:
     counts = {line: own for line in scene.lines if (own := _logit_counts(line, scene))}
     if not counts:
         return None
@@ -148,7 +148,7 @@ def logits(scene: Scene) -> Figure | None:
     return figure
 
 
-def _logit_counts(line: Line, scene: Scene) -> dict[int, np.ndarray]:
+def _logit_counts(line: Line, scene: PlotData) -> dict[int, np.ndarray]:
     """[old and new, bins] for each task that has them."""
     finished = min(len(record.logit_counts) for record in line.records)
     model = line.series.model

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxcl import cadence
-from jaxcl.columns import in_words
+from jaxcl.evaluation import schedule
 from jaxcl.report.comparison import Comparison, Run
-from jaxcl.results import Results
-from jaxcl.trace import Record
+from jaxcl.results.results import Results
+from jaxcl.storage.trace import Record
+from jaxcl.utils.text import in_words
 
 
 def classes_return(record: Record) -> bool:
@@ -51,7 +51,7 @@ def on_caveats(comparison: Comparison) -> list[str]:
 def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
     runs = [run for series in comparison.series for run in series.runs]
     whens = dict.fromkeys(
-        cadence.in_words(run.value("evaluation.every"), run.value("evaluation.dense_steps"))
+        schedule.in_words(run.value("evaluation.every"), run.value("evaluation.dense_steps"))
         for run in runs
     )
     return [f"The probe was evaluated {when}, so {consequence}." for when in whens if when]

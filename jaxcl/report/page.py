@@ -12,7 +12,7 @@ import numpy as np
 from jaxcl.report import curves, drawing, reproducing
 from jaxcl.report.cells import Table
 from jaxcl.report.curves import Band
-from jaxcl.report.scene import Line, Scene, provenance
+from jaxcl.report.plot_data import Line, PlotData, provenance
 
 _ALL_POINTS = 120_000  # At 16 bytes each. Plotly is 5 MB, and the page is to stay under 10.
 _PICTURE_BYTES = 1_500_000
@@ -20,7 +20,7 @@ _MOST_TASKS = 20
 _MOST_ROWS = 1000
 
 
-def render(scene: Scene, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> str:
+def render(scene: PlotData, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> str:
     """`pictures` are PNG files, by the figure's name."""
     loaded, own = scene.comparison.loaded, importlib.resources.files("jaxcl.report")
     plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
@@ -46,7 +46,7 @@ def render(scene: Scene, tables: Mapping[str, Table], pictures: Mapping[str, byt
     )
 
 
-def _chart(scene: Scene) -> dict[str, Any]:
+def _chart(scene: PlotData) -> dict[str, Any]:
     views: dict[str, dict[int, Band]] = {}
     for i, line in enumerate(scene.lines):
         for name, curve in _views(scene, line):
@@ -69,7 +69,7 @@ def _chart(scene: Scene) -> dict[str, Any]:
     }
 
 
-def _views(scene: Scene, line: Line) -> Iterator[tuple[str, Band]]:
+def _views(scene: PlotData, line: Line) -> Iterator[tuple[str, Band]]:
     if (followed := scene.followed(line)) is not None:
         yield f"accuracy on {scene.subject}, %", drawing.percent(followed)
     yield "WC-ACC, %", drawing.percent(line.worst_case)

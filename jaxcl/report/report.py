@@ -7,14 +7,14 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxcl import metrics as known
 from jaxcl.errors import InputError, unknown
 from jaxcl.report import cells, tables
 from jaxcl.report.cells import Table
 from jaxcl.report.comparison import Comparison
 from jaxcl.report.folder import replace
-from jaxcl.report.scene import Scene
-from jaxcl.results import Results, load
+from jaxcl.report.plot_data import PlotData
+from jaxcl.results import metrics as known
+from jaxcl.results.results import Results, load
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
 
@@ -66,7 +66,7 @@ class Report:
             if name not in known.NAMES:
                 raise unknown("metric", name, known.NAMES)
         chosen = None if classes is None else _listed(classes)
-        self._scene = Scene(self._comparison, _task(task), chosen, _span(span))
+        self._scene = PlotData(self._comparison, _task(task), chosen, _span(span))
 
     def table(self, name: str = "summary") -> "DataFrame":
         """`summary`, `differences`, `dips` or `switches`, with the columns of its CSV file."""

@@ -3,8 +3,8 @@
 import shlex
 from typing import Any
 
-from jaxcl.report.scene import provenance
-from jaxcl.results import Results
+from jaxcl.report.plot_data import provenance
+from jaxcl.results.results import Results
 from jaxcl.storage.description import CODE_FIELDS, Description, differences, identity
 
 _BASE = "digits"

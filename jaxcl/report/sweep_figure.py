@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from jaxcl.report import drawing, style
 from jaxcl.report.cells import Estimate
 from jaxcl.report.comparison import DIRECTORY, Comparison, Series
-from jaxcl.report.scene import Scene
+from jaxcl.report.plot_data import PlotData
 from jaxcl.report.tables import TITLES
 
 _MOST_TICKS = 7
 
 
-def sweep(scene: Scene, metrics: Sequence[str]) -> Figure | None:
+def sweep(scene: PlotData, metrics: Sequence[str]) -> Figure | None:
     swept = [series for series in scene.comparison.series if series.stage == "sweep"]
     found = {axis: lines for axis in _axes(scene.comparison) if (lines := _slices(swept, axis))}
     if not found:

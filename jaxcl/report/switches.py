@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.trace import Record
+from jaxcl.storage.trace import Record
 
 RECOVERED = 0.9  # The share of a dip's depth that is to be made up.
 BEFORE = 10  # Steps of a close-up, up to the switch.

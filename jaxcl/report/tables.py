@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from jaxcl import metrics
-from jaxcl.columns import aligned
 from jaxcl.report import notes
 from jaxcl.report.cells import ABSENT, Estimate, Interval, Shown, Table
 from jaxcl.report.comparison import Comparison, Run, Series
 from jaxcl.report.switches import RECOVERED, Switches
+from jaxcl.results import metrics
+from jaxcl.utils.text import aligned
 
 # Stability can be bought by not learning, so the minima never stand alone.
 _COLUMNS = {

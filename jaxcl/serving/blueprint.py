@@ -7,17 +7,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxcl import assembly
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Compute, Config, Model
-from jaxcl.data import arrays, column_names
+from jaxcl.core.state import Weights
+from jaxcl.data import column_names
 from jaxcl.data.column_names import Names
+from jaxcl.data.readers import arrays
 from jaxcl.data.summary import summarise
 from jaxcl.errors import InputError
 from jaxcl.models.backbones import BACKBONES, Backbone
 from jaxcl.models.network import Network
 from jaxcl.models.pretrained import Pretrained, check_images
-from jaxcl.state import Weights
+from jaxcl.prepare import build
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +78,9 @@ class Blueprint:
         shape, scale = self.shape, (self.mean, self.std)
         if self.frozen:
             shape, scale = self.frozen.output_shapes.logits.shape[1:], ((0.0,), (1.0,))
-        own = assembly.network(self.model, self.compute, shape, self.classes, scale, self._backbone)
+        own = build.network(self.model, self.compute, shape, self.classes, scale, self._backbone)
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        return dataclasses.replace(own, edition=object()) if self.model.network else own
+        return dataclasses.replace(own, version=object()) if self.model.network else own
 
     @property
     def stored_dtype(self) -> str:

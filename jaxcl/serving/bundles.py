@@ -14,9 +14,9 @@ import safetensors.numpy
 
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
-from jaxcl.pytree import Tree, named, stored_leaf
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION
+from jaxcl.utils.pytree import Tree, named, stored_leaf
 
 _OPENED_BY = {"model": "jaxcl.load_model", "learner": "jaxcl.Learner.load"}
 _TYPES = {"BOOL": np.bool_, "BF16": ml_dtypes.bfloat16}

@@ -9,16 +9,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl.constants import Run
-from jaxcl.data import arrays, labels
+from jaxcl.core.state import Weights
+from jaxcl.data import labels
 from jaxcl.data.column_names import Names
+from jaxcl.data.readers import arrays
+from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.evaluation import block_size
-from jaxcl.latents import encode
+from jaxcl.evaluation.accuracy import block_size
+from jaxcl.prepare.latent_cache import encode
 from jaxcl.serving import steps
 from jaxcl.serving.blueprint import Blueprint, rows
 from jaxcl.serving.predictor import are_numbers, in_fixed_blocks
-from jaxcl.state import Weights
 from jaxcl.streams.stream import in_blocks
 
 _FURTHEST = 1000  # Standard deviations.

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcl.core.state import HEAD, PARTS, Head
 from jaxcl.data.column_names import Names
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.serving import bundles
 from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.predictor import Predictor, Trained, serving
-from jaxcl.state import HEAD, PARTS, Head
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
 

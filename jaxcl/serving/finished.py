@@ -9,24 +9,26 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxcl import assembly, engine, folders
-from jaxcl.columns import in_words
+from jaxcl import engine
 from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config
+from jaxcl.core.state import Weights
 from jaxcl.data import checksums
 from jaxcl.data.column_names import Names
 from jaxcl.errors import InputError
 from jaxcl.kernels import tuned
 from jaxcl.models import pretrained
-from jaxcl.results import load
+from jaxcl.prepare import build
+from jaxcl.results.results import load
 from jaxcl.serving import bundles
 from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.predictor import Trained
-from jaxcl.state import Weights
 from jaxcl.storage import checkpoints, files
 from jaxcl.storage.description import Description
+from jaxcl.storage.trace import Record
 from jaxcl.storage.workdir import Workdir
-from jaxcl.trace import Record
+from jaxcl.utils import paths
+from jaxcl.utils.text import in_words
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +72,7 @@ class Finished:
         blueprint = Blueprint(config.model, config.compute, shape, dtype, *scale, len(names))
         frozen = None
         if source := config.model.weights:
-            weights = pretrained.load(config.model.name, source, folders.data(data_dir))
+            weights = pretrained.load(config.model.name, source, paths.data(data_dir))
             if weights.fingerprint != stored["weight_fingerprints"][source]:
                 raise InputError(f"{source} no longer has the weights that the run started from.")
             blueprint, frozen = blueprint.pretrained(weights)
@@ -80,8 +82,8 @@ class Finished:
     def trained(self, model: str | None) -> tuple[Trained, str]:
         """As the run's last test evaluated it, and its name."""
         config, record, network = self.config, self.record, self.blueprint.network
-        run = assembly.run(config, record.method, record.seed, network)
-        run = run.replace(edition=object() if own_code(config) else None)
+        run = build.run(config, record.method, record.seed, network)
+        run = run.replace(version=object() if own_code(config) else None)
         if "memory-group" in self.state:
             run = run.replace(memory_size=len(self.state["memory-group"]))
         example = jax.ShapeDtypeStruct(network.shape, self.blueprint.stored_dtype)

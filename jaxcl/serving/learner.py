@@ -11,28 +11,29 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxcl import assembly, folders, limits, rehearsal
 from jaxcl.config.checks import check_backbone, checked
 from jaxcl.config.fields import as_dict, override
 from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config, Data, Stream, method_named
-from jaxcl.constants import Run
+from jaxcl.core.optimizer import Optimizer
+from jaxcl.core.state import State, Weights
 from jaxcl.data import column_names
 from jaxcl.data.column_names import Names
+from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.methods.joint import AllData
+from jaxcl.methods.parts.joint import AllData
 from jaxcl.models import pretrained
-from jaxcl.optimizer import Optimizer
-from jaxcl.pytree import named, stored_leaf
+from jaxcl.prepare import build, preflight
 from jaxcl.serving import bundles, exporting, steps
 from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.examples import Labelled, Probe, named_so_far
 from jaxcl.serving.finished import Finished
-from jaxcl.serving.lessons import Observed, learn
 from jaxcl.serving.predictor import Trained, serving
-from jaxcl.state import State, Weights
+from jaxcl.serving.update import Observed, learn
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION, upgraded
+from jaxcl.utils import limits, paths
+from jaxcl.utils.pytree import named, stored_leaf
 
 Path = str | os.PathLike[str]
 P = ParamSpec("P")
@@ -90,7 +91,7 @@ class Learner:
         blueprint = Blueprint.fitted(config, sample, _at_least(classes, 2))
         frozen, given = None, _NOTHING
         if source := config.model.weights:
-            weights = pretrained.load(config.model.name, source, folders.data(None))
+            weights = pretrained.load(config.model.name, source, paths.data(None))
             blueprint, frozen = blueprint.pretrained(weights)
             given = weights.weights(blueprint.network.architecture)
         self._prepare(config, blueprint, frozen)
@@ -217,13 +218,13 @@ class Learner:
         (name,), (seed,) = config.methods, config.seeds
         self._config, self._blueprint, self._frozen = config, blueprint, jax.device_put(frozen)
         self._lock, network = threading.Lock(), blueprint.network
-        assembly.check_inputs(config, network.shape, blueprint.stored_dtype)
+        build.check_inputs(config, network.shape, blueprint.stored_dtype)
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        edition = object() if own_code(config) else None
-        self._run = assembly.run(config, name, seed, network).replace(edition=edition)
+        version = object() if own_code(config) else None
+        self._run = build.run(config, name, seed, network).replace(version=version)
         self._example = np.zeros(network.shape, blueprint.stored_dtype)
         rows = config.stream.batch_size
-        hashes = rehearsal.rehearse(config, self._run, self._example, rows, edition)
+        hashes = preflight.trace_user_code(config, self._run, self._example, rows, version)
         self._code = fingerprints(config, {path: {"{}": own} for path, own in hashes.items()})
         steps.check_size(self._run, self._example, rows)
 

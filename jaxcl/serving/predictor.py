@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl import editions
+from jaxcl.core.state import Weights
 from jaxcl.data.column_names import Names
-from jaxcl.evaluation import block_size, masked
+from jaxcl.evaluation.accuracy import block_size, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
-from jaxcl.pytree import Node, static
 from jaxcl.serving.blueprint import Blueprint, rows
-from jaxcl.state import Weights
+from jaxcl.utils import code_version
+from jaxcl.utils.pytree import Node, static
 
 _BLOCK = 64
 _SINGLY = 4  # So few rows are quicker one by one than padded to a block.
@@ -37,9 +37,9 @@ class Trained(Node):
 
 
 @functools.partial(Program, static_argnums=0)
-def _logits(edition: Hashable, trained: Trained, x: Array) -> Array:
+def _logits(version: Hashable, trained: Trained, x: Array) -> Array:
     """Blueprints are equal before and after an edit to the user's network."""
-    with editions.of(edition):
+    with code_version.scope(version):
         return tuned(Trained.logits)(trained, x)
 
 
@@ -78,7 +78,7 @@ class Predictor:
 def serving(trained: Trained, class_names: Sequence[str], columns: Names) -> Predictor:
     blueprint = trained.blueprint
     block = block_size(blueprint.frozen or blueprint.network, _BLOCK)
-    function = functools.partial(_logits, blueprint.network.edition, trained)
+    function = functools.partial(_logits, blueprint.network.version, trained)
     return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block, columns)
 
 

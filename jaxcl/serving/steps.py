@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl import engine, limits
-from jaxcl.constants import Purpose, Run, key_for
-from jaxcl.evaluation import count_correct
+from jaxcl import engine
+from jaxcl.core.state import State, Weights
+from jaxcl.engine.spec import Purpose, Run, key_for
+from jaxcl.evaluation.accuracy import count_correct
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
-from jaxcl.pytree import Tree, all_finite, size_in_bytes
-from jaxcl.state import State, Weights
+from jaxcl.utils import limits
+from jaxcl.utils.pytree import Tree, all_finite, size_in_bytes
 
 step = Program(tuned(engine.step), donate_argnums=1)
 start_task = jax.jit(engine.start_task, donate_argnums=1)

@@ -18,9 +18,9 @@ import numpy as np
 from etils import epath
 
 from jaxcl.errors import InputError
-from jaxcl.pytree import Tree, named, stored_leaf
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
+from jaxcl.utils.pytree import Tree, named, stored_leaf
 
 # Written last. Orbax cannot tell a damaged file from a failure to reach it, and misses some damage.
 _CHECKSUMS = "checksums.json"

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from etils import epath
 
-from jaxcl import buckets
 from jaxcl.errors import InputError
+from jaxcl.utils import buckets
 
 # A URL is only named by epath. Its own reads would go through TensorFlow where that is installed.
 AnyPath: TypeAlias = Path | epath.Path

@@ -29,7 +29,7 @@ from jaxcl.storage.description import (
 )
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.locks import Lock
-from jaxcl.trace import Record
+from jaxcl.storage.trace import Record
 
 _CHECKPOINT = re.compile(r"step-\d+-([0-9a-f]+)(-\d+)?(\.orbax-checkpoint-tmp.*)?")
 

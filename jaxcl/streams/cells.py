@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxcl import limits
 from jaxcl.data import holdout
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.errors import InputError
 from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.utils import limits
 
 _STRIDE = 20  # CORe50's reduced test set is every 20th frame.
 

@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from jaxcl import limits
 from jaxcl.data.dataset import rank_in_class
 from jaxcl.errors import InputError
 from jaxcl.streams import settings
 from jaxcl.streams.cells import Cells
 from jaxcl.streams.plans import Plan
 from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.utils import limits
 
 
 class Dealt:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl import limits
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.errors import InputError
 from jaxcl.streams import settings
 from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.utils import limits
 
 _BYTES_PER_ROW = 48  # Its number, label, domain and cell, and their sorting.
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxcl import limits
 from jaxcl.data.labels import composed
 from jaxcl.errors import InputError, unknown
 from jaxcl.streams import settings
 from jaxcl.streams.cells import Cells
 from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.utils import limits
 
 Plan = list[np.ndarray]  # A cell that is visited several times arrives in as many parts.
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from jaxcl import limits
-from jaxcl.bounds import Count, Fraction, PositiveCount, Steps
 from jaxcl.errors import InputError
+from jaxcl.utils import limits
+from jaxcl.utils.bounds import Count, Fraction, PositiveCount, Steps
 
 
 def _items(value: Any, separator: str = ",") -> list[Any]:

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxcl.data import dataset, images
+from jaxcl.data import dataset
+from jaxcl.data.readers.images import decoding
 from tests.data.writers import noise, write_images
 from tests.support import load
 
@@ -20,7 +21,7 @@ def copies():
 def test_a_second_load_neither_decodes_nor_scans(monkeypatch):
     write_images(Path("photos"), X, Y)
     first = load("photos")
-    monkeypatch.setattr(images, "_opened", None)
+    monkeypatch.setattr(decoding, "_opened", None)
     monkeypatch.setattr(dataset, "summarise", None)
     again = load("photos")
     assert (again.summary, again.notes, again.class_names) == (

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxcl import InputError
-from jaxcl.data import arrays, checksums, derived
+from jaxcl.data import checksums, derived
 from jaxcl.data.inputs import select
+from jaxcl.data.readers import arrays
 from tests.data.writers import noise
 from tests.support import assert_same, flip, load
 

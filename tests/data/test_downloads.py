@@ -14,8 +14,8 @@ import pytest
 
 from jaxcl import InputError
 from jaxcl.data import sources
-from jaxcl.data.benchmarks import BENCHMARKS
 from jaxcl.data.downloads import Download
+from jaxcl.data.readers.benchmarks.catalog import BENCHMARKS
 from jaxcl.data.settings import Data
 from jaxcl.main import main
 from tests.data.writers import write_cifar, write_mnist

@@ -12,9 +12,9 @@ import jax
 import pytest
 
 import jaxcl
-from jaxcl import folders
 from jaxcl.errors import InputError
 from jaxcl.kernels import library
+from jaxcl.utils import paths
 from tests.kernels.support import needs_kernels
 from tests.support import MODULE, posix
 
@@ -35,7 +35,7 @@ def builds(monkeypatch):
 
 
 def kept():
-    return sorted(folders.cache().glob("kernels/*/*"))
+    return sorted(paths.cache().glob("kernels/*/*"))
 
 
 def test_a_library_is_built_once_for_each_source_width_jaxlib_and_processor(builds, monkeypatch):
@@ -46,7 +46,7 @@ def test_a_library_is_built_once_for_each_source_width_jaxlib_and_processor(buil
     changes = [
         (library, "_SOURCES", Path("other")),
         (library.jaxlib, "__version__", "0.0"),
-        (folders.platform, "machine", lambda: "another"),
+        (paths.platform, "machine", lambda: "another"),
     ]
     for count, change in enumerate(changes, 2):
         monkeypatch.setattr(*change)
@@ -73,7 +73,7 @@ def test_builds_at_the_same_time_leave_whole_files(builds):
 
 
 def test_it_works_without_a_cache(builds):
-    folders.cache().write_text("A file in the folder's place.")
+    paths.cache().write_text("A file in the folder's place.")
     assert library._loaded(None).jaxcl_lanes() == 4
 
 

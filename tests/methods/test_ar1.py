@@ -8,9 +8,10 @@ from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxcl import memory, methods
-from jaxcl.methods import batching
-from jaxcl.methods.replacement import RandomReplacement
+from jaxcl import methods
+from jaxcl.core import replay_buffer
+from jaxcl.methods.parts import shared_batches
+from jaxcl.methods.parts.random_replacement import RandomReplacement
 from jaxcl.models.layers import BatchNorm
 from jaxcl.streams.purposes import Purpose, generator
 from tests import reference_ar1
@@ -74,14 +75,14 @@ def test_whole_runs_match_numpy(method, settings, changes):
 
     x, y, x_test = scaled(data.train.x[:]), data.train.y, scaled(data.test.x[:])
     for row, record in enumerate(wave.records):
-        timetable, recipe = experiment.timetable(method, row), experiment.run(method, row).method
+        plan, recipe = experiment.batch_plan(method, row), experiment.run(method, row).method
         learner = reference_ar1.Learner(dense[row], data.classes, config.optimizer, recipe)
-        stream, loss, probed, tested = timetable.stream, [], [], []
+        stream, loss, probed, tested = plan.stream, [], [], []
         for task in range(stream.tasks):
             old_x, old_y = x[:0], y[:0]
             if (stored := memories[len(loss)]) is not None:
                 old_x, old_y = scaled(stored.rows["x"][row]), stored.rows["y"][row]
-            rows, steps = _steps(timetable, task, old_y, pooled=method == "ar1_undersample")
+            rows, steps = _steps(plan, task, old_y, pooled=method == "ar1_undersample")
             learner.start_task(y[rows], old_y)
             probe = x[stream.probe], y[stream.probe], stream.started[task]
             for new, slots in steps:
@@ -96,13 +97,13 @@ def test_whole_runs_match_numpy(method, settings, changes):
         np.testing.assert_array_equal(record.test_correct[:, 0], tested)
 
 
-def _steps(timetable, task, stored, pooled):
+def _steps(plan, task, stored, pooled):
     """The rows that a task trains on, and each step's new rows and slots."""
-    stream = timetable.stream
+    stream = plan.stream
     if not (pooled and task):
         rows = generator(stream.seed, Purpose.ORDER, task).permutation(stream.rows(task))
         return rows, reference_ar1.proportional(rows, len(stored), 8) * (2 if task else 3)
-    own = timetable.batches(task)
+    own = plan.batches(task)
     steps = [
         (index[valid & (slot < 0)], slot[valid & (slot >= 0)])
         for index, valid, slot in zip(own.index, own.valid, own.slot, strict=True)
@@ -126,7 +127,7 @@ def test_runs_with_steps_of_their_own_may_be_vectorised_and_streamed():
 
 
 def test_the_three_methods_store_the_same_rows_and_only_the_steps_differ():
-    plain, cut = (nic(name).timetable(name, 0) for name in ("ar1", "ar1_undersample"))
+    plain, cut = (nic(name).batch_plan(name, 0) for name in ("ar1", "ar1_undersample"))
     assert_same(plain._stored, cut._stored)
     assert cut.task_end[0] == plain.task_end[0] and cut.task_end[-1] < plain.task_end[-1]
 
@@ -142,7 +143,7 @@ def test_the_three_methods_store_the_same_rows_and_only_the_steps_differ():
     ],
 )
 def test_the_proportions_of_the_papers_settings(stored, total, n, new, steps, replayed):
-    table = batching._proportional(n, stored, total)
+    table = shared_batches._proportional(n, stored, total)
     assert table.shape == (steps, total)
     assert table[:, :new].ravel().tolist() == list(range(steps * new))
     assert table[table >= n].tolist() == list(range(n, n + replayed))
@@ -150,10 +151,10 @@ def test_the_proportions_of_the_papers_settings(stored, total, n, new, steps, re
 
 @given(st.integers(1, 60), st.integers(0, 60), st.integers(1, 40))
 def test_no_size_leaves_a_step_without_rows_or_uses_a_row_twice(n, stored, total):
-    pooled = batching._pooled(n + stored, total, np.random.default_rng(0))
+    pooled = shared_batches._pooled(n + stored, total, np.random.default_rng(0))
     assert sorted(pooled[pooled >= 0]) == list(range(n + stored))
     assert np.ptp((pooled >= 0).sum(1)) <= 1
-    table = batching._proportional(n, stored, total)
+    table = shared_batches._proportional(n, stored, total)
     assert table.shape[1] == total and len(table) and (table[:, 0] >= 0).all()
     assert table.max() < n + stored and (table[:, 0] < n).all()
     assert not stored or len(set(table[table >= 0])) == (table >= 0).sum()
@@ -176,7 +177,7 @@ def test_the_memory_rule_matches_numpy():
             yield list(stored)
 
     admit = jax.jit(jax.vmap(RandomReplacement().admit, in_axes=(0, 0, None, None, None)))
-    ours = jax.vmap(lambda _: memory.init(np.int32(0), capacity))(np.arange(repeats))
+    ours = jax.vmap(lambda _: replay_buffer.init(np.int32(0), capacity))(np.arange(repeats))
     random = np.random.default_rng(0)
     expected = zip(*(in_numpy(random) for _ in range(repeats)), strict=True)
     for i, (rows, theirs) in enumerate(zip(tasks, map(np.array, expected), strict=True)):
@@ -193,12 +194,12 @@ def test_the_memory_rule_matches_numpy():
 
 def test_undersampling_on_plain_replay_cuts_each_class_to_the_rarest_that_is_stored():
     experiment = prepare(tiny({"methods": "er_undersample", "memory.size": 23}))
-    wave, timetable = start(experiment), experiment.timetable("er_undersample", 1)
+    wave, plan = start(experiment), experiment.batch_plan("er_undersample", 1)
     y = experiment.stream.dataset.train.y
     for task, rarest in (1, 11), (2, 5):
         wave.advance(1000)
-        assert_same(wave.states().memory.rows["y"][1], timetable._stored[task])
-        batches = timetable.batches(task)
+        assert_same(wave.states().memory.rows["y"][1], plan._stored[task])
+        batches = plan.batches(task)
         rows = np.unique(batches.index[batches.valid])
         assert y[rows].tolist().count(2 * task) == y[rows].tolist().count(2 * task + 1) == rarest
 
@@ -225,24 +226,24 @@ def test_a_memory_larger_than_the_data_keeps_all_of_it():
     experiment = prepare(
         tiny({"methods": "ar1", "memory.size": 999, "stream.classes_per_task": "1,4,1"})
     )
-    assert [len(own) for own in experiment.timetable("ar1", 0)._stored] == [0, 20, 100]
+    assert [len(own) for own in experiment.batch_plan("ar1", 0)._stored] == [0, 20, 100]
 
 
 def test_joint_mixes_the_tasks_even_of_a_stream_that_keeps_its_order():
     y = np.repeat(range(6), 30)
     arrays = {"x_train": np.eye(180), "y_train": y, "x_test": np.eye(180) / 2, "y_test": y}
     config = tiny({"data.source": arrays, "stream.scenario": "arrival", "methods": "joint"})
-    timetable = prepare(config).timetable("joint", 0)
-    assert len(set(timetable.stream.dataset.train.y[timetable.batches(2).index[0]])) > 3
+    plan = prepare(config).batch_plan("joint", 0)
+    assert len(set(plan.stream.dataset.train.y[plan.batches(2).index[0]])) > 3
 
 
 def test_joint_trains_on_all_so_far_or_passes_over_everything():
     config = tiny({"recipes.at_once": methods.joint(at_once=True), "methods": "joint,at_once"})
-    so_far, at_once = (prepare(config).timetable(name, 1) for name in config.methods)
+    so_far, at_once = (prepare(config).batch_plan(name, 1) for name in config.methods)
     own = [so_far.stream.rows(task).tolist() for task in range(3)]
 
-    def trained(timetable, task):
-        batches = timetable.batches(task)
+    def trained(plan, task):
+        batches = plan.batches(task)
         return batches.index[batches.valid].tolist()
 
     for task, rows in enumerate(itertools.accumulate(own)):

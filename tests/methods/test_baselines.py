@@ -7,8 +7,8 @@ import pytest
 import jaxcl
 from jaxcl import engine, methods
 from jaxcl.config import Augmentation
-from jaxcl.constants import Purpose
-from jaxcl.state import Batch
+from jaxcl.core.state import Batch
+from jaxcl.engine.spec import Purpose
 from jaxcl.storage import checkpoints
 from tests import reference
 from tests.support import finish, prepare, run, start, tiny
@@ -65,10 +65,10 @@ def test_a_checkpoint_with_one_set_of_means_for_both_models_resumes(monkeypatch)
 
 
 def test_rar_repeats_each_pass_and_offers_each_mini_batch_once():
-    timetable = prepare(tiny({"stream.online": True, "methods": "rar"})).timetable("rar", 0)
-    usual = timetable.stream.batches(0).index
-    assert np.array_equal(timetable.batches(0).index, np.repeat(usual, 10, axis=0))
-    assert np.flatnonzero(timetable.last_pass(np.arange(60))).tolist() == [19, 39, 59]
+    plan = prepare(tiny({"stream.online": True, "methods": "rar"})).batch_plan("rar", 0)
+    usual = plan.stream.batches(0).index
+    assert np.array_equal(plan.batches(0).index, np.repeat(usual, 10, axis=0))
+    assert np.flatnonzero(plan.last_pass(np.arange(60))).tolist() == [19, 39, 59]
 
 
 @pytest.mark.filterwarnings("ignore:.*repeat a training")

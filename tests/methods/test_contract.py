@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.pytree import named
+from jaxcl.utils.pytree import named
 from tests.reference import RAR_REPEATS
 from tests.support import (
     REPLAY_ALL,

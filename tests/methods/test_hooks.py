@@ -10,7 +10,7 @@ import pytest
 import jaxcl
 from jaxcl import methods
 from jaxcl.methods import CrossEntropy, Method, Part, Terms, static
-from jaxcl.methods.discriminant import Discriminant
+from jaxcl.methods.parts.discriminant import Discriminant
 from tests.support import finish, prepare, start, tiny
 
 PUBLIC = {"params", "init", "choose", "loss", "log", "gradients", "after_step", "note", "end_task"}
@@ -92,7 +92,7 @@ def test_a_private_hook_that_is_written_as_one_is_called():
         def head(self, a, b, c):
             return jax.tree.map(jnp.negative, super().head(a, b, c))
 
-    assert prepare(config(CrossEntropy(), Few())).timetable("mine", 0).task_end.tolist() == [
+    assert prepare(config(CrossEntropy(), Few())).batch_plan("mine", 0).task_end.tolist() == [
         2,
         4,
         6,

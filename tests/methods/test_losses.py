@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from jaxcl.methods.base import Forward, Terms
-from jaxcl.methods.clipping import PlasticityClipping
-from jaxcl.methods.cross_entropy import CrossEntropy
-from jaxcl.methods.distillation import Distillation, ElasticDistillation
-from jaxcl.methods.restraint import restrained
+from jaxcl.methods.parts.clipping import PlasticityClipping
+from jaxcl.methods.parts.cross_entropy import CrossEntropy
+from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
+from jaxcl.methods.parts.step_limit import restrained
 from tests.reference import softmax
 
 OLD, SEEN, ROWS = [0, 3], [0, 1, 3, 4], [0, 1, 3, 4]

@@ -14,11 +14,11 @@ import pytest
 from jax import lax
 from safetensors.numpy import load_file, save_file
 
+from jaxcl.core.state import Weights
 from jaxcl.errors import InputError
 from jaxcl.models import hub, pretrained
 from jaxcl.models.convolutions import convolve
 from jaxcl.models.network import Network
-from jaxcl.state import Weights
 from tests.models import peers
 from tests.support import MODULE
 

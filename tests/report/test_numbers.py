@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import jaxcl
 from jaxcl.report import curves, switches
 from jaxcl.report.curves import Band
+from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
-from jaxcl.trace import RunId
 from tools.report_cost import RATE, fill, made_up
 
 SIZES = {"steps": 60, "tasks": 3, "classes": 6}

@@ -15,8 +15,8 @@ from jaxcl.report import cells, reproducing, style
 from jaxcl.report.cells import Interval, Table
 from jaxcl.report.folder import replace
 from jaxcl.storage.description import identity
+from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
-from jaxcl.trace import RunId
 from tests.support import TINY_FLAGS, example, run, tiny
 from tools.report_cost import RATE, fill, made_up
 

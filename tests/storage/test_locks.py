@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from jaxcl import InputError
+from jaxcl.parallel.wave import Wave
 from jaxcl.storage import locks
 from jaxcl.storage.locks import Busy, Lock
 from jaxcl.storage.workdir import Workdir
-from jaxcl.wave import Wave
 from tests.support import files, run, tiny
 
 

@@ -13,12 +13,12 @@ import pytest
 import jaxcl
 from jaxcl import InputError
 from jaxcl.config import Axis
-from jaxcl.data import digits
 from jaxcl.data.dataset import Split
+from jaxcl.data.readers.benchmarks import digits
 from jaxcl.models.mlp import MLP
-from jaxcl.results import Reader
+from jaxcl.prepare.sweep import Sweep
+from jaxcl.results.results import Reader
 from jaxcl.storage.workdir import Workdir
-from jaxcl.sweep import Sweep
 from tests.support import TINY, files, run, tiny
 
 

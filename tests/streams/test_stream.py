@@ -8,8 +8,8 @@ from PIL import Image
 
 import jaxcl
 from jaxcl import InputError
-from jaxcl.cursor import Cursor
 from jaxcl.data.dataset import rank_in_class
+from jaxcl.parallel.batch_indices import BatchIndices
 from jaxcl.streams.cells import Probe
 from tests.data.writers import noise
 from tests.support import prepare
@@ -33,7 +33,7 @@ def experiment(y, settings=None, name="digits", **arrays):
 
 def batches(experiment, seed=0):
     """For each task, the inputs of each step, as the cursor hands them to the program."""
-    cursor, x = Cursor(experiment, "er", seed), experiment.stream.dataset.train.x
+    cursor, x = BatchIndices(experiment, "er", seed), experiment.stream.dataset.train.x
     steps = np.split(np.arange(cursor.steps), cursor.stream.task_end[:-1])
     tables = [cursor.batches(own) for own in steps]
     return [[x[i[v]] for i, v in zip(t.index, t.valid, strict=True)] for t in tables]

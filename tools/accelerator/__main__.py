@@ -18,7 +18,8 @@ import sys
 import time
 from pathlib import Path
 
-from jaxcl import folders, platforms
+from jaxcl.prepare import platforms
+from jaxcl.utils import paths
 from tools.accelerator import checks, summary, table, timings
 from tools.accelerator.pieces import Piece, Result, Site
 
@@ -78,7 +79,7 @@ def main() -> None:
     flag("--minutes", type=float, default=math.inf, help="stop after so long in all")
     flag("--piece", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    data_dir = args.data_dir or str(folders.data(None))
+    data_dir = args.data_dir or str(paths.data(None))
     site = Site(args.out.absolute(), args.platform, data_dir, args.peers, args.small)
     if args.piece:
         return carry_out(args.piece, site)

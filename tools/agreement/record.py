@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 import jaxcl
-from jaxcl import engine
+from jaxcl.core.state import Batch, Weights
+from jaxcl.engine import training_step
+from jaxcl.prepare.sweep import Sweep
 from jaxcl.serving import steps
-from jaxcl.state import Batch, Weights
-from jaxcl.sweep import Sweep
 
 # Five tasks of four steps, the last of them short. Avalanche's networks mask no class.
 _SHORT = {
@@ -54,8 +54,8 @@ def in_pytorch(weights: Weights) -> dict[str, np.ndarray]:
 def record(config: str, method: str, folder: Path) -> None:
     sweep = Sweep(jaxcl.load_config(config, _SHORT | {"methods": method, "seeds": "0"}))
     experiment = sweep.experiment(sweep.runs[0])
-    run, timetable = experiment.run(method, 0), experiment.timetable(method, 0)
-    network, train = run.network, timetable.stream.dataset.train
+    run, plan = experiment.run(method, 0), experiment.batch_plan(method, 0)
+    network, train = run.network, plan.stream.dataset.train
     state = steps.init(run, experiment.example, Weights({}, {}))
 
     def gather(index: np.ndarray, valid: np.ndarray) -> Any:
@@ -63,17 +63,19 @@ def record(config: str, method: str, folder: Path) -> None:
 
     step = 0
     np.savez(folder / "weights-0.npz", **in_pytorch(state.student))  # type: ignore[arg-type]
-    for task in range(timetable.stream.tasks):
-        batches = timetable.batches(task)
+    for task in range(plan.stream.tasks):
+        batches = plan.batches(task)
         for batch in map(gather, batches.index, batches.valid):
-            rows, replayed, _ = jax.device_get(jax.jit(engine._with_replay)(run, state, batch))
+            rows, replayed, _ = jax.device_get(
+                jax.jit(training_step._with_replay)(run, state, batch)
+            )
             state, info = steps.step(run, state, batch, True)
             step += 1
             x = (rows.x[rows.valid] - np.array(network.mean)) / np.array(network.std)
             own = {"y": rows.y[rows.valid], "replayed": replayed[rows.valid], "task": task}
             np.savez(folder / f"step-{step}.npz", x=np.moveaxis(x, -1, 1), loss=info.loss, **own)
             np.savez(folder / f"weights-{step}.npz", **in_pytorch(state.student))  # type: ignore[arg-type]
-        state = steps.end_task(run, state, gather(*timetable.offered(task)))
+        state = steps.end_task(run, state, gather(*plan.offered(task)))
     sgd = {name: float(getattr(run.optimizer, name)) for name in ("momentum", "weight_decay")}
     settings = {"network": sweep.config.model.name, "method": method, "steps": step}
     settings["sgd"] = sgd | {"lr": float(run.optimizer.learning_rate)}

@@ -21,10 +21,12 @@ import numpy as np
 from jax.experimental import topologies
 
 import jaxcl
-from jaxcl import assembly, engine, programs
-from jaxcl.evaluation import block_size
-from jaxcl.feed import LONGEST_CHUNK
-from jaxcl.run_axis import Layout
+from jaxcl import engine
+from jaxcl.evaluation.accuracy import block_size
+from jaxcl.parallel import compiled
+from jaxcl.parallel.device_data import LONGEST_CHUNK
+from jaxcl.parallel.sharding import Layout
+from jaxcl.prepare import build
 from tools.gpu_check.hlo import Chunk
 
 _H100 = {
@@ -83,11 +85,11 @@ def h100s(count: int) -> tuple[Any, ...]:
     )
 
 
-def compiled(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, int]]]:
+def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, int]]]:
     """The chunk with one run on each device, and the tables that it must not copy."""
     config, scale = jaxcl.load_config(case.config), ((0.5,), (0.25,))
-    network = assembly.network(config.model, config.compute, case.shape, case.classes, scale)
-    run, example = assembly.run(config, case.method, 0, network), np.zeros(case.shape, case.dtype)
+    network = build.network(config.model, config.compute, case.shape, case.classes, scale)
+    run, example = build.run(config, case.method, 0, network), np.zeros(case.shape, case.dtype)
     state = jax.eval_shape(engine.init, run, network.weight_shapes, example)
 
     def shaped(tree: Any, *rows: int) -> Any:
@@ -98,13 +100,13 @@ def compiled(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, int]
         return jax.tree.map(leaf, tree)
 
     index = np.zeros((LONGEST_CHUNK, config.stream.batch_size), np.int32)
-    rows = programs.Rows(index, index > 0, np.True_, index if run.method.uses("batches") else None)
+    rows = compiled.Rows(index, index > 0, np.True_, index if run.method.uses("batches") else None)
     block = block_size(network, case.probe_rows)
     probe = np.zeros((math.ceil(case.probe_rows / block), block), np.int32)
     data = shaped((example.ravel(), np.int32(0)), layout.width * case.rows)
-    schedule = shaped(programs.Schedule(np.int32(0), index[:, 0] > 0, index[:, 0]))
+    schedule = shaped(compiled.Schedule(np.int32(0), index[:, 0] > 0, index[:, 0]))
     runs, states, rows, probe = shaped((run, state, rows, probe), layout.width)
-    program = programs.chunk.lower(layout, runs, states, data, rows, data, probe, schedule)
+    program = compiled.chunk.lower(layout, runs, states, data, rows, data, probe, schedule)
     kind, counts = {"uint8": "u8", "float32": "f32"}[case.dtype], (case.rows, run.memory_size)
     tables = zip(("data", "memory"), counts, strict=True)
     return program.compile(), {name: (kind, count * example.size) for name, count in tables}
@@ -119,7 +121,7 @@ def main() -> None:
     layout = Layout(h100s(2), blocks=1, block=1)  # With two, a collective would show.
     for name in names:
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):  # jaxcl decides by it.
-            program, tables = compiled(CASES[name], layout)
+            program, tables = compile_case(CASES[name], layout)
         chunk, report = Chunk(program.as_text()), program.memory_analysis()
         (step, loops), own = chunk.kernels(), chunk.faults(tables)
         print(

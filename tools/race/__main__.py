@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxcl import cores
+from jaxcl.utils import machine
 from tools.race.plan import Plan
 from tools.race.processes import child, side_by_side
 
@@ -83,7 +83,7 @@ def main() -> None:
     flag("--bfloat16", action="store_true", help="race it even where the processor lacks it")
     flag("--profile", action="store_true", help="also show jaxcl's time by kind of operation")
     args = parser.parse_args()
-    cores.as_devices()  # As the command does.
+    machine.as_devices()  # As the command does.
     for name in args.works:
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, so that this one holds no device, and no memory to inherit.

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from jaxcl import folders
+from jaxcl.utils import paths
 
 
 def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
     command = [python, "-m", f"tools.race.{module}", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
         own = {"JAXCL_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        own["JAXCL_DATA_DIR"] = str(folders.data(None))  # By default it lies within the cache.
+        own["JAXCL_DATA_DIR"] = str(paths.data(None))  # By default it lies within the cache.
         own["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages for PyTorch, as jaxcl's kernels ask for.
         own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         began = time.perf_counter()

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 import jaxcl
-from jaxcl import programs
-from jaxcl.wave import Wave
+from jaxcl.parallel import compiled
+from jaxcl.parallel.wave import Wave
 from tools.race.plan import Plan, answer
 
 
@@ -30,10 +30,10 @@ class _Busy:
         self._seconds = self._until = 0.0
         self._waiter = ThreadPoolExecutor(1)
         for name in "chunk", "teach", "test":
-            program = getattr(programs, name)
+            program = getattr(compiled, name)
             watched: Any = functools.partial(self._watched, program)
             watched.lower = program.lower
-            setattr(programs, name, watched)
+            setattr(compiled, name, watched)
 
     def seconds(self) -> float:
         return self._waiter.submit(lambda: self._seconds).result()

@@ -11,7 +11,7 @@ import numpy as np
 import jaxcl
 from jaxcl.data import sources
 from jaxcl.data.dataset import Split, rank_in_class
-from jaxcl.sweep import Sweep
+from jaxcl.prepare.sweep import Sweep
 from tools.race.plan import Plan
 
 
@@ -87,8 +87,8 @@ def prepare(work: Work, folder: Path) -> None:
     overrides |= {"data.source": str(folder / "data.npz"), "seeds": f"0-{seeds - 1}"}
     sweep = Sweep(jaxcl.load_config(work.config, overrides))
     experiment, config = sweep.experiment(sweep.runs[0]), sweep.config
-    timetable = experiment.timetable(work.method, 0)
-    stream, scale = timetable.stream, experiment.pretrained or experiment.network
+    steps = experiment.batch_plan(work.method, 0)
+    stream, scale = steps.stream, experiment.pretrained or experiment.network
     plan = Plan(
         config=work.config,
         overrides=overrides,
@@ -106,10 +106,10 @@ def prepare(work: Work, folder: Path) -> None:
         epochs=config.stream.epochs,
         memory=config.memory.size,
         replayed=stream.batch_size,
-        task_end=timetable.task_end.tolist(),
-        probe_rows=experiment.probe_rows(timetable)[: work.stop].tolist(),
+        task_end=steps.task_end.tolist(),
+        probe_rows=experiment.probe_rows(steps)[: work.stop].tolist(),
     )
-    tasks = [timetable.batches(task) for task in range(stream.tasks)]
+    tasks = [steps.batches(task) for task in range(stream.tasks)]
     valid = np.concatenate([task.valid for task in tasks])
     slots = [np.full(task.valid.shape, -1) if task.slot is None else task.slot for task in tasks]
     new = valid & (np.concatenate(slots) < 0)

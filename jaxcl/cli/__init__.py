@@ -1,0 +1,1 @@
+"""The commands: parsed arguments in, text and an exit status out."""

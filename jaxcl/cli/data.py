@@ -1,0 +1,122 @@
+"""`jaxcl data`: list, download and inspect. None of them waits for JAX to be imported."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from rich.filesize import decimal
+
+from jaxcl.data import contact_sheet, sources
+from jaxcl.data.dataset import Dataset
+from jaxcl.data.readers.benchmarks import catalog
+from jaxcl.data.settings import Data, as_layout, as_patterns
+from jaxcl.errors import InputError
+from jaxcl.utils import paths
+from jaxcl.utils.text import aligned
+
+
+def run(args: Namespace) -> int:
+    if args.action == "download":
+        for name in args.sources:
+            print(
+                f"{name}: {_overview(sources.load(Data(source=name), args.data_dir, shown=True))}"
+            )
+    elif args.action == "inspect":
+        _inspect(args)
+    else:
+        print(_listing(paths.data(args.data_dir)))
+        if bucket := paths.data_bucket(args.data_dir):
+            print(f"That folder has what has been copied from {bucket} so far.")
+    return 0
+
+
+def _listing(root: Path) -> str:
+    lines = [f"{'digits':15}ships with jaxcl"]
+    for name, benchmark in catalog.BENCHMARKS.items():
+        download = benchmark.download
+        status = f"missing: a download of {download.megabytes} MB" if download else "missing"
+        try:
+            status = str(origin.place) if (origin := catalog.on_disk(name, root)) else status
+        except InputError as error:
+            status = f"unusable: {error}"
+        lines.append(f"{name:15}{status}")
+    decoded = paths.cache() / "decoded"
+    size = sum(file.stat().st_size for file in decoded.rglob("*") if file.is_file())
+    return "\n".join(
+        [
+            *lines,
+            "",
+            "data.source also takes tfds:NAME, or a path to data of your own.",
+            f"Data folder: {root}",
+            f"Decoded copies: {decimal(size)} in {decoded}, which may be deleted",
+        ]
+    )
+
+
+def _inspect(args: Namespace) -> None:
+    if args.image_size is not None and not 1 <= args.image_size <= 4096:
+        raise InputError(f"--image-size must be from 1 to 4096, not {args.image_size}.")
+    if args.sheet and Path(args.sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--sheet must name a .png or .jpg file, not {args.sheet}.")
+    try:
+        layout = None if args.layout is None else as_layout(args.layout)
+    except ValueError as error:
+        raise InputError(f"--layout cannot be {args.layout!r}: {error}.") from None
+    data = Data(
+        source=args.source,
+        image_size=args.image_size,
+        channels=args.channels,
+        layout=layout,
+        label_column=args.label_column,
+        exclude=None if args.exclude is None else as_patterns(args.exclude),
+    )
+    try:
+        dataset = sources.load(data, args.data_dir, shown=True)
+    except InputError as error:
+        if not (field := re.search(r"[Ss]et data\.(layout|label_column|exclude)", str(error))):
+            raise
+        flag = field[1].replace("_", "-")
+        raise InputError(f"{error} For this command, data.{field[1]} is --{flag}.") from error
+    print(f"{args.source}: {_overview(dataset)}", *_details(dataset), sep="\n")
+    if not args.sheet:
+        return
+    if not dataset.has_images:
+        raise InputError(f"{args.source} holds feature vectors, so there is no sheet to draw.")
+    try:
+        contact_sheet.draw(dataset).save(args.sheet)
+    except OSError as error:
+        raise InputError(f"Cannot write {args.sheet}: {error.strerror or error}.") from error
+    shown = min(dataset.classes, contact_sheet.MOST_CLASSES)
+    print(f"\nContact sheet of {shown} classes: {args.sheet}")
+
+
+def _overview(dataset: Dataset) -> str:
+    shape = " × ".join(map(str, dataset.shape))
+    return f"{dataset.in_words()} of {shape} {dataset.train.x.dtype}"
+
+
+def _details(dataset: Dataset) -> list[str]:
+    train, test = dataset.train, dataset.test
+    lines = [f"Fingerprint: {dataset.fingerprint}"]
+    if dataset.has_images:
+        mean, std = (", ".join(f"{v:.4g}" for v in values) for values in dataset.normalisation)
+        lines.append(f"Mean by channel: {mean}; deviation: {std}")
+    for name, ids in ("Groups", train.group), ("Tasks", train.task):
+        if ids is not None:
+            lines.append(f"{name} in training: {len(np.unique(ids)):,}")
+    lines += ["", *_counts("class", dataset.class_names, [train.y, test.y])]
+    if train.domain is not None:
+        lines += ["", *_counts("domain", dataset.domain_names, [train.domain, test.domain])]
+    return lines
+
+
+def _counts(kind: str, names: tuple[str, ...], splits: Iterable[np.ndarray | None]) -> list[str]:
+    counts = [np.bincount([] if y is None else y, minlength=len(names)) for y in splits]
+    rows = [
+        # A name may hold a line break, or an escape sequence for the terminal.
+        [name if name.isprintable() else ascii(name), str(i), *(f"{own[i]:,}" for own in counts)]
+        for i, name in enumerate(names)
+    ]
+    return aligned([[kind, "number", "train", "test"], *rows])

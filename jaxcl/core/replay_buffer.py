@@ -1,0 +1,143 @@
+"""A replay memory of fixed size that lives on the device.
+
+Every offered row gets a random priority. A reservoir keeps the rows of highest priority, which is
+a uniform sample of all that was offered. A class-balanced memory keeps such a sample of each class.
+Priorities are stored, so the sample stays uniform when a class returns or its quota shrinks.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl.utils.pytree import Node, Tree
+
+
+class ReplayBuffer(Node):
+    rows: Tree  # Any pytree of arrays, each [capacity, ...]. The first `size` slots are in use.
+    group: Array  # [capacity] Groups get equal shares. In a reservoir, all rows are in group 0.
+    priority: Array  # [capacity] Lower is kept longer.
+    size: Array
+
+
+def init(example: Tree, capacity: int) -> ReplayBuffer:
+    """An empty memory for rows that are shaped like `example`."""
+    return ReplayBuffer(
+        rows=jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), example),
+        group=jnp.zeros(capacity, jnp.int32),
+        priority=jnp.zeros(capacity, jnp.uint32),
+        size=jnp.zeros((), jnp.int32),
+    )
+
+
+def offer(
+    memory: ReplayBuffer,
+    key: Array,
+    rows: Tree,
+    group: Array,
+    groups: int,
+    valid: Array,
+    due: Array | bool = True,
+) -> ReplayBuffer:
+    """If `due`, let the valid rows compete with the stored ones for the slots.
+
+    Runs share `due`, so that under vmap it still saves the choosing.
+    """
+    capacity, valid = len(memory.group), valid & due
+    priority = jax.random.bits(key, valid.shape, jnp.uint32)
+
+    def choose_slots() -> Array:
+        member = jnp.concatenate([memory.group, group])
+        present = jnp.concatenate([jnp.arange(capacity) < memory.size, valid])
+        quota = _quotas(jnp.zeros(groups, jnp.int32).at[member].add(present), capacity)
+        kept = _lowest(jnp.concatenate([memory.priority, priority]), member, present, quota)
+        (free,) = jnp.nonzero(~kept[:capacity], size=len(valid))
+        accepted = kept[capacity:]
+        return jnp.where(accepted, free[jnp.cumsum(accepted) - 1], capacity)
+
+    # Only the slots pass through the branch: a branch around the rows would copy them all.
+    slots = lax.cond(due, choose_slots, lambda: jnp.full(valid.shape, capacity))
+
+    def write(stored: Array, new: Array) -> Array:
+        return stored.at[slots].set(new, mode="drop")
+
+    return ReplayBuffer(
+        rows=jax.tree.map(write, memory.rows, rows),
+        group=write(memory.group, group),
+        priority=write(memory.priority, priority),
+        size=jnp.minimum(memory.size + valid.sum(dtype=jnp.int32), capacity),
+    )
+
+
+def overwrite(
+    memory: ReplayBuffer, key: Array, rows: Tree, valid: Array, count: Array
+) -> ReplayBuffer:
+    """Put `count` random valid rows into the free slots, and then into distinct random ones."""
+    capacity, (row_key, slot_key) = len(memory.group), jax.random.split(key)
+    turn, slot = jnp.arange(min(capacity, len(valid))), jnp.arange(capacity)
+    chosen = jnp.lexsort((jax.random.bits(row_key, valid.shape), ~valid))[turn]
+    used = slot < memory.size
+    order = jnp.lexsort((jnp.where(used, jax.random.bits(slot_key, (capacity,)), 0), used))
+    slots = jnp.where(turn < count, order[turn], capacity)
+    written = jax.tree.map(
+        lambda a, new: a.at[slots].set(new[chosen], mode="drop"), memory.rows, rows
+    )
+    return memory.replace(rows=written, size=jnp.minimum(memory.size + count, capacity))
+
+
+def _quotas(sizes: Array, capacity: int) -> Array:
+    """As if the groups took a slot each in turn, until they had no more rows or none was left."""
+    ascending = jnp.sort(sizes)
+    left = capacity - (jnp.cumsum(ascending) - ascending)
+    rounds = (left // jnp.arange(len(sizes), 0, -1)).max()
+    quota, wanting = jnp.minimum(sizes, rounds), sizes > rounds
+    spare = wanting & (jnp.cumsum(wanting) <= capacity - quota.sum())
+    return (quota + spare).astype(jnp.int32)
+
+
+def _lowest(priority: Array, group: Array, present: Array, quota: Array) -> Array:
+    """Mark the `quota` rows of lowest priority in each group. Of equal rows, the earlier wins.
+
+    A radix selection, four bits a pass. Sorting a large memory would cost as much as a step.
+    """
+    position = jnp.arange(len(group), dtype=jnp.uint32)
+
+    def one_pass(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        bit, kept, undecided, wanted = carry
+        digit = (jnp.where(bit < 32, priority, position) << bit % 32 >> 28).astype(jnp.int32)
+        counts = jnp.zeros((len(quota), 16), jnp.int32).at[group, digit].add(undecided)
+        fits = jnp.cumsum(counts, 1) <= wanted[:, None]
+        limit = fits.sum(1)[group]
+        kept, undecided = kept | (undecided & (digit < limit)), undecided & (digit == limit)
+        return bit + 4, kept, undecided, wanted - (counts * fits).sum(1, jnp.int32)
+
+    start: tuple[Array, ...] = jnp.uint32(0), jnp.zeros_like(present), present, quota
+    return lax.while_loop(lambda c: (c[0] < 64) & c[3].any(), one_pass, start)[1]
+
+
+def draw(memory: ReplayBuffer, key: Array, count: int) -> tuple[Array, Array]:
+    """`count` slots, uniformly and without replacement, and which of them are real."""
+    valid = jnp.arange(count) < memory.size
+    chosen = _distinct(key, jnp.maximum(memory.size, count), count)
+    return jnp.where(memory.size < count, jnp.arange(count) * valid, chosen), valid
+
+
+def _distinct(key: Array, size: Array, count: int) -> Array:
+    """A uniform subset of range(size) by Floyd's algorithm, whose cost does not grow with `size`.
+
+    Turn j picks from range(top_j + 1), and takes top_j if its pick is already taken. That is so if
+    an earlier turn picked the same, or if the pick is the top of an earlier turn that took its top.
+    Following those links by doubling replaces the loop over turns.
+    """
+    turn = jnp.arange(count)
+    top = size - count + turn
+    # Fewer random draws to compile than randint has, at a bias of at most size / 2³².
+    pick = (jax.random.bits(key, (count,), jnp.uint32) % (top + 1).astype(jnp.uint32)).astype(int)
+    taken = jnp.tril(pick[:, None] == pick, -1).any(1)
+    link = jnp.where(pick >= top[0], pick - top[0], turn)
+
+    def follow(_: Array, chain: tuple[Array, Array]) -> tuple[Array, Array]:
+        taken, link = chain
+        return taken | taken[link], link[link]
+
+    taken, _ = lax.fori_loop(0, count.bit_length(), follow, (taken, link))
+    return jnp.where(taken, top, pick)

@@ -1,0 +1,138 @@
+"""A data set from named arrays, whether they lie in files or were passed from Python."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxcl.data import column_names
+from jaxcl.data.dataset import Dataset
+from jaxcl.data.inputs import Lazy
+from jaxcl.data.readers.assembly import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES, assemble
+from jaxcl.errors import InputError
+
+_FIELDS = {
+    **dict.fromkeys(("x", "images", "features"), "x"),
+    **dict.fromkeys(("y", "label", "labels"), "y"),
+    **{name + plural: name for name in ("group", "domain", "task") for plural in ("", "s")},
+}
+
+
+def load(
+    source: str,
+    names: Iterable[str],
+    get: Callable[[str], Any],
+    channels: str | None,
+    where: Callable[[str], str] | None = None,
+) -> Dataset:
+    """`get` fetches one of `names`, and is not asked for those that are of no use."""
+    names = list(names)
+    keys = _keys(source, names)
+
+    def place(key: str) -> str:
+        return where(keys[key]) if where else f"{keys[key]} of {source}"
+
+    values = {key: get(name) for key, name in keys.items()}
+    arrays = {key: as_array(place(key), value) for key, value in values.items()}
+    features = column_names.of(values["x_train"])
+    if tested := column_names.of(values.get("x_test")):
+        arrays["x_test"] = column_names.matched(arrays["x_test"], tested, features, place("x_test"))
+    given = {key[2:]: array for key, array in arrays.items() if key.startswith("x_")}
+    if len({array.dtype.kind == "f" for array in given.values()}) > 1:
+        raise InputError(
+            f"In {source}, the training inputs are {given['train'].dtype} and the test inputs "
+            f"{given['test'].dtype}, so their scales may differ. Give both the same type."
+        )
+    dtype = np.uint8 if all(a.dtype in (np.uint8, bool) for a in given.values()) else np.float32
+    x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
+    dataset = dataclasses.replace(assemble(source, x, arrays, place), feature_names=features or ())
+    if unused := [str(name) for name in names if name not in keys.values()]:
+        return dataset.noting(f"In {source}, these are not used: {', '.join(unused)}.")
+    return dataset
+
+
+def meaning(name: str) -> tuple[str, str] | None:
+    """The field and the split of a name such as x_train, Y_test, train_images or groups."""
+    words = re.split(r"[_-]", re.sub(r"(?<=[a-z])([XY])$", r"_\1", name).lower())
+    for field, split in (words, words[::-1]) if len(words) == 2 else [(name.lower(), "train")]:
+        if field in _FIELDS and split in (*TRAIN_NAMES, *TEST_NAMES):
+            return _FIELDS[field], "train" if split in TRAIN_NAMES else split
+    return None
+
+
+def _keys(source: str, names: list[str]) -> dict[str, str]:
+    """From "x_train" and the like to the names that the arrays really have."""
+    found: dict[tuple[str, str], str] = {}
+    for name in names:
+        if (key := meaning(str(name))) and found.setdefault(key, name) != name:
+            raise InputError(f"{source} is ambiguous: it has both {found[key]} and {name}.")
+    given = {split for field, split in found if field == "y"}
+    given |= {split for field, split in found if field == "x" and split not in RARE_TEST_NAMES}
+    test = next((split for split in TEST_NAMES if split in given), None)
+    splits = {"train": "train"} | ({test: "test"} if test else {})
+    for field, split in ((field, split) for split in splits for field in "xy"):
+        if (field, split) not in found:
+            has = ", ".join(map(str, names)) or "nothing"
+            raise InputError(
+                f"{source} has no {field}_{split}, only: {has}. "
+                "It needs x_train and y_train, and may have x_test with y_test."
+            )
+    keys = {f"{f}_{splits[s]}": name for (f, s), name in found.items() if s in splits}
+    return {key: name for key, name in keys.items() if key != "task_test"}  # Tasks are of training.
+
+
+def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "U" and isinstance(value, list | tuple):
+            array = np.array(value, object)  # Or a NaN among names would become one.
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{where} is not an array: {error}") from error
+    if np.ma.is_masked(value):
+        raise InputError(f"{where} has masked values. Fill them in.")
+    if not array.ndim and may_be_empty:
+        raise InputError(f"{where} is one value, and should have one for each row: [{value!r}].")
+    if not array.ndim or not (array.size or may_be_empty):
+        raise InputError(f"{where} is empty: its shape is {array.shape}.")
+    return array
+
+
+def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
+    """With channels last. Rows are converted and checked as they are read."""
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        remedy = " Convert it with .astype(float)." * (array.dtype == object)
+        raise InputError(
+            f"{where} holds {array.dtype} values, and should hold real numbers.{remedy}"
+        )
+    if array.ndim > 4:
+        raise InputError(f"{where} has shape {array.shape}: its rows are not images or vectors.")
+    if array.ndim in (1, 3):
+        array = array[..., None]
+    elif array.ndim == 4 and (channels or _channels(where, array.shape)) == "first":
+        array = array.transpose(0, 2, 3, 1)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            block = array[rows].astype(dtype, copy=False)
+        if dtype.kind == "f" and not np.isfinite(block).all():
+            row = rows[np.isfinite(block).reshape(len(rows), -1).all(1).argmin()]
+            what = "NaN" if np.isnan(array[row]).any() else "a value that is infinite in float32"
+            raise InputError(f"{where} has {what} in row {row}. Fill in a finite number.")
+        return block
+
+    return Lazy(read, np.arange(len(array)), array.shape[1:], dtype)
+
+
+def _channels(where: str, shape: tuple[int, ...]) -> str:
+    """Two hints: an axis as short as a pixel, and a square. They must not disagree."""
+    _, a, b, c = shape
+    hints = [(a in (1, 3, 4), c in (1, 3, 4)), (b == c, a == b)]
+    votes = {"first" if first else "last" for first, last in hints if first != last}
+    if len(votes) != 1:
+        raise InputError(
+            f"{where} has shape {shape}, which is ambiguous: its channels could come first or "
+            "last. With rows on the first axis, set data.channels to first or last."
+        )
+    return votes.pop()

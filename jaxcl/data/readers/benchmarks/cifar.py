@@ -1,0 +1,86 @@
+"""CIFAR-10 and CIFAR-100 from their Python batches, loose or in their archive."""
+
+import io
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcl.data.dataset import Dataset, Origin, Split
+from jaxcl.data.files import check_memory, first, reading, unzipped
+from jaxcl.data.readers import pickles
+
+Contents = Mapping[str, tuple[str, bytes]]  # By a file's name: where it is from, and its bytes.
+
+
+class Edition(NamedTuple):
+    archive: str
+    folder: str  # What the archive unpacks to.
+    files: tuple[str, ...]  # The training batches, the test batch, and the class names.
+    label: str
+
+    def locate(self, folder: Path) -> Origin | None:
+        places = folder / self.folder, folder
+        if place := next((p for p in places if all(first(p, name) for name in self.files)), None):
+            paths = [place / name for name in self.files]
+            return Origin(place, paths, lambda: self._load(_loose(paths)))
+        names = (self.archive + suffix for suffix in (".tar.gz", ".tgz", ".tar"))
+        return self.locate_archive(path) if (path := first(folder, *names)) else None
+
+    def locate_archive(self, path: Path) -> Origin:
+        return Origin(path, [path], lambda: self._load(_packed(path, self.files)))
+
+    def _load(self, contents: Contents) -> Dataset:
+        *batches, (where, meta) = (contents[name] for name in self.files)
+        with reading(where):
+            (listed,) = pickles.entries(io.BytesIO(meta), f"{self.label}_names")
+            names = tuple(map(pickles.text, listed))
+        *train, test = (_batch(*batch, f"{self.label}s", len(names)) for batch in batches)
+        joined = Split(np.concatenate([s.x for s in train]), np.concatenate([s.y for s in train]))
+        return Dataset(joined, test, names)
+
+
+CIFAR10 = Edition(
+    "cifar-10-python",
+    "cifar-10-batches-py",
+    (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch", "batches.meta"),
+    "label",
+)
+CIFAR100 = Edition("cifar-100-python", "cifar-100-python", ("train", "test", "meta"), "fine_label")
+
+
+def _loose(paths: list[Path]) -> Contents:
+    contents = {}
+    for path in paths:
+        with reading(path):
+            check_memory(path, path.stat().st_size)
+            contents[path.name] = str(path), path.read_bytes()
+    return contents
+
+
+def _packed(path: Path, names: tuple[str, ...]) -> Contents:
+    """Members are read into memory. Nothing is unpacked, so no name in an archive is a path."""
+    contents, total = {}, 0
+    with unzipped(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
+        for member in archive:
+            check_memory(path, total := total + member.size)
+            name = PurePosixPath(member.name).name
+            if member.isfile() and name in names and (content := archive.extractfile(member)):
+                contents[name] = f"{name} in {path}", content.read()
+        while file.read(2**20):  # The checksum of a gzip file comes last.
+            pass
+        if missing := [name for name in names if name not in contents]:
+            raise ValueError(f"it has no file {missing[0]}")
+    return contents
+
+
+def _batch(where: str, content: bytes, key: str, classes: int) -> Split:
+    with reading(where):
+        x, y = map(np.asarray, pickles.entries(io.BytesIO(content), "data", key))
+        if x.dtype != np.uint8 or y.ndim != 1 or x.shape != (len(y), 3072):
+            raise ValueError(f"it has {y.size} labels for {x.dtype} pixels of shape {x.shape}")
+        if not np.isin(y, np.arange(classes)).all():
+            raise ValueError(f"it has labels outside 0 to {classes - 1}")
+    return Split(x.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), y.astype(np.int32))

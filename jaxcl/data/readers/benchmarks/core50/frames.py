@@ -1,0 +1,143 @@
+"""CORe50's images, in a folder, a zip file or an .npz. A frame is known by the number SSOOFFF."""
+
+import functools
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxcl.data.files import check_memory, first, listing, reading
+from jaxcl.data.inputs import Inputs, select
+from jaxcl.data.readers import pickles
+from jaxcl.data.readers.images import decoding
+from jaxcl.data.readers.numpy_files import read_header
+from jaxcl.errors import InputError
+from jaxcl.utils import paths
+
+T = TypeVar("T")
+
+_NAME = re.compile(r"(?:^|[/\\])C_([0-9]{2})_(0[1-9]|[1-4][0-9]|50)_([0-9]{3})\.(?:png|jpg)$")
+
+
+class Source(NamedTuple, Generic[T]):
+    files: Sequence[Path]
+    read: Callable[[], T]
+
+
+class Frames(NamedTuple):
+    place: Path
+    numbers: np.ndarray
+    x: Inputs
+
+    def inputs(self, wanted: np.ndarray) -> Inputs:
+        order = np.argsort(self.numbers)
+        return select(self.x, order[np.searchsorted(self.numbers, wanted, sorter=order)])
+
+
+def number_of(path: str) -> int | None:
+    match = _NAME.search(path)
+    return int("".join(match.groups())) if match else None
+
+
+def session_of(frame: Any) -> Any:
+    return frame // 100_000
+
+
+def object_of(frame: Any) -> Any:
+    """From 1. Its class is one less."""
+    return frame // 1000 % 100
+
+
+def name_of(frame: int) -> str:
+    session, thing = session_of(frame), object_of(frame)
+    return f"s{session}/o{thing}/C_{session:02}_{thing:02}_{frame % 1000:03}.png"
+
+
+def locate(folder: Path, side: int | None) -> Source[Frames] | None:
+    for place in folder / "core50_128x128", folder / "core50_128x128" / "core50_128x128", folder:
+        sessions = [own for own in listing(place)[0] if re.fullmatch(r"s[0-9]+", own.name)]
+        things = [thing for session in sessions for thing in listing(session)[0]]
+        if files := [file for own in things for file in listing(own)[1] if number_of(file.name)]:
+            names = [file.name for file in files]
+            return Source(files, functools.partial(_decoded, place, names, files, side))
+    if archive := first(folder, "core50_128x128.zip"):
+        return Source([archive], lambda: _from_zip(archive, side))
+    if array := first(folder, "core50_imgs.npz"):
+        paths = paths_beside(array)
+        return Source([array, paths], lambda: _from_npz(array, paths))
+    return None
+
+
+def paths_beside(file: Path) -> Path:
+    if not (paths := first(file.parent, "paths.pkl")):
+        raise InputError(f"{file} needs CORe50's paths.pkl, which names the frames. Put it there.")
+    return paths
+
+
+def read_paths(path: Path) -> np.ndarray:
+    with reading(path), path.open("rb") as file:
+        check_memory(path, path.stat().st_size)
+        names = [pickles.text(name) for name in pickles.load(file)]
+        numbers = [number_of(name) for name in names]
+        if None in numbers:
+            raise ValueError(f"{names[numbers.index(None)]!r} is no frame's name")
+    return _distinct(path, numbers)
+
+
+def _distinct(place: Path, listed: Sequence[int | None]) -> np.ndarray:
+    numbers, counts = np.unique(np.array(listed, int), return_counts=True)
+    for frame in numbers[counts > 1][:1]:
+        raise InputError(f"{place} has {name_of(frame)} more than once. Keep one.")
+    return np.array(listed, int)
+
+
+def _decoded(
+    place: Path, names: list[str], files: Sequence[decoding.File], side: int | None
+) -> Frames:
+    numbers = _distinct(place, [number_of(name) for name in names])
+    shape = decoding.common_shape(files[:1], side)[0]._replace(channels=3)
+    return Frames(place, numbers, decoding.decoded(files, shape, as_seen=False))
+
+
+def _from_zip(path: Path, side: int | None) -> Frames:
+    with reading(path):
+        archive = zipfile.ZipFile(path)  # It closes when the frames have been read and are let go.
+        members = [member for member in archive.filelist if number_of(member.filename)]
+        if not members:
+            raise ValueError("it holds no frames")
+        check_memory(f"A frame of {path}", max(member.file_size for member in members))
+    files = [
+        decoding.Embedded(f"{own.filename} in {path}", functools.partial(archive.read, own))
+        for own in members
+    ]
+    return _decoded(path, [member.filename for member in members], files, side)
+
+
+def _from_npz(path: Path, names: Path) -> Frames:
+    """Its 8 GB are compressed and unsorted, so they are unpacked to a file that has no name."""
+    numbers = read_paths(names)
+    with reading(path), zipfile.ZipFile(path) as archive, archive.open("x.npy") as packed:
+        shape, fortran, dtype = read_header("x", packed, archive.getinfo("x.npy").file_size)
+        if dtype != np.uint8 or fortran or len(shape) != 4 or shape[-1] != 3:
+            raise ValueError(f"x is {dtype} of shape {shape}, not RGB images of bytes")
+        if shape[0] != len(numbers):
+            raise InputError(
+                f"{path} has {shape[0]:,} frames, and {names} names {len(numbers):,}. "
+                "Use fresh copies of both."
+            )
+        try:
+            paths.cache().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=paths.cache()) as unpacked:
+                shutil.copyfileobj(packed, unpacked, 2**24)
+                unpacked.flush()
+                return Frames(path, numbers, np.memmap(unpacked, dtype, "r", shape=shape))
+        except OSError as error:
+            raise InputError(
+                f"Cannot unpack {path} in {paths.cache()}: {error.strerror}. "
+                "JAXCL_CACHE_DIR moves that."
+            ) from error

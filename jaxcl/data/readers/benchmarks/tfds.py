@@ -1,0 +1,192 @@
+"""An image-classification set of TensorFlow Datasets. Only preparing one needs TensorFlow."""
+
+import dataclasses
+import functools
+import importlib.util
+import json
+import os
+import posixpath
+import re
+import struct
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcl.data import downloads, labels
+from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.files import first, listing, reading
+from jaxcl.data.readers.assembly import TEST_NAMES, assemble
+from jaxcl.data.readers.images import decoding
+from jaxcl.data.readers.images.decoding import Embedded
+from jaxcl.errors import InputError
+from jaxcl.utils import buckets, paths
+
+Record = Callable[[], bytes]
+
+
+def locate(name: str, data_dir: str | os.PathLike[str] | None, side: int | None) -> Origin:
+    """`name` is as TFDS spells it: `dataset[/config][:version]`."""
+    if not re.fullmatch(r"\w+(/\w[\w.=+-]*)?(:[\d*]+\.[\d*]+\.[\d*]+)?", name):
+        raise InputError(f"tfds:{name} is not a TFDS name, such as tfds:emnist/letters.")
+    default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    places = (data_dir, "tensorflow_datasets"), (data_dir, ""), (default, "")
+    roots = [paths.data(folder) / within for folder, within in places]
+    for (folder, within), root in zip(places, roots, strict=True):
+        if bucket := paths.data_bucket(folder):
+            buckets.copy_of(bucket, posixpath.join(within, re.split("[/:]", name)[0]))
+        if prepared := _prepared(name, root):
+            break
+    found = prepared or _prepare(name, roots)
+    return Origin(found, listing(found)[1], lambda: _read(found, side))
+
+
+def _prepared(name: str, root: Path) -> Path | None:
+    """The newest version. TFDS's own search would go online."""
+    path, _, version = name.partition(":")
+    parent = root / path
+    if about := first(parent, ".config/metadata.json"):
+        with reading(about):
+            parent /= json.loads(about.read_bytes())["default_config_name"]
+    pattern = (version or "*.*.*").replace(".", r"\.").replace("*", r"\d+")
+    versions = [f for f in listing(parent)[0] if re.fullmatch(pattern, f.name)]
+    complete = [folder for folder in versions if first(folder, "dataset_info.json")]
+    return max(complete, key=lambda folder: labels.natural(folder.name), default=None)
+
+
+def _prepare(name: str, roots: list[Path]) -> Path:
+    missing = f"tfds:{name} is not prepared in {', '.join(map(str, roots))}."
+    if importlib.util.find_spec("tensorflow") is None:
+        raise InputError(
+            f"{missing} Preparing it needs TensorFlow, which the extra jaxcl[tfds] brings: in "
+            'jaxcl\'s folder, pip install ".[tfds]". Or copy it from a machine that has it.'
+        )
+    if downloads.offline():
+        raise InputError(f"{missing} JAXCL_OFFLINE forbids a download.")
+    import tensorflow
+    import tensorflow_datasets
+
+    try:
+        tensorflow.config.set_visible_devices([], "GPU")  # It would take the memory that JAX needs.
+        builder = tensorflow_datasets.builder(name, data_dir=roots[0], file_format="array_record")
+        _keys(f"tfds:{name}", builder.info)  # Before a download of what would then be refused.
+        builder.download_and_prepare()
+    except InputError:
+        raise
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        reason = " ".join([lines[0], *(line for line in lines[1:] if "Did you mean" in line)])
+        raise InputError(f"{missing} TFDS could not prepare it: {reason}") from error
+    return Path(builder.data_dir)
+
+
+def _read(folder: Path, side: int | None) -> Dataset:
+    from tensorflow_datasets import builder_from_directory
+
+    with reading(folder):
+        info = builder_from_directory(folder).info
+    image, label = _keys(str(folder), info)
+    if "train" not in info.splits:
+        raise InputError(f"{folder} has no split named train, only {', '.join(info.splits)}.")
+    splits = {"train": _examples(info.splits["train"], image, label)}
+    tested = None
+    for name in (name for name in TEST_NAMES if name in info.splits):
+        files, y = _examples(info.splits[name], image, label)
+        if y.min() >= 0:  # A competition's test labels are withheld, as -1.
+            splits["test"], tested = (files, y), name
+            break
+    shape, notes = decoding.common_shape([f for files, _ in splits.values() for f in files], side)
+    if unused := [name for name in info.splits if name not in ("train", tested)]:
+        notes.append(f"In {folder}, these splits are not used: {', '.join(unused)}.")
+    x = {name: decoding.decoded(files, shape) for name, (files, _) in splits.items()}
+    dataset = assemble(str(folder), x, {f"y_{name}": y for name, (_, y) in splits.items()})
+    with reading(folder):
+        names = tuple(info.features[label].int2str(int(name)) for name in dataset.class_names)
+    return dataclasses.replace(dataset, class_names=names).noting(*notes)
+
+
+def _keys(where: str, info: Any) -> tuple[str, str]:
+    """The features that are the image and the label."""
+    from tensorflow_datasets import features
+
+    preferred = [*(info.supervised_keys or ()), "image", "label"]
+    found: list[str] = []
+    for kind in features.Image, features.ClassLabel:
+        keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
+        found += [key for key in preferred if key in keys][:1] or keys * (len(keys) == 1)
+    if len(found) != 2:
+        raise InputError(
+            f"{where} is no image-classification set with one image and one label: "
+            f"its features are {', '.join(info.features)}."
+        )
+    return found[0], found[1]
+
+
+def _examples(split: Any, image: str, label: str) -> tuple[list[Embedded], np.ndarray]:
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    def feature(record: Record, key: str) -> Any:
+        return tf_example_pb2.Example.FromString(record()).features.feature[key]
+
+    def encoded(record: Record) -> bytes:
+        return feature(record, image).bytes_list.value[0]
+
+    files, y = [], []
+    for path, length in zip(map(Path, split.filepaths), split.shard_lengths, strict=True):
+        with reading(path):
+            records = _records(path) if length else []
+            if len(records) != length:
+                raise ValueError(f"it has {len(records)} records, not {length}")
+            for number, record in enumerate(records):
+                y.append(feature(record, label).int64_list.value[0])
+                where = f"Record {number} of {path}"
+                files.append(Embedded(where, functools.partial(encoded, record)))
+    return files, np.array(y)
+
+
+def _records(path: Path) -> list[Record]:
+    if ".tfrecord" in path.name:
+        return _tfrecords(path)
+    if ".array_record" not in path.name:
+        raise InputError(f"{path} is in neither of the formats array_record and tfrecord.")
+    with _READING:
+        count = _reader(path, path.stat().st_ctime_ns).num_records()
+    return [functools.partial(_array_record, path, number) for number in range(count)]
+
+
+_READING = threading.Lock()
+
+
+@functools.lru_cache(maxsize=16)  # A data set may have more shards than a process may open files.
+def _reader(path: Path, changed: int) -> Any:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    reader = ArrayRecordReader(str(path), "readahead_buffer_size:0")
+    if not reader.ok():
+        raise ValueError("it is not a whole array_record file")
+    return reader
+
+
+def _array_record(path: Path, number: int) -> bytes:
+    with _READING:
+        return _reader(path, path.stat().st_ctime_ns).read([number])[0]
+
+
+def _tfrecords(path: Path) -> list[Record]:
+    """TFDS's default format, which it reads only with TensorFlow: length, check, content, check."""
+
+    def content(start: int, length: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+    records: list[Record] = []
+    start, size = 0, path.stat().st_size
+    while start < size:
+        (length,) = struct.unpack("<Q", content(start, 8))
+        records.append(functools.partial(content, start + 12, length))
+        if (start := start + 16 + length) > size:
+            raise ValueError("it ends within a record")
+    return records

@@ -1,0 +1,32 @@
+"""From image files with their labels and ids to a data set."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.readers.assembly import assemble
+from jaxcl.data.readers.images import decoding
+
+
+def dataset(
+    place: Path,
+    files: Mapping[str, Sequence[decoding.File]],
+    columns: Mapping[str, np.ndarray],
+    side: int | None,
+) -> Dataset:
+    """Given each split's files, and the columns that `assemble` takes."""
+    shape, notes = decoding.common_shape([file for own in files.values() for file in own], side)
+    x = {split: decoding.decoded(own, shape) for split, own in files.items()}
+    return assemble(str(place), x, columns).noting(*notes)
+
+
+def origin(
+    place: Path,
+    files: Mapping[str, Sequence[Path]],
+    columns: Mapping[str, np.ndarray],
+    side: int | None,
+) -> Origin:
+    every = [file for own in files.values() for file in own]
+    return Origin(place, every, lambda: dataset(place, files, columns, side))

@@ -1,0 +1,207 @@
+"""Text files that list images with their labels, and maybe a split, group, domain and task."""
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcl.data.dataset import Origin
+from jaxcl.data.files import listing
+from jaxcl.data.readers import inventory, names
+from jaxcl.data.readers.images import decoding, image_files
+from jaxcl.data.readers.images.image_finder import Finder
+from jaxcl.data.readers.tables import csv_files, parquet, table_columns
+from jaxcl.data.readers.tables.csv_files import Row
+from jaxcl.data.readers.tables.table_columns import IDS
+from jaxcl.data.settings import Data
+from jaxcl.errors import InputError
+
+_FILE_COLUMNS = {"filename", "file", "path", "filepath", "image", "img", "fname"}
+_FILE_COLUMNS |= {a + b for a in ("image", "img") for b in ("id", "name", "path", "file")}
+# A path ends with its extension, so it may have spaces in it.
+PATH = rf"(?i:.*(?:{'|'.join(map(re.escape, decoding.SUFFIXES))}))"
+_PAIR = re.compile(rf"\"?({PATH})\"?[\s,;|]+(.+?)[\s,;|]*")
+
+
+def is_list(path: Path, data: Data) -> bool:
+    """As opposed to a table of features, or any other text."""
+    if header := csv_files.find_header(path, table_columns.label_names(data)):
+        return _file_column(header, data) is not None
+    return any(_PAIR.fullmatch(line.strip()) for line in csv_files.head(path))
+
+
+def rows(path: Path, data: Data) -> list[Row]:
+    """With the cells filename and label, whatever the list calls them."""
+    header = csv_files.find_header(path, table_columns.label_names(data))
+    if header is None or (column := _file_column(header, data)) is None:
+        if (other := csv_files.find_header(path, _FILE_COLUMNS)) and other.delimiter != " ":
+            raise table_columns.no_label(path, other.names, data)
+        return _pairs(path, 0)
+    if header.delimiter == " " and header.names[:-1] == [column]:
+        return _pairs(path, header.line)
+    kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
+    label = "label" if "label" in kept and not data.label_column else None
+    label = label or table_columns.label(path, kept, data)
+    return _renamed(csv_files.rows_under(path, header, column, label), kept, column, label)
+
+
+def rows_beside(path: Path, data: Data) -> list[Row]:
+    """Of a list beside folders of classes, which needs no labels. None of any other file."""
+    if csv_files.is_parquet(path):
+        if not (column := parquet_file_column(path, data)):
+            return []
+        frame = parquet.read_frame(path, every := list(parquet.schema(path).spelling))
+        records = frame.astype(object).where(frame.notna(), "").astype(str).to_dict("records")
+        found = [Row(f"{path}, row {i}", cells) for i, cells in enumerate(records)]
+    else:
+        header = csv_files.any_header(path, table_columns.label_names(data))
+        if not header or header.delimiter == " " or not (column := _file_column(header, data)):
+            return rows(path, data) if is_list(path, data) else []
+        found, every = csv_files.rows_under(path, header), header.names
+    kept = [name for name in every if not inventory.matches(name, data.exclude)]
+    label = "label" if "label" in kept and not data.label_column else None
+    with contextlib.suppress(InputError):  # It has no labels, or several columns of them.
+        label = label or table_columns.label(path, kept, data)
+    return _renamed(found, kept, column, label)
+
+
+def parquet_file_column(path: Path, data: Data) -> str | None:
+    """The column that names image files, in a Parquet file that holds none itself."""
+    if parquet.schema(path).images:
+        return None
+    found = (n for n, cell in parquet.first_row(path).items() if re.fullmatch(PATH, str(cell)))
+    return next((name for name in found if not inventory.matches(name, data.exclude)), None)
+
+
+def with_split(path: Path, listed: list[Row]) -> list[Row]:
+    """With the cell split, if a column of another name holds it."""
+    if not listed or "split" in listed[0].cells:
+        return listed
+    others = [name for name in listed[0].cells if name not in ("filename", "label")]
+    found = table_columns.split_column(path, {n: [r.cells[n] for r in listed] for n in others})
+    return [
+        Row(row.where, {"split" if name == found else name: own for name, own in row.cells.items()})
+        for row in listed
+    ]
+
+
+def files_of(path: Path, listed: Sequence[Row], finder: Finder, split: str) -> list[Path]:
+    """`split` is that of the rows which have none of their own."""
+    return [
+        finder.find(
+            row.where,
+            path.parent,
+            row.cells["filename"],
+            row.cells["label"],
+            names.split_of(row.cells.get("split", "")) or split,
+        )
+        for row in listed
+    ]
+
+
+def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -> Origin:
+    """`lists` has the split of each."""
+    read = {path: rows(path, data) for path in lists}
+    if set(lists.values()) == {"train"}:
+        read = {path: with_split(path, own) for path, own in read.items()}
+    listed = [(path, row) for path, own in read.items() for row in own]
+    chosen, notes = table_columns.parted(
+        place,
+        [
+            table_columns.split_named(row.where, row.need("split"))
+            if "split" in row.cells and lists[path] == "train"
+            else lists[path]
+            for path, row in listed
+        ],
+    )
+    used = "", "filename", "label", "split", *IDS
+    if unused := dict.fromkeys(n for _, row in listed for n in row.cells if n not in used):
+        notes.append(f"In {place}, these columns are not used: {', '.join(unused)}.")
+    files: dict[str, list[Path]] = {split: [] for split in chosen}
+    columns, seen = {}, dict[Path, Row]()
+    for split, numbers in chosen.items():
+        own = [listed[number] for number in numbers]
+        for path, row in own:
+            (file,) = files_of(path, [row], finder, names.split_of(path.stem) or lists[path])
+            if seen.setdefault(file, row) is not row:
+                name = row.cells["filename"]
+                raise InputError(f"{row.where}: {name} is already listed in {seen[file].where}.")
+            files[split].append(file)
+        for column, field in table_columns.fields(split).items():
+            if any(row.cells.get(column) for _, row in own):
+                columns[f"{field}_{split}"] = np.array([row.need(column) for _, row in own])
+    origin = image_files.origin(place, files, columns, data.image_size)
+    return origin._replace(files=[*lists, *origin.files]).noting(dict.fromkeys(notes, ()))
+
+
+def unlisted(origin: Origin) -> list[str]:
+    """A list that was cut short still parses, but leaves images beside those that it names."""
+    used = set(origin.files)
+    folders = sorted({file.parent for file in used if decoding.is_image(file)})
+    left = [f for own in folders for f in listing(own)[1] if decoding.is_image(f) and f not in used]
+    note = "{:,} images beside those that {} lists are not used, such as {}."
+    return [note.format(len(left), origin.place, left[0])] if left else []
+
+
+def other_reading(path: Path, data: Data) -> str:
+    """For a message: a table of features may say which image each row is from."""
+    header = csv_files.find_header(path, table_columns.label_names(data))
+    if not header or sum(map(csv_files.is_number, header.first_row)) < 3:
+        return ""
+    return f" If its numbers are the features, set data.exclude={_file_column(header, data)}."
+
+
+def _renamed(listed: list[Row], kept: Sequence[str], column: str, label: str | None) -> list[Row]:
+    others = [name for name in kept if name not in (column, label, "filename", "label")]
+    return [
+        Row(
+            row.where,
+            {"filename": row.cells[column], "label": row.cells[label] if label else ""}
+            | {name: row.cells[name] for name in others},
+        )
+        for row in listed
+    ]
+
+
+def _file_column(header: csv_files.Header, data: Data) -> str | None:
+    kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
+    if "filename" in kept:
+        return "filename"
+    cells = dict(zip(header.names, header.first_row, strict=False))
+    rest = [n for n in kept if n not in ("", "split", *IDS, *table_columns.label_names(data))]
+    found = [name for name in rest if re.fullmatch(PATH, cells.get(name, ""))]
+    found += [name for name in rest if "".join(names.words(name)) in _FILE_COLUMNS]
+    return next(iter(found), "id" if rest == ["id"] else None)
+
+
+def _pairs(path: Path, header: int) -> list[Row]:
+    """Lines of a path and a label, after line `header`."""
+    found: list[Row] = []
+    for number, line in enumerate(map(str.strip, csv_files.text_of(path).split("\n")), 1):
+        where, match = f"{path}, line {number}", _PAIR.fullmatch(line)
+        is_title = not found and not re.search(r"\.[a-zA-Z]\w{1,4}\b", line)
+        if number <= header or not line or line.startswith("# "):
+            continue
+        if not match:
+            if is_title or line.startswith("#"):
+                continue
+            raise InputError(f"{where} is not an image's path and then its label: {line!r}.")
+        found.append(Row(where, {"filename": match[1], "label": _label(path, where, match[2])}))
+    return found
+
+
+def _label(path: Path, where: str, text: str) -> str:
+    if quoted := re.fullmatch(r'"([^"]+)"', text):
+        return quoted[1]
+    values = re.split(r"[\s,;|]+", text)
+    if path.name == "val_annotations.txt":  # Tiny-ImageNet's has a bounding box after each label.
+        return values[0]
+    more = any(re.fullmatch(r"[-\d.]+", own) or names.is_split(own) for own in values[1:])
+    if more or re.search(r"[\t,;|]", text):
+        raise InputError(
+            f"{where} has several values after the path: {text!r}. If they are one label, put it "
+            "in quotes. If not, add a header that names them, with filename and label."
+        )
+    return Row(where, {"label": text}).need("label")

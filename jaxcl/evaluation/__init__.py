@@ -1,0 +1,1 @@
+"""Accuracy and diagnostics on the device, and the schedule of evaluations."""

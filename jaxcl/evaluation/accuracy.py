@@ -1,0 +1,80 @@
+"""Correct predictions per class, as integers. Accuracies and metrics are left to NumPy."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcl.core.state import Weights
+from jaxcl.models.network import Network
+from jaxcl.utils.pytree import Node, static
+
+
+def masked(logits: Array, classes: Array) -> Array:
+    """Rule out the other classes. The filler is finite, as -inf would turn 0 · log p into NaN."""
+    return jnp.where(classes, logits, -1e30)
+
+
+class Scoring(Node):
+    """Examples are labelled by cell, domain × classes + class, and hits are counted by cell."""
+
+    domains: int = static(default=1)
+    # [classes] If given, a prediction chooses only among the classes of the example's own task.
+    task_of_class: Array | np.ndarray | None = None
+
+
+def count_correct(
+    network: Network,
+    scoring: Scoring,
+    weights: Weights,
+    seen: Array,
+    data: tuple[Array, Array],
+    index: Array,
+    rows: Array,
+) -> Array:
+    """[cells] hits among the first `rows` examples that `index[blocks, block]` names.
+
+    `rows` is traced: one program serves every task, and does no work for those not yet seen.
+    """
+    task = scoring.task_of_class
+
+    def add(counts: Array, logits: Array, cells: Array, real: Array) -> Array:
+        labels = cells % network.classes
+        allowed = seen if task is None else seen & (task == task[labels, None])
+        hit = (masked(logits, allowed).argmax(-1) == labels) & seen[labels] & real
+        return counts.at[cells].add(hit.astype(counts.dtype))
+
+    none = jnp.zeros(scoring.domains * network.classes, jnp.int32)
+    return fold(add, none, network, weights, data, index, rows)
+
+
+def fold(
+    add: Callable[[Array, Array, Array, Array], Array],
+    total: Array,
+    network: Network,
+    weights: Weights,
+    data: tuple[Array, Array],
+    index: Array,
+    rows: Array,
+) -> Array:
+    """`total = add(total, logits, cells, real)` for each block that has some of the `rows`."""
+    (x, y), block = data, index.shape[1]
+
+    def add_block(i: Array, total: Array) -> Array:
+        real = i * block + jnp.arange(block) < rows
+        inputs = x[index[i]].reshape(block, *network.shape)
+        return add(total, network.predict(weights, inputs), y[index[i]], real)
+
+    return lax.fori_loop(0, -(-rows // block), add_block, total)
+
+
+def block_size(network: Network, rows_per_task: int) -> int:
+    """Rows per forward pass: few enough for a CPU's cache, and about a divisor of a task."""
+    limit = 1024
+    if jax.default_backend() == "cpu" and network.convolutional:
+        *size, channels = network.shape  # Latents have hundreds, and cost far more a position.
+        limit = min(256, max(8, 50 * 32 * 32 // (math.prod(size) * max(1, channels // 5))))
+    return math.ceil(rows_per_task / math.ceil(rows_per_task / limit))

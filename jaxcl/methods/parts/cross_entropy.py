@@ -1,0 +1,61 @@
+"""The supervised losses."""
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxcl.evaluation.accuracy import masked
+from jaxcl.methods.arguments import Forward, Terms
+from jaxcl.methods.base import Part
+from jaxcl.utils.bounds import NonNegative
+from jaxcl.utils.pytree import Tree
+
+
+def cross_entropy(logits: Array, y: Array, classes: Array) -> Array:
+    """[rows] With the softmax over `classes` only."""
+    return optax.softmax_cross_entropy_with_integer_labels(masked(logits, classes), y)
+
+
+def one_mean(forward: Forward, losses: Array) -> Terms:
+    """The shares of the new and the replayed rows in the mean over both."""
+    return Terms(
+        plasticity=forward.weighted_mean(jnp.where(forward.replayed, 0, losses)),
+        stability=forward.weighted_mean(jnp.where(forward.replayed, losses, 0)),
+    )
+
+
+class CrossEntropy(Part):
+    """CE(z, y) over the classes seen, as one mean over new and replayed rows."""
+
+    def loss(self, forward: Forward, own: Tree) -> Terms:
+        return one_mean(forward, cross_entropy(forward.logits, forward.y, forward.seen))
+
+
+class SeparateCrossEntropy(Part):
+    """CE(new rows) + β · CE(replayed rows), each a mean of its own."""
+
+    name = "cross_entropy"
+    replay_weight: NonNegative = 1.0
+
+    def loss(self, forward: Forward, own: Tree) -> Terms:
+        losses = cross_entropy(forward.logits, forward.y, forward.seen)
+        return Terms(
+            plasticity=forward.weighted_mean(losses, ~forward.replayed),
+            stability=self.replay_weight * forward.weighted_mean(losses, forward.replayed),
+        )
+
+
+class AsymmetricCrossEntropy(Part):
+    """½ [CE(new rows, over their own classes) + CE(replayed rows)] (Caccia et al., 2022).
+
+    New rows then push no old class down. With nothing to replay, the first term stands alone.
+    """
+
+    name = "cross_entropy"
+
+    def loss(self, forward: Forward, own: Tree) -> Terms:
+        new, old = forward.valid & ~forward.replayed, forward.valid & forward.replayed
+        present = jnp.zeros_like(forward.seen).at[forward.y].max(new)
+        classes = jnp.where(forward.replayed[:, None], forward.seen, present)
+        losses = cross_entropy(forward.logits, forward.y, classes) / (1 + old.any())
+        return Terms(forward.weighted_mean(losses, new), forward.weighted_mean(losses, old))

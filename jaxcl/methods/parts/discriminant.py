@@ -1,0 +1,69 @@
+"""The head of `stable`: fitted in closed form, so that it neither lags nor favours new classes."""
+
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from pydantic import Field
+
+from jaxcl.core.state import Head, Weights, unit
+from jaxcl.methods.arguments import Context, Setup, Update
+from jaxcl.methods.base import Part
+from jaxcl.utils.bounds import Ceiling, Fraction
+from jaxcl.utils.pytree import Node
+
+
+class Moments(Node):
+    """Of a model's unit features. `stable` serves its teacher, whose a step has computed anyway."""
+
+    means: Array  # [classes, features]
+    counts: Array  # [classes] The rows that each mean stands for.
+    covariance: Array  # [features, features] Within classes.
+
+
+class Discriminant(Part):
+    """The class whose mean is nearest in angle, once features are centred and whitened:
+
+        score_c = (f − g)ᵀ Σ⁻¹ d_c / sqrt(d_cᵀ Σ⁻¹ d_c)      d_c = μ_c − g      g = mean_c μ_c
+
+    Stored rows are overfitted, so the means of old classes lie further out than their test rows.
+    Distance would count that against them, and an angle does not.
+    """
+
+    _own_per_model = True
+    shrinkage: Annotated[float, Field(ge=0.001, le=1)] = 0.5  # Of Σ. With less, float32 fails.
+    window: Ceiling = 45.0  # The earlier rows that a mean stands for, at most.
+    momentum: Fraction = 0.95  # Of Σ, per step.
+
+    def init(self, setup: Setup) -> Moments:
+        classes, size = setup.classes, setup.feature_count("stable's head")
+        return Moments(jnp.zeros((classes, size)), jnp.zeros(classes), jnp.zeros((size, size)))
+
+    @jax.default_matmul_precision("highest")
+    def after_step(self, update: Update, own: Moments) -> Moments:
+        forward = update.forward
+        assert update.features is not None
+        f = jnp.where(forward.valid[:, None], unit(update.features), 0)
+        member = jax.nn.one_hot(forward.y, len(own.counts)) * forward.valid[:, None]
+        # Replayed rows where a class has any, so that all classes are judged from the same kind.
+        replayed = member * forward.replayed[:, None]
+        used = jnp.where(replayed.any(0), replayed, member)
+        earlier = jnp.minimum(own.counts, self.window)
+        counts = earlier + used.sum(0)
+        sums = earlier[:, None] * own.means + used.T @ f
+        means = sums / jnp.where(counts > 0, counts, 1)[:, None]
+        residuals = f - member @ means
+        batch = residuals.T @ residuals / jnp.maximum(forward.valid.sum(), 1)
+        return Moments(means, counts, batch + self.momentum * (own.covariance - batch))
+
+    @jax.default_matmul_precision("highest")
+    def head(self, context: Context, weights: Weights, own: Moments) -> Head:
+        present, size = own.counts > 0, len(own.covariance)
+        centre = own.means.sum(0) / jnp.maximum(present.sum(), 1)
+        d = (own.means - centre).T
+        ridge = self.shrinkage * jnp.trace(own.covariance) / size + 1e-12
+        sigma = (1 - self.shrinkage) * own.covariance + ridge * jnp.eye(size)
+        w = jax.scipy.linalg.solve(sigma, d, assume_a="pos")
+        kernel = w * jax.lax.rsqrt((d * w).sum(0) + 1e-12)
+        return Head(kernel, -centre @ kernel).only(present)

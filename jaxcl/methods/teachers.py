@@ -1,0 +1,81 @@
+"""The networks that a student is distilled from, and when each is refreshed."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxcl.core.state import State, Weights
+from jaxcl.utils.bounds import Count, Fraction
+from jaxcl.utils.pytree import Node
+
+
+class Ema(Node):
+    """θ_ema ← m θ_ema + (1 − m) θ after each step, normalisation statistics included.
+
+    m is lower at first, so that the random initial weights are soon forgotten.
+    """
+
+    momentum: Fraction = 0.99
+    warmup_momentum: Fraction = 0.9
+    warmup_steps: Count = 100
+
+    def update(self, average: Weights, student: Weights, step: Array) -> Weights:
+        """`step` counts the updates before this one."""
+        momentum = jnp.where(step < self.warmup_steps, self.warmup_momentum, self.momentum)
+        moved = optax.incremental_update(student, average, 1 - momentum)
+        # A user's network may keep a counter, which has no average.
+        return jax.tree.map(lambda a, new: a if a.dtype == new.dtype else new, moved, student)
+
+
+class Teacher(Node):
+    """No teacher. Subclasses say where the weights are, and keep `State.known` in step."""
+
+    def init(self, state: State) -> State:
+        return state
+
+    def weights(self, state: State) -> Weights | None:
+        return None
+
+    def after_step(self, state: State, last_pass: Array, online: bool) -> State:
+        """`last_pass` is whether the learner is done with the incoming mini-batch."""
+        return state
+
+    def end_task(self, state: State) -> State:
+        return state
+
+
+class Snapshot(Teacher):
+    """The student at the end of the previous task or, online, of the previous mini-batch."""
+
+    def init(self, state: State) -> State:
+        return state.replace(snapshot=state.student)
+
+    def weights(self, state: State) -> Weights | None:
+        return state.snapshot
+
+    def after_step(self, state: State, last_pass: Array, online: bool) -> State:
+        if not online:
+            return state
+        snapshot, known = jax.tree.map(
+            lambda new, old: jnp.where(last_pass, new, old),
+            (state.student, state.seen),
+            (state.snapshot, state.known),
+        )
+        return state.replace(snapshot=snapshot, known=known)
+
+    def end_task(self, state: State) -> State:
+        return state.replace(snapshot=state.student, known=state.seen)
+
+
+class MeanTeacher(Teacher):
+    """The moving average of the student. It knows the classes of earlier mini-batches."""
+
+    def init(self, state: State) -> State:
+        return state.replace(ema=state.student)
+
+    def weights(self, state: State) -> Weights | None:
+        return state.ema
+
+    def after_step(self, state: State, last_pass: Array, online: bool) -> State:
+        return state.replace(known=jnp.where(last_pass, state.seen, state.known))

@@ -1,0 +1,323 @@
+"""The compiled programs. Each serves a wave of runs, whose leaves are stacked on a first axis.
+
+Task lengths and the number of rows to evaluate are traced, so each program compiles once however
+many tasks there are. Data is always an argument: a captured array would become a constant.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl import engine
+from jaxcl.core.state import Batch, Output, State, Weights
+from jaxcl.engine import Info
+from jaxcl.engine.spec import Purpose, Run, key_for
+from jaxcl.evaluation.accuracy import Scoring, count_correct
+from jaxcl.evaluation.diagnostics import Focus, count_logits
+from jaxcl.kernels import debugging
+from jaxcl.kernels.compiler import Program
+from jaxcl.models.network import Network
+from jaxcl.parallel.sharding import Layout
+from jaxcl.utils.pytree import Node, Tree, all_finite
+
+Examples = tuple[Array, Array]  # Flat inputs and their cells, in a table for each device.
+Table = Any  # NumPy on the host, and traced within a program.
+
+
+class Rows(Node):
+    """The examples that each run is to be given."""
+
+    index: Table  # [runs, ...]
+    valid: Table  # [runs, ...] False where `index` is padding.
+    live: Table  # [runs] False for a run that takes no part.
+    slot: Table = None  # [runs, ...] As in `Batch`.
+    table_row: Table = None  # [runs, ...] Where each lies in the table of the teacher's outputs.
+
+
+class Schedule(Node):
+    """What the runs of a chunk have in common. Only the first `steps` lines are used."""
+
+    steps: Table
+    last_pass: Table  # [lines]
+    probe_rows: Table  # [lines] How much of the probe to evaluate after the step; 0 for none.
+
+
+class Log(Node):
+    loss: Table  # [lines]
+    correct: Table  # [lines, models, cells]
+    finite: Table  # Whether the student's weights are, after the last step.
+    scalars: dict[str, Table]  # [lines]
+
+
+def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None = None) -> State:
+    """`pretrained` has some of the network's top-level subtrees."""
+    weights = _init_weights(layout, runs.network, runs.seed, pretrained or Weights({}, {}))
+    return _init_states(layout, runs, weights, example)
+
+
+# A program of its own, which all methods share. It runs once a wave, and optimising its many random
+# draws would take several times longer than they do.
+@functools.partial(
+    jax.jit, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0}
+)
+def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights) -> Weights:
+    def draw(given: Weights, seed: Array) -> Weights:
+        return network.init(key_for(seed, Purpose.WEIGHTS)).overlaid(given)
+
+    def one_device(seeds: Array, given: Weights) -> Weights:
+        return lax.map(functools.partial(draw, given), seeds)
+
+    return layout.shard(one_device)(seeds, given)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) -> State:
+    one_device = jax.vmap(
+        lambda own, example: engine.init(own[0], own[1], example), in_axes=(0, None)
+    )
+    return layout.shard(one_device)((runs, weights), example)
+
+
+@functools.partial(Program, static_argnames=("layout", "skip_padding"), donate_argnames="states")
+def chunk(
+    layout: Layout,
+    runs: Run,
+    states: State,
+    data: Examples,
+    rows: Rows,
+    probe_data: Examples,
+    probe: Array,
+    schedule: Schedule,
+    teacher_table: Output | None = None,
+    skip_padding: bool = False,
+) -> tuple[State, Log]:
+    """Train on `rows[runs, lines, batch]`, and evaluate `probe` after each step.
+
+    A run that is not live may train on with its block, and its state then means nothing.
+    `teacher_table[runs, rows]` has a fixed teacher's outputs, which then are not computed. For
+    `skip_padding`, see `engine.step`.
+    """
+
+    def one_run(
+        data: Examples,
+        probe_data: Examples,
+        schedule: Schedule,
+        needed: Array,
+        state: State,
+        run: Run,
+        rows: Rows,
+        probe: Array,
+        teacher_table: Output | None,
+    ) -> tuple[State, Log]:
+        def update(i: Array | int, state: State) -> tuple[State, Info]:
+            batch = _gather(run, data, rows.index[i], rows.valid[i])
+            batch = batch if rows.slot is None else batch.replace(slot=rows.slot[i])
+
+            def look_up(slots: Array) -> Output:
+                slots = jnp.arange(run.stored_rows)[slots]  # As the memory reads any out of range.
+                places = jnp.concatenate([rows.table_row[i], slots])
+                return jax.tree.map(lambda a: a[places], teacher_table)
+
+            teacher = None if teacher_table is None else look_up
+            return engine.step(run, state, batch, schedule.last_pass[i], skip_padding, teacher)
+
+        def one_step(i: Array, carry: tuple[State, Info, Array]) -> tuple[State, Info, Array]:
+            state, info = update(i, carry[0])
+            counts = _probed(run, state, probe_data, probe, schedule.probe_rows[i])
+            info, counts = jax.tree.map(lambda a, new: a.at[i].set(new), carry[1:], (info, counts))
+            return state, info, counts
+
+        def logged(state: State) -> dict[str, Array]:
+            return update(0, state)[1].scalars
+
+        names: Iterable[str] = ()
+        if run.log_gradients or run.method.uses("log"):  # Their names take a step of their own.
+            names = logged(state) if debugging() else jax.eval_shape(logged, state)
+        lines, cells = len(rows.index), run.scoring.domains * run.network.classes
+        zeros = jnp.zeros(lines, jnp.float32)
+        none = jnp.zeros((lines, len(run.models), cells), jnp.int32)
+        start = state, Info(zeros, dict.fromkeys(names, zeros)), none
+        state, info, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
+        return state, Log(info.loss, correct, all_finite(state.student), info.scalars)
+
+    return layout.map(
+        one_run,
+        (data, probe_data),
+        (schedule,),
+        states,
+        rows.live,
+        runs,
+        rows,
+        probe,
+        teacher_table,
+    )
+
+
+@functools.partial(Program, static_argnums=0)
+def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) -> Output:
+    """The teacher's outputs for `rows[runs, blocks, block]`. Blocks of padding get zeros."""
+
+    def one_run(
+        data: Examples, needed: Array, _: None, run: Run, state: State, rows: Rows
+    ) -> tuple[None, Output]:
+        def one_block(own: tuple[Array, Array, Array]) -> Output | None:
+            index, valid, slot = own
+            x = _gather(run, data, index, valid).x
+            if state.memory is not None:
+                stored = run.quantization.unpack(
+                    jax.tree.map(lambda a: a[slot], state.memory.rows["x"])
+                )
+                x = jnp.where(jnp.expand_dims(slot >= 0, range(1, x.ndim)), stored, x)
+            known = state.known & needed & valid.any()
+            return engine.teacher_output(run, state.replace(known=known), x)
+
+        return None, lax.map(one_block, (rows.index, rows.valid, rows.slot))
+
+    return layout.map(one_run, (data,), (), None, rows.live, runs, states, rows)[1]
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
+def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Array) -> State:
+    """For the live runs, whose next task trains on `counts[runs, classes]` rows."""
+
+    def one_run(_: Array, state: State, run: Run, counts: Array, live: Array) -> tuple[State, None]:
+        started = engine.start_task(run, state, counts)
+        student, parts = jax.tree.map(
+            lambda new, old: jnp.where(live, new, old),
+            (started.student, started.parts),
+            (state.student, state.parts),
+        )
+        return state.replace(student=student, parts=parts), None
+
+    return layout.map(one_run, (), (), states, live, runs, counts, live)[0]
+
+
+@functools.partial(Program, static_argnums=0, donate_argnames="states")
+def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) -> State:
+    """A boundary for the live runs, after the task whose training rows are `rows[runs, rows]`."""
+
+    def one_run(data: Examples, _: Array, state: State, run: Run, rows: Rows) -> tuple[State, None]:
+        def cross(state: State) -> State:
+            return engine.end_task(run, state, _gather(run, data, rows.index, rows.valid))
+
+        return lax.cond(rows.live, cross, lambda state: state, state), None
+
+    return layout.map(one_run, (data,), (), states, rows.live, runs, rows)[0]
+
+
+def holding(states: State, x: Table) -> State:
+    """`states` with `x[runs, capacity, ...]` in place of the inputs in their memory.
+
+    Where the data stays on the host, `end_task` is given row numbers for inputs, in the memory as
+    in the task. The numbers that come back say which inputs `fill` is to write.
+    """
+    assert states.memory is not None
+    return states.replace(memory=states.memory.replace(rows=states.memory.rows | {"x": x}))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="stored")
+def fill(layout: Layout, runs: Run, stored: Tree, data: Examples, rows: Rows) -> Tree:
+    """Put the inputs that `rows[runs, capacity]` names into their slots of the memory."""
+
+    def one_run(data: Examples, _: Array, stored: Tree, rows: Rows) -> tuple[Tree, None]:
+        def write(new: Array, old: Array) -> Array:
+            return jnp.where(jnp.expand_dims(rows.valid, range(1, old.ndim)), new, old)
+
+        x = _gather(runs, data, rows.index, rows.valid).x
+        return jax.tree.map(write, runs.quantization.pack(x), stored), None
+
+    return layout.map(one_run, (data,), (), stored, rows.live, rows)[0]
+
+
+@functools.partial(Program, static_argnums=(0, 1))
+def test(
+    layout: Layout,
+    network: Network,
+    scoring: Scoring,
+    weights: Weights,
+    seen: Array,
+    data: Examples,
+    rows: Rows,
+    count: Array,
+) -> Array:
+    """[runs, cells] hits among the first `count` examples of `rows[runs, blocks, block]`."""
+
+    def one_run(
+        data: Examples,
+        count: Array,
+        needed: Array,
+        _: None,
+        scoring: Scoring,
+        weights: Weights,
+        seen: Array,
+        index: Array,
+    ) -> tuple[None, Array]:
+        return None, count_correct(network, scoring, weights, seen, data, index, needed * count)
+
+    own = scoring, weights, seen, rows.index
+    return layout.map(one_run, (data,), (count,), None, rows.live, *own)[1]
+
+
+@functools.partial(Program, static_argnums=(0, 1))
+def histogram(
+    layout: Layout,
+    network: Network,
+    weights: Weights,
+    focus: Focus,
+    data: Examples,
+    rows: Rows,
+    count: Array,
+) -> Array:
+    """[runs, old and new, bins] The logits of the same examples."""
+
+    def one_run(
+        data: Examples, count: Array, needed: Array, _: None, *own: Any
+    ) -> tuple[None, Array]:
+        weights, focus, index = own
+        return None, count_logits(network, weights, focus, data, index, needed * count)
+
+    return layout.map(one_run, (data,), (count,), None, rows.live, weights, focus, rows.index)[1]
+
+
+def evaluated(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
+    """At a task's end. Only a head that a part fits takes a program."""
+    if runs.method.uses("head"):
+        return _with_heads(layout, runs, states, live)
+    return engine.evaluated(runs, states)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_heads(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
+    def one_run(needed: Array, _: None, run: Run, state: State) -> tuple[None, list[Weights]]:
+        return None, engine.evaluated(run, state)
+
+    return layout.map(one_run, (), (), None, live, runs, states)[1]
+
+
+def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) -> Array:
+    """[models, cells] Hits among the first `due` rows of the probe."""
+
+    def count() -> Array:
+        seen = engine.active_classes(run, state)
+        return jnp.stack(
+            [
+                count_correct(run.network, run.scoring, weights, seen, data, probe, due)
+                for weights in engine.served(run, state)
+            ]
+        )
+
+    if not run.method.uses("head"):
+        return count()
+    shape = len(run.models), run.scoring.domains * run.network.classes
+    return lax.cond(due > 0, count, lambda: jnp.zeros(shape, jnp.int32))
+
+
+def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:
+    x = data[0][index]
+    if x.ndim > 1:  # Or else it has the rows' numbers, as `holding` explains.
+        x = x.reshape(len(index), *run.network.shape)
+    return Batch(x, data[1][index] % run.network.classes, valid)

@@ -1,0 +1,203 @@
+"""One setting of a config, joined with its data: the stream, the network and the runs."""
+
+import dataclasses
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Self
+
+import jax
+import numpy as np
+from rich.filesize import decimal
+
+from jaxcl import engine
+from jaxcl.config.fields import as_dict
+from jaxcl.config.schema import Config, Memory, method_named
+from jaxcl.core.state import State, Weights
+from jaxcl.engine.batch_plan import BatchPlan
+from jaxcl.engine.spec import Run
+from jaxcl.errors import InputError
+from jaxcl.evaluation import schedule
+from jaxcl.evaluation.accuracy import Scoring
+from jaxcl.methods.base import Method
+from jaxcl.models.backbones import Backbone
+from jaxcl.models.network import Network
+from jaxcl.models.pretrained import Pretrained
+from jaxcl.prepare import build, preflight
+from jaxcl.prepare.latent_cache import Latents
+from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
+from jaxcl.streams.stream import Stream
+from jaxcl.utils.pytree import size_in_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    config: Config
+    stream: Stream
+    network: Network
+    pretrained: Pretrained | None = None
+    latents: Latents | None = None  # If given, they are the inputs of `stream` and `network`.
+    code: Mapping[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # As `trace_user_code` hashes it.
+    _row_bytes: dict[str, int] = dataclasses.field(
+        default_factory=dict, compare=False
+    )  # By method.
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        stream: Stream,
+        pretrained: Pretrained | None = None,
+        latents: Latents | None = None,
+        version: Hashable = None,
+    ) -> Self:
+        """Raises `InputError` if the config, which has one method, does not suit the data.
+
+        Experiments with one `version` share the traces of the user's code.
+        """
+        dataset = stream.dataset
+        build.check_inputs(config, dataset.shape, dataset.train.x.dtype.name)
+        _check_scoring(config, stream)
+        scale = (pretrained.mean, pretrained.std) if pretrained and not latents else None
+        network = build.network(
+            config.model,
+            config.compute,
+            dataset.shape,
+            dataset.classes,
+            scale or dataset.normalisation,
+            pretrained.backbone if pretrained else None,
+        )
+        (name,), example = config.methods, np.zeros(dataset.shape, dataset.train.x.dtype)
+        run = build.run(config, name, 0, network, int(stream.task_size.sum()))
+        code = preflight.trace_user_code(
+            config, run, example, stream.largest_task, version or object()
+        )
+        for doubt in _doubts(method_named(config.recipes, name), config.memory, stream):
+            warnings.warn(f"{name} {doubt}", stacklevel=1)
+        network = preflight.with_code_versions(run, code).network
+        return cls(config, stream, network, pretrained, latents, code)
+
+    @property
+    def example(self) -> np.ndarray:
+        """Shaped like one input."""
+        return np.zeros(self.stream.dataset.shape, self.stream.dataset.train.x.dtype)
+
+    @property
+    def initial_weights(self) -> Weights | None:
+        """Those that are not drawn at random."""
+        backbone = self.network.architecture
+        return (
+            self.pretrained.weights(backbone)
+            if self.pretrained and isinstance(backbone, Backbone)
+            else None
+        )
+
+    def run(self, method: str, seed: int) -> Run:
+        run = build.run(self.config, method, seed, self.network, int(self.stream.task_size.sum()))
+        return preflight.with_code_versions(run, self.code).replace(scoring=self._scoring(seed))
+
+    def batch_plan(self, method: str, seed: int) -> BatchPlan:
+        return BatchPlan(self.run(method, seed), self.stream.for_seed(seed))
+
+    def _scoring(self, seed: int) -> Scoring:
+        if not self.config.evaluation.task_incremental:
+            return Scoring(self.stream.cells.domains)
+        has = self.stream.for_seed(seed).task_cells
+        return Scoring(1, np.where(has.any(0), has.argmax(0), -1).astype(np.int32))
+
+    def state_shapes(self, run: Run) -> State:
+        return jax.eval_shape(engine.init, run, self.network.weight_shapes, self.example)
+
+    def empty_record(self, run: RunId) -> Record:
+        own, plan = self.run(run.method, run.seed), self.batch_plan(run.method, run.seed)
+        stream, models = plan.stream, own.models
+        no_counts = np.zeros((0, len(models), stream.cells.count), np.int32)
+        bins = (len(LOGIT_EDGES) - 1) * self.config.evaluation.logits
+        if run.method not in self._row_bytes:
+            row = jax.eval_shape(engine.stored_row, own, self.example)
+            self._row_bytes[run.method] = size_in_bytes(row)
+        return Record(
+            **run._asdict(),
+            models=models,
+            task_end=plan.task_end,
+            task_classes=stream.task_cells,
+            probe_size=stream.probe_size,
+            test_size=stream.test_size,
+            domains=stream.cells.domains,
+            memory_bytes=own.memory_size * self._row_bytes[run.method],
+            loss=np.zeros(0, np.float32),
+            step=np.zeros(0, np.int64),
+            probe_correct=no_counts,
+            test_correct=no_counts,
+            logit_counts=np.zeros((0, len(models), 2, bins), np.int32),
+        )
+
+    def probe_rows(self, plan: BatchPlan) -> np.ndarray:
+        """[steps] How many rows of the probe are evaluated after each step."""
+        stream, ends = plan.stream, plan.task_end
+        evaluation, step = self.config.evaluation, np.arange(1, ends[-1] + 1)
+        task = np.searchsorted(ends, step)
+        of_task = step - np.append(0, ends)[task]
+        due = schedule.due(evaluation.every, evaluation.dense_steps, step, of_task)
+        rows = (stream.started @ stream.probe_size)[task]
+        return np.where(due | (step == ends[task]), rows, 0).astype(np.int32)
+
+    @property
+    def tested(self) -> np.ndarray:
+        """[tasks] Whether the test set is evaluated at a task's end."""
+        every, task = self.config.evaluation.test_every, np.arange(1, self.stream.tasks + 1)
+        return (task == len(task)) | (task % every == 0 if every else False)
+
+    def work(self, method: str) -> tuple[np.ndarray, np.ndarray]:
+        """[steps] Rough costs of training and of evaluating one run, in forward passes of a row."""
+        run, plan = self.run(method, 0), self.batch_plan(method, 0)
+        stream = plan.stream
+        rows = stream.batch_size + run.replay_rows * (not run.method.uses("batches"))
+        passes = 3 + 2 * (run.method.uses("gradients") or run.log_gradients) + run.method.distils
+        evaluated = self.probe_rows(plan).astype(float)
+        evaluated += (evaluated > 0) * run.memory_size * run.method.nearest_mean
+        evaluated[plan.task_end - 1] += stream.started @ stream.test_size * self.tested
+        return np.full(len(evaluated), float(rows * passes)), evaluated * len(run.models)
+
+    def overview(self) -> list[str]:
+        """What the config came to on this data."""
+        config, stream, frozen = self.config, self.stream, ""
+        if self.latents:
+            frozen = (
+                f" above layer {config.model.latent_layer}, whose latents of "
+                f"{' × '.join(map(str, self.network.shape))} take "
+                f"{decimal(stream.dataset.input_bytes)} in the cache"
+            )
+        return [
+            f"Data: {config.data.source}, {stream.dataset.in_words()}",
+            f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
+            f"Network: {as_dict(config.model.network) or config.model.name}, "
+            f"{self.network.parameters:,} parameters{frozen}",
+        ]
+
+
+def _doubts(method: Method, memory: Memory, stream: Stream) -> Iterator[str]:
+    if not method.replay:
+        return
+    for part in method.using("doubts"):
+        yield from part.doubts(stream, memory.size)
+    if method.uses("admit") and memory.policy != Memory().policy:
+        yield "has a memory rule of its own, and does not use memory.policy."
+    if method.uses("batches") and memory.batch_size:
+        yield "takes stream.batch_size for the total, and does not use memory.batch_size."
+
+
+def _check_scoring(config: Config, stream: Stream) -> None:
+    shared = (
+        config.stream.by_domain or config.stream.visits > 1 or stream.task_cells.sum(0).max() > 1
+    )
+    if config.evaluation.task_incremental and shared:
+        raise InputError(
+            "evaluation.task_incremental needs each class to be in one task, and in this stream "
+            "classes return."
+        )
+    if config.evaluation.task_incremental and (stream.task_cells.sum(1) == 1).any():
+        warnings.warn(
+            "With evaluation.task_incremental, a task of one class is always right.", stacklevel=1
+        )

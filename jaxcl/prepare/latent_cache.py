@@ -1,0 +1,78 @@
+"""A data set as a backbone's frozen layers see it. They run once per image, for all runs."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcl.core.state import Weights
+from jaxcl.data import derived
+from jaxcl.data.dataset import Dataset
+from jaxcl.data.inputs import Inputs, Lazy
+from jaxcl.kernels import tuned
+from jaxcl.kernels.compiler import Program
+from jaxcl.models.network import Network
+from jaxcl.models.pretrained import Pretrained
+
+_CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.
+_DEVICE_PIXELS = 2**22
+
+
+@functools.partial(Program, static_argnums=0)
+def encode(network: Network, weights: Weights, x: jax.Array) -> jax.Array:
+    return tuned(network.predict)(weights, x)
+
+
+class Latents:
+    """Nothing is computed until `compute` is called, or a row of `dataset` is read."""
+
+    def __init__(self, images: Dataset, identity: list[Any], pretrained: Pretrained, layer: int):
+        """`identity` tells `images` from any others."""
+        lower, shape = pretrained.backbone.up_to(layer), images.shape
+        self._network = Network(lower, shape, 0, None, pretrained.mean, pretrained.std)
+        self._weights, self._images = pretrained.weights(lower), images
+        self._key = [identity, pretrained.fingerprint, layer, jax.default_backend()]
+        self._splits: Mapping[str, Inputs] = {}
+        one = jax.ShapeDtypeStruct((1, *shape), np.uint8)
+        self._shape = jax.eval_shape(self._network.predict, self._weights, one).shape[1:]
+        train, test = (
+            getattr(images, split)._replace(
+                x=self._lazy(split, functools.partial(self._read, split))
+            )
+            for split in ("train", "test")
+        )
+        summary = images.summary._replace(mean=(0.0,), std=(1.0,))
+        self.dataset = dataclasses.replace(images, train=train, test=test).summarised(summary)
+
+    def compute(self, report: Callable[[float], None] = lambda share: None) -> None:
+        """Unless the cache has them. `report` is told the share that is done, and may raise."""
+        if self._splits:
+            return
+        weights, train, test = jax.device_put(self._weights), self._images.train, self._images.test
+        pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
+        block = max(1, min(128, pixels // math.prod(self._images.shape[:2])))
+
+        def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
+            done = []
+            for own in np.resize(rows, (-(-len(rows) // block), block)):
+                report((before + own[0]) / (len(train.y) + len(test.y)))
+                done.append(np.asarray(encode(self._network, weights, x[own])))
+            return np.concatenate(done)[: len(rows)]
+
+        splits = {
+            "train": self._lazy("train", functools.partial(encoded, train.x, 0)),
+            "test": self._lazy("test", functools.partial(encoded, test.x, len(train.y))),
+        }
+        self._splits = derived.load("latents", self._key, splits, lambda: report(0))
+
+    def _lazy(self, split: str, read: Callable[[np.ndarray], np.ndarray]) -> Lazy:
+        rows = np.arange(len(getattr(self._images, split).y))
+        return Lazy(read, rows, self._shape, np.dtype(np.float32))
+
+    def _read(self, split: str, rows: np.ndarray) -> np.ndarray:
+        self.compute()
+        return self._splits[split][rows]

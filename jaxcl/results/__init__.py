@@ -1,0 +1,1 @@
+"""Reading a work directory: traces, and the metrics that follow from them."""

@@ -1,0 +1,65 @@
+"""The metrics of a finished run, from its trace. NaN means undefined.
+
+a_i(n) is the probe accuracy on task i after update n, and e_i the last update of task i.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxcl.storage.trace import Trace
+
+NAMES = (
+    *("acc", "class_acc", "val_acc", "plasticity", "min_acc", "wc_acc", "class_min_acc", "aaa"),
+    *("forgetting", "wf10", "wf100", "wp10", "wp100"),
+)
+
+
+def compute(trace: Trace) -> dict[str, float]:
+    a, test = trace.accuracy, trace.test_accuracy
+    tasks = range(a.shape[1])
+    span = np.diff(trace.step, prepend=0)  # The steps that each evaluation stands for.
+    starts = np.searchsorted(trace.task, range(len(tasks) + 1))  # Each task's first evaluation.
+    minima = [a[starts[i + 1] :, i].min() for i in tasks[:-1]]
+    own = [slice(starts[i], starts[i + 1]) for i in tasks]
+    values = {
+        "acc": test[-1].mean(),
+        "class_acc": np.nanmean(trace.test_class_accuracy[-1]),
+        "val_acc": a[-1].mean(),
+        "plasticity": _mean(np.average(a[own[i], i], weights=span[own[i]]) for i in tasks),
+        "min_acc": _mean(minima),
+        "wc_acc": _mean([*minima, a[-1, -1]]),
+        "class_min_acc": _class_min_acc(trace, starts),
+        "aaa": np.average(np.nanmean(a, axis=1), weights=span),
+        "forgetting": _mean(test[i, i] - test[-1, i] for i in tasks[:-1]),
+    }
+    if (span == 1).all():
+        series = [a[starts[i] :, i].copy() for i in tasks]
+        for window in 10, 100:
+            values[f"wf{window}"] = _mean(_largest_drop(s, window) for s in series)
+            values[f"wp{window}"] = _mean(_largest_drop(-s, window) for s in series)
+    return {name: float(values.get(name, np.nan)) for name in NAMES}
+
+
+def _mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return float(np.mean(listed)) if listed else np.nan
+
+
+def _class_min_acc(trace: Trace, starts: np.ndarray) -> float:
+    by_task = np.minimum.reduceat(trace.class_accuracy, starts[:-1])  # NaN until a class is there.
+    introduced = np.isnan(by_task).argmin(axis=0)
+    return _mean(
+        by_task[task + 1 :, label].min()
+        for label, task in enumerate(introduced)
+        if task < trace.task[-1] and not np.isnan(by_task[-1, label])
+    )
+
+
+def _largest_drop(series: np.ndarray, window: int) -> float:
+    """max(0, a(p) − a(q)) over p < q among any `window` consecutive evaluations."""
+    highest, reach = series.copy(), 1  # Of the `reach` evaluations up to each.
+    while reach < window:
+        lag = min(reach, window - reach)
+        highest[lag:], reach = np.maximum(highest[lag:], highest[:-lag]), reach + lag
+    return (highest - series).max()

@@ -1,0 +1,209 @@
+"""Reading a work directory, finished or not. Every metric is computed from the stored traces."""
+
+import csv
+import functools
+import io
+import math
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxcl.errors import InputError, unknown
+from jaxcl.results import metrics
+from jaxcl.storage import files
+from jaxcl.storage.description import swept_fields
+from jaxcl.storage.files import AnyPath
+from jaxcl.storage.trace import Record, RunId, Trace
+from jaxcl.storage.workdir import Workdir
+from jaxcl.utils.text import csv_cell
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Results:
+    """The runs of a work directory, as they were when `jaxcl.load` or `jaxcl.run` returned."""
+
+    def __init__(self, workdir: AnyPath, config: dict[str, Any], records: list[Record]):
+        self.workdir = workdir
+        self.config = config  # The content of config.json.
+        self._swept, self._seeds = swept_fields(config), set(config["seeds"])
+        self._records = sorted(records, key=self._order)
+        self._computed: dict[tuple[Record, str], dict[str, float]] = {}
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows of `results.csv`: one per finished run and model. What is undefined is NaN."""
+        rows = []
+        for record in self._records:
+            for model in record.models if record.status != "unfinished" else ():
+                row = {"method": record.method, "seed": record.seed, "model": model}
+                row |= {**self._setting(record), "status": record.status}
+                row |= self._metrics(record, model) | {"stage": self._stage(record)}
+                row |= {"memory_bytes": record.memory_bytes} if record.memory_bytes >= 0 else {}
+                rows.append({column: row.get(column, math.nan) for column in self._columns})
+        return rows
+
+    def to_pandas(self) -> "DataFrame":
+        """`rows` as a table."""
+        import pandas
+
+        return pandas.DataFrame(self.rows, columns=self._columns)
+
+    def trace(
+        self,
+        method: str | None = None,
+        seed: int | None = None,
+        model: str | None = None,
+        where: Mapping[str, Any] | None = None,
+    ) -> Trace:
+        """The trace of one run. `where` picks values of swept fields: `{"memory.size": 500}`.
+
+        Whatever is not needed to leave exactly one run may be left out. The model is by default
+        the student, or the one that a method such as `stable` serves.
+        """
+        record = self._find(method, seed, where)
+        return record.trace(record.model(model))
+
+    def __repr__(self) -> str:
+        return f"<jaxcl.Results: {len(self._records)} runs in {self.workdir}>"
+
+    @functools.cached_property
+    def _columns(self) -> list[str]:
+        stage = ["stage"] * bool(self.config["selected"])
+        measured = *metrics.NAMES, "memory_bytes"
+        return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
+
+    def _find(
+        self, method: str | None, seed: int | None, where: Mapping[str, Any] | None
+    ) -> Record:
+        if not isinstance(where or {}, Mapping) or any(map(np.ndim, (where or {}).values())):
+            raise InputError(f'where must look like {{"memory.size": 500}}, not {where!r}.')
+        found = [r for r in self._records if method in (None, r.method) and seed in (None, r.seed)]
+        for path, wanted in (where or {}).items():
+            if path not in self._swept and isinstance(_at(self.config, path), dict):
+                raise unknown("swept field", path, self._swept)
+            found = [record for record in found if _same(self._value(record, path), wanted)]
+        if len(found) != 1:
+            asked = f"method={method!r} and seed={seed!r}" + f", where {where}" * bool(where)
+            raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._choices()}")
+        return found[0]
+
+    def _metrics(self, record: Record, model: str) -> dict[str, float]:
+        if record.status == "done" and (record, model) not in self._computed:
+            self._computed[record, model] = metrics.compute(record.trace(model))
+        return self._computed.get((record, model), {})
+
+    def _value(self, record: Record, path: str) -> Any:
+        """What a field was in this run. Another method's own setting is NaN."""
+        if path.startswith("recipes.") and path.split(".")[1] != record.method:
+            return math.nan
+        value = record.id.changes.get(path, _at(self.config, path))
+        return math.nan if isinstance(value, dict) else value
+
+    def _setting(self, record: Record) -> dict[str, Any]:
+        values = {path: self._value(record, path) for path in self._swept}
+        return {path: value for path, value in values.items() if not _same(value, math.nan)}
+
+    def _stage(self, record: Record) -> str:
+        if record.id in self._reruns:
+            return "selected"
+        return "superseded" if self._reruns and record.seed not in self._seeds else "sweep"
+
+    @functools.cached_property
+    def _reruns(self) -> list[RunId]:
+        """Those of each method's latest `--select`."""
+        reruns = []
+        for method, choice in self.config["selected"].items():
+            changes = {p: v for p, v in choice["setting"].items() if v != _at(self.config, p)}
+            reruns += [RunId.of(method, changes, seed) for seed in choice["seeds"]]
+        return reruns
+
+    def _not_started(self) -> list[RunId]:
+        """The runs that some command has asked for, and that have no trace."""
+        planned = [
+            RunId.of(grid["method"], changes, seed)
+            for grid in self.config["planned"]
+            for changes in grid["settings"]
+            for seed in grid["seeds"]
+        ]
+        started = {record.id for record in self._records}
+        return [run for run in dict.fromkeys([*planned, *self._reruns]) if run not in started]
+
+    def _order(self, record: Record) -> tuple[Any, ...]:
+        setting = [(v is not None, isinstance(v, str), v) for v in self._setting(record).values()]
+        return self.config["methods"].index(record.method), setting, record.seed
+
+    def _choices(self) -> str:
+        seeds: dict[str, set[int]] = {}
+        values: dict[str, dict[Any, None]] = {}
+        for record in self._records:
+            seeds.setdefault(record.method, set()).add(record.seed)
+            for path, value in self._setting(record).items():
+                values.setdefault(path, {})[value] = None
+        by_method = {method: sorted(own) for method, own in seeds.items()}
+        choices = f"Name one of its methods and seeds (--method, --seed): {by_method}."
+        listed = {path: list(own) for path, own in values.items()}
+        return (
+            choices
+            + f" In where={{...}} or --where, name one value of each of {listed}." * bool(listed)
+        )
+
+
+def load(workdir: str | os.PathLike[str]) -> Results:
+    """Read a work directory, also while it is being filled. Unfinished runs have no rows."""
+    return Reader(Workdir(workdir)).read()
+
+
+class Reader:
+    """Reads a directory again and again. A finished run is read, and its metrics computed, once."""
+
+    def __init__(self, workdir: Workdir):
+        self._workdir = workdir
+        self._redos = 0
+        self._finished: dict[str, Record] = {}
+        self._computed: dict[tuple[Record, str], dict[str, float]] = {}
+
+    def read(self) -> Results:
+        workdir, config = self._workdir, self._workdir.description()
+        if config["redos"] != self._redos:
+            self._redos, self._finished = config["redos"], {}
+        paths = [path for method in config["methods"] for path in workdir.run_paths(method)]
+        found = {path: self._finished.get(path) or workdir.record(path) for path in paths}
+        records = {path: record for path, record in found.items() if record}
+        self._finished = {
+            p: record for p, record in records.items() if record.status != "unfinished"
+        }
+        results = Results(workdir.path, config, list(records.values()))
+        results._computed = self._computed
+        return results
+
+    def write_csv(self) -> Results:
+        """Rewrite `results.csv` until it is current, so that no slower process leaves it stale."""
+        written = None
+        while (text := _csv(results := self.read())) != written:
+            files.write(self._workdir.path / "results.csv", (written := text).encode())
+        return results
+
+
+def _csv(results: Results) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(results._columns)
+    for row in results.rows:
+        writer.writerow(map(csv_cell, row.values()))
+    return text.getvalue()
+
+
+def _at(config: dict[str, Any], path: str) -> Any:
+    """A dict, if there is no such field."""
+    node: Any = config
+    for key in str(path).split("."):
+        node = node.get(key, {}) if isinstance(node, dict) else {}
+    return node
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(a == b or (a != a and b != b))

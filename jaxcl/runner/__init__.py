@@ -1,0 +1,1 @@
+"""One command from start to finish: its runs, the host loop, checkpoints and progress."""

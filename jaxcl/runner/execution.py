@@ -1,0 +1,254 @@
+"""From a config to results: claiming a share of the runs, training it, and selecting."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from jaxcl.config.schema import Config
+from jaxcl.errors import InputError
+from jaxcl.parallel import planning
+from jaxcl.report.report import Report
+from jaxcl.results.results import Reader, Results
+from jaxcl.runner import provenance, selection, signals
+from jaxcl.runner.checkpointing import Saver
+from jaxcl.runner.distributed import Hosts, Stopped, joined
+from jaxcl.runner.job import Job
+from jaxcl.runner.loop import Trainer
+from jaxcl.runner.progress import note
+from jaxcl.runner.tracking import Tracker
+from jaxcl.storage.locks import Busy, Lock
+from jaxcl.storage.trace import RunId
+
+_TABLE_SHARE = 0.02  # Of the time, at most, for keeping results.csv current between waves.
+
+
+def run(
+    config: Config,
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    data_dir: str | os.PathLike[str] | None = None,
+    stop_after: int | None = None,
+    redo: Sequence[str] = (),
+    accept_edits: bool = False,
+    select: str | None = None,
+    shard: tuple[int, int] | None = None,
+    distributed: bool = False,
+    device_memory: float | None = None,
+    runs_per_device: int | None = None,
+    progress: bool = True,
+    report: bool = True,
+    tensorboard: str | os.PathLike[str] | None = None,
+    callback: Tracker | None = None,
+) -> Results:
+    """Train the config's methods × settings × seeds, and return all that `workdir` holds.
+
+    Runs that `workdir` already has are kept if finished, and continued if not.
+
+    Args:
+        workdir: A path or a bucket's URL. By default under `runs/`, named from config and data.
+        data_dir: Holds one folder per data set. By default `$JAXCL_DATA_DIR`, or the user's cache.
+        stop_after: Stop once each run has made this many steps in all.
+        redo: Methods whose earlier runs are set aside, to be run again.
+        accept_edits: Go on although your own code has been edited, and record that.
+        select: A probe metric. Each method's best setting by it is rerun on fresh seeds.
+        shard: `(i, n)` does the i-th of n disjoint parts of the runs, from 0.
+        distributed: Share the runs among the processes of `jax.distributed`, which is started
+            unless it has been. Each process makes the same call.
+        device_memory: The GB that a wave may take of each accelerator, or of the host.
+            By default 80%.
+        runs_per_device: Vectorise up to so many runs on each device, in place of jaxcl's choice.
+        progress: Whether to report on standard error.
+        report: Whether to end by writing `report.html`, `figures/` and `tables/`.
+        tensorboard: A folder for live scalars.
+        callback: Gets each run's `Chunk` of new steps, every 1 to 10 seconds.
+
+    Raises:
+        InputError: Before any training, if the config, the data or the directory is wrong, or
+            another process has the same runs; later, if the directory cannot be written.
+    """
+    # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
+    with joined(distributed) as team, jax.enable_x64(False):
+        job = Job.prepare(
+            config,
+            workdir,
+            data_dir=data_dir,
+            stop_after=stop_after,
+            redo=redo,
+            accept_edits=accept_edits,
+            select=select,
+            shard=shard,
+            device_memory=device_memory,
+            runs_per_device=runs_per_device,
+            tensorboard=tensorboard,
+            callback=callback,
+            shown=progress,
+        )
+        return Execution(job, team, progress).complete(report)
+
+
+class Execution:
+    """A job as one process carries it out."""
+
+    def __init__(self, job: Job, team: Hosts, shown: bool):
+        self.runs = job.runs  # With any reruns, once they are known.
+        self._job, self._team, self._shown = job, team, shown
+        self._workdir, self._reader = job.workdir, Reader(job.workdir)
+        self._signal: Callable[[], int] = lambda: 0
+        self._table_due = 0.0
+
+    def complete(self, report: bool) -> Results:
+        with signals.deferred() as self._signal:
+            try:
+                with self._open() as lock:
+                    self._train(self._share(self._job.runs), lock)
+                self._team.meet(self._stopping)
+                if self._job.select:
+                    self._select(self._job.select)
+            except Stopped:
+                if not self._signal():
+                    self._team.follow()
+                self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
+                self._team.leave()
+        results = self._reader.write_csv()
+        if report and self._team.index == 0 and not self._signal():
+            self._report(results)
+        return results
+
+    def _report(self, results: Results) -> None:
+        """Of several shards, the one that ends last writes it."""
+        job, records = self._job, results._records
+        over = {
+            r.id
+            for r in records
+            if r.status != "unfinished" or len(r.loss) >= (job.stop or math.inf)
+        }
+        if job.shard[1] > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
+            return
+        try:
+            self._note(f"Report: {Report(results).write(results.workdir)}")
+        except Exception as error:  # The runs are safe, and their results are still to be returned.
+            warnings.warn(
+                f"No report was written, which `jaxcl report` can make up for: {error}",
+                stacklevel=1,
+            )
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Lock]:
+        """Claim this process's runs. The first host prepares the directory, and the others wait."""
+        job, workdir, team = self._job, self._workdir, self._team
+        wanted, keys = job.sweep.description, [run.path for run in self._share(job.runs)]
+        # The other hashes of the user's code may see values that are each process's own.
+        traces = {path: own and own["traces"] for path, own in wanted["code_fingerprints"].items()}
+        shared = wanted | {"code_fingerprints": traces}
+        command = json.dumps([shared, job.shard, job.select, job.stop, job.redo], sort_keys=True)
+        if len(set(team.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
+            raise InputError("The hosts differ in their config, data or flags. Give each the same.")
+        if team.index == 0:
+            workdir.check(wanted, job.redo, job.accept_edits)
+            with workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
+                workdir.open(wanted, job.redo, job.accept_edits)
+                lock.narrow(keys)
+                team.meet(self._stopping, lock.id)
+                team.meet(self._stopping)
+                yield lock
+            return
+        posted = team.meet(self._stopping)  # The first host's lock is among these.
+        if workdir.holders().isdisjoint(posted):
+            raise InputError(
+                f"{workdir.path} is another directory on process {team.index} than on process 0. "
+                "All hosts need one --workdir, in a bucket or on a shared file system."
+            )
+        with workdir.claim(keys) as lock:
+            team.meet(self._stopping)
+            yield lock
+
+    def _train(self, runs: Sequence[RunId], lock: Lock) -> None:
+        job = self._job
+        if not (remaining := job.remaining(runs, self._refresh(lock))):
+            return
+        started = list(remaining)
+        provenance.append(job, started, (self._team.index, self._team.count))
+        self._note(f"Work directory: {self._workdir.path}\n{job.sweep.overview(started)}")
+
+        def after_wave() -> None:
+            if time.monotonic() >= self._table_due:
+                self._refresh(lock)
+
+        trainer = Trainer(
+            Saver(self._workdir, lock),
+            job.stop,
+            job.budget,
+            job.runs_per_device,
+            self._stopping,
+            after_wave,
+            job.trackers,
+        )
+        try:
+            trainer.train(planning.groups(job.sweep, runs), remaining, self._shown)
+        except Stopped:
+            self._refresh(lock)
+            raise
+        self._refresh(lock)
+        if self._stopping():
+            raise Stopped
+
+    def _select(self, metric: str) -> None:
+        job, results = self._job, self._reader.read()
+        chosen = selection.best(job.sweep, results, metric)
+        # The hosts go on together or not at all, even if one sees the last trace late.
+        views = self._team.meet(self._stopping, "unfinished" if chosen is None else "finished")
+        if chosen is None or "unfinished" in views:
+            self._note("Nothing is selected yet. The command that ends the last run will do that.")
+            return
+        seeds = selection.fresh_seeds(results.config["seeds"], len(job.sweep.config.seeds))
+        selected = {
+            method: {
+                "metric": metric,
+                "score": score,
+                "setting": results._setting(record),
+                "seeds": seeds,
+            }
+            for method, (record, score) in chosen.items()
+        }
+        for method in (method for method in job.sweep.config.methods if method not in chosen):
+            self._note(f"Every setting of {method} diverged on some seed, so none is selected.")
+        reruns = selection.reruns(chosen, seeds)
+        with contextlib.ExitStack() as stack:
+            try:
+                claim = self._workdir.claim(run.path for run in self._share(reruns))
+                lock = stack.enter_context(claim)
+            except Busy:
+                if job.shard[1] == 1 or self._team.count > 1:
+                    raise
+                self._note("Another shard is rerunning the selected settings.")
+                return
+            self._workdir.open(job.sweep.description | {"selected": selected})
+            self.runs = [*self.runs, *reruns]
+            self._train(self._share(reruns), lock)
+        self._team.meet(self._stopping)
+
+    def _refresh(self, lock: Lock) -> Results:
+        """Bring results.csv up to date, and delete the checkpoints that nothing needs."""
+        began = time.monotonic()
+        methods = self._job.sweep.config.methods
+        self._workdir.tidy(methods, lambda: self._reader.read()._records, lock.id)
+        results = self._reader.write_csv()
+        self._table_due = began + (time.monotonic() - began) / _TABLE_SHARE
+        return results
+
+    def _share(self, runs: Sequence[RunId]) -> Sequence[RunId]:
+        return self._job.of_host(runs, self._team.index, self._team.count)
+
+    def _stopping(self) -> bool:
+        return self._team.stopping(self._signal())
+
+    def _note(self, text: str) -> None:
+        if self._shown:
+            note(text)

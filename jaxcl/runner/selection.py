@@ -1,0 +1,82 @@
+"""`--select`: each method's best setting by a probe metric, and the seeds to rerun it on.
+
+The best of many settings is partly the luckiest. Seeds that took no part in the choice have no
+such bias.
+"""
+
+import itertools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcl.errors import InputError, unknown
+from jaxcl.prepare.sweep import Sweep
+from jaxcl.results import metrics
+from jaxcl.results.results import Results
+from jaxcl.storage.trace import Record, RunId
+
+_ON_THE_TEST_SET = "acc", "class_acc", "forgetting"
+_LOWER_IS_BETTER = "wf10", "wf100"
+_NEED_EVERY_STEP = "wf10", "wf100", "wp10", "wp100"
+_NEED_TWO_TASKS = "min_acc", "class_min_acc"
+_FIRST_FRESH_SEED = 1000
+
+
+class Choice(NamedTuple):
+    record: Record  # One run of the chosen setting.
+    score: float
+
+
+def check(sweep: Sweep, metric: str) -> None:
+    allowed = [name for name in metrics.NAMES if name not in _ON_THE_TEST_SET]
+    if metric in _ON_THE_TEST_SET:
+        raise InputError(
+            f"--select cannot use {metric}, which is measured on the test set. "
+            f"Choose a probe metric: {', '.join(allowed)}."
+        )
+    if metric not in allowed:
+        raise unknown("probe metric", metric, allowed)
+    if len({run[:2] for run in sweep.runs}) == len(sweep.config.methods):
+        raise InputError("--select has nothing to choose from. Add a --sweep over some field.")
+    for config in (sweep.experiment(run).config for run in sweep.runs):
+        if config.evaluation.probe == "test":
+            raise InputError(
+                "--select would choose on the test set, since evaluation.probe is test. Set it to "
+                "held_out or, on CORe50, to last_group."
+            )
+        if metric in _NEED_EVERY_STEP and (
+            config.evaluation.every != 1 or config.evaluation.dense_steps
+        ):
+            raise InputError(f"--select {metric} needs evaluation.every=1, and no dense_steps.")
+        if metric in _NEED_TWO_TASKS and config.stream.tasks == 1:
+            raise InputError(f"--select {metric} needs two tasks or more.")
+
+
+def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | None:
+    """By the first model's mean over the sweep's seeds. None until every run has ended.
+
+    A setting that diverged on any seed is out. A tie goes to the earlier in the grid.
+    """
+    records = {record.id: record for record in results._records if record.status != "unfinished"}
+    if not records.keys() >= set(sweep.runs):
+        return None
+    chosen: dict[str, Choice] = {}
+    sign = -1 if metric in _LOWER_IS_BETTER else 1
+    for (method, _), runs in itertools.groupby(sweep.runs, lambda run: run[:2]):
+        own = [records[run] for run in runs]
+        if all(record.status == "done" for record in own):
+            score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in own]))
+            if method not in chosen or sign * score > sign * chosen[method].score:
+                chosen[method] = Choice(own[0], score)
+    return chosen
+
+
+def fresh_seeds(used: Collection[int], count: int) -> list[int]:
+    taken = set(used)
+    free = (seed for seed in itertools.count(_FIRST_FRESH_SEED) if seed not in taken)
+    return list(itertools.islice(free, count))
+
+
+def reruns(chosen: dict[str, Choice], seeds: Collection[int]) -> list[RunId]:
+    return [choice.record.id._replace(seed=seed) for choice in chosen.values() for seed in seeds]

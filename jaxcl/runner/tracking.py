@@ -1,0 +1,101 @@
+"""What a run has just recorded, for TensorBoard and for any other tracker."""
+
+import dataclasses
+import hashlib
+import os
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcl.errors import InputError
+from jaxcl.storage import files
+from jaxcl.storage.trace import Record
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """One run's latest steps: 1 to 10 seconds' worth."""
+
+    method: str
+    seed: int
+    setting: Mapping[str, Any]  # Its values of the swept fields.
+    status: str  # "unfinished", and in its last chunk "done" or "diverged".
+    scalars: Mapping[int, Mapping[str, float]]  # By step, from 1, and then by name.
+
+
+Tracker = Callable[[Chunk], object]
+
+
+def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
+    """What came after step `since`."""
+    steps = range(since + 1, len(record.loss) + 1)
+    scalars = {step: {"loss": float(record.loss[step - 1])} for step in steps}
+    for step, name, value in _measured(record, since):
+        scalars[step][name] = float(value)
+    run = {"method": record.method, "seed": record.seed, "status": record.status}
+    return Chunk(**run, setting=setting, scalars=scalars)  # type: ignore[arg-type]
+
+
+def _measured(record: Record, since: int) -> Iterator[tuple[int, str, float]]:
+    for step, values in enumerate(record.scalars[since:], since + 1):
+        yield from ((step, *pair) for pair in zip(record.scalar_names, values, strict=True))
+    new = slice(np.searchsorted(record.step, since, "right"), None)
+    latest = record.replace(step=record.step[new], probe_correct=record.probe_correct[new])
+    for model in record.models:
+        trace = latest.trace(model)
+        probed = zip(trace.step, trace.accuracy, strict=True)
+        tested = zip(trace.task_end, trace.test_accuracy, strict=False)
+        for kind, rows in ("probe", probed), ("test", tested):
+            for step, row in ((int(step), row) for step, row in rows if step > since):
+                if len(tasks := np.flatnonzero(row == row)):
+                    yield step, f"{model}_{kind}/average", row[tasks].mean()
+                    yield from ((step, f"{model}_{kind}/task_{i}", row[i]) for i in tasks)
+
+
+class TensorBoard:
+    """A tracker that appends each run's scalars to an event file in a folder of the run's own."""
+
+    def __init__(self, folder: str | os.PathLike[str], experiment: str):
+        try:
+            import tensorboard  # noqa: F401
+        except ImportError:
+            raise InputError("--tensorboard needs that package: pip install tensorboard.") from None
+        if not isinstance(place := files.locate(folder), Path) or place.is_file():
+            raise InputError(f"--tensorboard takes a local folder, which {folder} is not.")
+        self._folder, self._started = place / experiment, set[Path]()
+        self._name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{os.getpid()}"
+
+    def __call__(self, chunk: Chunk) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        words = ",".join(f"{path}={value}" for path, value in chunk.setting.items())
+        folder = self._folder / chunk.method / _as_folder(words) / f"seed-{chunk.seed}"
+        now, events = time.time(), []
+        if folder not in self._started:
+            # A resumed run goes back to its checkpoint. This tells a reader to drop what followed.
+            start = SessionLog(status=SessionLog.START)
+            events.append(Event(wall_time=now, file_version="brain.Event:2"))
+            events.append(Event(wall_time=now, step=min(chunk.scalars), session_log=start))
+        for step, values in chunk.scalars.items():
+            summary = [{"tag": name, "simple_value": value} for name, value in values.items()]
+            events.append(Event(wall_time=now, step=step, summary={"value": summary}))
+        with files.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / self._name).open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
+        self._started.add(folder)
+
+
+def _as_folder(words: str) -> str:
+    name = urllib.parse.quote(words, "=,", errors="replace")
+    return (
+        name
+        if len(name) <= 200
+        else f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    )

@@ -1,0 +1,94 @@
+"""One batch or one task, from a state to the next: what `Wave` does for a stream that is known."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcl.config import sizes
+from jaxcl.config.schema import Config
+from jaxcl.core.state import Batch, State, Weights
+from jaxcl.engine import batch_plan
+from jaxcl.engine.spec import Run
+from jaxcl.evaluation import schedule
+from jaxcl.methods.arguments import Task
+from jaxcl.serving import steps
+from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.streams.stream import Batches, in_blocks, passes
+
+Score = Callable[[Weights, Array, Array], np.ndarray]  # As `Probe.score`.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observed:
+    """The updates that one call made."""
+
+    loss: np.ndarray  # [steps]
+    scalars: Mapping[str, np.ndarray]  # [steps] As in `Trace`.
+    # On the probe's rows of the classes trained on so far. NaN where there was no evaluation.
+    accuracy: np.ndarray  # [steps]
+    class_accuracy: np.ndarray  # [steps, class_names]
+
+
+def learn(
+    run: Run, config: Config, state: State, x: Any, y: Any, classes: int, score: Score | None
+) -> tuple[State, Weights, Array, Observed]:
+    """The next state, the weights to serve and their classes. `state` itself is left as it is."""
+    task, rows, batches = _plan(run, config, state, y)
+    # An online learner is told of no switch, so any step may be the one after.
+    dense_steps, own = (
+        None if run.online else config.evaluation.dense_steps,
+        np.arange(1, len(batches.index) + 1),
+    )
+    due = schedule.due(config.evaluation.every, dense_steps, int(state.step) + own, own)
+    state = steps.copy(state)  # The steps use theirs up.
+    if not run.online and run.method.uses("start_task"):
+        counts = np.bincount(y[rows], minlength=run.network.classes).astype(np.int32)
+        state = steps.start_task(run, state, counts)
+    repeats, infos = run.method.repeats * (task.epochs if run.online else 1), []
+    scores = np.full((len(batches.index), 1 + classes), np.nan)
+    for i, index in enumerate(batches.index):
+        slot = None if batches.slot is None else batches.slot[i]
+        batch = Batch(x[index], y[index], batches.valid[i], slot)
+        state, info = steps.step(run, state, batch, np.bool_((i + 1) % repeats == 0))
+        infos.append(info)
+        if score and due[i] and i + 1 < len(scores):
+            weights, active, _ = steps.outcome(run, state, True)
+            scores[i] = score(weights, active, state.seen)
+    if not run.online:
+        # Padded to a power of two, so that tasks of many sizes share a program.
+        (index,) = in_blocks(np.arange(len(y)), 1 << (len(y) - 1).bit_length())
+        valid: Any = np.arange(len(index)) < len(y)
+        state = steps.end_task(run, state, Batch(x[index], y[index], valid))
+    weights, active, finite = steps.outcome(run, state, run.online)
+    log = jax.tree.map(lambda *each: np.array(each), *infos)
+    if not (finite and np.isfinite(log.loss).all()):
+        raise FloatingPointError(
+            "An update was not finite, so the batch was dropped and the learner is as it was. "
+            "Look for outliers in the batch, or lower optimizer.learning_rate."
+        )
+    if score:
+        scores[-1] = score(weights, active, state.seen)
+    return state, weights, active, Observed(log.loss, log.scalars, scores[:, 0], scores[:, 1:])
+
+
+def _plan(
+    run: Run, config: Config, state: State, y: np.ndarray
+) -> tuple[Task, np.ndarray, Batches]:
+    """The rows to train on, and the steps, as a stream's `BatchPlan` would have them."""
+    stream, (seed,) = config.stream, config.seeds
+    number, stored = int(np.asarray(state.task)), np.zeros(0, np.int32)
+    if state.memory is not None and not run.online:
+        stored = np.asarray(state.memory.rows["y"])[: int(state.memory.size)]
+    epochs = (number == 0 and not run.online and stream.first_task_epochs) or stream.epochs
+    count = -(-len(y) // stream.batch_size) * epochs * run.method.repeats
+    sizes.check_steps(config.methods[0], count, count * stream.batch_size)
+    task = Task(number, seed, epochs, stream.batch_size, y, stored)
+    rows = batch_plan.kept(run.method, task, np.arange(len(y)))
+    random = None if run.online else generator(seed, Purpose.ORDER, number)
+    usual = functools.partial(passes, rows, stream.batch_size, epochs, run.online, random)
+    return task, rows, batch_plan.steps(run.method, task, rows, usual)

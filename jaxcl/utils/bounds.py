@@ -1,0 +1,23 @@
+"""The ranges that a setting may declare. `config.fields` holds each value to its annotation."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from jaxcl.utils import limits
+
+
+def _in_float32(value: float) -> float:
+    """Or training would silently take it for zero or infinity."""
+    if value and not 1.2e-38 <= value <= 3.4e38:
+        raise ValueError("it should be within the range of float32, 1.2e-38 to 3.4e38")
+    return value
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
+Steps = Annotated[int, Field(ge=1, le=limits.STEPS)]  # Or a factor of their number.
+Ceiling = Annotated[float, Field(gt=0, allow_inf_nan=False)]  # A huge one is as good as none.
+Positive = Annotated[Ceiling, AfterValidator(_in_float32)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(_in_float32)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]

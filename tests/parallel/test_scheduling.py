@@ -1,0 +1,154 @@
+"""Who trains what, and when."""
+
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxcl
+from jaxcl.main import main
+from jaxcl.parallel import planning, scheduling, vectorising
+from jaxcl.parallel.wave import Wave
+from jaxcl.prepare.sweep import Sweep
+from jaxcl.runner import dispatching
+from jaxcl.runner.dispatching import Task
+from tests.models import peers
+from tests.support import TINY_FLAGS, run, small_resnet, tiny
+
+
+def convolutional(**changes):
+    x = np.random.default_rng(0).integers(256, size=(6 * 30, 8, 8, 3), dtype=np.uint8)
+    y = np.arange(len(x)) % 6
+    data = {"x_train": x[36:], "y_train": y[36:], "x_test": x[:36], "y_test": y[:36]}
+    own = {"data.source": data, "model.network": small_resnet, "model.width": None}
+    return tiny(own | {"seeds": "0-2", "optimizer.learning_rate": 0.01} | changes)
+
+
+def waves_of(shares, devices):
+    """A device takes one block a wave, and a share's devices work in step."""
+    ends = np.zeros(devices, int)
+    for share in shares:
+        each = share.vectorised or planning.most_runs(share.group)
+        own = -(-len(share.records) // (each * len(share.devices)))
+        ends[share.devices] = ends[share.devices].max() + own
+    return ends.max()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_core50s_sweep_leaves_few_chips_idle(monkeypatch):
+    peers.write_random("timm_mobilenet", "w.safetensors")
+    x = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
+    data = {
+        "x_train": x,
+        "y_train": np.arange(60) % 2,
+        "x_test": x[:9] // 2,
+        "y_test": np.arange(9) % 2,
+    }
+    changes = {"data.source": data, "model.weights": "w.safetensors"}
+    sweep = Sweep(
+        jaxcl.load_config("core50", changes | {"stream.scenario": "classes", "stream.tasks": 2})
+    )
+    groups = planning.groups(sweep, sweep.runs)
+    assert [len(group.runs) for group in groups] == [5] * 9
+    for hosts, chips, expected in (1, 8, 6), (2, 4, 6), (4, 4, 3), (8, 4, 2):
+        monkeypatch.setattr(jax, "local_device_count", lambda chips=chips: chips)
+        trained, waves = [], []
+        for host in range(hosts):
+            own = scheduling.of_host(groups, host, hosts, chips)
+            shares = scheduling.shares(
+                planning.groups(sweep, own), {r: r for r in own}, lambda *_: None
+            )
+            trained += [record for share in shares for record in share.records]
+            waves.append(waves_of(shares, chips))
+        assert max(waves) == expected and sorted(trained) == sorted(sweep.runs)
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 9), st.booleans())
+def test_packing_places_each_block_once_and_cutting_wastes_no_wave(blocks, devices, cut):
+    pieces, waves = scheduling._packed(blocks, devices, cut)
+    placed = [(piece.group, block) for piece in pieces for block in piece.blocks]
+    assert placed == [(group, i) for group, count in enumerate(blocks) for i in range(count)]
+    ends = np.zeros(devices, int)
+    for piece in pieces:
+        ends[piece.devices] = ends[piece.devices].max() + -(
+            -len(piece.blocks) // len(piece.devices)
+        )
+    assert ends.max() <= waves and (not cut or waves == -(-sum(blocks) // devices))
+
+
+def test_hosts_take_equal_parts_of_a_large_group_and_whole_small_ones():
+    sweep = Sweep(tiny({"methods": "er,mir", "seeds": "0-7"}))
+    groups = planning.groups(sweep, sweep.runs)
+
+    def methods(host, devices):
+        return [each.method for each in scheduling.of_host(groups, host, 2, devices)]
+
+    assert methods(0, 4) == methods(1, 4) == ["er"] * 4 + ["mir"] * 4
+    assert (methods(0, 8), methods(1, 8)) == (["er"] * 8, ["mir"] * 8)
+
+
+def test_tasks_on_other_devices_overlap_and_only_their_calls_leave_the_thread(monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 3)
+    both, events, errors = threading.Barrier(2, timeout=60), [], []
+
+    def calls(name, call):
+        events.append(f"{name} starts")
+        result = yield call
+        assert threading.current_thread() is threading.main_thread()
+        events.append(f"{name} ends")
+        return result
+
+    tasks = [Task(range(2), calls("a", both.wait)), Task(range(2, 3), calls("b", both.wait))]
+    tasks += [Task(range(1, 3), calls("c", lambda: next(iter(()))))]
+    tasks += [Task(range(2, 3), calls("d", lambda: time.sleep(0)))]
+    dispatching.carry_out(tasks, errors.append)
+    assert events[:2] == ["a starts", "b starts"] and events[4:] == [
+        "c starts",
+        "d starts",
+        "d ends",
+    ]
+    assert [type(error) for error in errors] == [StopIteration]
+
+
+@pytest.mark.slow
+def test_vectorised_convolutional_runs_match_single_ones(monkeypatch):
+    config, blocks = convolutional(methods="er_ed"), []
+    real = Wave.advance
+    monkeypatch.setattr(Wave, "advance", lambda w, n: (blocks.append(w._layout.block), real(w, n)))
+    alone, together = run(config, "alone"), run(config, "together", runs_per_device=3)
+    assert set(blocks) == {1, 3}
+    for seed in config.seeds:
+        ours, theirs = together.trace(seed=seed), alone.trace(seed=seed)
+        np.testing.assert_allclose(ours.loss, theirs.loss, rtol=2e-4)
+        np.testing.assert_allclose(ours.accuracy, theirs.accuracy, atol=0.11)  # One row of a task.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cost_of_three", "chosen"), [(1.5, 3), (2.9, 1)])
+def test_a_timing_chooses_how_many_runs_share_an_accelerator(monkeypatch, cost_of_three, chosen):
+    clock, calls, real = [0.0], [], Wave.advance
+
+    def advance(wave, steps):
+        start, block = wave.step, wave._layout.block
+        calls.append((block, start, int(wave.states().memory.size[0])))
+        real(wave, steps)
+        clock[0] += (wave.step - start) * (cost_of_three if block == 3 else 1)
+
+    monkeypatch.setattr(Wave, "advance", advance)
+    monkeypatch.setattr(vectorising, "may_pay", lambda group, runs: runs > 1)
+    monkeypatch.setattr(vectorising, "perf_counter", lambda: clock[0])
+    results = run(convolutional(methods="er_ed"))
+    starts = [(block, stored) for block, step, stored in calls if step == 0]
+    assert starts == [(1, 20), (3, 20), *[(chosen, 0)] * (3 // chosen)]
+    assert [row["status"] for row in results.rows] == ["done"] * 3
+
+
+def test_a_number_of_runs_below_one_is_refused(capsys):
+    assert main(["run", *TINY_FLAGS, "--runs-per-device=0", "--workdir=work"]) == 2
+    assert "--runs-per-device must be 1 or more" in capsys.readouterr().err
+    assert not Path("work").exists()

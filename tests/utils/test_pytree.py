@@ -1,0 +1,31 @@
+import itertools
+
+import jax
+import pytest
+
+from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.utils.pytree import Node, static
+
+
+class Scaled(Node):
+    weight: float
+    rows: int = static(default=1)
+
+
+def test_fields_are_leaves_by_name_unless_static():
+    [(path, leaf)], structure = jax.tree.flatten_with_path(Scaled(0.5, rows=3))
+    assert (jax.tree_util.keystr(path), leaf) == (".weight", 0.5)
+    assert structure.unflatten([2.0]) == Scaled(2.0, rows=3)
+    assert structure != jax.tree.structure(Scaled(0.5, rows=4))
+
+
+@pytest.mark.parametrize(("a", "b"), list(itertools.combinations(BUILT_IN, 2)))
+def test_no_two_methods_look_alike_to_the_cache_of_programs(a, b):
+    assert jax.tree.structure(BUILT_IN[a]()) != jax.tree.structure(BUILT_IN[b]())
+
+
+def test_classes_with_the_same_fields_never_share_a_program():
+    # So many that some of their hashes are sure to meet in JAX's tables.
+    classes = [type(f"Times{i}", (Scaled,), {"factor": i}) for i in range(300)]
+    traced = jax.jit(lambda node: jax.numpy.zeros(node.factor) * node.weight)
+    assert [traced.eval_shape(cls(1.0)).size for cls in classes] == list(range(300))
