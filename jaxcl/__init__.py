@@ -3,7 +3,8 @@
     config = jaxcl.load_config("digits:online", {"memory.size": 50})
     trace = jaxcl.run(config).trace(method="er", seed=0)
 
-These names, and those that `jaxcl.config` and `jaxcl.methods` export, are the public interface.
+These names, and those that `jaxcl.config`, `jaxcl.methods` and `jaxcl.models` export, are the
+public interface.
 """
 
 import importlib
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
     from jaxcl.results.results import Results, load
     from jaxcl.runner.execution import run
     from jaxcl.runner.tracking import Chunk
+    from jaxcl.serving.algorithm import Algorithm
     from jaxcl.serving.exporting import load_model
     from jaxcl.serving.learner import Learner
     from jaxcl.serving.predictor import Predictor
     from jaxcl.storage.trace import Trace
 
 __all__ = [
+    "Algorithm",
     "Chunk",
     "InputError",
     "Learner",
@@ -36,6 +39,7 @@ __all__ = [
     "run",
 ]
 
+_PACKAGES = "config", "methods", "models"
 # Imported on first use, so that `jaxcl --help` and `jaxcl.load` need not wait for JAX.
 _HOMES = {
     "load_config": "config.loading",
@@ -45,6 +49,7 @@ _HOMES = {
     "Trace": "storage.trace",
     "Report": "report.report",
     "Chunk": "runner.tracking",
+    "Algorithm": "serving.algorithm",
     "Learner": "serving.learner",
     "Predictor": "serving.predictor",
     "load_model": "serving.exporting",
@@ -52,7 +57,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("config", "methods"):
+    if name in _PACKAGES:
         return importlib.import_module(f"jaxcl.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"jaxcl.{_HOMES[name]}"), name)
@@ -60,4 +65,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "config", "methods"]
+    return [*__all__, *_PACKAGES]

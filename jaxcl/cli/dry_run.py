@@ -77,10 +77,10 @@ def _plan(job: Job, groups: Sequence[Group], remaining: Mapping[RunId, Record]) 
 
 
 def _steps(group: Group, stop: int | None) -> str:
-    stream, method = group.experiment.stream, group.run(group.runs[0]).method
+    stream, run = group.experiment.stream, group.run(group.runs[0])
     steps = int(group.experiment.batch_plan(group.method, 0).task_end[-1])
-    about = "about " * (stream.settings.shuffled or method.uses("keep"))
-    whose = f" of {group.method}" * (method.uses("keep", "batches") or method.repeats > 1)
+    about = "about " if stream.settings.shuffled or run.traits.chooses_rows else ""
+    whose = f" of {group.method}" if run.traits.plans_tasks or run.method.repeats > 1 else ""
     text = f"Steps: {about}{steps:,} a run{whose}, in {stream.tasks} tasks"
     return text + f", stopping at {stop}" * ((stop or math.inf) < steps)
 

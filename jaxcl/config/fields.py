@@ -16,9 +16,11 @@ import pydantic
 from jaxcl.config.schema import Config, method_named
 from jaxcl.data.settings import Arrays
 from jaxcl.errors import InputError, unknown
-from jaxcl.methods.base import Method
+from jaxcl.methods.method import Method
 from jaxcl.utils import limits
 from jaxcl.utils.pytree import Node
+
+METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory"  # What a method may override.
 
 
 def override(config: Config, path: str, value: Any) -> Config:
@@ -26,19 +28,36 @@ def override(config: Config, path: str, value: Any) -> Config:
     keys = path.split(".")
     if keys[0] == "recipes" and len(keys) > 1:
         name, *rest = keys[1:]
-        if rest:
-            value = _set(method_named(config.recipes, name), f"recipes.{name}.", rest, value)
+        if rest and _is_override(method := method_named(config.recipes, name), rest):
+            field = ".".join(rest)
+            value = value_at(_set(config, f"recipes.{name}.", rest, value), field)
+            value = method.replace(overrides=dict(method.overrides) | {field: value})
+        elif rest:
+            value = _set(method, f"recipes.{name}.", rest, value)
         return dataclasses.replace(config, recipes={**config.recipes, name: value})
     if path in ("recipes", "sweep"):
         return dataclasses.replace(config, **{path: value})
     return _set(config, "", keys, value)
 
 
+def for_method(config: Config, name: str) -> Config:
+    """`config` with the fields that this method overrides."""
+    for path, value in method_named(config.recipes, name).overrides:
+        config = override(config, path, value)
+    return config
+
+
 def value_at(config: Config, path: str) -> Any:
     keys, node = path.split("."), config
     if keys[0] == "recipes":
-        keys, node = keys[2:], method_named(config.recipes, keys[1])  # type: ignore[assignment]
+        name, *keys = keys[1:]
+        method: Any = method_named(config.recipes, name)
+        node = for_method(config, name) if keys and _is_override(method, keys) else method
     return functools.reduce(lambda node, key: _children(node)[key], keys, node)
+
+
+def _is_override(method: Method, keys: list[str]) -> bool:
+    return keys[0] in METHOD_SECTIONS and keys[0] not in _children(method)
 
 
 def is_traced(config: Config, path: str) -> bool:
@@ -74,6 +93,9 @@ def as_dict(node: Any) -> Any:
     if isinstance(node, Method):
         for key, piece in [("teacher", node.teacher), *((p.name, p) for p in node.parts)]:
             plain[key] = {"kind": type(piece).__name__, **plain[key]}
+        for path, value in node.overrides:
+            section, field = path.split(".")
+            plain.setdefault(section, {})[field] = as_dict(value)
     return plain
 
 
@@ -83,11 +105,12 @@ def _is_section(value: Any) -> bool:
 
 
 def _children(node: Any) -> dict[str, Any]:
-    """A node's fields. A method's parts count as fields; recipes and sweep are handled apart."""
+    """A node's fields. A method's parts count as fields; recipes, sweep and overrides do not."""
     children = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     if isinstance(node, Config):
         del children["recipes"], children["sweep"]
     if isinstance(node, Method):
+        del children["overrides"]
         children |= {part.name: part for part in children.pop("parts")}
     return children
 

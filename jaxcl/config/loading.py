@@ -14,7 +14,7 @@ from typing import Any
 from jaxcl.config.axes import checked_axes, without
 from jaxcl.config.checks import checked
 from jaxcl.config.fields import names, override
-from jaxcl.config.schema import Config
+from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.utils.paths import PACKAGE
 
@@ -51,6 +51,9 @@ def load_config(
     changed = {path.split(".")[1] for path in overrides or {} if path.startswith("recipes.")}
     for name in sorted(changed - set(config.methods)):
         warnings.warn(f"recipes.{name} is set, but {name} is not among the methods.", stacklevel=2)
+    for name in config.methods:
+        for path in dict(method_named(config.recipes, name).overrides).keys() & (overrides or {}):
+            warnings.warn(f"{name} sets {path} for itself, as recipes.{name}.{path}.", stacklevel=2)
     return config
 
 

@@ -10,10 +10,11 @@ from jaxcl.config.checks import checked
 from jaxcl.config.fields import as_dict, override, value_at
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError
-from jaxcl.methods.base import Method, Part
+from jaxcl.methods.base import Part
+from jaxcl.methods.method import Method
 from jaxcl.methods.teachers import Teacher
 from jaxcl.storage import edits
-from jaxcl.storage.description import CODE_FIELDS, Description, differences
+from jaxcl.storage.description import CODE_FIELDS, Description, differences, is_code, overrides_in
 
 _SECTIONS = "stream", "augmentation", "model", "memory", "optimizer", "evaluation", "compute"
 
@@ -47,7 +48,12 @@ def restored(
 ) -> Config:
     """The config of one run of `method`, less its data. `remedy` says how to give `code`."""
     path, hashes = f"recipes.{method}", stored["source_fingerprints"]
-    needed = [field for field in CODE_FIELDS if _at(stored, field)] + [path] * (path in hashes)
+    needed = [
+        f for f in CODE_FIELDS if is_code(f, _at(stored, f)) or (f in hashes and _at(stored, f))
+    ]
+    overrides = overrides_in(stored["recipes"][method])
+    if path in hashes or any(is_code(*pair) for pair in overrides.items()):
+        needed.append(path)
     config = Config(methods=(method,))
     for field in needed:
         is_there = code and (method in code.recipes if field == path else value_at(code, field))
@@ -56,11 +62,18 @@ def restored(
         config = override(config, field, value_at(code, field))
     if path not in needed:
         config = override(config, path, _shipped(stored["recipes"][method]))
+    for field, value in overrides.items():
+        if field not in CODE_FIELDS or not (
+            value and callable(value_at(config, f"{path}.{field}"))
+        ):
+            config = override(config, f"{path}.{field}", value)
     now = as_dict(config)
     for section in (*_SECTIONS, path):
         for field, ours, theirs in differences(_at(now, section), _at(stored, section), section):
-            is_code = field.endswith(".kind") or isinstance(ours, dict) or isinstance(theirs, dict)
-            if is_code or callable(value_at(config, field)):
+            other_parts = (
+                field.endswith(".kind") or isinstance(ours, dict) or isinstance(theirs, dict)
+            )
+            if other_parts or callable(value_at(config, field)):
                 raise InputError(f"{field} was {theirs}, and in your code it is {ours}. {remedy}")
             config = override(config, field, theirs)
     for field, value in changes.items():

@@ -11,7 +11,7 @@ from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.data.settings import Data
 from jaxcl.errors import unknown
-from jaxcl.methods.base import Method
+from jaxcl.methods.method import Method
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.streams.cells import ProbeSource
 from jaxcl.streams.settings import Stream

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxcl.config.schema import Config, Evaluation, method_named
 from jaxcl.errors import InputError
-from jaxcl.methods.base import Method
-from jaxcl.methods.parts.joint import AllData
+from jaxcl.methods.method import Method
+from jaxcl.methods.traits import traits_of
 from jaxcl.streams.stream import Stream
 from jaxcl.utils import limits
 
@@ -53,10 +53,10 @@ def check_steps(name: str, steps: float, rows_at_once: float) -> None:
 
 def _rows_of_an_epoch(method: Method, stream: Stream, capacity: int) -> np.ndarray:
     """[tasks] About as many as the method makes of each."""
-    size = stream.task_size.astype(float)
-    if any(isinstance(part, AllData) and not part.at_once for part in method.parts):
+    size, traits = stream.task_size.astype(float), traits_of(method)
+    if traits.needs_all_data:
         return np.cumsum(size)
-    if method.replay and method.uses("batches"):
+    if method.replay and traits.composes_batches:
         return size + np.minimum(np.cumsum(size) - size, capacity)
     return size
 

@@ -1,4 +1,4 @@
-"""The optimiser's settings. They are leaves, so that they change without a new compilation."""
+"""The optimiser's settings. Its numbers are leaves, so they change without a new compilation."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -12,27 +12,50 @@ from jaxcl.utils.pytree import Node, static
 
 
 class Optimizer(Node, kw_only=True):
-    """SGD as PyTorch has it: v ← momentum · v + g + weight_decay · θ, then θ ← θ − rate · v."""
+    """SGD as PyTorch has it: v ← momentum · v + g + weight_decay · θ, then θ ← θ − rate · v.
+
+    Attributes:
+        learning_rate: The rate.
+        later_learning_rate: The rate after the first task, if it differs.
+        momentum: SGD's.
+        weight_decay: Added to the gradient, for every parameter.
+        reset: Clear the optimiser's state at each task's end, or with "once" at the first's.
+            An online stream never does.
+        transform: A function from the rate to an optax optimiser, such as `optax.adam`, in place
+            of SGD and its momentum.
+        schedule: A factor of the rate within each task: "cosine", or a function of the updates
+            made in the task and of all that it will have.
+    """
 
     learning_rate: Positive = 0.1
-    later_learning_rate: Positive | None = None  # After the first task. None keeps the rate.
+    later_learning_rate: Positive | None = None
     momentum: Fraction = 0.9
     weight_decay: NonNegative = 0.0
-    # Clear v at each task's end, or "once", at the first's. Never in an online stream.
     reset: bool | Literal["once"] = static(default=True)
-    # From the rate to an optax optimiser, such as `optax.adam`, in place of SGD and its momentum.
     transform: Callable[[Any], optax.GradientTransformation] | None = static(default=None)
-
-    def rate(self, task: Array | None) -> Any:
-        if self.later_learning_rate is None or task is None:
-            return self.learning_rate
-        return jnp.where(task > 0, self.later_learning_rate, self.learning_rate)
+    schedule: Literal["cosine"] | Callable[[Any, Any], Any] | None = static(default=None)
 
 
-def build(settings: Optimizer, task: Array | None = None) -> optax.GradientTransformation:
-    decay, rate = optax.add_decayed_weights(settings.weight_decay), settings.rate(task)
+def learning_rate(settings: Optimizer, task: Array | None, position: Array | None) -> Any:
+    """`position` is the updates made in this task, and all that it will have."""
+    rate: Any = settings.learning_rate
+    if settings.later_learning_rate is not None and task is not None:
+        rate = jnp.where(task > 0, settings.later_learning_rate, rate)
+    if settings.schedule is None or position is None:
+        return rate
+    schedule = _cosine if settings.schedule == "cosine" else settings.schedule
+    return rate * schedule(*position)
+
+
+def build(settings: Optimizer, rate: Any = None) -> optax.GradientTransformation:
+    decay = optax.add_decayed_weights(settings.weight_decay)
+    rate = settings.learning_rate if rate is None else rate
     # Named, because the names are stored in checkpoints.
     if settings.transform is not None:
         return optax.named_chain(("decay", decay), ("transform", settings.transform(rate)))
     momentum = optax.trace(settings.momentum)
     return optax.named_chain(("decay", decay), ("momentum", momentum), ("rate", optax.scale(-rate)))
+
+
+def _cosine(step: Array, steps: Array) -> Array:
+    return (1 + jnp.cos(jnp.pi * step / steps)) / 2

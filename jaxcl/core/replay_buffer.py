@@ -1,4 +1,4 @@
-"""A replay memory of fixed size that lives on the device.
+"""A replay buffer of fixed size that lives on the device.
 
 Every offered row gets a random priority. A reservoir keeps the rows of highest priority, which is
 a uniform sample of all that was offered. A class-balanced memory keeps such a sample of each class.
@@ -31,7 +31,7 @@ def init(example: Tree, capacity: int) -> ReplayBuffer:
 
 def offer(
     memory: ReplayBuffer,
-    key: Array,
+    priority: Array,
     rows: Tree,
     group: Array,
     groups: int,
@@ -43,7 +43,6 @@ def offer(
     Runs share `due`, so that under vmap it still saves the choosing.
     """
     capacity, valid = len(memory.group), valid & due
-    priority = jax.random.bits(key, valid.shape, jnp.uint32)
 
     def choose_slots() -> Array:
         member = jnp.concatenate([memory.group, group])
@@ -56,32 +55,32 @@ def offer(
 
     # Only the slots pass through the branch: a branch around the rows would copy them all.
     slots = lax.cond(due, choose_slots, lambda: jnp.full(valid.shape, capacity))
-
-    def write(stored: Array, new: Array) -> Array:
-        return stored.at[slots].set(new, mode="drop")
-
-    return ReplayBuffer(
-        rows=jax.tree.map(write, memory.rows, rows),
-        group=write(memory.group, group),
-        priority=write(memory.priority, priority),
-        size=jnp.minimum(memory.size + valid.sum(dtype=jnp.int32), capacity),
-    )
+    old, new = (memory.rows, memory.group, memory.priority), (rows, group, priority)
+    size = jnp.minimum(memory.size + valid.sum(dtype=jnp.int32), capacity)
+    return ReplayBuffer(*_written(old, slots, new), size)  # type: ignore[call-arg]
 
 
-def overwrite(
-    memory: ReplayBuffer, key: Array, rows: Tree, valid: Array, count: Array
-) -> ReplayBuffer:
-    """Put `count` random valid rows into the free slots, and then into distinct random ones."""
-    capacity, (row_key, slot_key) = len(memory.group), jax.random.split(key)
-    turn, slot = jnp.arange(min(capacity, len(valid))), jnp.arange(capacity)
-    chosen = jnp.lexsort((jax.random.bits(row_key, valid.shape), ~valid))[turn]
-    used = slot < memory.size
-    order = jnp.lexsort((jnp.where(used, jax.random.bits(slot_key, (capacity,)), 0), used))
-    slots = jnp.where(turn < count, order[turn], capacity)
-    written = jax.tree.map(
-        lambda a, new: a.at[slots].set(new[chosen], mode="drop"), memory.rows, rows
-    )
-    return memory.replace(rows=written, size=jnp.minimum(memory.size + count, capacity))
+def priority_of(rank: Array) -> Array:
+    """Priorities in the order of these numbers."""
+    bits = lax.bitcast_convert_type(rank.astype(jnp.float32), jnp.uint32)
+    return jnp.where(bits >> 31, ~bits, bits | jnp.uint32(2**31))
+
+
+def overwrite(memory: ReplayBuffer, slots: Array, rows: Tree, valid: Array) -> ReplayBuffer:
+    """Put each valid row into its slot, unless that is negative. Of rivals, the last wins."""
+    capacity, row = len(memory.group), jnp.arange(len(slots))
+    slots = jnp.where(valid & (slots >= 0), slots, capacity)
+    winner = jnp.full(capacity, -1).at[slots].max(row, mode="drop")
+    # The free slots are filled in order, so that those in use stay the first ones.
+    fresh = (winner >= 0) & (jnp.arange(capacity) >= memory.size)
+    place = jnp.where(fresh, memory.size + jnp.cumsum(fresh) - 1, jnp.arange(capacity))
+    slots = jnp.where(winner[slots] == row, place[slots], capacity)
+    size = memory.size + fresh.sum(dtype=jnp.int32)
+    return memory.replace(rows=_written(memory.rows, slots, rows), size=size)
+
+
+def _written(stored: Tree, slots: Array, new: Tree) -> Tree:
+    return jax.tree.map(lambda a, rows: a.at[slots].set(rows, mode="drop"), stored, new)
 
 
 def _quotas(sizes: Array, capacity: int) -> Array:

@@ -1,9 +1,12 @@
 """What a step takes in and carries on. The field names of `State` are the checkpoint format."""
 
+from typing import Self
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcl.core.replay_buffer import ReplayBuffer
+from jaxcl.errors import InputError
 from jaxcl.utils.pytree import Node, Tree
 
 # Entries of `Weights.params` that are not the module's.
@@ -11,62 +14,114 @@ PARTS = "_parts"  # What the method's parts train, by their names.
 HEAD = "_head"  # Of a model that is being evaluated: a `Head` in place of the module's last layer.
 
 
-class Weights(Node):
-    params: Tree
-    statistics: Tree  # Of the normalisation layers: moved by training passes, not by gradients.
-
-    def overlaid(self, given: "Weights") -> "Weights":
-        """With the top-level subtrees that `given` has."""
-        return Weights(self.params | given.params, self.statistics | given.statistics)
-
-
 def unit(vectors: Array) -> Array:
+    """Scale `vectors[..., size]` to length 1. A zero vector stays zero."""
     return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 class Head(Node):
-    """A linear classifier of unit features."""
+    """A linear classifier of unit-length features, to evaluate in place of the last layer.
 
-    kernel: Array  # [features, classes]
-    bias: Array  # [classes]
+    For another kind, write a subclass with fields and a `logits` of its own.
+
+    Attributes:
+        kernel: [features, classes]
+        bias: [classes]
+    """
+
+    kernel: Array
+    bias: Array
 
     def logits(self, features: Array) -> Array:
+        """[rows, classes] The scores of `features[rows, features]`."""
         return unit(features) @ self.kernel + self.bias
 
-    def only(self, classes: Array) -> "Head":
-        """The others lose to these, but not to a class that is masked."""
+    def only(self, classes: Array) -> Self:
+        """A head that predicts only the `classes` of this mask."""
+        # The others lose to these, but not to a class that is masked.
         return self.replace(bias=jnp.where(classes, self.bias, -1e20))
 
 
+class Weights(Node):
+    """One model: the student, a teacher or the moving average. `replace` gives a changed copy.
+
+    Attributes:
+        params: Nested dicts of what is trained, named as the network's layers are.
+        statistics: Those of the normalisation layers, which training passes move.
+    """
+
+    params: Tree
+    statistics: Tree
+
+    def with_head(self, head: Head) -> "Weights":
+        """These weights, with `head` classifying their features. For `Part.eval_weights`."""
+        if HEAD in self.params:
+            raise InputError("Only one part of a method can fit the head.")
+        return self.replace(params=self.params | {HEAD: head})
+
+
+def overlaid(weights: Weights, given: Weights) -> Weights:
+    """`weights` with the top-level subtrees that `given` has."""
+    return Weights(weights.params | given.params, weights.statistics | given.statistics)
+
+
 class Output(Node):
-    logits: Array  # [rows, classes]
-    features: Array | None  # [rows, features] What the last layer was given, if the network says.
+    """What the network makes of a batch.
+
+    Attributes:
+        logits: [rows, classes]
+        features: [rows, features] The last layer's input, or None if the network gives none.
+    """
+
+    logits: Array
+    features: Array | None
 
 
 class Renorm(Node):
-    """What turns batch normalisation into batch renormalisation, for one training pass."""
+    """The settings of batch renormalisation (Ioffe, 2017) for one training pass.
+
+    Attributes:
+        r_max: The limit on the correction of the scale.
+        d_max: The limit on the correction of the mean.
+        rate: The weight of this batch in the moving averages.
+    """
 
     r_max: Array
     d_max: Array
-    rate: Array  # The weight of this batch in the moving averages.
+    rate: Array
 
 
 class Batch(Node):
-    x: Array  # [rows, ...] As stored: the network normalises its own input.
-    y: Array  # [rows]
-    valid: Array  # [rows] False for padding.
-    # [rows] Where a method composes its own batches: the slot of the memory that takes a row's
-    # place, or -1.
-    slot: Array | None = None
+    """Labelled examples, one a row. `replace` gives a changed copy.
+
+    Attributes:
+        x: [rows, ...] The inputs, not yet normalised.
+        y: [rows] The labels.
+        valid: [rows] False for padding.
+        slot: For jaxcl's own use.
+        task: [rows] From `Context.stored`, if a part `Needs(task_ids=True)`: each one's task.
+        replayed: [rows] In `Part.transform_batch`: whether each came from the memory.
+        weight: [rows] Set by `Part.transform_batch`: each one's weight in `Forward.weighted_mean`.
+        renorm: Set by `Part.transform_batch`: renormalise where a built-in network would normalise.
+    """
+
+    x: Array
+    y: Array
+    valid: Array
+    slot: Array | None = None  # [rows] As in `Batches`.
+    task: Array | None = None
+    replayed: Array | None = None
+    weight: Array | None = None
+    renorm: Renorm | None = None
 
 
 class State(Node):
-    """All that a run has learnt. A slot that its method does not use is None."""
+    """All that a run has learnt. A field that its method does not use is None."""
 
     student: Weights
     optimizer: Tree
     snapshot: Weights | None  # A frozen copy of the student.
-    ema: Weights | None
+    ema: Weights | None  # Its exponential moving average.
     memory: ReplayBuffer | None
     parts: dict[str, Tree]  # What each part of the method keeps for itself.
     seen: Array  # [classes] S: the classes that the student has been trained on.

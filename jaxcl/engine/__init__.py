@@ -1,29 +1,6 @@
-"""One run as pure functions of its state."""
+"""One run as pure functions of its state. No method is named here."""
 
-from jaxcl.engine.training_step import (
-    Info,
-    active_classes,
-    end_task,
-    evaluated,
-    init,
-    remember,
-    served,
-    start_task,
-    step,
-    stored_row,
-    teacher_output,
-)
+from jaxcl.engine.lifecycle import end_task, evaluated, first_weights, init, start_task
+from jaxcl.engine.training_step import Info, step
 
-__all__ = [
-    "Info",
-    "active_classes",
-    "end_task",
-    "evaluated",
-    "init",
-    "remember",
-    "served",
-    "start_task",
-    "step",
-    "stored_row",
-    "teacher_output",
-]
+__all__ = ["Info", "end_task", "evaluated", "first_weights", "init", "start_task", "step"]

@@ -5,90 +5,95 @@ through with labels alone, and every step is known before the first is made.
 """
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxcl import engine
-from jaxcl.core import replay_buffer
-from jaxcl.core.replay_buffer import ReplayBuffer
-from jaxcl.core.state import Batch
+from jaxcl.core.state import Batch, State
+from jaxcl.engine import hook_checks, replay
 from jaxcl.engine.spec import Run
-from jaxcl.methods.arguments import Task
-from jaxcl.methods.base import Method
+from jaxcl.methods.task import Task
+from jaxcl.methods.traits import parts_with
 from jaxcl.streams.stream import Batches, Stream, in_blocks
 
-
-@jax.jit
-def _remember(
-    run: Run, stored: ReplayBuffer, y: Array, valid: Array, step: Array, task: Array
-) -> ReplayBuffer:
-    return engine.remember(run, stored, Batch(y, y, valid), step, task)
+_store = jax.jit(replay.store)
 
 
-def steps(method: Method, task: Task, rows: np.ndarray, usual: Callable[[], Batches]) -> Batches:
-    """A task's batches: a part's, or else the `usual` ones. `rows` are those that are kept."""
-    own = (part.batches(task, rows) for part in method.using("batches"))
-    batches = next((each for each in own if each is not None), None) or usual()
-    tables = vars(batches).values()
-    return Batches(*(a if a is None else np.repeat(a, method.repeats, 0) for a in tables))  # type: ignore[arg-type]
+def trained_rows(run: Run, task: Task, rows: np.ndarray) -> np.ndarray:
+    """Those that a task trains on, given its own."""
+    parts = parts_with(run.method, "task_rows")
+    return functools.reduce(lambda rows, part: part.task_rows(task, rows), parts, rows)
 
 
-def kept(method: Method, task: Task, rows: np.ndarray) -> np.ndarray:
-    return functools.reduce(lambda rows, part: part.keep(task, rows), method.using("keep"), rows)
+def task_batches(run: Run, task: Task, rows: np.ndarray, shuffle: bool) -> Batches:
+    """The steps over the `trained_rows`: a part's, or else the usual epochs."""
+    composing = parts_with(run.method, "task_batches")
+    batches = (
+        composing[0].task_batches(task, rows) if composing else task.epochs_over(rows, shuffle)
+    )
+    if composing:
+        batches = hook_checks.batches(composing[0], batches, task)
+    tables: Any = jax.tree.map(lambda a: np.repeat(a, run.method.repeats, 0), vars(batches))
+    return Batches(**tables)
+
+
+def last_pass(run: Run, epochs: int, step: np.ndarray) -> np.ndarray:
+    """Whether each of these updates, counted from 0, is the last on its mini-batch."""
+    return (step + 1) % (run.method.repeats * (epochs if run.online else 1)) == 0
+
+
+def positions(run: Run, step: np.ndarray, steps: int) -> np.ndarray | None:
+    """[steps, 2] As `engine.step` takes them, for these updates of a task that has `steps`."""
+    return None if run.online else np.stack([step, np.full_like(step, steps)], 1).astype(np.int32)
 
 
 class BatchPlan:
     def __init__(self, run: Run, stream: Stream):
         """`stream` is that of the run's seed."""
-        self.stream, self._run = stream, run
+        self.stream, self.run = stream, run
         self._stored = [np.zeros(0, np.int32)] * stream.tasks
-        planned = run.method.uses("keep", "batches")
+        planned = run.traits.plans_tasks
         self.task_end = self._play_through() if planned else stream.task_end * run.method.repeats
 
     def batches(self, task: int) -> Batches:
-        rows = self._kept(task)
-        usual = functools.partial(self.stream.batches, task, rows)
-        return steps(self._run.method, self._task(task), rows, usual)
-
-    def last_pass(self, step: np.ndarray) -> np.ndarray:
-        """Whether each of these updates, counted from 0, is the last on its mini-batch."""
-        settings = self.stream.settings
-        passes = self._run.method.repeats * (settings.epochs if settings.online else 1)
-        return (step + 1) % passes == 0
+        shuffle = self.stream.settings.scenario != "arrival"
+        return task_batches(self.run, self._task(task), self._trained_rows(task), shuffle)
 
     def counts(self, task: int) -> np.ndarray:
         """[classes] The rows that a task trains on, less those of the memory."""
-        dataset = self.stream.dataset
-        return np.bincount(dataset.train.y[self._kept(task)], None, dataset.classes).astype("i4")
+        dataset, rows = self.stream.dataset, self._trained_rows(task)
+        return np.bincount(dataset.train.y[rows], None, dataset.classes).astype(np.int32)
 
     def offered(self, task: int) -> tuple[np.ndarray, np.ndarray]:
         """The task's own rows, padded to one length, and which of them are real."""
         rows, width = self.stream.rows(task), self.stream.largest_task
         return in_blocks(rows, width)[0], np.arange(width) < len(rows)
 
-    def _task(self, task: int) -> Task:
-        stream, stored = self.stream, self._stored[task]
-        y = stream.dataset.train.y
-        return Task(task, stream.seed, stream.epochs(task), stream.batch_size, y, stored, stream)
+    def _task(self, number: int) -> Task:
+        stream = self.stream
+        sizes, y, stored = (stream.epochs(number), stream.batch_size), stream.dataset.train.y, self._stored[number]
+        return Task(number, stream.seed, *sizes, y, stored, stream.settings, stream.task_of_rows)
 
-    def _kept(self, task: int) -> np.ndarray:
-        return kept(self._run.method, self._task(task), self.stream.rows(task))
+    def _trained_rows(self, task: int) -> np.ndarray:
+        return trained_rows(self.run, self._task(task), self.stream.rows(task))
 
     def _play_through(self) -> np.ndarray:
-        run, ends, label = self._run, [0], np.int32(0)
-        stored = (
-            replay_buffer.init({"x": label, "y": label}, run.memory_size)
-            if run.replay_rows
-            else None
-        )
+        run, ends, none = self.run, [0], np.zeros(self.run.network.classes, bool)
+        memory = replay.empty_memory(run, np.int32(0))  # type: ignore[arg-type]
+        state = State(None, None, None, None, memory, {}, none, none, 0)  # type: ignore[arg-type]
         for task in range(self.stream.tasks):
             ends.append(ends[-1] + len(self.batches(task).index))
-            if stored is not None and task + 1 < self.stream.tasks:
+            if state.memory is not None and task + 1 < self.stream.tasks:
                 rows, valid = self.offered(task)
-                y = self.stream.dataset.train.y[rows].astype(np.int32)
-                stored = _remember(run, stored, y, valid, ends[-1], task)
-                self._stored[task + 1] = np.asarray(stored.rows["y"])[: int(stored.size)]
+                y: Any = self.stream.dataset.train.y[rows].astype(np.int32)
+                state = _store(run, state.replace(step=ends[-1], task=task), Batch(y, y, valid))  # type: ignore[arg-type]
+                self._stored[task + 1] = stored_labels(state)
         return np.array(ends[1:])
+
+
+def stored_labels(state: State) -> np.ndarray:
+    """[slots in use]"""
+    if state.memory is None:
+        return np.zeros(0, np.int32)
+    return np.asarray(state.memory.rows["y"])[: int(state.memory.size)]

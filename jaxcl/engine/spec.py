@@ -1,20 +1,24 @@
-"""What stays fixed while a learner trains: its settings, and the keys that its seed gives."""
+"""What stays fixed while a learner trains: its method, network and settings."""
 
-import enum
-import zlib
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
+from typing import Concatenate, ParamSpec, TypeVar
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.quantization import Quantization
+from jaxcl.core.state import State
 from jaxcl.evaluation.accuracy import Scoring
-from jaxcl.methods.base import Method, Part
+from jaxcl.methods.method import Method
+from jaxcl.methods.traits import Traits, traits_of
 from jaxcl.models.network import Network
+from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Node, static
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Run(Node):
@@ -37,13 +41,17 @@ class Run(Node):
     version: Hashable = static(default=None)  # Of all the user's code in it.
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.method)
+
+    @property
     def counts_tasks(self) -> bool:
         varies = self.optimizer.later_learning_rate is not None or self.optimizer.reset == "once"
-        return not self.online and (varies or self.method.uses("start_task", "admit"))
+        return not self.online and (varies or self.traits.counts_tasks)
 
     @property
     def stores_each_step(self) -> bool:
-        return self.online or self.method.stores_each_step
+        return self.online or self.traits.stores_each_step
 
     @property
     def stored_rows(self) -> int:
@@ -55,25 +63,19 @@ class Run(Node):
         """Those that are evaluated."""
         return ("ema",) if self.method.serve_ema else ("student", "ema")[: 1 + self.evaluate_ema]
 
-
-class Purpose(enum.IntEnum):
-    WEIGHTS = 0
-    DRAW = 1
-    OFFER = 2
-    AUGMENT = 3
-    DROPOUT = 4
-    SETUP = 5
-    HOOKS = 6
-    NOISE = 7
+    def active_classes(self, state: State) -> Array:
+        """The units of the head that take part in training and prediction."""
+        return state.seen if self.mask_unseen else state.seen | True
 
 
-def key_for(seed: Array | int, purpose: Purpose, step: Array | int | None = 0) -> Array:
-    """No key is carried along, so resuming is exact and methods agree on their random choices."""
-    words = jnp.array([purpose, seed], jnp.uint32)
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    return key if step is None else jax.random.fold_in(key, step)
+def in_its_code_version(
+    function: Callable[Concatenate[Run, P], T],
+) -> Callable[Concatenate[Run, P], T]:
+    """For a function of a run that calls the user's code."""
 
+    @functools.wraps(function)
+    def wrapped(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with code_version.scope(run.version):
+            return function(run, *args, **kwargs)
 
-def key_of(part: Part, key: Array) -> Array:
-    """By its name, so that adding a part changes no other's random numbers."""
-    return jax.random.fold_in(key, zlib.crc32(part.name.encode()) >> 1)
+    return wrapped

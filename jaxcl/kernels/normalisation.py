@@ -41,6 +41,10 @@ def portable() -> AbstractContextManager[Any]:
     return _PORTABLE(True)
 
 
+def is_portable() -> bool:
+    return bool(_PORTABLE.value)
+
+
 def count(x: Array, valid: Array) -> Array:
     """The numbers that a channel's moments are taken over, and at least 1."""
     return _count(valid, math.prod(x.shape[1:-1]))

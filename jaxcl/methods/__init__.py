@@ -1,8 +1,43 @@
-"""The built-in methods, and what a method of your own is made of. See `docs/extending.md`."""
+"""The built-in methods, their parts, and what a method of your own is made of."""
 
-from jaxcl.methods.arguments import Context, Forward, Setup, Terms, Update
-from jaxcl.methods.base import Method, Part
-from jaxcl.methods.parts.cross_entropy import CrossEntropy
+from jaxcl.core.state import Batch, Head, Output, Renorm, Weights, unit
+from jaxcl.evaluation.accuracy import masked
+from jaxcl.methods.arguments import Admission, Context, Forward, Setup, Terms, Update, WithStudent
+from jaxcl.methods.base import Needs, Part
+from jaxcl.methods.method import Method
+from jaxcl.methods.task import Task
+from jaxcl.methods.teachers import Ema, MeanTeacher, Snapshot
+from jaxcl.models.layer_matrices import layer_matrices, with_layer_matrices
+from jaxcl.streams.stream import Batches
+from jaxcl.utils import bounds
+from jaxcl.utils.pytree import static
+
+# isort: split
+# The parts import the names above from here, and the recipes import the parts.
+from jaxcl.methods.parts.cross_entropy import (
+    AsymmetricCrossEntropy,
+    CrossEntropy,
+    SeparateCrossEntropy,
+    cross_entropy,
+)
+
+# isort: split
+from jaxcl.methods.parts.agem import Projection
+from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
+from jaxcl.methods.parts.clipping import PlasticityClipping
+from jaxcl.methods.parts.cwr import CopyWeights
+from jaxcl.methods.parts.dark_replay import DarkReplay
+from jaxcl.methods.parts.discriminant import Discriminant
+from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
+from jaxcl.methods.parts.ewc import FisherPenalty
+from jaxcl.methods.parts.joint import AllData
+from jaxcl.methods.parts.mir import Interference
+from jaxcl.methods.parts.nearest_mean import NearestMean
+from jaxcl.methods.parts.random_replacement import RandomReplacement
+from jaxcl.methods.parts.renormalisation import BatchRenormalisation
+from jaxcl.methods.parts.shared_batches import SharedBatches
+from jaxcl.methods.parts.step_limit import StepLimit
+from jaxcl.methods.parts.synaptic_intelligence import SynapticIntelligence
 from jaxcl.methods.recipes import (
     agem,
     ar1,
@@ -23,39 +58,21 @@ from jaxcl.methods.recipes import (
     mir,
     rar,
     stable,
-)
-from jaxcl.methods.teachers import MeanTeacher, Snapshot
-from jaxcl.utils.pytree import static
+)  # fmt: skip
 
-__all__ = [
-    "Context",
-    "CrossEntropy",
-    "Forward",
-    "MeanTeacher",
-    "Method",
-    "Part",
-    "Setup",
-    "Snapshot",
-    "Terms",
-    "Update",
-    "agem",
-    "ar1",
-    "ar1_class_weight",
-    "ar1_undersample",
-    "derpp",
-    "er",
-    "er_ace",
-    "er_class_weight",
-    "er_clip",
-    "er_ed",
-    "er_lwf",
-    "er_mt_ed",
-    "er_undersample",
-    "ewc",
-    "finetune",
-    "joint",
-    "mir",
-    "rar",
-    "stable",
-    "static",
-]
+__all__ = [  # noqa: RUF022
+    # Methods.
+    "finetune", "er", "er_clip", "er_lwf", "er_ed", "er_mt_ed", "stable", "er_ace", "derpp", "agem",
+    "ewc", "mir", "rar", "ar1", "ar1_undersample", "ar1_class_weight", "er_undersample",
+    "er_class_weight", "joint",
+    # Their parts and teachers.
+    "CrossEntropy", "SeparateCrossEntropy", "AsymmetricCrossEntropy", "Distillation",
+    "ElasticDistillation", "DarkReplay", "FisherPenalty", "SynapticIntelligence", "Projection",
+    "PlasticityClipping", "StepLimit", "Interference", "Discriminant", "NearestMean", "CopyWeights",
+    "BatchRenormalisation", "ClassWeights", "Undersampling", "SharedBatches", "RandomReplacement",
+    "AllData", "Snapshot", "MeanTeacher", "Ema",
+    # Writing your own.
+    "Method", "Part", "Needs", "static", "bounds", "Setup", "Context", "Forward", "Update", "Task",
+    "Batch", "Batches", "Weights", "Output", "Terms", "Head", "Renorm", "WithStudent", "Admission",
+    "cross_entropy", "masked", "unit", "layer_matrices", "with_layer_matrices",
+]  # fmt: skip

@@ -1,62 +1,198 @@
-"""What the hooks of a part are given."""
+"""What the hooks of a part are given on the device, and what some of them return."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcl.core import replay_buffer
 from jaxcl.core.quantization import Quantization
-from jaxcl.core.state import Batch, Output, Weights
+from jaxcl.core.state import Batch, Output, Renorm, Weights
 from jaxcl.errors import InputError
+from jaxcl.evaluation.accuracy import block_size
+from jaxcl.models.layer_matrices import layer_inputs
 from jaxcl.models.network import Network
-from jaxcl.streams.stream import Stream
 from jaxcl.utils.pytree import Node, Tree, static
 
 
-class Terms(Node):
-    """A loss or a gradient, split into what serves the new rows and what serves the past."""
-
-    plasticity: Tree = 0.0
-    stability: Tree = 0.0
-
-
 class Setup(NamedTuple):
-    """A run that starts."""
+    """A run that starts.
+
+    Attributes:
+        student: Its first weights.
+        classes: The units of the head.
+        features: How many the network returns, or None.
+        key: A random key for this part.
+    """
 
     student: Weights
     classes: int
-    features: int | None  # How many the network returns.
+    features: int | None
     key: Array
 
     def feature_count(self, reader: str) -> int:
+        """`features`, or an error saying that `reader` needs them."""
         if self.features is None:
             raise InputError(f"{reader} needs a network that returns (logits, features).")
         return self.features
 
 
+class Context(Node):
+    """The learner as it stands. Passes that a hook makes through it change nothing.
+
+    Attributes:
+        student: The weights that are trained.
+        teacher: The teacher's, or None.
+        seen: [classes] Those trained on so far, or all of them if the head is not masked.
+        learning_rate: That of the next update.
+        key: A random key.
+        step: The updates made so far.
+        task: The boundaries crossed so far. In a method with `start_task`, `admit` or
+            `Needs(task_ids=True)`, unless the stream is online.
+        task_step: Within a step, the updates made in this task. None online.
+        task_steps: Within a step, all the updates that this task will have. None online.
+        model: In `eval_weights`, which one is evaluated: "student" or "ema".
+        task_ended: In `eval_weights`, whether that is at a task's end.
+    """
+
+    network: Network = static()
+    _quantization: Quantization = static()
+    student: Weights
+    memory: replay_buffer.ReplayBuffer | None
+    seen: Array
+    learning_rate: Array | float
+    key: Array
+    teacher: Weights | None
+    step: Array
+    task: Tree
+    task_step: Tree = None
+    task_steps: Tree = None
+    model: str = static(default="student")
+    task_ended: bool = static(default=False)
+    _renorm: Renorm | None = None
+
+    def predict(self, weights: Weights, x: Array) -> Output:
+        """The network's output for the inputs `x[rows, ...]`, in inference mode."""
+        return self.network.infer(weights, x)
+
+    def apply(self, weights: Weights, x: Array, valid: Array) -> Output:
+        """The same in training mode, where the `valid` rows give the batch's statistics."""
+        return self.network.train(weights, x, valid, self._renorm, self.key)[0]
+
+    def layer_inputs(self, weights: Weights, x: Array) -> dict[str, Array]:
+        """What each dense or convolutional layer is given for `x`, in inference mode.
+
+        Returns:
+            [rows, positions, inputs] by the names of `layer_matrices`, such that a layer's output
+            is its inputs times its matrix. A convolution has a patch for each position, and a
+            layer with a bias has a 1 appended. Grouped convolutions are left out.
+        """
+        return layer_inputs(self.network, weights, x)
+
+    @property
+    def capacity(self) -> int:
+        """The slots of the memory, which is 0 if there is none."""
+        return 0 if self.memory is None else len(self.memory.group)
+
+    @property
+    def used(self) -> Array:
+        """[capacity] Which slots hold an example."""
+        return jnp.arange(self.capacity) < (0 if self.memory is None else self.memory.size)
+
+    @property
+    def stored_counts(self) -> Array:
+        """[classes] The examples of each in the memory."""
+        none = jnp.zeros(len(self.seen), jnp.int32)
+        return none if self.memory is None else none.at[self.memory.rows["y"]].add(self.used)
+
+    def draw(self, count: int) -> tuple[Array, Array]:
+        """`count` random slots of the memory, without replacement, and which of them are real."""
+        return replay_buffer.draw(self._buffer, self.key, count)
+
+    def stored(self, slots: Array, valid: Array) -> Batch:
+        """The examples in these slots of the memory."""
+        rows = jax.tree.map(lambda a: a[slots], self._buffer.rows)
+        return Batch(self._quantization.unpack(rows["x"]), rows["y"], valid, task=rows.get("task"))
+
+    def fold_memory(self, add: Callable[[Tree, Batch], Tree], total: Tree) -> Tree:
+        """`total = add(total, batch)` over all stored examples, in batches that suit the device."""
+        size, block = self._buffer.size, block_size(self.network, self.capacity)
+
+        def add_block(i: Array, total: Tree) -> Tree:
+            slots = i * block + jnp.arange(block)
+            return add(total, self.stored(slots, slots < size))
+
+        return lax.fori_loop(0, -(-size // block), add_block, total)
+
+    @property
+    def _buffer(self) -> replay_buffer.ReplayBuffer:
+        if self.memory is None:
+            raise InputError("A part reads the memory, and there is none. Raise memory.size.")
+        return self.memory
+
+
 class Forward(Node):
-    """One training pass over new and replayed rows."""
+    """One training pass over new and replayed examples, which share its rows.
+
+    Attributes:
+        params: The student's, with those of all parts under "_parts".
+        logits: [rows, classes]
+        teacher_logits: [rows, classes] Zero until the teacher knows a class. None without one.
+        y: [rows] The labels.
+        valid: [rows] False for padding, as the replayed rows are until the memory has some.
+        replayed: [rows] Whether each came from the memory.
+        seen: [classes] Those trained on so far, or all of them if the head is not masked.
+        known: [classes] Those that the teacher knows.
+        weight: [rows] As `transform_batch` set it. None is equal weights.
+        features: [rows, features] None if the network returns none.
+        teacher_features: [rows, features] Zero or None where `teacher_logits` is.
+        own_params: What this part's `params` made.
+        note: [rows, ...] What this part's `note` stored. Zero for new rows.
+        key: A random key for this part and this step.
+        x: [rows, ...] The inputs, augmented and not yet normalised.
+        step: The updates made so far.
+        context: The rest of the learner. Its student has `params`, so gradients pass through it.
+    """
 
     params: Tree
-    logits: Array  # [rows, classes]
-    teacher_logits: Array | None  # Zero until the teacher knows a class, as are its features.
-    y: Array  # [rows]
-    valid: Array  # [rows]
-    replayed: Array  # [rows]
-    seen: Array  # [classes] S, or all classes if the head is not masked.
-    known: Array  # [classes] O
-    weight: Array | None = None  # [rows] Of each in the supervised loss. None is equal weights.
-    features: Array | None = None  # [rows, features]
+    logits: Array
+    teacher_logits: Array | None
+    y: Array
+    valid: Array
+    replayed: Array
+    seen: Array
+    known: Array
+    weight: Array | None = None
+    features: Array | None = None
     teacher_features: Array | None = None
-    own_params: Tree = None  # What this part's `params` made.
-    note: Tree = None  # [rows, ...] What this part's `note` stored. Zero for new rows.
-    key: Tree = None  # For this part and this step.
+    own_params: Tree = None
+    note: Tree = None
+    key: Tree = None
+    x: Tree = None
+    step: Tree = None
+    context: Context = None  # type: ignore[assignment]  # Released code may build one without.
+
+    def apply(self, x: Array, weights: Tree = None, valid: Array | None = None) -> Output:
+        """Run the network again, in training mode and with gradients. Its statistics stay.
+
+        Args:
+            x: [rows, ...] Other inputs, not yet normalised.
+            weights: Other `Weights`, or only their params, in place of the student's.
+            valid: [rows] Those that are no padding. By default as in this pass, if `x` has as many
+                rows or a multiple of them, and otherwise all.
+        """
+        student = self.context.student
+        if not isinstance(weights, Weights):
+            weights = student if weights is None else student.replace(params=weights)
+        if valid is None:
+            views, rest = divmod(len(x), len(self.valid))
+            valid = jnp.ones(len(x), bool) if rest else jnp.tile(self.valid, views)
+        return self.context.apply(weights, x, valid)
 
     def mean(self, values: Array, where: Array | bool = True) -> Array:
-        """The mean of one value per row over the valid rows, or 0 if there are none."""
+        """The mean of `values[rows]` over the valid rows that `where` marks, or 0 if none."""
         for array in values, where:  # A column would broadcast to rows × rows.
             if jnp.shape(array) not in ((), self.valid.shape):
                 raise ValueError(
@@ -66,6 +202,7 @@ class Forward(Node):
         return jnp.where(rows, values, 0).sum() / jnp.maximum(rows.sum(), 1)
 
     def weighted_mean(self, values: Array, where: Array | bool = True) -> Array:
+        """The same with each row's `weight`, as the supervised losses take it."""
         if self.weight is None:
             return self.mean(values, where)
         total = self.mean(self.weight, where)
@@ -73,55 +210,54 @@ class Forward(Node):
 
 
 class Update(Node):
-    """One step of the optimiser."""
+    """One step of the optimiser.
+
+    Attributes:
+        forward: Its training pass.
+        after: The new parameters, which were `forward.params`.
+        gradient: What the optimiser was given, without weight decay.
+        features: [rows, features] With `Needs(state_per_model=True)`, those of the model whose
+            state this is. Otherwise the student's.
+    """
 
     forward: Forward
-    after: Tree  # The parameters, which were `forward.params`.
-    gradient: Tree  # Of the loss, without weight decay.
-    features: Array | None = None  # For a part that fits a head: those of the model that gets it.
+    after: Tree
+    gradient: Tree
+    features: Array | None = None
 
 
-class Context(Node):
-    """The learner as it stands, for a hook that makes passes of its own. They change nothing."""
+class Terms(Node):
+    """A loss or a gradient in two shares, either of which may be left out.
 
-    network: Network = static()
-    quantization: Quantization = static()
+    Attributes:
+        plasticity: What serves the new examples.
+        stability: What serves the past.
+    """
+
+    plasticity: Tree = 0.0
+    stability: Tree = 0.0
+
+
+class WithStudent(NamedTuple):
+    """What `start_task` or `end_task` returns in order to change the student too.
+
+    Attributes:
+        own: The part's new state.
+        student: The new weights.
+    """
+
+    own: Tree
     student: Weights
-    memory: replay_buffer.ReplayBuffer | None
-    seen: Array  # [classes] As in `Forward`.
-    learning_rate: Array | float
-    key: Array
-
-    def predict(self, weights: Weights, x: Array) -> Output:
-        """In inference mode."""
-        return self.network.infer(weights, x)
-
-    def draw(self, count: int) -> tuple[Array, Array]:
-        """Random slots of the memory, and which of them are real."""
-        assert self.memory is not None
-        return replay_buffer.draw(self.memory, self.key, count)
-
-    def stored(self, slots: Array, valid: Array) -> Batch:
-        assert self.memory is not None
-        rows = jax.tree.map(lambda a: a[slots], self.memory.rows)
-        return Batch(self.quantization.unpack(rows["x"]), rows["y"], valid)
 
 
-class Census(Node):
-    """A task that starts."""
+class Admission(NamedTuple):
+    """What `admit` returns, with one of its two fields set.
 
-    number: Array  # From 0.
-    new: Array  # [classes] Rows of the task that will be trained on.
-    stored: Array  # [classes] Rows in the memory.
+    Attributes:
+        rank: [rows] The memory keeps the examples of lowest rank, old and new, within the shares
+            that `memory.policy` gives the classes.
+        slots: [rows] The slot that each example is to take, or -1.
+    """
 
-
-class Task(NamedTuple):
-    """A task that is being planned, on the host and before any training."""
-
-    number: int
-    seed: int
-    epochs: int
-    batch_size: int
-    y: np.ndarray  # The labels of the data, by row.
-    stored: np.ndarray  # The labels in the memory, by slot.
-    stream: Stream | None = None  # A `Learner` has none.
+    rank: Array | None = None
+    slots: Array | None = None

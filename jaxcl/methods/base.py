@@ -1,37 +1,57 @@
-"""What a method is made of: a memory, a teacher and a few parts."""
+"""`Part`, one idea of a method, with the hooks through which it acts."""
 
 import dataclasses
 import inspect
 import re
 from typing import ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.core.replay_buffer import ReplayBuffer
-from jaxcl.core.state import Batch, Head, Output, Renorm, Weights
-from jaxcl.methods import hooks
-from jaxcl.methods.arguments import Census, Context, Forward, Setup, Task, Terms, Update
-from jaxcl.methods.teachers import Ema, Teacher
-from jaxcl.streams.stream import Batches, Stream
-from jaxcl.utils.bounds import Steps
-from jaxcl.utils.pytree import Node, Tree, static
+from jaxcl.core.state import Batch, Output, Weights
+from jaxcl.methods.arguments import Admission, Context, Forward, Setup, Terms, Update
+from jaxcl.methods.task import Task
+from jaxcl.streams.stream import Batches
+from jaxcl.utils.pytree import Node, Tree
 
-_AT_BOUNDARIES = "keep", "batches", "start_task", "consolidate", "end_task", "admit"
+
+class Needs(Node, kw_only=True):
+    """What a part declares in its class, as `needs = Needs(...)`, where its hooks cannot show it.
+
+    Attributes:
+        boundaries: It cannot run in an online stream. That follows by itself from `start_task`,
+            `end_task`, `task_rows`, `task_batches` and `task_ids`.
+        task_ids: It reads `Context.task`, or the task of a stored example.
+        inputs: Its `end_task` or `admit` reads `rows.x`, so all data must fit on the device.
+            With False that is None, and `admit` gets neither weights nor state.
+        all_data: It trains on examples of other tasks, by `Task.task_of_row`.
+        state_per_model: It fits a head, so `init`, `after_step` and `eval_weights` have one state
+            for the student and another for the moving average.
+        memory_pass: Its `eval_weights` runs the network on the whole memory. For the estimates.
+    """
+
+    boundaries: bool = False
+    task_ids: bool = False
+    inputs: bool = True
+    all_data: bool = False
+    state_per_model: bool = False
+    memory_pass: bool = False
 
 
 class Part(Node):
     """One idea. Its fields are its hyperparameters, and it overrides only the hooks it needs.
 
-    They stand here in the order of their calls. Those that docs/extending.md lists are public.
-    Call one only on the parts that `Method.using` gives: in others, its name may mean anything.
+    A subclass is a frozen dataclass: annotate each field, and write no `__init__`. The hooks stand
+    here in the order of their calls. The first three run on the host, and the others are pure JAX
+    functions. `own` is the part's state, whose shapes and types must stay as `init` made them.
+
+    Attributes:
+        name: Its place in a config, recipes.<method>.<name>.<field>. By default that of the part
+            that it subclasses, or its class's in snake case.
+        needs: Its `Needs`, if any.
     """
 
-    # Its place in a config: recipes.<method>.<name>.<field>. By default the class's, in snake case.
     name: ClassVar[str] = ""
-    # Whether `init`, `after_step` and `head` have another `own` for each model that is evaluated.
-    _own_per_model: ClassVar[bool] = False
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
         for field in inspect.get_annotations(cls).keys() - vars(cls).keys():
@@ -40,112 +60,77 @@ class Part(Node):
         super().__init_subclass__(kw_only)
         cls.name = cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
-    def doubts(self, stream: Stream, capacity: int) -> list[str]:
-        """Warnings about this stream and this size of memory, each to follow the method's name."""
+    def warnings_for(self, task_sizes: np.ndarray, batch_size: int, memory_size: int) -> list[str]:
+        """Warnings about a stream with `task_sizes[tasks]`. Each follows the method's name."""
         return []
 
-    def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
-        """The rows of the data to train on. The memory is still offered the task's own."""
+    def task_rows(self, task: Task, rows: np.ndarray) -> np.ndarray:
+        """The rows to train on, given the task's. The memory is still offered those."""
         return rows
 
-    def batches(self, task: Task, rows: np.ndarray) -> Batches | None:
-        """The task's steps, in place of the stream's epochs and the random replay draw."""
-        return None
+    def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
+        """The task's steps over `rows`, in place of the stream's epochs. One part at most."""
+        return task.epochs_over(rows)
 
     def params(self, setup: Setup) -> Tree:
-        """Parameters that the optimiser trains with the student's: `Forward.own_params`."""
+        """Parameters that are trained, averaged and saved with the student's."""
         return None
 
     def init(self, setup: Setup) -> Tree:
-        """What the part keeps for itself. The other hooks get it as `own`."""
+        """The part's state: any pytree of arrays but random keys."""
         return None
 
-    def start_task(self, student: Weights, task: Census, own: Tree) -> tuple[Weights, Tree]:
-        return student, own
+    def start_task(self, context: Context, counts: Array, own: Tree) -> Tree:
+        """The new `own`, or `WithStudent`, before a task that trains on `counts[classes]` rows."""
+        return own
 
     def choose(self, context: Context, new: Batch, count: int, own: Tree) -> tuple[Array, Array]:
-        """The `count` slots of the memory to replay, and which of them are real."""
+        """`count` slots to replay beside `new`, and which of them are real. One part at most."""
         return context.draw(count)
 
-    def renorm(self, own: Tree) -> Renorm | None:
-        """To renormalise where the network would normalise."""
-        return None
+    def transform_batch(self, context: Context, batch: Batch, own: Tree) -> Batch:
+        """The step's new and replayed rows after `augmentation`, changed, mixed or weighted.
 
-    def weigh(self, y: Array, own: Tree) -> Array:
-        """[rows] A factor of `Forward.weight`."""
-        return jnp.ones(len(y))
+        Their number must stay. `context.key` is the `Forward.key` of this step, so a loss can
+        repeat a random choice. The memory is offered the rows as they were.
+        """
+        return batch
 
     def loss(self, forward: Forward, own: Tree) -> Terms:
-        """Added to the other parts' losses."""
+        """A loss, which is added to the other parts'."""
         return Terms()
 
+    def gradients(self, gradients: Terms, own: Tree) -> Terms:
+        """Change the two gradients before they are summed. It costs a second backward pass."""
+        return gradients
+
     def log(self, forward: Forward, own: Tree) -> dict[str, Array]:
-        """Scalars for the trace, which has them as "<part>.<key>"."""
+        """Scalars to record at each step, as `trace.scalars["<part>.<key>"]`."""
         return {}
 
-    def gradients(self, gradients: Terms, own: Tree) -> Terms:
-        """Change the two gradients before they are summed. Costs a second backward pass."""
-        return gradients
+    def transform_gradient(self, gradient: Tree, forward: Forward, own: Tree) -> tuple[Tree, Tree]:
+        """The summed gradient as the optimiser is to get it, and the new `own`."""
+        return gradient, own
 
     def after_step(self, update: Update, own: Tree) -> Tree:
         """The new `own`."""
         return own
 
     def note(self, output: Output) -> Tree:
-        """[rows, ...] To store with each new row, and to get back as `Forward.note`."""
+        """[rows, ...] To store with each new row, as `Forward.note`. It implies `store_early`."""
         return None
 
-    def served(self, student: Weights, own: Tree) -> Weights:
-        """The weights to evaluate within a task."""
-        return student
-
-    def head(self, context: Context, weights: Weights, own: Tree) -> Head | None:
-        """To classify the features with, wherever `weights` are evaluated."""
-        return None
-
-    def consolidate(self, student: Weights, own: Tree) -> tuple[Weights, Tree]:
-        """At a task's end, before it is evaluated."""
-        return student, own
+    def eval_weights(self, context: Context, weights: Weights, own: Tree) -> Weights:
+        """What to evaluate, serve and export in place of `weights`. Training does not see it."""
+        return weights
 
     def end_task(self, context: Context, rows: Batch, own: Tree) -> Tree:
-        """The new `own`. It is handed the whole task, so the data must fit on the device."""
+        """The new `own`, or `WithStudent`, given the whole task. It is evaluated after this."""
         return own
 
-    def admit(
-        self, memory: ReplayBuffer, key: Array, rows: Tree, valid: Array, task: Array
-    ) -> ReplayBuffer:
-        """The memory after a task, in place of `memory.policy`. It must not look at inputs."""
-        return memory
+    def admit(self, context: Context, rows: Batch, own: Tree) -> Admission:
+        """What the memory keeps of `rows`. One part at most.
 
-
-class Method(Node):
-    """Parts, whose losses are added, and the switches that any method has."""
-
-    parts: tuple[Part, ...]
-    replay: bool = static(default=True)
-    teacher: Teacher = Teacher()
-    ema: Ema = Ema()  # Serves the mean teacher, and `evaluation.ema` for any method.
-    serve_ema: bool = static(default=False)  # Evaluate the moving average, and nothing else.
-    nearest_mean: bool = static(default=False)  # Classify by the memory's mean features.
-    augment: bool = static(default=False)  # By `Augmentation.suiting`, if the config has none.
-    repeats: Steps = static(default=1)  # Of each of the stream's steps.
-    store_early: bool = static(default=False)  # After each step, also where tasks have ends.
-
-    @property
-    def distils(self) -> bool:
-        return type(self.teacher) is not Teacher
-
-    @property
-    def needs_boundaries(self) -> bool:
-        return self.uses(*_AT_BOUNDARIES)
-
-    @property
-    def stores_each_step(self) -> bool:
-        return self.store_early or self.uses("note")
-
-    def using(self, hook: str) -> list[Part]:
-        """The parts that override this hook."""
-        return [part for part in self.parts if hooks.has(type(part), hook)]
-
-    def uses(self, *names: str) -> bool:
-        return any(self.using(hook) for hook in names)
+        They are the whole task at its end or, online and with `store_early`, a step's new rows.
+        """
+        return Admission()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from jaxcl.methods.base import Method, Part
+from jaxcl.methods.base import Part
+from jaxcl.methods.method import Method
 from jaxcl.methods.parts import cwr, shared_batches
 from jaxcl.methods.parts.agem import Projection
 from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
@@ -156,24 +157,9 @@ def _adding(method: Method, part: Part) -> Method:
     return method.replace(parts=(*method.parts, part))
 
 
+_PAPERS = finetune, er, er_lwf, er_clip, er_ed, er_mt_ed, er_undersample, er_class_weight
+_LATENT_REPLAY = ar1, ar1_undersample, ar1_class_weight
+_OTHERS = joint, er_ace, derpp, agem, ewc, mir, rar, stable
 BUILT_IN: dict[str, Callable[[], Method]] = {
-    "finetune": finetune,
-    "er": er,
-    "er_lwf": er_lwf,
-    "er_clip": er_clip,
-    "er_ed": er_ed,
-    "er_mt_ed": er_mt_ed,
-    "er_undersample": er_undersample,
-    "er_class_weight": er_class_weight,
-    "ar1": ar1,
-    "ar1_undersample": ar1_undersample,
-    "ar1_class_weight": ar1_class_weight,
-    "joint": joint,
-    "er_ace": er_ace,
-    "derpp": derpp,
-    "agem": agem,
-    "ewc": ewc,
-    "mir": mir,
-    "rar": rar,
-    "stable": stable,
+    recipe.__name__: recipe for recipe in (*_PAPERS, *_LATENT_REPLAY, *_OTHERS)
 }

@@ -11,9 +11,14 @@ from jaxcl.utils.pytree import Node
 
 
 class Ema(Node):
-    """θ_ema ← m θ_ema + (1 − m) θ after each step, normalisation statistics included.
+    """The exponential moving average: θ_ema ← m θ_ema + (1 − m) θ, statistics included.
 
     m is lower at first, so that the random initial weights are soon forgotten.
+
+    Attributes:
+        momentum: m.
+        warmup_momentum: m in the first steps.
+        warmup_steps: How many those are.
     """
 
     momentum: Fraction = 0.99
@@ -47,6 +52,8 @@ class Teacher(Node):
 
 class Snapshot(Teacher):
     """The student at the end of the previous task or, online, of the previous mini-batch."""
+
+    is_fixed_within_a_task = True  # So its outputs can be kept. A subclass must say so anew.
 
     def init(self, state: State) -> State:
         return state.replace(snapshot=state.student)

@@ -5,7 +5,6 @@ module is given `x`, and if it names them, `train` and `valid`: the real rows in
 in inference.
 """
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable
@@ -18,14 +17,13 @@ from jax import Array
 
 from jaxcl.core.state import Weights
 from jaxcl.errors import InputError
+from jaxcl.models.layers import VALID
 from jaxcl.utils.pytree import Tree
 
 Build = Callable[[Array], Any]
 
-_VALID: contextvars.ContextVar[Array | None] = contextvars.ContextVar("valid", default=None)
 
-
-def of(
+def adapter_for(
     architecture: Callable[..., Any], shape: tuple[int, ...], classes: int, width: int | None
 ) -> "Nnx | Linen":
     if isinstance(architecture, nnx.Module | linen.Module):
@@ -94,11 +92,11 @@ class Nnx:
         graph = self._inference if valid is None else self._training
         module = nnx.merge(graph, weights.params, weights.statistics, self._streams(key))
         assert callable(module)
-        token = _VALID.set(valid)
+        token = VALID.set(valid)
         try:
             result = module(x, **_options(module, valid))
         finally:
-            _VALID.reset(token)
+            VALID.reset(token)
         return result, weights.statistics if valid is None else _weights(module).statistics
 
     def _streams(self, key: Array | None) -> Tree:
@@ -145,7 +143,7 @@ class Linen:
 
 class _PaddedBatchNorm(nnx.BatchNorm):
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
-        return super().__call__(*args, **_masking(args, kwargs, _VALID.get()))
+        return super().__call__(*args, **_masking(args, kwargs, VALID.get()))
 
 
 @functools.cache

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcl.kernels.normalisation import is_portable
+
 _SMALL_MAP = 16  # Positions.
 
 
@@ -19,6 +21,8 @@ def convolve(
     def native(x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
+    if is_portable():
+        return native(x, kernel)
     depthwise, size = options["feature_group_count"] > 1, _size(x, kernel, strides, padding)
     if not depthwise and np.prod(size) > _SMALL_MAP and kernel.shape[:2] != (1, 1):
         return native(x, kernel)

@@ -16,6 +16,8 @@ from jax.nn.initializers import Initializer, variance_scaling
 from jaxcl.core.state import Renorm
 from jaxcl.kernels import normalisation
 
+# The real rows of the training pass that is being traced, and None in inference.
+VALID: contextvars.ContextVar[Array | None] = contextvars.ContextVar("valid", default=None)
 _RENORM: contextvars.ContextVar[Renorm | None] = contextvars.ContextVar("renorm", default=None)
 
 Moments = tuple[Array, Array]  # The mean and the variance.

@@ -9,7 +9,14 @@ from jaxcl.models.layers import linear
 
 
 class MLP(nnx.Module):
-    """Two hidden layers of equal width, with ReLU."""
+    """Two hidden layers of equal width, with ReLU. It gives `(logits, features)`.
+
+    Args:
+        shape: Of one input, which is flattened.
+        classes: The units of its last layer, `head`.
+        rngs: For the first weights.
+        width: The units of each hidden layer.
+    """
 
     def __init__(self, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 400):
         self.first = linear(math.prod(shape), width, rngs)

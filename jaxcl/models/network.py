@@ -17,17 +17,18 @@ from jaxcl.models import adapters
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.layers import renormalising
 from jaxcl.models.mlp import MLP
-from jaxcl.models.resnet import resnet32, slim_resnet18
+from jaxcl.models.resnet import full_resnet18, resnet32, slim_resnet18
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Tree
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {
     "mlp": MLP,
     "slim_resnet18": slim_resnet18,
+    "full_resnet18": full_resnet18,
     "resnet32": resnet32,
     **BACKBONES,
 }
-NEED_IMAGES = slim_resnet18, resnet32, *BACKBONES.values()
+NEED_IMAGES = slim_resnet18, full_resnet18, resnet32, *BACKBONES.values()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Network:
     @functools.cached_property
     def _adapter(self) -> adapters.Nnx | adapters.Linen:
         with code_version.scope(self.version):
-            return adapters.of(self.architecture, self.shape, self.classes, self.width)
+            return adapters.adapter_for(self.architecture, self.shape, self.classes, self.width)
 
     def _call(
         self, weights: Weights, x: Array, valid: Array | None, key: Array | None

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 from jax.nn.initializers import Initializer
 
-from jaxcl.models.layers import ConvNorm, he_fan_out, linear, torch_uniform
+from jaxcl.models.layers import VALID, ConvNorm, he_fan_out, linear, torch_uniform
 
 
 class Block(nnx.Module):
@@ -53,7 +53,8 @@ class ResNet(nnx.Module):
         self.pool = min(pool, *size)
         self.head = linear(width * math.prod(n // self.pool for n in size), classes, rngs)
 
-    def __call__(self, x: Array, valid: Array | None) -> tuple[Array, Array]:
+    def __call__(self, x: Array, valid: Array | None = None) -> tuple[Array, Array]:
+        valid = VALID.get() if valid is None else valid  # A wrapper need not hand it down.
         x = self.stem(x, valid, relu=True)
         for block in self.blocks:
             x = block(x, valid)
@@ -69,10 +70,25 @@ def _average_pool(x: Array, size: int) -> Array:
 
 
 def slim_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 20) -> ResNet:
-    """ResNet-18 with a third of the channels (Lopez-Paz and Ranzato, 2017)."""
+    """ResNet-18 with a third of the channels (Lopez-Paz and Ranzato, 2017).
+
+    Args:
+        shape: Of one image: height, width and channels.
+        classes: The units of its last layer, `head`.
+        rngs: For the first weights.
+        width: The first stage's channels.
+
+    Returns:
+        An NNX module, which gives `(logits, features)` for `x[rows, *shape]`.
+    """
     return ResNet(shape, classes, rngs, width=width, stages=4, depth=2, pool=4, init=torch_uniform)
 
 
+def full_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 64) -> ResNet:
+    """The full-width ResNet-18 for small images. It is called as `slim_resnet18` is."""
+    return slim_resnet18(shape, classes, rngs, width)
+
+
 def resnet32(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 16) -> ResNet:
-    """The CIFAR network of He et al. (2016), with projection shortcuts."""
+    """The CIFAR network of He et al. (2016), with projection shortcuts. See `slim_resnet18`."""
     return ResNet(shape, classes, rngs, width=width, stages=3, depth=5, pool=8, init=he_fan_out)

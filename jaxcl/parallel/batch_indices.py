@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from jaxcl.engine.batch_plan import last_pass, positions
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.evaluation.diagnostics import Focus
 from jaxcl.parallel.compiled import Rows
@@ -41,11 +42,15 @@ class BatchIndices:
         batches = self._latest[task]
         own = steps - (self.end(steps[0]) - len(batches.valid))
         slot = None if batches.slot is None else batches.slot[own]
-        rows = Rows(batches.index[own], batches.valid[own], np.True_, slot)
+        position = positions(self.batch_plan.run, own, len(batches.valid))
+        rows = Rows(batches.index[own], batches.valid[own], np.True_, slot, position)
         if self._slots is None:
             return rows
         place = self._slots + np.searchsorted(self.stream.rows(task), rows.index)
         return rows.replace(table_row=place.astype(np.int32))
+
+    def last_pass(self, steps: np.ndarray) -> np.ndarray:
+        return last_pass(self.batch_plan.run, self.stream.settings.epochs, steps)
 
     def tabulated(self, task: int) -> Rows:
         """[blocks, block] What the teacher's table is of: the memory, and then the task."""

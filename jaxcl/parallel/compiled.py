@@ -15,7 +15,8 @@ from jax import Array, lax
 from jaxcl import engine
 from jaxcl.core.state import Batch, Output, State, Weights
 from jaxcl.engine import Info
-from jaxcl.engine.spec import Purpose, Run, key_for
+from jaxcl.engine.spec import Run
+from jaxcl.engine.training_step import teacher_output
 from jaxcl.evaluation.accuracy import Scoring, count_correct
 from jaxcl.evaluation.diagnostics import Focus, count_logits
 from jaxcl.kernels import debugging
@@ -35,6 +36,7 @@ class Rows(Node):
     valid: Table  # [runs, ...] False where `index` is padding.
     live: Table  # [runs] False for a run that takes no part.
     slot: Table = None  # [runs, ...] As in `Batch`.
+    position: Table = None  # [runs, lines, 2] As `engine.step` takes it.
     table_row: Table = None  # [runs, ...] Where each lies in the table of the teacher's outputs.
 
 
@@ -65,11 +67,8 @@ def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None =
     jax.jit, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0}
 )
 def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights) -> Weights:
-    def draw(given: Weights, seed: Array) -> Weights:
-        return network.init(key_for(seed, Purpose.WEIGHTS)).overlaid(given)
-
     def one_device(seeds: Array, given: Weights) -> Weights:
-        return lax.map(functools.partial(draw, given), seeds)
+        return lax.map(lambda seed: engine.first_weights(network, seed, given), seeds)
 
     return layout.shard(one_device)(seeds, given)
 
@@ -123,7 +122,8 @@ def chunk(
                 return jax.tree.map(lambda a: a[places], teacher_table)
 
             teacher = None if teacher_table is None else look_up
-            return engine.step(run, state, batch, schedule.last_pass[i], skip_padding, teacher)
+            when = schedule.last_pass[i], None if rows.position is None else rows.position[i]
+            return engine.step(run, state, batch, *when, skip_padding, teacher)
 
         def one_step(i: Array, carry: tuple[State, Info, Array]) -> tuple[State, Info, Array]:
             state, info = update(i, carry[0])
@@ -135,7 +135,7 @@ def chunk(
             return update(0, state)[1].scalars
 
         names: Iterable[str] = ()
-        if run.log_gradients or run.method.uses("log"):  # Their names take a step of their own.
+        if run.log_gradients or run.traits.logs:  # Their names take a step of their own.
             names = logged(state) if debugging() else jax.eval_shape(logged, state)
         lines, cells = len(rows.index), run.scoring.domains * run.network.classes
         zeros = jnp.zeros(lines, jnp.float32)
@@ -173,7 +173,7 @@ def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) 
                 )
                 x = jnp.where(jnp.expand_dims(slot >= 0, range(1, x.ndim)), stored, x)
             known = state.known & needed & valid.any()
-            return engine.teacher_output(run, state.replace(known=known), x)
+            return teacher_output(run, state.replace(known=known), x)
 
         return None, lax.map(one_block, (rows.index, rows.valid, rows.slot))
 
@@ -209,7 +209,7 @@ def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: Row
     return layout.map(one_run, (data,), (), states, rows.live, runs, rows)[0]
 
 
-def holding(states: State, x: Table) -> State:
+def with_stored_inputs(states: State, x: Table) -> State:
     """`states` with `x[runs, capacity, ...]` in place of the inputs in their memory.
 
     Where the data stays on the host, `end_task` is given row numbers for inputs, in the memory as
@@ -284,16 +284,16 @@ def histogram(
 
 
 def evaluated(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
-    """At a task's end. Only a head that a part fits takes a program."""
-    if runs.method.uses("head"):
-        return _with_heads(layout, runs, states, live)
-    return engine.evaluated(runs, states)
+    """At a task's end. Only weights that a part supplies take a program."""
+    if runs.traits.changes_evaluated:
+        return _supplied(layout, runs, states, live)
+    return engine.evaluated(runs, states, task_ended=True)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _with_heads(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
+def _supplied(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
     def one_run(needed: Array, _: None, run: Run, state: State) -> tuple[None, list[Weights]]:
-        return None, engine.evaluated(run, state)
+        return None, engine.evaluated(run, state, task_ended=True)
 
     return layout.map(one_run, (), (), None, live, runs, states)[1]
 
@@ -302,15 +302,15 @@ def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) ->
     """[models, cells] Hits among the first `due` rows of the probe."""
 
     def count() -> Array:
-        seen = engine.active_classes(run, state)
+        seen = run.active_classes(state)
         return jnp.stack(
             [
                 count_correct(run.network, run.scoring, weights, seen, data, probe, due)
-                for weights in engine.served(run, state)
+                for weights in engine.evaluated(run, state, task_ended=False)
             ]
         )
 
-    if not run.method.uses("head"):
+    if not run.traits.changes_evaluated:
         return count()
     shape = len(run.models), run.scoring.domains * run.network.classes
     return lax.cond(due > 0, count, lambda: jnp.zeros(shape, jnp.int32))
@@ -318,6 +318,6 @@ def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) ->
 
 def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:
     x = data[0][index]
-    if x.ndim > 1:  # Or else it has the rows' numbers, as `holding` explains.
+    if x.ndim > 1:  # Or else it has the rows' numbers, as `with_stored_inputs` explains.
         x = x.reshape(len(index), *run.network.shape)
     return Batch(x, data[1][index] % run.network.classes, valid)

@@ -99,7 +99,7 @@ class _Plan:
             filling = self._table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
             self.tables += [offered, filling[0]]
             yield compiled.fill.lower(feed.layout, self._runs, states.memory.rows["x"], *filling)
-            states = compiled.holding(states, shapes.stacked(slots))
+            states = compiled.with_stored_inputs(states, shapes.stacked(slots))
         task = shapes.stacked(self._cursor.task_rows(0))
         yield compiled.end_task.lower(feed.layout, self._runs, states, offered, task)
 

@@ -188,7 +188,7 @@ def _data_room(group: Group, budget: float) -> float:
 
 def _piece_bytes(group: Group, budget: float) -> int | None:
     """How much of the data a device gets at a time, or None if it is to hold all of it."""
-    whole_tasks = group.run(group.runs[0]).method.uses("end_task")  # The hook is handed one.
+    whole_tasks = group.run(group.runs[0]).traits.reads_whole_tasks
     if whole_tasks or group.data_bytes <= _data_room(group, budget):
         return None
     return int(min(_PIECE_BYTES, budget / 16))

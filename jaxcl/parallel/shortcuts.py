@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.engine.spec import Run
-from jaxcl.methods.teachers import Snapshot
 from jaxcl.parallel.sharding import Layout
 from jaxcl.streams.stream import Stream
 from jaxcl.utils.pytree import size_in_bytes
@@ -27,14 +26,15 @@ class Shortcuts(NamedTuple):
 
 def of(run: Run, stream: Stream, layout: Layout) -> Shortcuts:
     # Vectorised runs would take both sides of a branch, and could not make their tables in turn.
-    if run.stores_each_step or run.method.uses("keep", "batches") or layout.block > 1:
+    if run.stores_each_step or run.traits.plans_tasks or layout.block > 1:
         return Shortcuts(False, False)
     least = _WORTHWHILE.get(jax.default_backend(), _WORTHWHILE["other"])
     steps = np.diff(stream.task_end, prepend=0) * run.method.repeats
     padded = int(steps[0]) * run.replay_rows * 3  # A backward pass is two forward ones.
     repeated = int(steps[1:].sum()) * (stream.batch_size + run.replay_rows)
     repeated -= (stream.tasks - 1) * table_rows(run, stream)
-    fixed = type(run.method.teacher) is Snapshot and run.augmentation == Augmentation()
+    same_inputs = run.augmentation == Augmentation() and not run.traits.changes_inputs
+    fixed = same_inputs and vars(type(run.method.teacher)).get("is_fixed_within_a_task", False)
     fits = table_rows(run, stream) * size_in_bytes(run.network.output_shapes) <= _LARGEST_TABLE
     cost = run.network.multiplications
     return Shortcuts(padded * cost > least, fixed and fits and repeated * cost > least)

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcl import engine
 from jaxcl.core.state import State, Weights
 from jaxcl.engine.spec import Run
 from jaxcl.parallel import compiled, shortcuts
@@ -54,7 +53,7 @@ class Wave:
         self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
         self._windows = [self._window(self.step)]  # The present one, and maybe the next.
         self._tested, self._histograms = experiment.tested, experiment.config.evaluation.logits
-        self._consolidates = runs[0].method.uses("consolidate", "head")
+        self._traits = runs[0].traits
         probes = layout.arrange([cursor.probe() for cursor in self._cursors])
         data, probe = feed.place(feed.cells.probe_split, probes)
         self._probe = data, layout.put(probe)
@@ -114,7 +113,7 @@ class Wave:
         due = [self._due(cursor, steps) for cursor in cursors.values()]
         schedule = Schedule(
             np.int32(end - self.step),
-            self._cursors[0].batch_plan.last_pass(steps),
+            self._cursors[0].last_pass(steps),
             np.max(due, axis=0),
         )
         tables = self._tables and self._tables.at(self.step, cursors, self._runs, self._states)
@@ -132,8 +131,8 @@ class Wave:
         return log
 
     def _due(self, cursor: BatchIndices, steps: np.ndarray) -> np.ndarray:
-        """Rows of the probe. A model that is about to be consolidated is evaluated after that."""
-        later = self._consolidates & (steps + 1 == cursor.end(steps[0]))
+        """Rows of the probe. A model that its task's end may change is evaluated after that."""
+        later = self._traits.changes_at_task_end & (steps + 1 == cursor.end(steps[0]))
         return np.where(later, 0, cursor.probe_rows[steps])
 
     def _boundary(self, tasks: Mapping[int, int]) -> None:
@@ -143,7 +142,7 @@ class Wave:
             self._states = self._cross_by_number(rows) if self._feed.streamed else self._cross(rows)
         live = self._layout.stack([i in tasks for i in range(len(self.records))], False)
         models = compiled.evaluated(self._layout, self._runs, self._states, live)
-        if self._consolidates:
+        if self._traits.changes_at_task_end:
             self._probe_anew(models, tasks, live)
         due = {i: task for i, task in tasks.items() if self._tested[task]}
         tested = self._test(models, due) if due else {}
@@ -158,7 +157,7 @@ class Wave:
         self._start_tasks({i: task + 1 for i, task in tasks.items() if i in self.live})
 
     def _start_tasks(self, tasks: Mapping[int, int]) -> None:
-        if not (tasks and self._runs.method.uses("start_task")):
+        if not (tasks and self._traits.starts_tasks):
             return
         counts = {i: self._cursors[i].batch_plan.counts(task) for i, task in tasks.items()}
         idle = next(iter(counts.values())), False
@@ -206,7 +205,7 @@ class Wave:
     def _count(self, models: list[Weights], data: Examples, rows: Rows, count: Array) -> np.ndarray:
         """[runs, models, cells] Hits among the first `count` of these rows."""
         layout, runs = self._layout, self._runs
-        arguments = engine.active_classes(runs, self._states), data, rows, count
+        arguments = runs.active_classes(self._states), data, rows, count
         by_model = [
             compiled.test(layout, runs.network, runs.scoring, w, *arguments) for w in models
         ]
@@ -222,7 +221,9 @@ class Wave:
         """Only the inputs that the memory admits are read."""
         layout, feed, states = self._layout, self._feed, self._states
         if (memory := None if self._runs.stores_each_step else states.memory) is not None:
-            states = compiled.holding(states, layout.put(np.full(memory.group.shape, -1, np.int32)))
+            states = compiled.with_stored_inputs(
+                states, layout.put(np.full(memory.group.shape, -1, np.int32))
+            )
         states = compiled.end_task(layout, self._runs, states, feed.numbers, layout.put(rows))
         if memory is None or states.memory is None:
             return states
@@ -230,7 +231,7 @@ class Wave:
         data, index = feed.place("train", numbers.clip(0))
         admitted = layout.put(Rows(index, numbers >= 0, rows.live))
         x = compiled.fill(layout, self._runs, memory.rows["x"], data, admitted)
-        return compiled.holding(states, x)
+        return compiled.with_stored_inputs(states, x)
 
     def _arranged(self, rows: Mapping[int, Rows]) -> Rows:
         """Given the rows of some runs. The others take no part."""

@@ -5,7 +5,8 @@ from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.quantization import Quantization
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.methods.parts.nearest_mean import NearestMean
+from jaxcl.methods import switches
+from jaxcl.methods.traits import traits_of
 from jaxcl.models.backbones import BACKBONES, Backbone
 from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES, Network
 
@@ -29,15 +30,15 @@ def network(
 
 
 def run(config: Config, method: str, seed: int, network: Network, rows: int | None = None) -> Run:
-    """`rows` is how many the stream has to offer, if that is known."""
-    recipe, capacity = method_named(config.recipes, method), config.memory.size
+    """`config` is `for_method`. `rows` is how many the stream has to offer, if that is known."""
+    recipe = method_named(config.recipes, method).replace(overrides=())
+    recipe = switches.with_their_parts(recipe, config.optimizer)
+    traits, capacity = traits_of(recipe), config.memory.size
     # Room beyond the size of the data only holds padding, but a method's own rule may count it.
-    if rows is not None and not recipe.uses("admit"):
-        stream, again = config.stream, recipe.stores_each_step and not config.stream.online
+    if rows is not None and not traits.admits:
+        stream, again = config.stream, traits.stores_each_step and not config.stream.online
         offers = max(stream.epochs, stream.first_task_epochs or 0) if again else 1
         capacity = min(capacity, rows * offers)
-    if recipe.nearest_mean:
-        recipe = recipe.replace(parts=(*recipe.parts, NearestMean()))
     augmentation = config.augmentation
     if recipe.augment and augmentation == Augmentation() and can_shift(config, network.shape):
         augmentation = Augmentation.suiting(network.shape)
@@ -70,18 +71,11 @@ def can_shift(config: Config, shape: tuple[int, ...]) -> bool:
 
 def check_inputs(config: Config, shape: tuple[int, ...], dtype: str) -> None:
     """Of what the trained layers are given."""
-    has_images = len(shape) == 3
-    if not has_images and config.augmentation != Augmentation():
-        raise InputError(f"augmentation needs images, and the data has {shape[0]} features a row.")
-    if not has_images and ARCHITECTURES[config.model.name] in NEED_IMAGES:
+    config.augmentation.check(shape, dtype)
+    if len(shape) != 3 and ARCHITECTURES[config.model.name] in NEED_IMAGES:
         raise InputError(
             f"model.name={config.model.name} needs images, and the data has {shape[0]} features a "
             "row. Set model.name=mlp."
-        )
-    if has_images and config.augmentation.crop_padding >= min(shape[:2]):
-        raise InputError(
-            f"augmentation.crop_padding is {config.augmentation.crop_padding}, which could shift "
-            f"an image of {shape[0]} × {shape[1]} out of sight."
         )
     if config.memory.dtype != "float32" and dtype == "uint8":
         raise InputError(

@@ -11,14 +11,15 @@ from rich.filesize import decimal
 
 from jaxcl import engine
 from jaxcl.config.fields import as_dict
-from jaxcl.config.schema import Config, Memory, method_named
+from jaxcl.config.schema import Config, Memory
 from jaxcl.core.state import State, Weights
+from jaxcl.engine import replay
 from jaxcl.engine.batch_plan import BatchPlan
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation import schedule
 from jaxcl.evaluation.accuracy import Scoring
-from jaxcl.methods.base import Method
+from jaxcl.methods.traits import needs_of, parts_with
 from jaxcl.models.backbones import Backbone
 from jaxcl.models.network import Network
 from jaxcl.models.pretrained import Pretrained
@@ -39,9 +40,7 @@ class Experiment:
     code: Mapping[str, str] = dataclasses.field(
         default_factory=dict
     )  # As `trace_user_code` hashes it.
-    _row_bytes: dict[str, int] = dataclasses.field(
-        default_factory=dict, compare=False
-    )  # By method.
+    _memory_bytes: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def of(
@@ -73,8 +72,8 @@ class Experiment:
         code = preflight.trace_user_code(
             config, run, example, stream.largest_task, version or object()
         )
-        for doubt in _doubts(method_named(config.recipes, name), config.memory, stream):
-            warnings.warn(f"{name} {doubt}", stacklevel=1)
+        for warning in _warnings(run, config.memory, stream):
+            warnings.warn(f"{name} {warning}", stacklevel=1)
         network = preflight.with_code_versions(run, code).network
         return cls(config, stream, network, pretrained, latents, code)
 
@@ -114,9 +113,9 @@ class Experiment:
         stream, models = plan.stream, own.models
         no_counts = np.zeros((0, len(models), stream.cells.count), np.int32)
         bins = (len(LOGIT_EDGES) - 1) * self.config.evaluation.logits
-        if run.method not in self._row_bytes:
-            row = jax.eval_shape(engine.stored_row, own, self.example)
-            self._row_bytes[run.method] = size_in_bytes(row)
+        if run.method not in self._memory_bytes:
+            memory = jax.eval_shape(replay.empty_memory, own, self.example)
+            self._memory_bytes[run.method] = size_in_bytes(memory and memory.rows)
         return Record(
             **run._asdict(),
             models=models,
@@ -125,7 +124,7 @@ class Experiment:
             probe_size=stream.probe_size,
             test_size=stream.test_size,
             domains=stream.cells.domains,
-            memory_bytes=own.memory_size * self._row_bytes[run.method],
+            memory_bytes=self._memory_bytes[run.method],
             loss=np.zeros(0, np.float32),
             step=np.zeros(0, np.int64),
             probe_correct=no_counts,
@@ -152,11 +151,11 @@ class Experiment:
     def work(self, method: str) -> tuple[np.ndarray, np.ndarray]:
         """[steps] Rough costs of training and of evaluating one run, in forward passes of a row."""
         run, plan = self.run(method, 0), self.batch_plan(method, 0)
-        stream = plan.stream
-        rows = stream.batch_size + run.replay_rows * (not run.method.uses("batches"))
-        passes = 3 + 2 * (run.method.uses("gradients") or run.log_gradients) + run.method.distils
+        stream, traits = plan.stream, run.traits
+        rows = stream.batch_size + (0 if traits.composes_batches else run.replay_rows)
+        passes = 3 + 2 * (traits.splits_gradient or run.log_gradients) + traits.distils
         evaluated = self.probe_rows(plan).astype(float)
-        evaluated += (evaluated > 0) * run.memory_size * run.method.nearest_mean
+        evaluated += (evaluated > 0) * run.memory_size * traits.memory_passes
         evaluated[plan.task_end - 1] += stream.started @ stream.test_size * self.tested
         return np.full(len(evaluated), float(rows * passes)), evaluated * len(run.models)
 
@@ -177,14 +176,14 @@ class Experiment:
         ]
 
 
-def _doubts(method: Method, memory: Memory, stream: Stream) -> Iterator[str]:
-    if not method.replay:
-        return
-    for part in method.using("doubts"):
-        yield from part.doubts(stream, memory.size)
-    if method.uses("admit") and memory.policy != Memory().policy:
+def _warnings(run: Run, memory: Memory, stream: Stream) -> Iterator[str]:
+    size = memory.size if run.method.replay else 0
+    for part in parts_with(run.method, "warnings_for"):
+        yield from part.warnings_for(stream.task_size, stream.batch_size, size)
+    plans_memory = any(not needs_of(part).inputs for part in parts_with(run.method, "admit"))
+    if size and plans_memory and memory.policy != Memory().policy:
         yield "has a memory rule of its own, and does not use memory.policy."
-    if method.uses("batches") and memory.batch_size:
+    if size and run.traits.composes_batches and memory.batch_size:
         yield "takes stream.batch_size for the total, and does not use memory.batch_size."
 
 

@@ -11,23 +11,26 @@ from collections.abc import Hashable, Iterator, Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxcl import engine
 from jaxcl.config import jaxpr_hash, source_hash
+from jaxcl.config.fields import value_at
 from jaxcl.config.restoring import own_code
-from jaxcl.config.schema import Config
+from jaxcl.config.schema import Config, method_named
 from jaxcl.core import optimizer
-from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.state import Batch, State, Weights
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
 from jaxcl.kernels.normalisation import portable
 from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.models.network import Network
+from jaxcl.methods.traits import parts_with
+from jaxcl.storage.description import CODE_FIELDS
 from jaxcl.utils import code_version, paths
 from jaxcl.utils.pytree import Tree
 
+_POSITION: Tree = np.array([1, 2], np.int32)
 _NOT_THE_USERS = tuple(
     os.path.join(folder, "")
     for folder in (str(paths.PACKAGE), *map(sysconfig.get_path, ("stdlib", "purelib")))
@@ -36,10 +39,11 @@ _NOT_THE_USERS = tuple(
 
 def _needed(config: Config, name: str) -> bool:
     """Whether it combines things in a way that jaxcl does not ship."""
-    if config.model.network or config.optimizer.transform:
+    if any(callable(value_at(config, path)) for path in CODE_FIELDS):
         return True
-    shipped = (jax.tree.structure(recipe()) for recipe in BUILT_IN.values())
-    return name in config.recipes and jax.tree.structure(config.recipes[name]) not in shipped
+    shipped = (jax.tree.structure(recipe().replace(overrides=())) for recipe in BUILT_IN.values())
+    method = method_named(config.recipes, name).replace(overrides=())
+    return jax.tree.structure(method) not in shipped
 
 
 def trace_user_code(
@@ -57,19 +61,16 @@ def trace_user_code(
     batch, task = (_rows(count, example) for count in (config.stream.batch_size, task_rows))
     with _naming_the_line("The network"):
         featureless = run.network.output_shapes.features is None
-    hint = " If it reads features, the network must return (logits, features)." * featureless
-    hint += " If it reads the teacher, give its Method teacher=Snapshot()." * (
-        not run.method.distils
+    hint = (
+        " If it reads features, the network must return (logits, features)." if featureless else ""
     )
+    if not run.traits.distils:
+        hint += " If it reads the teacher, give its Method teacher=Snapshot()."
     with _naming_the_line(name, hint), code_version.scope(run.version), portable():
         traces = {f"recipes.{name}": _task.trace(name, run, batch, task)}
-        if "model.network" in own:
-            traces["model.network"] = _network.trace(run.network, batch)
-        if "optimizer.transform" in own:
-            params = run.network.weight_shapes.params
-            traces["optimizer.transform"] = _optimizer.trace(run.optimizer, params)
+        traces |= {path: _TRACERS[path].trace(run, batch) for path in own if path in _TRACERS}
     hashes = {path: jaxpr_hash.of(traced) for path, traced in traces.items() if path in own}
-    on_the_host = [*run.method.using("keep"), *run.method.using("batches")]
+    on_the_host = [*parts_with(run.method, "task_rows"), *parts_with(run.method, "task_batches")]
     if on_the_host and f"recipes.{name}" in own:
         hashes[f"recipes.{name}"] += source_hash.of(on_the_host).reached
     return hashes
@@ -93,20 +94,19 @@ def _rows(count: int, example: np.ndarray) -> Batch:
 @functools.partial(jax.jit, static_argnums=0)
 def _task(name: str, run: Run, batch: Batch, task: Batch) -> Tree:
     first = state = engine.init(run, run.network.init(jax.random.key(0)), batch.x[0])
-    if run.method.uses("start_task"):
+    if run.traits.starts_tasks:
         state = engine.start_task(run, state, jnp.ones(run.network.classes, jnp.int32))
-    state, info = engine.step(run, state, batch, jnp.array(True))
+    state, info = engine.step(run, state, batch, jnp.array(True), None if run.online else _POSITION)
     _check_unchanged(name, first, state)
     _check_storable(name, state)
-    served = engine.served(run, state)
+    served = engine.evaluated(run, state, task_ended=False)
     if not run.online:
         _check_unchanged(name, first, state := engine.end_task(run, state, task))
-    return state, info, served
+    return state, info, served, engine.evaluated(run, state, task_ended=True)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _network(network: Network, batch: Batch) -> Tree:
-    key = jax.random.key(0)
+def _network(run: Run, batch: Batch) -> Tree:
+    network, key = run.network, jax.random.key(0)
     weights = network.init(key)
 
     def trained(params: Tree) -> Tree:
@@ -116,10 +116,25 @@ def _network(network: Network, batch: Batch) -> Tree:
     return network.infer(weights, batch.x), statistics, pull_back(output)
 
 
-@jax.jit
-def _optimizer(settings: Optimizer, params: Tree) -> Tree:
-    rule = optimizer.build(settings)
+def _optimizer(run: Run, batch: Batch) -> Tree:
+    rule, params = (
+        optimizer.build(run.optimizer),
+        optax.tree.zeros_like(run.network.weight_shapes.params),
+    )
     return rule.update(params, rule.init(params), params)
+
+
+def _schedule(run: Run, batch: Batch) -> Tree:
+    return optimizer.learning_rate(run.optimizer, None, batch.y[jnp.zeros(2, int)])
+
+
+def _augmentation(run: Run, batch: Batch) -> Tree:
+    return run.augmentation.apply(jax.random.key(0), batch.x)
+
+
+_TRACERS = dict(
+    zip(CODE_FIELDS, map(jax.jit, (_network, _optimizer, _schedule, _augmentation)), strict=True)
+)
 
 
 def _check_unchanged(name: str, first: State, later: State) -> None:

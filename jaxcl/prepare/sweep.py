@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxcl.config import axes, sizes
 from jaxcl.config.checks import check_backbone, checked
-from jaxcl.config.fields import as_dict, is_traced, value_at
+from jaxcl.config.fields import as_dict, for_method, is_traced, value_at
 from jaxcl.config.restoring import fingerprints
 from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
@@ -113,7 +113,7 @@ class Sweep:
             # The seeds have been checked, and may be many.
             alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
             config = checked(axes.applied(alone, setting))
-            config = dataclasses.replace(config, seeds=self.config.seeds)
+            config = dataclasses.replace(for_method(config, method), seeds=self.config.seeds)
             check_backbone(config)
             model, evaluation = config.model, config.evaluation
             weights = None if model.weights is None else self._pretrained(model.name, model.weights)
@@ -144,9 +144,11 @@ class Sweep:
 
     def _traces(self) -> dict[str, dict[str, str]]:
         traces: dict[str, dict[str, str]] = {}
-        for (_, setting), experiment in self._experiments.items():
-            for path, own in experiment.code.items():
-                traces.setdefault(path, {})[self._structure(json.loads(setting))] = own
+        for (method, setting), experiment in self._experiments.items():
+            overrides = as_dict(dict(method_named(self.config.recipes, method).overrides))
+            structure = self._structure(overrides | json.loads(setting))
+            for path, trace in experiment.code.items():
+                traces.setdefault(path, {})[structure] = trace
         return traces
 
     def _structure(self, changes: axes.Setting) -> str:

@@ -11,7 +11,7 @@ from jaxcl.config import axes
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Config
 from jaxcl.data import sources
-from jaxcl.methods.base import Method
+from jaxcl.methods.method import Method
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage.description import Description, differences, identity
 
@@ -24,7 +24,7 @@ def default_workdir(config: Config, description: Description) -> Path:
     Methods of the user's own do not count: adding one should not repeat the baselines. Nor do
     the values on an axis, which like seeds only choose among runs.
     """
-    built_in = {name for name in BUILT_IN if not _namesake(name, config.recipes.get(name))}
+    built_in = {name for name in BUILT_IN if not _shadows_built_in(name, config.recipes.get(name))}
     redefined = {name: config.recipes[name] for name in config.recipes if name in built_in}
     changes = [
         *differences(identity(as_dict(Config())), identity(description)),
@@ -46,11 +46,11 @@ def default_workdir(config: Config, description: Description) -> Path:
         name, named["data.source"] = Path(os.path.abspath(name)).stem, None
     digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()
     name = re.sub(r"\W+", "_", name).strip("_")[:40] or "data"
-    name += "-online" * config.stream.online + "-sweep" * bool(swept)
-    return Path("runs", f"{name}-{digest[:8]}")
+    words = name, "online" if config.stream.online else "", "sweep" if swept else "", digest[:8]
+    return Path("runs", "-".join(filter(None, words)))
 
 
-def _namesake(name: str, recipe: Method | None) -> bool:
+def _shadows_built_in(name: str, recipe: Method | None) -> bool:
     """Whether this may be a method of the user's own, from before jaxcl had one of that name."""
     if recipe is None or name in _FIRST_METHODS:
         return False

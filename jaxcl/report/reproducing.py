@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxcl.report.plot_data import provenance
 from jaxcl.results.results import Results
-from jaxcl.storage.description import CODE_FIELDS, Description, differences, identity
+from jaxcl.storage.description import Description, differences, identity, is_code, overrides_in
 
 _BASE = "digits"
 
@@ -36,18 +36,19 @@ def _fields(config: Description) -> tuple[dict[str, Any], list[str]]:
 
     base = as_dict(load_config(_BASE))
     shared = [key for key in identity(config) if key in base]
-    changes = differences({key: base[key] for key in shared}, {key: config[key] for key in shared})
-    fields = {path: value for path, _, value in changes}
-    coded = [path for path in CODE_FIELDS if fields.pop(path, None)]
-    coded += config["source_fingerprints"]
+    ours, theirs = ({key: each[key] for key in shared} for each in (base, config))
+    fields = {path: value for path, _, value in differences(ours, theirs)}
+    coded = list(config["source_fingerprints"])
     for name, recipe in config["recipes"].items():
-        shipped = as_dict(BUILT_IN[name]()) if name in BUILT_IN else None
-        own = list(differences(shipped, recipe, f"recipes.{name}"))
-        if any(path.endswith(".kind") or dict in map(type, values) for path, *values in own):
+        shipped = as_dict(BUILT_IN[name]()) if name in BUILT_IN else {}
+        shipped = {path.split(".")[0]: {} for path in overrides_in(recipe)} | shipped
+        changes = list(differences(shipped, recipe, f"recipes.{name}"))
+        if any(path.endswith(".kind") or dict in map(type, values) for path, *values in changes):
             coded.append(f"recipes.{name}")
         else:
-            fields |= {path: value for path, _, value in own}
-    return fields, coded
+            fields |= {path: value for path, _, value in changes}
+    coded += [p for p, value in fields.items() if is_code(".".join(p.split(".")[-2:]), value)]
+    return {path: value for path, value in fields.items() if path not in coded}, coded
 
 
 def _axes(config: Description) -> tuple[dict[str, list[Any]], list[str]]:

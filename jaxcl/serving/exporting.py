@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from types import NoneType
 from typing import Any
 
 import jax
@@ -42,6 +43,9 @@ def export(
     about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
     with jax.enable_x64(False), _without_locations():
         program = _program(jax.device_put(trained), len(class_names))
+    about["head"] = (
+        type(params[HEAD]).__qualname__ if type(params.get(HEAD)) not in (NoneType, Head) else None
+    )
     about |= {"columns": columns, "program_sha256": hashlib.sha256(program).hexdigest()}
     _write(place, program, bundles.packed("model", about, trained))
     return place
@@ -74,6 +78,7 @@ def load_model(
     """Open the folder that `jaxcl export` or `Learner.export` wrote, or its model.safetensors.
 
     A network of your own runs from the folder's model.jax, unless you pass it as `network`.
+    A kind of `Head` of your own always does.
     """
     place = files.locate(path)
     place = place / _WEIGHTS if files.is_folder(place) else place
@@ -81,8 +86,10 @@ def load_model(
     own = about["blueprint"]["model"]["network"]
     blueprint = Blueprint.of(about["blueprint"], network if own else None)
     names, columns = about["class_names"], about.get("columns")
-    if own and network is None:
-        function = _deserialised(place.parent / _PROGRAM, own, about.get("program_sha256"))
+    if about.get("head") or (own and network is None):
+        function = _deserialised(
+            place.parent / _PROGRAM, about.get("head") or own, about.get("program_sha256")
+        )
         return Predictor(function, blueprint.shape, blueprint.dtype, names, columns=columns)
     with jax.enable_x64(False):
         weights = blueprint.network.weight_shapes

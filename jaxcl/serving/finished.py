@@ -1,6 +1,7 @@
 """A finished run of a work directory, taken up again without its data."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxcl import engine
+from jaxcl.config.fields import for_method
 from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config
 from jaxcl.core.state import Weights
@@ -59,7 +61,9 @@ class Finished:
         if record.status != "done":
             raise InputError(f"Seed {record.seed} of {record.method} is {record.status}.")
         if not trains:
-            stored = stored | {"optimizer": stored["optimizer"] | {"transform": None}}
+            no_code = {"transform": None, "schedule": None}
+            stored = stored | {"optimizer": stored["optimizer"] | no_code}
+            stored |= {"augmentation": stored["augmentation"] | {"transform": None}}
         config = restored(stored, record.method, record.id.changes, code, remedy)
         warn_of_edits(stored, fingerprints(config, {}))
         state = _last_state(place, record)
@@ -69,10 +73,11 @@ class Finished:
         dtype = data.get("dtype", "uint8" if held == np.uint8 else "float32")
         shape, scale = tuple(data["shape"]), (tuple(data["mean"]), tuple(data["std"]))
         names = tuple(data["class_names"])
-        blueprint = Blueprint(config.model, config.compute, shape, dtype, *scale, len(names))
+        model = for_method(config, record.method).model
+        blueprint = Blueprint(model, config.compute, shape, dtype, *scale, len(names))
         frozen = None
-        if source := config.model.weights:
-            weights = pretrained.load(config.model.name, source, paths.data(data_dir))
+        if source := model.weights:
+            weights = pretrained.load(model.name, source, paths.data(data_dir))
             if weights.fingerprint != stored["weight_fingerprints"][source]:
                 raise InputError(f"{source} no longer has the weights that the run started from.")
             blueprint, frozen = blueprint.pretrained(weights)
@@ -82,22 +87,20 @@ class Finished:
     def trained(self, model: str | None) -> tuple[Trained, str]:
         """As the run's last test evaluated it, and its name."""
         config, record, network = self.config, self.record, self.blueprint.network
-        run = build.run(config, record.method, record.seed, network)
+        run = build.run(for_method(config, record.method), record.method, record.seed, network)
         run = run.replace(version=object() if own_code(config) else None)
         if "memory-group" in self.state:
             run = run.replace(memory_size=len(self.state["memory-group"]))
         example = jax.ShapeDtypeStruct(network.shape, self.blueprint.stored_dtype)
         like = jax.eval_shape(engine.init, run, network.weight_shapes, example)
         state = bundles.filled(like.replace(optimizer=None), self.state, "the run's checkpoint")
-        if model not in (None, *run.models) and not run.method.uses("head"):
-            if getattr(state, str(model)) is None:
-                raise InputError(f"{record.method} kept no moving average without evaluation.ema.")
-            weights = getattr(state, str(model))
-        else:
-            model = record.model(model)
-            weights = jax.jit(tuned(engine.evaluated))(run, state)[run.models.index(model)]
-        active = engine.active_classes(run, state)
-        return Trained(self.blueprint, self.frozen, weights, active), str(model)
+        # A head is fitted only to the models that are evaluated.
+        model = record.model(model) if model is None or run.traits.fits_heads else model
+        if getattr(state, model) is None:
+            raise InputError(f"{record.method} kept no moving average without evaluation.ema.")
+        evaluated = functools.partial(engine.evaluated, task_ended=True, models=[model])
+        (weights,) = jax.jit(tuned(evaluated))(run, state)
+        return Trained(self.blueprint, self.frozen, weights, run.active_classes(state)), model
 
 
 def _last_state(workdir: Workdir, record: Record) -> dict[str, np.ndarray]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -11,37 +10,30 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxcl.config.checks import check_backbone, checked
-from jaxcl.config.fields import as_dict, override
-from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
-from jaxcl.config.schema import Config, Data, Stream, method_named
-from jaxcl.core.optimizer import Optimizer
-from jaxcl.core.state import State, Weights
+from jaxcl.config.fields import as_dict, for_method
+from jaxcl.config.restoring import restored, warn_of_edits
+from jaxcl.config.schema import Config
+from jaxcl.core.state import State
 from jaxcl.data import column_names
 from jaxcl.data.column_names import Names
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.methods.parts.joint import AllData
-from jaxcl.models import pretrained
-from jaxcl.prepare import build, preflight
 from jaxcl.serving import bundles, exporting, steps
 from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.examples import Labelled, Probe, named_so_far
 from jaxcl.serving.finished import Finished
 from jaxcl.serving.predictor import Trained, serving
+from jaxcl.serving.standalone import NO_WEIGHTS, Standalone, at_least, first_state, single_run
 from jaxcl.serving.update import Observed, learn
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION, upgraded
-from jaxcl.utils import limits, paths
 from jaxcl.utils.pytree import named, stored_leaf
 
 Path = str | os.PathLike[str]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(learning_rate=0.03))
 _REMEDY = "Pass config=, with the same code in it."
-_NOTHING = Weights({}, {})
 
 
 def _in_float32(function: Callable[P, T]) -> Callable[P, T]:
@@ -73,7 +65,8 @@ class Learner:
         classes: The most classes that there will ever be.
         method: A built-in name, or one of `config.recipes`.
         config: The network, memory and optimiser, and the stream's `batch_size` and `epochs`.
-        probe: `(x, y)`, to evaluate after each update.
+        seed: Decides the first weights and all random draws.
+        probe: A validation set `(x, y)`, to evaluate after each update.
     """
 
     @_in_float32
@@ -87,15 +80,10 @@ class Learner:
         seed: int = 0,
         probe: tuple[Any, Any] | None = None,
     ):
-        config = _alone(_USUAL if config is None else config, method, seed)
-        blueprint = Blueprint.fitted(config, sample, _at_least(classes, 2))
-        frozen, given = None, _NOTHING
-        if source := config.model.weights:
-            weights = pretrained.load(config.model.name, source, paths.data(None))
-            blueprint, frozen = blueprint.pretrained(weights)
-            given = weights.weights(blueprint.network.architecture)
-        self._prepare(config, blueprint, frozen)
-        self._begin(steps.init(self._run, self._example, given), (), column_names.of(sample), probe)
+        self._setup, given = Standalone.for_sample(sample, classes, method, config, seed)
+        self._begin(
+            steps.init(self._run, self._setup.example, given), (), column_names.of(sample), probe
+        )
 
     @classmethod
     @_in_float32
@@ -112,16 +100,21 @@ class Learner:
     ) -> Self:
         """Go on from a finished run, chosen as in `Results.trace`, with its settings and memory.
 
-        `classes` makes room for more than it had. `config` gives code of your own, if it had any.
+        Args:
+            classes: Makes room for more than it had.
+            config: Gives code of your own, if it had any.
+            probe: As in the constructor.
         """
         run = Finished.open(workdir, method, seed, where, config, _REMEDY, trains=True)
         if run.config.stream.scenario == "permuted" and len(run.blueprint.shape) == 1:
             raise InputError("The run's memory holds permuted features, which no input is like.")
         had = run.blueprint.classes
-        wider = dataclasses.replace(run.blueprint, classes=_at_least(classes or had, had))
+        wider = dataclasses.replace(run.blueprint, classes=at_least(classes or had, had))
         self = cls.__new__(cls)
-        self._prepare(_alone(run.config, run.record.method, run.record.seed), wider, run.frozen)
-        fresh = steps.init(self._run, self._example, _NOTHING)
+        self._setup = Standalone(
+            single_run(run.config, run.record.method, run.record.seed), wider, run.frozen
+        )
+        fresh = steps.init(self._run, self._setup.example, NO_WEIGHTS)
         stored = {"task": np.int32(len(run.record.task_end)), **run.state}
         arrays = {name: _pasted(stored_leaf(stored, name), a) for name, a in named(fresh).items()}
         state = bundles.filled(fresh, arrays, "the run's checkpoint")
@@ -135,13 +128,13 @@ class Learner:
         about, arrays = bundles.read(path, "learner")
         stored = upgraded(about["config"])
         (method,), (seed,) = stored["methods"], stored["seeds"]
-        config = _alone(restored(stored, method, {}, config, _REMEDY), method, seed)
-        blueprint = Blueprint.of(about["blueprint"], config.model.network)
+        config = single_run(restored(stored, method, {}, config, _REMEDY), method, seed)
+        blueprint = Blueprint.of(about["blueprint"], for_method(config, method).model.network)
         self = cls.__new__(cls)
         like = {"frozen": blueprint.frozen.weight_shapes if blueprint.frozen else None}
-        self._prepare(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
-        warn_of_edits(stored, self._code)
-        like = {"state": jax.eval_shape(steps.first_state, self._run, self._example, _NOTHING)}
+        self._setup = Standalone(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
+        warn_of_edits(stored, self._setup.code)
+        like = {"state": jax.eval_shape(first_state, self._run, self._setup.example, NO_WEIGHTS)}
         state, columns = bundles.filled(like, arrays, path)["state"], about.get("columns")
         self._begin(state, tuple(about["class_names"]), columns and tuple(columns), None)
         if names := about["probe_names"]:
@@ -163,11 +156,20 @@ class Learner:
     def observe(self, x: Any, y: Any) -> Observed:
         """Train on a batch of any size, as an online stream does, and offer it to the memory.
 
-        Raises `InputError` for a bad batch and `FloatingPointError` for an update that is not
-        finite. The learner is then as it was.
+        Args:
+            x: [rows, ...] Inputs like the sample's.
+            y: [rows] Whole numbers or names. A new one takes the next unit of the head.
+
+        Returns:
+            By update, the `loss` and the parts' `scalars`, and the probe's `accuracy` and
+            `class_accuracy` over the classes so far, which are NaN where it was not evaluated.
+
+        Raises:
+            InputError: For a bad batch. The learner is then as it was.
+            FloatingPointError: For an update that is not finite. The same holds.
         """
-        if self._run.method.needs_boundaries:
-            name = self._config.methods[0]
+        if self._run.traits.needs_boundaries or self._run.optimizer.schedule:
+            name = "optimizer.schedule" if self._run.optimizer.schedule else self._setup.name
             raise InputError(f"{name} needs task boundaries. Give each whole task to observe_task.")
         return self._learn(self._run.replace(online=True), x, y)
 
@@ -181,27 +183,32 @@ class Learner:
         return serving(now.trained, now.class_names, now.columns).predict(x)
 
     def logits(self, x: Any) -> np.ndarray:
+        """As `Predictor.logits`, with the same model as `predict`."""
         now = self._ready()
         return serving(now.trained, now.class_names, now.columns).logits(x)
 
     def save(self, path: Path) -> None:
         """One file, replaced atomically, from which `load` goes on exactly."""
-        now, config, probe = self._now, self._config, self._probe.rows if self._probe else None
+        now, config, probe = self._now, self._setup.given, self._probe.rows if self._probe else None
         about = {
-            "config": as_dict(config) | {"format_version": FORMAT_VERSION} | self._code,
-            "blueprint": self._blueprint.as_json(),
+            "config": as_dict(config) | {"format_version": FORMAT_VERSION} | self._setup.code,
+            "blueprint": self._setup.blueprint.as_json(),
             "class_names": now.class_names,
             "columns": now.columns,
             "probe_names": probe and probe.names,
         }
-        arrays = {"state": now.state, "frozen": self._frozen, "probe": probe and tuple(probe[:2])}
+        arrays = {
+            "state": now.state,
+            "frozen": self._setup.frozen,
+            "probe": probe and tuple(probe[:2]),
+        }
         if files.is_folder(place := files.locate(path)):
             raise InputError(f"{place} is a folder. Name a file, such as learner.safetensors.")
         files.write(place, bundles.packed("learner", about, arrays))
 
     def export(self, folder: Path) -> None:
         """The model that `predict` uses, as `jaxcl export` writes one."""
-        now, config = self._ready(), self._config
+        now, config = self._ready(), self._setup.config
         origin = {
             "method": config.methods[0],
             "seed": config.seeds[0],
@@ -211,34 +218,26 @@ class Learner:
         exporting.export(now.trained, now.class_names, folder, origin, now.columns)
 
     def __repr__(self) -> str:
-        classes = f"{len(self.class_names)} of {self._blueprint.classes} classes"
-        return f"<jaxcl.Learner: {self._config.methods[0]}, {classes}, {self.step:,} steps>"
+        classes = f"{len(self.class_names)} of {self._setup.blueprint.classes} classes"
+        return f"<jaxcl.Learner: {self._setup.name}, {classes}, {self.step:,} steps>"
 
-    def _prepare(self, config: Config, blueprint: Blueprint, frozen: Weights | None) -> None:
-        (name,), (seed,) = config.methods, config.seeds
-        self._config, self._blueprint, self._frozen = config, blueprint, jax.device_put(frozen)
-        self._lock, network = threading.Lock(), blueprint.network
-        build.check_inputs(config, network.shape, blueprint.stored_dtype)
-        # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        version = object() if own_code(config) else None
-        self._run = build.run(config, name, seed, network).replace(version=version)
-        self._example = np.zeros(network.shape, blueprint.stored_dtype)
-        rows = config.stream.batch_size
-        hashes = preflight.trace_user_code(config, self._run, self._example, rows, version)
-        self._code = fingerprints(config, {path: {"{}": own} for path, own in hashes.items()})
-        steps.check_size(self._run, self._example, rows)
+    @property
+    def _run(self) -> Run:
+        return self._setup.run
 
     def _begin(
         self, state: State, names: tuple[str, ...], columns: Names, probe: tuple[Any, Any] | None
     ) -> None:
         if probe is not None and not (isinstance(probe, tuple | list) and len(probe) == 2):
             raise InputError("probe must be a pair (x, y).")
-        rows = probe and Labelled.of(*probe, self._blueprint, self._frozen, columns, "the probe's ")
+        rows = probe and Labelled.of(
+            *probe, self._setup.blueprint, self._setup.frozen, columns, "the probe's "
+        )
         columns = columns or column_names.of(probe and probe[0])
         self._probe = Probe(rows, self._run) if rows and len(rows.y) else None
-        state = jax.device_put(state)
+        state, self._lock = jax.device_put(state), threading.Lock()
         weights, active, _ = steps.outcome(self._run, state, False)
-        trained = Trained(self._blueprint, self._frozen, weights, active)
+        trained = Trained(self._setup.blueprint, self._setup.frozen, weights, active)
         self._now = _Now(state, names, columns, trained)
 
     def _ready(self) -> _Now:
@@ -249,41 +248,23 @@ class Learner:
     @_in_float32
     def _learn(self, run: Run, x: Any, y: Any) -> Observed:
         with self._lock:
-            rows = Labelled.of(x, y, self._blueprint, self._frozen, self._now.columns)
-            names = named_so_far(self._now.class_names, rows, y, self._blueprint.classes)
+            rows = Labelled.of(x, y, self._setup.blueprint, self._setup.frozen, self._now.columns)
+            names = named_so_far(self._now.class_names, rows, y, self._setup.blueprint.classes)
             if not len(rows.y):
                 return Observed(np.zeros(0), {}, np.zeros(0), np.zeros((0, len(names))))
             score = functools.partial(self._probe.score, names) if self._probe else None
             state, weights, active, observed = learn(
-                run, self._config, self._now.state, rows.x, rows.units(names), len(names), score
+                run,
+                self._setup.config,
+                self._now.state,
+                rows.x,
+                rows.units(names),
+                len(names),
+                score,
             )
-            trained = Trained(self._blueprint, self._frozen, weights, active)
+            trained = Trained(self._setup.blueprint, self._setup.frozen, weights, active)
             self._now = _Now(state, names, self._now.columns or column_names.of(x), trained)
         return observed
-
-
-def _alone(config: Config, method: str, seed: int) -> Config:
-    """`config` for one run, with its method spelt out and no data."""
-    if not isinstance(method, str):
-        raise InputError('method is a name. Define your own in Config(recipes={"mine": ...}).')
-    if not isinstance(config, Config):
-        raise InputError(f"config must be a jaxcl.config.Config, not {config!r}.")
-    recipes = {method: method_named(config.recipes, method)}
-    own = {"methods": (method,), "seeds": (seed,), "recipes": recipes, "sweep": ()}
-    config = dataclasses.replace(config, data=Data(channels=config.data.channels), **own)  # type: ignore[arg-type]
-    config = checked(override(config, "stream.online", False))
-    check_backbone(config)
-    if any(isinstance(part, AllData) for part in recipes[method].parts):
-        raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")
-    return config
-
-
-def _at_least(classes: Any, least: int) -> int:
-    if not isinstance(classes, int | np.integer) or classes < least:
-        raise InputError(f"classes must be a whole number of at least {least}, not {classes!r}.")
-    if classes > limits.CELLS:
-        raise InputError(f"classes is {classes:,}; the limit is {limits.CELLS:,}.")
-    return operator.index(classes)
 
 
 def _pasted(stored: Any, fresh: jax.Array) -> Any:

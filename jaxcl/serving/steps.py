@@ -4,46 +4,21 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxcl import engine
 from jaxcl.core.state import State, Weights
-from jaxcl.engine.spec import Purpose, Run, key_for
+from jaxcl.engine.spec import Run
 from jaxcl.evaluation.accuracy import count_correct
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
-from jaxcl.utils import limits
-from jaxcl.utils.pytree import Tree, all_finite, size_in_bytes
+from jaxcl.serving.standalone import first_state
+from jaxcl.utils.pytree import Tree, all_finite
 
 step = Program(tuned(engine.step), donate_argnums=1)
 start_task = jax.jit(engine.start_task, donate_argnums=1)
 end_task = Program(tuned(engine.end_task), donate_argnums=1)
-
-
-@functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-def init(run: Run, example: Array, given: Weights) -> State:
-    """`given` has the top-level subtrees that are not drawn at random."""
-    return first_state(run, example, given)
-
-
-def first_state(run: Run, example: Array, given: Weights) -> State:
-    drawn = run.network.init(key_for(run.seed, Purpose.WEIGHTS))
-    state = engine.init(run, drawn.overlaid(given), example)
-    return state.replace(task=jnp.zeros((), jnp.int32))  # Any call may be the one with a boundary.
-
-
-def check_size(run: Run, example: np.ndarray, batch_size: int) -> None:
-    """Refuse what cannot fit, as far as that is known without compiling."""
-    state = jax.eval_shape(engine.init, run, run.network.weight_shapes, example)
-    row = 4 * example.size + size_in_bytes(run.network.output_shapes)
-    size = 2 * size_in_bytes(state) + 2 * (batch_size + run.replay_rows) * row
-    limits.check_memory(
-        "The learner, its copy and a mini-batch",
-        size,
-        "Lower memory.size, stream.batch_size, model.width or classes.",
-        (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
-    )
+init = jax.jit(first_state, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @jax.jit
@@ -54,9 +29,9 @@ def copy(state: State) -> State:
 @functools.partial(Program, static_argnums=2)
 def outcome(run: Run, state: State, within_task: bool) -> tuple[Weights, Array, Array]:
     """The weights to serve, the classes that they may predict, and whether all is finite."""
-    weights = tuned(engine.served if within_task else engine.evaluated)(run, state)[-1]
+    weights = tuned(functools.partial(engine.evaluated, task_ended=not within_task))(run, state)[-1]
     finite = all_finite((weights, state.replace(memory=None)))
-    return weights, engine.active_classes(run, state), finite
+    return weights, run.active_classes(state), finite
 
 
 @Program

@@ -1,7 +1,6 @@
 """One batch or one task, from a state to the next: what `Wave` does for a stream that is known."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,23 +14,21 @@ from jaxcl.core.state import Batch, State, Weights
 from jaxcl.engine import batch_plan
 from jaxcl.engine.spec import Run
 from jaxcl.evaluation import schedule
-from jaxcl.methods.arguments import Task
+from jaxcl.methods.task import Task
 from jaxcl.serving import steps
-from jaxcl.streams.purposes import Purpose, generator
-from jaxcl.streams.stream import Batches, in_blocks, passes
+from jaxcl.streams.stream import Batches, in_blocks
 
 Score = Callable[[Weights, Array, Array], np.ndarray]  # As `Probe.score`.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Observed:
-    """The updates that one call made."""
+    """The updates that one call made. `Learner.observe` describes the fields."""
 
-    loss: np.ndarray  # [steps]
-    scalars: Mapping[str, np.ndarray]  # [steps] As in `Trace`.
-    # On the probe's rows of the classes trained on so far. NaN where there was no evaluation.
-    accuracy: np.ndarray  # [steps]
-    class_accuracy: np.ndarray  # [steps, class_names]
+    loss: np.ndarray
+    scalars: Mapping[str, np.ndarray]
+    accuracy: np.ndarray
+    class_accuracy: np.ndarray
 
 
 def learn(
@@ -39,22 +36,25 @@ def learn(
 ) -> tuple[State, Weights, Array, Observed]:
     """The next state, the weights to serve and their classes. `state` itself is left as it is."""
     task, rows, batches = _plan(run, config, state, y)
+    number = np.arange(len(batches.index))
     # An online learner is told of no switch, so any step may be the one after.
-    dense_steps, own = (
-        None if run.online else config.evaluation.dense_steps,
-        np.arange(1, len(batches.index) + 1),
+    dense_steps = None if run.online else config.evaluation.dense_steps
+    due = schedule.due(
+        config.evaluation.every, dense_steps, int(state.step) + number + 1, number + 1
     )
-    due = schedule.due(config.evaluation.every, dense_steps, int(state.step) + own, own)
+    last_pass = batch_plan.last_pass(run, task.epochs, number)
+    positions, infos = batch_plan.positions(run, number, len(number)), []
     state = steps.copy(state)  # The steps use theirs up.
-    if not run.online and run.method.uses("start_task"):
+    if not run.online and run.traits.starts_tasks:
         counts = np.bincount(y[rows], minlength=run.network.classes).astype(np.int32)
         state = steps.start_task(run, state, counts)
-    repeats, infos = run.method.repeats * (task.epochs if run.online else 1), []
     scores = np.full((len(batches.index), 1 + classes), np.nan)
     for i, index in enumerate(batches.index):
         slot = None if batches.slot is None else batches.slot[i]
         batch = Batch(x[index], y[index], batches.valid[i], slot)
-        state, info = steps.step(run, state, batch, np.bool_((i + 1) % repeats == 0))
+        state, info = steps.step(
+            run, state, batch, last_pass[i], None if positions is None else positions[i]
+        )
         infos.append(info)
         if score and due[i] and i + 1 < len(scores):
             weights, active, _ = steps.outcome(run, state, True)
@@ -80,15 +80,14 @@ def _plan(
     run: Run, config: Config, state: State, y: np.ndarray
 ) -> tuple[Task, np.ndarray, Batches]:
     """The rows to train on, and the steps, as a stream's `BatchPlan` would have them."""
-    stream, (seed,) = config.stream, config.seeds
-    number, stored = int(np.asarray(state.task)), np.zeros(0, np.int32)
-    if state.memory is not None and not run.online:
-        stored = np.asarray(state.memory.rows["y"])[: int(state.memory.size)]
+    stream, number = (
+        dataclasses.replace(config.stream, online=run.online),
+        int(np.asarray(state.task)),
+    )
     epochs = (number == 0 and not run.online and stream.first_task_epochs) or stream.epochs
     count = -(-len(y) // stream.batch_size) * epochs * run.method.repeats
     sizes.check_steps(config.methods[0], count, count * stream.batch_size)
-    task = Task(number, seed, epochs, stream.batch_size, y, stored)
-    rows = batch_plan.kept(run.method, task, np.arange(len(y)))
-    random = None if run.online else generator(seed, Purpose.ORDER, number)
-    usual = functools.partial(passes, rows, stream.batch_size, epochs, run.online, random)
-    return task, rows, batch_plan.steps(run.method, task, rows, usual)
+    stored = y[:0] if run.online else batch_plan.stored_labels(state)
+    task = Task(number, config.seeds[0], epochs, stream.batch_size, y, stored, stream)
+    rows = batch_plan.trained_rows(run, task, np.arange(len(y)))
+    return task, rows, batch_plan.task_batches(run, task, rows, shuffle=not run.online)

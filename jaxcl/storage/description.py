@@ -9,7 +9,7 @@ from jaxcl.storage import edits
 
 Description = dict[str, Any]
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
 _LISTS = "methods", "seeds", "sweep", "planned", "accepted_edits"
@@ -17,7 +17,8 @@ _MAPS = (
     *("recipes", "selected", "swept_data_fingerprints", "name_fingerprints"),
     *("source_fingerprints", "code_fingerprints", "weight_fingerprints"),
 )
-CODE_FIELDS = "model.network", "optimizer.transform"  # Like recipes, they hold the user's code.
+# Like recipes, they may hold the user's code.
+CODE_FIELDS = "model.network", "optimizer.transform", "optimizer.schedule", "augmentation.transform"
 
 # The fields that each format added, with the values that older runs had in effect.
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
@@ -50,6 +51,13 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "optimizer": {"transform": None},
         "evaluation": {"gradients": False, "logits": False, "dense_steps": None},
     },
+    6: {
+        "optimizer": {"schedule": None},
+        "augmentation": {
+            **{"resized_crop": None, "color_jitter": 0.0, "grayscale": 0.0},
+            **{"rand_augment": 0, "magnitude": 9, "transform": None},
+        },
+    },
 }
 _ADDED_TO_RECIPES: dict[int, dict[str, Any]] = {
     5: {"repeats": 1}
@@ -77,6 +85,18 @@ def identity(description: Mapping[str, Any]) -> Description:
     """The settings that all the runs of one directory share, except where they are swept."""
     free = "format_version", "checkpoint", "data_fingerprint", "own_data", "redos", *_LISTS, *_MAPS
     return {key: value for key, value in description.items() if key not in free}
+
+
+def overrides_in(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """What a stored method sets for itself, by path. Its parts differ in having a kind."""
+    sections = {k: v for k, v in recipe.items() if isinstance(v, dict) and "kind" not in v}
+    sections.pop("ema", None)
+    return {f"{k}.{field}": v for k, fields in sections.items() for field, v in fields.items()}
+
+
+def is_code(path: str, stored: Any) -> bool:
+    """Whether a stored value only names a function, which must be given again."""
+    return path in CODE_FIELDS and stored not in (None, "cosine")
 
 
 def swept_fields(description: Mapping[str, Any]) -> list[str]:

@@ -27,11 +27,18 @@ def in_blocks(rows: np.ndarray, block: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batches:
-    """The steps of a task. Each is [steps, batch]."""
+    """The steps of a task.
 
-    index: np.ndarray  # Rows of the data.
-    valid: np.ndarray  # False for padding.
-    slot: np.ndarray | None = None  # The slot of the memory that takes a row's place, or -1.
+    Attributes:
+        index: [steps, batch_size] Rows of the data.
+        valid: [steps, batch_size] False for padding.
+        slot: [steps, batch_size] The slot of the memory that takes a row's place, or -1. With
+            None, each step also gets the usual draw from the memory.
+    """
+
+    index: np.ndarray
+    valid: np.ndarray
+    slot: np.ndarray | None = None
 
 
 def passes(
@@ -147,18 +154,12 @@ class Stream:
 
     def rows(self, task: int) -> np.ndarray:
         """The rows that a task trains on."""
-        return np.flatnonzero(self._task_of_rows == task)
+        return np.flatnonzero(self.task_of_rows == task)
 
-    def rows_up_to(self, task: int) -> np.ndarray:
-        return np.flatnonzero((self._task_of_rows >= 0) & (self._task_of_rows <= task))
-
-    def batches(self, task: int, rows: np.ndarray | None = None, mixed: bool = False) -> Batches:
-        """The epochs over `rows`, by default the task's own. The last batch may be short.
-
-        `mixed` shuffles them even in a stream that keeps the data's order.
-        """
+    def batches(self, task: int, rows: np.ndarray | None = None) -> Batches:
+        """The usual epochs over `rows`, by default the task's own. The last batch may be short."""
         rows = self.rows(task) if rows is None else rows
-        as_given = self.settings.scenario == "arrival" and not mixed
+        as_given = self.settings.scenario == "arrival"
         random = None if as_given else generator(self.seed, Purpose.ORDER, task)
         return passes(rows, self.batch_size, self.epochs(task), self.settings.online, random)
 
@@ -173,7 +174,7 @@ class Stream:
         return 0 if self.settings.given else self.seed
 
     @functools.cached_property
-    def _task_of_rows(self) -> np.ndarray:
+    def task_of_rows(self) -> np.ndarray:
         return self.division.task_of_rows(self.seed, self.cells.withheld(self._probe_seed))
 
     @property

@@ -27,7 +27,8 @@ def fill(capacity, labels, key, batch=4, balanced=True):
     state = empty(capacity)
     for i, label in enumerate(labels):
         rows = {"id": i * batch + jnp.arange(batch), "label": label}
-        state = offer(state, jax.random.fold_in(key, i), rows, label * balanced, 12, label >= 0)
+        priority = jax.random.bits(jax.random.fold_in(key, i), label.shape)
+        state = offer(state, priority, rows, label * balanced, 12, label >= 0)
     return state
 
 
@@ -116,3 +117,15 @@ def test_a_draw_from_few_rows_has_each_once(size):
     slots, valid = draw(state, jax.random.key(1), 5)
     rows = jax.tree.map(lambda a: a[slots], state.rows)
     assert sorted(rows["id"][valid].tolist()) == list(range(size))
+
+
+def test_rows_that_name_one_slot_or_any_free_one_leave_no_gap():
+    memory = replay_buffer.init(np.int32(0), 6).replace(size=np.int32(2))
+    slots, valid = np.array([1, 5, -1, 1, 0, 3, 9]), np.arange(7) != 4
+    memory = replay_buffer.overwrite(memory, slots, np.arange(10, 17), valid)
+    assert (memory.rows.tolist(), memory.size) == ([0, 13, 15, 11, 0, 0], 4)
+
+
+def test_priorities_are_in_the_order_of_their_ranks():
+    ranks = np.array([-np.inf, -3.5, -1e-9, 0, 1e-9, 2, 1e30, np.inf])
+    assert (np.diff(np.int64(replay_buffer.priority_of(ranks))) > 0).all()

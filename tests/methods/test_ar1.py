@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -176,7 +177,13 @@ def test_the_memory_rule_matches_numpy():
             stored += new[:free]
             yield list(stored)
 
-    admit = jax.jit(jax.vmap(RandomReplacement().admit, in_axes=(0, 0, None, None, None)))
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, 0, None, None, None))
+    def admit(memory, key, rows, valid, task):
+        context = methods.Context(None, None, None, memory, None, None, key, None, None, task)
+        slots = RandomReplacement().admit(context, methods.Batch(None, rows, valid), None).slots
+        return replay_buffer.overwrite(memory, slots, rows, valid)
+
     ours = jax.vmap(lambda _: replay_buffer.init(np.int32(0), capacity))(np.arange(repeats))
     random = np.random.default_rng(0)
     expected = zip(*(in_numpy(random) for _ in range(repeats)), strict=True)

@@ -8,7 +8,9 @@ import jaxcl
 from jaxcl import engine, methods
 from jaxcl.config import Augmentation
 from jaxcl.core.state import Batch
-from jaxcl.engine.spec import Purpose
+from jaxcl.engine import hooks
+from jaxcl.engine.rng import Purpose
+from jaxcl.engine.batch_plan import last_pass
 from jaxcl.storage import checkpoints
 from tests import reference
 from tests.support import finish, prepare, run, start, tiny
@@ -19,7 +21,7 @@ def test_mir_replays_the_rows_that_a_virtual_step_harms_most():
     run, data = experiment.run("mir", 0), experiment.stream.dataset
     state = jax.tree.map(lambda a: a[0], wave.states())
     x, y, valid = data.train.x[:9], data.train.y[:9], np.arange(9) < 7
-    context = engine._context(run, state, Purpose.DRAW)
+    context = hooks.context(run, state, Purpose.DRAW)
     slots, real = jax.jit(run.method.parts[1].choose, static_argnums=2)(
         context, Batch(x, y, valid), 5, None
     )
@@ -68,7 +70,7 @@ def test_rar_repeats_each_pass_and_offers_each_mini_batch_once():
     plan = prepare(tiny({"stream.online": True, "methods": "rar"})).batch_plan("rar", 0)
     usual = plan.stream.batches(0).index
     assert np.array_equal(plan.batches(0).index, np.repeat(usual, 10, axis=0))
-    assert np.flatnonzero(plan.last_pass(np.arange(60))).tolist() == [19, 39, 59]
+    assert np.flatnonzero(last_pass(plan.run, 2, np.arange(60))).tolist() == [19, 39, 59]
 
 
 @pytest.mark.filterwarnings("ignore:.*repeat a training")

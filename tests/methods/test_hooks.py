@@ -1,4 +1,4 @@
-"""A part's own names are its own, and no part's hook is passed over."""
+"""What each hook is given and may do. A part's own names stay its own."""
 
 import types
 
@@ -6,17 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 
 import jaxcl
 from jaxcl import methods
-from jaxcl.methods import CrossEntropy, Method, Part, Terms, static
-from jaxcl.methods.parts.discriminant import Discriminant
-from tests.support import finish, prepare, start, tiny
-
-PUBLIC = {"params", "init", "choose", "loss", "log", "gradients", "after_step", "note", "end_task"}
-PRIVATE = {
-    name for name, value in vars(Part).items() if callable(value) and name[0] != "_"
-} - PUBLIC
+from jaxcl.core.state import Output
+from jaxcl.methods import (
+    Admission, Batches, CrossEntropy, Discriminant, Head, Method, Needs, Part, Terms, WithStudent,
+    layer_matrices, static, with_layer_matrices,
+)
+from jaxcl.methods.traits import HOOKS, parts_with
+from jaxcl.models.layer_matrices import layer_inputs
+from jaxcl.models.network import Network
+from tests.support import SMALL_RESNET, assert_same, finish, prepare, run, start, tiny
 
 
 def config(*parts, **changes):
@@ -36,104 +38,189 @@ class Helpers(Part):
     """Most take as many arguments as the hook does, and some by the same name."""
 
     def loss(self, forward, own):
-        half = self.head(self.keep(1, 1), self.renorm(2), own) * self.weigh(forward, own)
-        return decay(forward, half * self.served * self.consolidate(1, 1))
+        half = self.eval_weights(self.task_rows(1, 1), self.admit(2), own)
+        return decay(forward, half * self.start_task * self.transform_gradient(1, 1) * self.needs)
 
-    def head(self, a, b, own):
+    def eval_weights(self, a, b, own):
         return a / b
 
-    def keep(self, rows, share):
+    def task_rows(self, rows, share):
         return rows * share
 
-    def renorm(self, x):
+    def admit(self, x):
         return x
 
-    def weigh(self, forward, own):
-        return 1
-
-    def admit(self):
-        raise AssertionError
-
-    def doubts(self, first, second):
-        raise AssertionError
-
-    served = property(lambda self: 1)
-    consolidate = staticmethod(min)
-    batches = 3
-    start_task = None
+    start_task = property(lambda self: 1)
+    transform_gradient = staticmethod(min)
+    needs = 1
+    task_batches = 3
+    transform_batch = None
 
 
 @pytest.mark.slow
 def test_fields_and_helpers_may_have_the_names_of_hooks():
-    names = sorted(PRIVATE | PUBLIC - {"loss"})
+    names = sorted({*HOOKS, "needs"} - {"loss"})
     body = {"__annotations__": dict.fromkeys(names, float)}  # With no defaults.
-    body["loss"] = lambda self, forward, own: decay(forward, self.keep * self.log / 2)
+    body["loss"] = lambda self, forward, own: decay(forward, self.admit * self.log / 2)
     fields = types.new_class("Fields", (Part,), {}, lambda space: space.update(body))
     with pytest.raises(TypeError, match="missing 1 required"):
         fields(*[1.0] * (len(names) - 1))
-    together = config(CrossEntropy(), fields(*[1.0] * len(names)), Helpers())
-    assert not together.recipes["mine"].needs_boundaries
-    expected = config(CrossEntropy(), Plain(), type("Again", (Plain,), {"name": "again"})())
+    together = config(CrossEntropy(), fields(*[1.0] * len(names)), Helpers(), **{"stream.online": True})
+    again = type("Again", (Plain,), {"name": "again"})()
+    expected = config(CrossEntropy(), Plain(), again, **{"stream.online": True})
     ours, plain = (finish(start(each)).records[0] for each in (together, expected))
     np.testing.assert_allclose(ours.loss, plain.loss, rtol=1e-5)
     np.testing.assert_array_equal(ours.probe_correct, plain.probe_correct)
 
 
+@pytest.mark.filterwarnings("error")
 def test_no_helper_is_taken_for_a_hook():
-    assert not config(CrossEntropy(), Helpers()).recipes["mine"].uses(*PRIVATE)
+    method = config(Helpers()).recipes["mine"]
+    assert [hook for hook in HOOKS if parts_with(method, hook)] == ["loss"]
 
 
-def test_a_private_hook_that_is_written_as_one_is_called():
+def test_a_hook_may_name_its_parameters_freely():
     class Few(Part):
-        def keep(self, _, rows):
-            return rows[:16]
+        def task_rows(self, _, indices):
+            return indices[:16]
 
     class Gentler(Discriminant):
-        def head(self, a, b, c):
-            return jax.tree.map(jnp.negative, super().head(a, b, c))
+        def eval_weights(self, a, b, c):
+            return super().eval_weights(a, b, c)
 
-    assert prepare(config(CrossEntropy(), Few())).batch_plan("mine", 0).task_end.tolist() == [
-        2,
-        4,
-        6,
-    ]
-    assert Method([Gentler()]).uses("head")
+    plan = prepare(config(CrossEntropy(), Few())).batch_plan("mine", 0)
+    assert plan.task_end.tolist() == [2, 4, 6]
+    assert parts_with(Method([Gentler()]), "eval_weights")
 
 
-class Either(Part):
-    def renorm(self, own):
-        return own
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [("after_steps", "after_step"), ("head", "eval_weights"), ("admit", "admit")],
+)
+def test_a_function_that_would_do_nothing_gets_a_warning(name, hook):
+    with pytest.warns(UserWarning, match=rf"Odd.{name} is no hook. Is it {hook}\(self, "):
+        config(type("Odd", (Part,), {name: lambda self: None})())
 
-    def after_step(self, update, own):
-        return self.renorm(own)
+
+def test_a_field_may_not_hide_a_hook():
+    class Hiding(Discriminant):
+        eval_weights: int = static(default=3)
+
+    with pytest.raises(jaxcl.InputError, match=r"Hiding\.eval_weights hides a hook"):
+        config(CrossEntropy(), Hiding())
 
 
-class Hiding(Discriminant):
-    head: int = static(default=3)
+@pytest.mark.parametrize(("recipe", "hook"), [("ar1", "admit"), ("ar1", "task_batches"), ("mir", "choose")])
+def test_two_parts_cannot_decide_one_thing(recipe, hook):
+    method = getattr(methods, recipe)()
+    (first,) = parts_with(method, hook)
+    second = type("Second", (type(first),), {"name": "second"})()
+    with pytest.raises(jaxcl.InputError, match=f"{type(first).__name__} and Second each have {hook}"):
+        config(*method.parts, second)
+
+
+def with_hook(name, function, **members):
+    return type("Odd", (Part,), {name: function, **members})()
+
+
+ONE = np.ones((1, 16), int)
 
 
 @pytest.mark.parametrize(
     ("part", "message"),
-    [(Either(), r"Either\.renorm has the name and"), (Hiding(), "hides a hook that Discriminant")],
-)
-def test_a_name_with_two_readings_is_refused(part, message):
-    with pytest.raises(jaxcl.InputError, match=message):
-        config(CrossEntropy(), part)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "hook"),
     [
-        *(("ar1", hook) for hook in ("admit", "renorm", "batches")),
-        ("stable", "head"),
-        ("mir", "choose"),
+        (with_hook("transform_batch", lambda s, c, b, o: b.replace(x=b.x[:3])), "same shapes"),
+        (with_hook("transform_batch", lambda s, c, b, o: b.x), "must return batch.replace"),
+        (with_hook("transform_gradient", lambda s, g, f, o: g), "same shapes, and own"),
+        (with_hook("eval_weights", lambda s, c, w, o: w.params), "must return Weights"),
+        (with_hook("start_task", lambda s, c, n, o: WithStudent(o, 1.0)), "must return Weights"),
+        (with_hook("admit", lambda s, c, rows, o: rows.y), r"Admission\(rank=\)"),
+        (with_hook("admit", lambda s, c, r, o: Admission(r.y, r.y)), r"Admission\(rank=\)"),
+        (with_hook("task_batches", lambda s, t, r: Batches(ONE, ONE, ONE)), "slots in use"),
+        (with_hook("task_batches", lambda s, t, r: Batches(999 * ONE, ONE)), "rows of the data"),
+        (type("Twin", (Discriminant,), {"name": "twin"})(), "Only one part of a method can fit"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_two_parts_cannot_decide_one_thing(recipe, hook):
-    method = getattr(methods, recipe)()
-    (first,) = method.using(hook)
-    second = type("Second", (type(first),), {"name": "second"})()
-    with pytest.raises(
-        jaxcl.InputError, match=f"{type(first).__name__} and Second each have {hook}"
-    ):
-        config(*method.parts, second)
+def test_what_a_hook_returns_is_checked(part, message):
+    with pytest.raises(jaxcl.InputError, match=message):
+        run(config(CrossEntropy(), Discriminant(), part))
+
+
+class Watching(Part):
+    needs = Needs(task_ids=True)
+
+    def transform_batch(self, context, batch, own):
+        return batch.replace(x=batch.x + jax.random.uniform(context.key))
+
+    def log(self, forward, own):
+        context, x = forward.context, forward.x
+        halved = jax.tree.map(lambda a: a / 2, forward.params)
+        twice, stored = forward.apply(jnp.concatenate([x, x])), context.stored(jnp.arange(20), context.used)
+        return {
+            "same": forward.mean(abs(twice.logits[: len(x)] - forward.logits).max(1)),
+            "other": forward.mean(abs(forward.apply(x, halved).logits - forward.logits).max(1)),
+            "noise": x.min() - jax.random.uniform(forward.key),
+            "step": forward.step,
+            "task": context.task,
+            "left": context.task_steps - context.task_step,
+            "mistaken": (stored.valid & (stored.task != stored.y // 2)).sum(),
+            "stored": context.stored_counts.sum(),
+        }
+
+
+class Normed(linen.Module):
+    classes: int
+
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.Conv(3, (3, 2), strides=2, use_bias=False, name="conv")(x)
+        x = linen.BatchNorm(use_running_average=not train)(x).reshape(len(x), -1)
+        return linen.Dense(self.classes)(x), x
+
+
+def test_a_part_sees_the_step_and_runs_the_network_again():
+    trace = run(config(CrossEntropy(), Watching(), **{"model.network": Normed, "model.width": None})).trace()
+    seen = {name.removeprefix("watching."): values for name, values in trace.scalars.items()}
+    assert seen["same"].max() < 1e-4 < seen["other"].min()  # Padding stayed out of the statistics.
+    assert not seen["noise"].any() and not seen["mistaken"].any()
+    assert seen["step"].tolist() == list(range(18))
+    assert seen["task"].tolist() == [0] * 6 + [1] * 6 + [2] * 6
+    assert seen["left"].tolist() == [6, 5, 4, 3, 2, 1] * 3
+    assert seen["stored"].tolist() == [0] * 6 + [20] * 12
+
+
+@pytest.mark.parametrize("network", [SMALL_RESNET, Network(Normed, (8, 8, 3), 4, dtype="bfloat16")])
+def test_a_layers_inputs_times_its_matrix_are_its_outputs(network):
+    weights = jax.jit(network.init)(jax.random.key(0))
+    x = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
+    inputs, matrices = jax.jit(layer_inputs, static_argnums=0)(network, weights, x), layer_matrices(weights.params)
+    assert inputs.keys() == matrices.keys()
+    assert_same(with_layer_matrices(weights.params, matrices), weights.params)
+    resnet = network is SMALL_RESNET
+    first, last = ("stem-conv", "head") if resnet else ("conv", "Dense_0")
+    output = jax.jit(network.infer)(weights, x)
+    np.testing.assert_allclose(inputs[last][:, 0] @ matrices[last], output.logits, atol=1e-5 if resnet else 0.05)
+    # The patch at the second row and column of the output, in the order of the kernel's entries.
+    patch = (x[:, 0:3, 0:3] - 128) / 64 if resnet else x[:, 2:5, 2:4]
+    np.testing.assert_allclose(inputs[first][:, 9 if resnet else 5], patch.reshape(2, -1), rtol=0.01)
+
+
+class Distance(Head):
+    def logits(self, features):
+        return self.bias - ((features[:, :, None] - self.kernel) ** 2).sum(1)
+
+
+class Prototypes(Part):
+    def eval_weights(self, context, weights, own):
+        head = weights.params["head"]
+        return weights.with_head(Distance(head["kernel"], head["bias"]))
+
+
+def test_a_head_of_ones_own_is_evaluated_and_exported():
+    x, y = np.random.default_rng(0).normal(size=(20, 3)), np.arange(20) % 2
+    learner = jaxcl.Learner(x, 2, "mine", config(CrossEntropy(), Prototypes()))
+    learner.observe(x, y)
+    learner.export("model")
+    assert learner.logits(x).max() < 0
+    np.testing.assert_allclose(jaxcl.load_model("model").logits(x), learner.logits(x), rtol=1e-5)

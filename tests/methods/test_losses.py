@@ -2,11 +2,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl.methods.base import Forward, Terms
+import types
+from jaxcl.methods import Forward, Terms
 from jaxcl.methods.parts.clipping import PlasticityClipping
 from jaxcl.methods.parts.cross_entropy import CrossEntropy
 from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
-from jaxcl.methods.parts.step_limit import restrained
+from jaxcl.methods.parts.step_limit import StepLimit
 from tests.reference import softmax
 
 OLD, SEEN, ROWS = [0, 3], [0, 1, 3, 4], [0, 1, 3, 4]
@@ -70,10 +71,12 @@ def test_clipping_takes_the_global_norm_and_spares_the_stability_gradient(gradie
     [([0, 1, 0], 1.0, [0.3, 0.4]), ([0, 1, 0], 0.09, [3, 4]), ([0, 0, 0], 1.0, [3, 4])],
     ids=["too far", "near enough", "the teacher has something to learn"],
 )
-def test_a_gradient_is_restrained_only_where_the_teacher_is_right(y, rate, expected):
+def test_a_gradient_is_shortened_only_where_the_teacher_is_right(y, rate, expected):
     logits = np.array([[1.0, 0, 9], [0, 1, 9], [0, 1, 9]])  # The last row is padding.
     valid, known = np.array([True, True, False]), np.array([True, True, False])
     forward = Forward(
         [np.array([6.0, 8.0])], logits, logits, np.array(y), valid, ~valid, known, known
     )
-    np.testing.assert_allclose(restrained(np.array([3.0, 4.0]), forward, rate), expected, 1e-6)
+    forward = forward.replace(context=types.SimpleNamespace(learning_rate=rate / 2))
+    limited, _ = StepLimit(momentum=0.5).transform_gradient(np.array([3.0, 4.0]), forward, None)
+    np.testing.assert_allclose(limited, expected, 1e-6)

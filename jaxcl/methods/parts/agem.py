@@ -3,15 +3,16 @@
 import jax.numpy as jnp
 import optax
 
-from jaxcl.methods.arguments import Terms
-from jaxcl.methods.base import Part
-from jaxcl.utils.pytree import Tree
+from jaxcl.methods import (
+    Part,
+    Terms,
+)
 
 
 class Projection(Part):
     """g ← g − (min(0, g·r) / r·r) r, where g is the plasticity and r the stability gradient."""
 
-    def gradients(self, gradients: Terms, own: Tree) -> Terms:
+    def gradients(self, gradients: Terms, own: None) -> Terms:
         g, r = gradients.plasticity, gradients.stability
         square = optax.tree.vdot(r, r)
         conflict = jnp.minimum(optax.tree.vdot(g, r), 0)

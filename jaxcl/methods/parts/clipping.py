@@ -3,19 +3,24 @@
 import jax.numpy as jnp
 import optax
 
-from jaxcl.methods.arguments import Terms
-from jaxcl.methods.base import Part
-from jaxcl.utils.bounds import Positive
-from jaxcl.utils.pytree import Tree
+from jaxcl.methods import (
+    Part,
+    Terms,
+    bounds,
+)
 
 
 class PlasticityClipping(Part):
-    """g_plasticity ← g_plasticity · min(1, max_norm / ‖g_plasticity‖)"""
+    """g_plasticity ← g_plasticity · min(1, max_norm / ‖g_plasticity‖)
+
+    Attributes:
+        max_norm: The longest that the new examples' gradient may be.
+    """
 
     name = "clipping"
-    max_norm: Positive
+    max_norm: bounds.Positive = 0.3
 
-    def gradients(self, gradients: Terms, own: Tree) -> Terms:
+    def gradients(self, gradients: Terms, own: None) -> Terms:
         norm = optax.tree.norm(gradients.plasticity)
         factor = self.max_norm / jnp.maximum(norm, self.max_norm)
         return gradients.replace(plasticity=optax.tree.scale(factor, gradients.plasticity))

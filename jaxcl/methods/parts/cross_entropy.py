@@ -1,22 +1,26 @@
 """The supervised losses."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.evaluation.accuracy import masked
-from jaxcl.methods.arguments import Forward, Terms
-from jaxcl.methods.base import Part
-from jaxcl.utils.bounds import NonNegative
-from jaxcl.utils.pytree import Tree
+from jaxcl.methods import (
+    Forward,
+    Part,
+    Terms,
+    bounds,
+    masked,
+)
 
 
 def cross_entropy(logits: Array, y: Array, classes: Array) -> Array:
-    """[rows] With the softmax over `classes` only."""
+    """[rows] −log softmax(logits)[y], with the softmax over the mask `classes` only."""
     return optax.softmax_cross_entropy_with_integer_labels(masked(logits, classes), y)
 
 
-def one_mean(forward: Forward, losses: Array) -> Terms:
+def _one_mean(forward: Forward, losses: Array) -> Terms:
     """The shares of the new and the replayed rows in the mean over both."""
     return Terms(
         plasticity=forward.weighted_mean(jnp.where(forward.replayed, 0, losses)),
@@ -27,17 +31,21 @@ def one_mean(forward: Forward, losses: Array) -> Terms:
 class CrossEntropy(Part):
     """CE(z, y) over the classes seen, as one mean over new and replayed rows."""
 
-    def loss(self, forward: Forward, own: Tree) -> Terms:
-        return one_mean(forward, cross_entropy(forward.logits, forward.y, forward.seen))
+    def loss(self, forward: Forward, own: Any) -> Terms:
+        return _one_mean(forward, cross_entropy(forward.logits, forward.y, forward.seen))
 
 
 class SeparateCrossEntropy(Part):
-    """CE(new rows) + β · CE(replayed rows), each a mean of its own."""
+    """CE(new rows) + β · CE(replayed rows), each a mean of its own.
+
+    Attributes:
+        replay_weight: β.
+    """
 
     name = "cross_entropy"
-    replay_weight: NonNegative = 1.0
+    replay_weight: bounds.NonNegative = 1.0
 
-    def loss(self, forward: Forward, own: Tree) -> Terms:
+    def loss(self, forward: Forward, own: Any) -> Terms:
         losses = cross_entropy(forward.logits, forward.y, forward.seen)
         return Terms(
             plasticity=forward.weighted_mean(losses, ~forward.replayed),
@@ -53,7 +61,7 @@ class AsymmetricCrossEntropy(Part):
 
     name = "cross_entropy"
 
-    def loss(self, forward: Forward, own: Tree) -> Terms:
+    def loss(self, forward: Forward, own: Any) -> Terms:
         new, old = forward.valid & ~forward.replayed, forward.valid & forward.replayed
         present = jnp.zeros_like(forward.seen).at[forward.y].max(new)
         classes = jnp.where(forward.replayed[:, None], forward.seen, present)

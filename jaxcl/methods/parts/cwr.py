@@ -1,20 +1,28 @@
 """CWR* (Lomonaco et al., 2020): a live head that learns, and a consolidated one that remembers."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.core.state import Weights
-from jaxcl.errors import InputError
-from jaxcl.methods.arguments import Census, Setup
-from jaxcl.methods.base import Part
-from jaxcl.utils.pytree import Node, static
+from jaxcl import InputError
+from jaxcl.methods import (
+    Batch,
+    Context,
+    Needs,
+    Part,
+    Setup,
+    Weights,
+    WithStudent,
+    layer_matrices,
+    static,
+    with_layer_matrices,
+)
 
 Rule = Literal["repeated", "once"]
 
 
-class Consolidated(Node):
+class Consolidated(NamedTuple):
     cw: Array  # [features, classes]
     past: Array  # [classes] Rows that earlier tasks had of each class, the memory's included.
     cur: Array  # [classes] The same for this task.
@@ -22,52 +30,55 @@ class Consolidated(Node):
 
 
 class CopyWeights(Part):
-    """At a task's end, for each class c that the task or the memory has:
+    """CWR*'s head. At a task's end, for each class c that the task or the memory has:
 
         cw_c ← s · cw_c + (1 − s) · (W_c − g)      s = (ρ / (ρ + 1))^k      ρ = sqrt(past_c / cur_c)
 
-    g is the k-weighted mean of those W_c. The published rule is `once`, with k = 1. The authors'
-    PyTorch code has it `repeated` for each stored row of the class, and once more for the task.
+    g is the k-weighted mean of those W_c. The network's last layer must be a dense one named head.
+
+    Attributes:
+        rule: The published rule is "once", with k = 1. The authors' PyTorch code has it "repeated"
+            for each stored example of the class, and once more for the task.
+        serve_consolidated: Evaluate the consolidated head within a task too.
     """
 
     name = "cwr"
+    needs = Needs(inputs=False)
     rule: Rule = static(default="repeated")
-    serve_consolidated: bool = static(default=False)  # Also within a task.
+    serve_consolidated: bool = static(default=False)
 
     def init(self, setup: Setup) -> Consolidated:
-        if "kernel" not in setup.student.params.get("head", ()):
+        if "head" not in layer_matrices(setup.student.params):
             raise InputError("CWR* needs a network whose last layer is a dense one named head.")
         cw = jnp.zeros_like(_head(setup.student))
         none = jnp.zeros(cw.shape[1], jnp.int32)
         return Consolidated(cw, none, none, none)
 
-    def start_task(
-        self, student: Weights, task: Census, own: Consolidated
-    ) -> tuple[Weights, Consolidated]:
-        cur = task.new + task.stored
-        k = task.stored + (task.new > 0) if self.rule == "repeated" else jnp.minimum(cur, 1)
-        return _with_head(student, jnp.where(cur > 0, own.cw, 0)), own.replace(cur=cur, k=k)
+    def start_task(self, context: Context, counts: Array, own: Consolidated) -> WithStudent:
+        stored = context.stored_counts
+        cur = counts + stored
+        k = stored + (counts > 0) if self.rule == "repeated" else jnp.minimum(cur, 1)
+        student = _with_head(context.student, jnp.where(cur > 0, own.cw, 0))
+        return WithStudent(own._replace(cur=cur, k=k), student)
 
-    def served(self, student: Weights, own: Consolidated) -> Weights:
-        return _with_head(student, own.cw) if self.serve_consolidated else student
+    def eval_weights(self, context: Context, weights: Weights, own: Consolidated) -> Weights:
+        live = context.model == "student" and not context.task_ended
+        return _with_head(weights, own.cw) if self.serve_consolidated and live else weights
 
-    def consolidate(self, student: Weights, own: Consolidated) -> tuple[Weights, Consolidated]:
-        w = _head(student)
+    def end_task(self, context: Context, rows: Batch, own: Consolidated) -> WithStudent:
+        w = _head(context.student)
         g = jnp.average(w.mean(0), weights=own.k)
         rho = jnp.sqrt(own.past / jnp.maximum(own.cur, 1))
         s = jnp.where(own.k > 0, (rho / (rho + 1)) ** own.k.astype(w.dtype), 1)
         cw, past = s * own.cw + (1 - s) * (w - g), own.past + own.cur
         # Classes that have never been seen keep what this task taught them: not to be chosen.
-        return _with_head(student, jnp.where(past > 0, cw, w)), own.replace(cw=cw, past=past)
+        student = _with_head(context.student, jnp.where(past > 0, cw, w))
+        return WithStudent(own._replace(cw=cw, past=past), student)
 
 
 def _head(weights: Weights) -> Array:
-    """A bias counts as the weight of one more feature."""
-    head = weights.params["head"]
-    return jnp.vstack([head["kernel"], head["bias"]]) if "bias" in head else head["kernel"]
+    return layer_matrices(weights.params)["head"]
 
 
 def _with_head(weights: Weights, w: Array) -> Weights:
-    biased = "bias" in weights.params["head"]
-    head = {"kernel": w[:-1], "bias": w[-1]} if biased else {"kernel": w}
-    return weights.replace(params=weights.params | {"head": head})
+    return weights.replace(params=with_layer_matrices(weights.params, {"head": w}))

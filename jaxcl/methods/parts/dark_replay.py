@@ -3,22 +3,28 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.core.state import Output
-from jaxcl.methods.arguments import Forward, Terms
-from jaxcl.methods.base import Part
-from jaxcl.utils.bounds import NonNegative
-from jaxcl.utils.pytree import Tree
+from jaxcl.methods import (
+    Forward,
+    Output,
+    Part,
+    Terms,
+    bounds,
+)
 
 
 class DarkReplay(Part):
-    """α · mean over replayed rows and all classes of (z − z_stored)²"""
+    """α · mean over replayed rows and all classes of (z − z_stored)²
 
-    weight: NonNegative = 0.1
+    Attributes:
+        weight: α.
+    """
+
+    weight: bounds.NonNegative = 0.1
 
     def note(self, output: Output) -> Array:
         return output.logits
 
-    def loss(self, forward: Forward, own: Tree) -> Terms:
+    def loss(self, forward: Forward, own: None) -> Terms:
         if forward.note is None:  # There is no memory.
             return Terms()
         error = jnp.square(forward.logits - forward.note).mean(-1)

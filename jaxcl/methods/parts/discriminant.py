@@ -1,20 +1,26 @@
 """The head of `stable`: fitted in closed form, so that it neither lags nor favours new classes."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
 
-from jaxcl.core.state import Head, Weights, unit
-from jaxcl.methods.arguments import Context, Setup, Update
-from jaxcl.methods.base import Part
-from jaxcl.utils.bounds import Ceiling, Fraction
-from jaxcl.utils.pytree import Node
+from jaxcl.methods import (
+    Context,
+    Head,
+    Needs,
+    Part,
+    Setup,
+    Update,
+    Weights,
+    bounds,
+    unit,
+)
 
 
-class Moments(Node):
+class Moments(NamedTuple):
     """Of a model's unit features. `stable` serves its teacher, whose a step has computed anyway."""
 
     means: Array  # [classes, features]
@@ -23,18 +29,23 @@ class Moments(Node):
 
 
 class Discriminant(Part):
-    """The class whose mean is nearest in angle, once features are centred and whitened:
+    """A head like LDA's: the class whose mean is nearest in angle, centred and whitened.
 
         score_c = (f − g)ᵀ Σ⁻¹ d_c / sqrt(d_cᵀ Σ⁻¹ d_c)      d_c = μ_c − g      g = mean_c μ_c
 
     Stored rows are overfitted, so the means of old classes lie further out than their test rows.
     Distance would count that against them, and an angle does not.
+
+    Attributes:
+        shrinkage: Of Σ, towards a multiple of I.
+        window: The most earlier examples that a running mean stands for.
+        momentum: Of Σ, for each step.
     """
 
-    _own_per_model = True
-    shrinkage: Annotated[float, Field(ge=0.001, le=1)] = 0.5  # Of Σ. With less, float32 fails.
-    window: Ceiling = 45.0  # The earlier rows that a mean stands for, at most.
-    momentum: Fraction = 0.95  # Of Σ, per step.
+    needs = Needs(state_per_model=True)
+    shrinkage: Annotated[float, Field(ge=0.001, le=1)] = 0.5  # With less, float32 fails.
+    window: bounds.Ceiling = 45.0
+    momentum: bounds.Fraction = 0.95
 
     def init(self, setup: Setup) -> Moments:
         classes, size = setup.classes, setup.feature_count("stable's head")
@@ -58,7 +69,7 @@ class Discriminant(Part):
         return Moments(means, counts, batch + self.momentum * (own.covariance - batch))
 
     @jax.default_matmul_precision("highest")
-    def head(self, context: Context, weights: Weights, own: Moments) -> Head:
+    def eval_weights(self, context: Context, weights: Weights, own: Moments) -> Weights:
         present, size = own.counts > 0, len(own.covariance)
         centre = own.means.sum(0) / jnp.maximum(present.sum(), 1)
         d = (own.means - centre).T
@@ -66,4 +77,4 @@ class Discriminant(Part):
         sigma = (1 - self.shrinkage) * own.covariance + ridge * jnp.eye(size)
         w = jax.scipy.linalg.solve(sigma, d, assume_a="pos")
         kernel = w * jax.lax.rsqrt((d * w).sum(0) + 1e-12)
-        return Head(kernel, -centre @ kernel).only(present)
+        return weights.with_head(Head(kernel, -centre @ kernel).only(present))

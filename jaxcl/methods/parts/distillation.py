@@ -1,31 +1,40 @@
 """Distillation from a teacher. S is the classes seen, and O ⊆ S those that the teacher knows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.errors import InputError
-from jaxcl.evaluation.accuracy import masked
-from jaxcl.methods.arguments import Forward, Terms
-from jaxcl.methods.base import Part
-from jaxcl.utils.bounds import NonNegative, Positive
-from jaxcl.utils.pytree import Tree
+from jaxcl import InputError
+from jaxcl.methods import (
+    Forward,
+    Part,
+    Terms,
+    bounds,
+    masked,
+)
 
 
 class Distillation(Part):
     """λ · mean(−Σ_O q log p), with q = softmax_O(u/T) and p = softmax_O(z/T).
 
+    z and u are the student's and the teacher's logits, and O the classes that the teacher knows.
     This is Learning without Forgetting (Li and Hoiem, 2016). There is no T² factor.
+
+    Attributes:
+        weight: λ.
+        temperature: T.
     """
 
-    weight: NonNegative = 1.0
-    temperature: Positive = 1.0
+    weight: bounds.NonNegative = 1.0
+    temperature: bounds.Positive = 1.0
 
     def support(self, forward: Forward) -> Array:
         """The classes over which the student's softmax is taken."""
         return forward.known
 
-    def loss(self, forward: Forward, own: Tree) -> Terms:
+    def loss(self, forward: Forward, own: Any) -> Terms:
         if forward.teacher_logits is None:
             raise InputError("Distillation needs a teacher, as in Method(..., teacher=Snapshot()).")
         z, u = forward.logits / self.temperature, forward.teacher_logits / self.temperature
@@ -36,7 +45,7 @@ class Distillation(Part):
 
 
 class ElasticDistillation(Distillation):
-    """The same with p = softmax_S(z/T), which also holds down the logits of new classes.
+    """`Distillation` with p = softmax_S(z/T), which also holds down the logits of new classes.
 
     L_ED = L_LwF − λ · mean(log Σ_O p)
     """

@@ -1,6 +1,6 @@
 """Elastic weight consolidation (Kirkpatrick et al., 2017), online (Schwarz et al., 2018)."""
 
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,29 +8,38 @@ import optax
 from jax import Array, lax
 from pydantic import Field
 
-from jaxcl.core.state import Batch
-from jaxcl.methods.arguments import Context, Forward, Setup, Terms
-from jaxcl.methods.base import Part
-from jaxcl.methods.parts.cross_entropy import cross_entropy
-from jaxcl.utils.bounds import NonNegative, PositiveCount
-from jaxcl.utils.pytree import Node, Tree
+from jaxcl.methods import (
+    Batch,
+    Context,
+    Forward,
+    Part,
+    Setup,
+    Terms,
+    bounds,
+    cross_entropy,
+)
 
 
-class Importance(Node):
-    anchor: Tree  # θ*: the parameters at the latest boundary.
-    fisher: Tree
+class Importance(NamedTuple):
+    anchor: Any  # θ*: the parameters at the latest boundary.
+    fisher: Any
 
 
 class FisherPenalty(Part):
     """λ · Σ F (θ − θ*)², with no ½. At a task's end, F ← γ F + mean((∇ log p(y | x))²).
 
     The mean is over single rows with their true labels, in inference mode.
+
+    Attributes:
+        weight: λ.
+        decay: γ.
+        rows: The most examples to draw from the task. Each takes a backward pass.
     """
 
     name = "fisher"
-    weight: NonNegative = 10.0
+    weight: bounds.NonNegative = 10.0
     decay: Annotated[float, Field(ge=0, le=1)] = 1.0
-    rows: PositiveCount = 1000  # At most, drawn from the task. Each takes a backward pass.
+    rows: bounds.PositiveCount = 1000
 
     def init(self, setup: Setup) -> Importance:
         return Importance(setup.student.params, optax.tree.zeros_like(setup.student.params))
@@ -44,11 +53,11 @@ class FisherPenalty(Part):
         student, count = context.student, jnp.minimum(rows.valid.sum(), self.rows)
         order = jnp.lexsort((jax.random.bits(context.key, rows.valid.shape), ~rows.valid))
 
-        def loss(params: Tree, row: Array) -> Array:
+        def loss(params: Any, row: Array) -> Array:
             logits = context.predict(student.replace(params=params), rows.x[row][None]).logits
             return cross_entropy(logits[0], rows.y[row], context.seen)
 
-        def add_row(i: Array, fisher: Tree) -> Tree:
+        def add_row(i: Array, fisher: Any) -> Any:
             gradient = jax.grad(loss)(student.params, order[i])
             return jax.tree.map(lambda f, g: f + g * g / count, fisher, gradient)
 

@@ -2,36 +2,38 @@
 
 import numpy as np
 
-from jaxcl.methods.arguments import Task
-from jaxcl.methods.base import Part
-from jaxcl.streams.purposes import Purpose, generator
-from jaxcl.streams.stream import Batches, in_blocks
-from jaxcl.utils.pytree import static
+from jaxcl.methods import (
+    Batches,
+    Needs,
+    Part,
+    Task,
+    static,
+)
 
 
 class AllData(Part):
-    """Each task trains on its rows and all earlier ones.
+    """Each task trains on its examples and all earlier ones.
 
-    With `at_once`, the run makes `stream.epochs` shuffled passes over the rows of all tasks, and a
-    task is only a stretch of those, as long as its own epochs would be.
+    Attributes:
+        at_once: Make `stream.epochs` shuffled passes over all tasks from the start. A task is then
+            only a stretch of those, as long as its own epochs would be.
     """
 
+    needs = Needs(all_data=True)
     at_once: bool = static(default=False)
 
-    def keep(self, task: Task, rows: np.ndarray) -> np.ndarray:
-        assert task.stream is not None
-        return task.stream.rows_up_to(task.stream.tasks - 1 if self.at_once else task.number)
+    def task_rows(self, task: Task, rows: np.ndarray) -> np.ndarray:
+        last = np.inf if self.at_once else task.number
+        return np.flatnonzero((task.task_of_row >= 0) & (task.task_of_row <= last))
 
-    def batches(self, task: Task, rows: np.ndarray) -> Batches:
-        assert task.stream is not None
+    def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
         if not self.at_once:
-            return task.stream.batches(task.number, rows, mixed=True)
-        stream, total = task.stream, len(rows)
-        size = stream.task_size * stream.settings.epochs
-        start, count = size[: task.number].sum(), size[task.number]
+            return task.epochs_over(rows)
+        size = np.bincount(task.task_of_row[task.task_of_row >= 0]) * task.stream.epochs
+        start, count, total = size[: task.number].sum(), size[task.number], len(rows)
         passes = [
-            generator(stream.seed, Purpose.KEPT, epoch).permutation(rows)
+            task.generator("choice", epoch).permutation(rows)
             for epoch in range(start // total, (start + count - 1) // total + 1)
         ]
-        index = in_blocks(np.concatenate(passes)[start % total :][:count], stream.batch_size)
-        return Batches(index, np.arange(index.size).reshape(index.shape) < count)
+        stretch = np.concatenate(passes)[start % total :][:count]
+        return task._replace(epochs=1).epochs_over(stretch, shuffle=False)

@@ -1,31 +1,37 @@
 """Maximally interfered retrieval (Aljundi et al., 2019)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcl.core.state import Batch
-from jaxcl.methods.arguments import Context
-from jaxcl.methods.base import Part
-from jaxcl.methods.parts.cross_entropy import cross_entropy
-from jaxcl.utils.bounds import PositiveCount
-from jaxcl.utils.pytree import Tree, static
+from jaxcl.methods import (
+    Batch,
+    Context,
+    Part,
+    bounds,
+    cross_entropy,
+    static,
+)
 
 
 class Interference(Part):
-    """Replay the candidates whose loss rises most under θ′ = θ − rate · ∇CE(new rows)."""
+    """Replay the candidates whose loss rises most under θ′ = θ − rate · ∇CE(new rows).
 
-    candidates: PositiveCount = static(default=5)  # For each row that is replayed.
+    Attributes:
+        candidates: For each example that is replayed.
+    """
 
-    def choose(self, context: Context, new: Batch, count: int, own: Tree) -> tuple[Array, Array]:
-        assert context.memory is not None
-        slots, valid = context.draw(min(self.candidates * count, len(context.memory.group)))
+    candidates: bounds.PositiveCount = static(default=5)
+
+    def choose(self, context: Context, new: Batch, count: int, own: None) -> tuple[Array, Array]:
+        slots, valid = context.draw(min(self.candidates * count, context.capacity))
         old, params = context.stored(slots, valid), context.student.params
 
-        def losses(params: Tree, rows: Batch) -> Array:
-            weights = context.student.replace(params=params)
-            output, _ = context.network.train(weights, rows.x, rows.valid, key=context.key)
+        def losses(params: Any, rows: Batch) -> Array:
+            output = context.apply(context.student.replace(params=params), rows.x, rows.valid)
             return jnp.where(rows.valid, cross_entropy(output.logits, rows.y, context.seen), 0)
 
         gradient = jax.grad(lambda p: losses(p, new).sum() / new.valid.sum())(params)

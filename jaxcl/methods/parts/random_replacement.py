@@ -1,27 +1,35 @@
 """AR1*'s memory (Pellegrini et al., 2020). It takes no account of classes."""
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxcl.core.replay_buffer import ReplayBuffer, overwrite
-from jaxcl.methods.base import Part
-from jaxcl.streams.stream import Stream
-from jaxcl.utils.pytree import Tree
+from jaxcl.methods import (
+    Admission,
+    Batch,
+    Context,
+    Needs,
+    Part,
+)
 
 
 class RandomReplacement(Part):
-    """After task i, from 0, h = ⌊capacity / (i + 1)⌋ of its rows take random slots."""
+    """After task i, from 0, h = ⌊capacity / (i + 1)⌋ of its examples take free or random slots."""
 
     name = "replacement"
+    needs = Needs(boundaries=True, inputs=False)
 
-    def doubts(self, stream: Stream, capacity: int) -> list[str]:
+    def warnings_for(self, task_sizes: np.ndarray, batch_size: int, memory_size: int) -> list[str]:
+        if not 0 < memory_size < len(task_sizes) - 1:
+            return []
         return [
-            f"stores nothing after task {capacity} of {stream.tasks}, since each task's share of "
-            "the memory is rounded down. Raise memory.size."
-        ] * (0 < capacity < stream.tasks - 1)
+            f"stores nothing after task {memory_size} of {len(task_sizes)}, since each task's "
+            "share of the memory is rounded down. Raise memory.size."
+        ]
 
-    def admit(
-        self, memory: ReplayBuffer, key: Array, rows: Tree, valid: Array, task: Array
-    ) -> ReplayBuffer:
-        h = jnp.minimum(len(memory.group) // (task + 1), valid.sum(dtype=jnp.int32))
-        return overwrite(memory, key, rows, valid, h)
+    def admit(self, context: Context, rows: Batch, own: None) -> Admission:
+        (row_key, slot_key), used = jax.random.split(context.key), context.used
+        order = jnp.lexsort((jax.random.bits(row_key, rows.valid.shape), ~rows.valid))
+        slots = jnp.lexsort((jnp.where(used, jax.random.bits(slot_key, used.shape), 0), used))
+        turn, h = jnp.argsort(order), context.capacity // (context.task + 1)
+        return Admission(slots=jnp.where(turn < h, slots[turn], -1))

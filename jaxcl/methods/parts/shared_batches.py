@@ -4,11 +4,12 @@ from typing import Literal
 
 import numpy as np
 
-from jaxcl.methods.arguments import Task
-from jaxcl.methods.base import Part
-from jaxcl.streams.purposes import Purpose, generator
-from jaxcl.streams.stream import Batches, Stream
-from jaxcl.utils.pytree import static
+from jaxcl.methods import (
+    Batches,
+    Part,
+    Task,
+    static,
+)
 
 Rule = Literal["proportional", "pooled"]
 
@@ -16,26 +17,28 @@ Rule = Literal["proportional", "pooled"]
 class SharedBatches(Part):
     """An epoch uses each of the task's rows and each slot of the memory at most once.
 
-    Within, the n rows are numbered from 0, and the slots from n on. -1 is padding.
+    Attributes:
+        rule: "proportional" gives each a fixed share of a batch. "pooled" shuffles them together.
     """
 
     name = "batches"
     rule: Rule = static(default="proportional")
 
-    def doubts(self, stream: Stream, capacity: int) -> list[str]:
-        if self.rule == "pooled" or not capacity or stream.tasks == 1:
+    def warnings_for(self, task_sizes: np.ndarray, batch_size: int, memory_size: int) -> list[str]:
+        stored = np.minimum(np.cumsum(task_sizes)[:-1], memory_size)
+        sizes = zip(task_sizes[1:], stored, strict=True)
+        used = sum((_proportional(n, slots, batch_size) >= n).sum() for n, slots in sizes)
+        if self.rule == "pooled" or 2 * used >= stored.sum():
             return []
-        stored = np.minimum(np.cumsum(stream.task_size)[:-1], capacity)
-        sizes = zip(stream.task_size[1:], stored, strict=True)
-        used = sum((_proportional(n, own, stream.batch_size) >= n).sum() for n, own in sizes)
         return [
             f"replays only {used / stored.sum():.0%} of its memory, since the proportions of a "
             "batch are rounded. Lower stream.batch_size, or set its batches.rule to pooled."
-        ] * bool(2 * used < stored.sum())
+        ]
 
-    def batches(self, task: Task, rows: np.ndarray) -> Batches:
+    def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
+        # Here the n rows are numbered from 0, and the slots from n on. -1 is padding.
         size, n, stored = task.batch_size, len(rows), len(task.stored)
-        random = generator(task.seed, Purpose.ORDER, task.number)
+        random = task.generator("order")
         rows, epochs = random.permutation(rows), task.epochs
         if stored and self.rule == "pooled":
             table = [_pooled(n + stored, size, random) for _ in range(epochs)]

@@ -5,25 +5,43 @@ effect 1 + λ times the one that was set. In a small batch, one mistaken row the
 far enough to cause more mistakes, and its weights and gradients grow together until its units die.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
-from jaxcl.evaluation.accuracy import masked
-from jaxcl.methods.arguments import Forward
-from jaxcl.utils.pytree import Tree
+from jaxcl import InputError
+from jaxcl.methods import (
+    Forward,
+    Part,
+    bounds,
+    masked,
+)
 
-_FURTHEST = 0.05  # Of ‖θ‖. The digits and Split-MNIST stay within it by themselves.
 
+class StepLimit(Part):
+    """If the teacher is right on every row, a step has nothing new to teach, and g is shortened to
 
-def restrained(gradient: Tree, forward: Forward, rate: Array | float) -> Tree:
-    """g, shortened to rate · ‖g‖ ≤ 0.05 ‖θ‖ if the teacher is right on every row of the step.
+        rate · ‖g‖ / (1 − momentum) ≤ share · ‖θ‖
 
-    Such a step has nothing new to teach. `rate` counts all that momentum will make of g.
+    A method that serves its mean teacher has this part by itself, unless its optimiser is not SGD.
+
+    Attributes:
+        share: The digits and Split-MNIST stay within the default by themselves.
+        momentum: That of SGD.
     """
-    assert forward.teacher_logits is not None
-    right = masked(forward.teacher_logits, forward.known).argmax(-1) == forward.y
-    settled = forward.known.any() & (right | ~forward.valid).all()
-    share = _FURTHEST * optax.tree.norm(forward.params) / (rate * optax.tree.norm(gradient))
-    return jax.tree.map(lambda g: jnp.where(settled & (share < 1), share * g, g), gradient)
+
+    share: bounds.Positive = 0.05
+    momentum: bounds.Fraction = 0.9
+
+    def transform_gradient(self, gradient: Any, forward: Forward, own: None) -> tuple[Any, None]:
+        if forward.teacher_logits is None:
+            raise InputError("StepLimit needs a teacher, as in Method(..., teacher=MeanTeacher()).")
+        right = masked(forward.teacher_logits, forward.known).argmax(-1) == forward.y
+        settled = forward.known.any() & (right | ~forward.valid).all()
+        length = forward.context.learning_rate / (1 - self.momentum) * optax.tree.norm(gradient)
+        factor = self.share * optax.tree.norm(forward.params) / length
+        return jax.tree.map(
+            lambda g: jnp.where(settled & (factor < 1), factor * g, g), gradient
+        ), own

@@ -1,0 +1,26 @@
+"""The parts that a method's switches stand for."""
+
+from jaxcl.core.optimizer import Optimizer
+from jaxcl.errors import InputError
+from jaxcl.methods import MeanTeacher, Method, NearestMean, StepLimit
+from jaxcl.methods.traits import traits_of
+
+TAKEN_NAMES = {NearestMean.name}
+
+
+class _ServedTeachersLimit(StepLimit):
+    name = "_step_limit"  # No part of the user's has this name.
+
+
+def check(name: str, method: Method, memory_size: int) -> None:
+    if method.nearest_mean and not (method.replay and memory_size):
+        raise InputError(f"recipes.{name}.nearest_mean needs a memory, and {name} has none here.")
+    if method.nearest_mean and traits_of(method).fits_heads:
+        raise InputError(f"{name} has a head of its own, so it cannot take nearest_mean.")
+
+
+def with_their_parts(method: Method, optimizer: Optimizer) -> Method:
+    parts = [*method.parts, NearestMean()] if method.nearest_mean else list(method.parts)
+    if method.serve_ema and isinstance(method.teacher, MeanTeacher) and not optimizer.transform:
+        parts.append(_ServedTeachersLimit(momentum=optimizer.momentum))
+    return method.replace(parts=tuple(parts))

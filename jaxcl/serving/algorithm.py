@@ -1,0 +1,147 @@
+"""A method as pure functions, for a training loop of your own."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl import engine
+from jaxcl.config.schema import Config
+from jaxcl.core.state import Batch, State, Weights
+from jaxcl.engine import Info
+from jaxcl.engine.spec import Run
+from jaxcl.errors import InputError
+from jaxcl.evaluation.accuracy import masked
+from jaxcl.kernels import tuned
+from jaxcl.serving.standalone import Standalone, first_state
+
+
+class AlgorithmState(NamedTuple):
+    seed: Array
+    learnt: State
+    frozen: Weights | None
+
+
+class Algorithm:
+    """A method as a pure `init` and `step`, to put under your own `jit`, `scan` and `vmap`.
+
+        algorithm = jaxcl.Algorithm(x, classes=10, method="er")
+        state = algorithm.init(seed=0)
+        state, info = lax.scan(lambda state, batch: algorithm.step(state, *batch), state, (xs, ys))
+
+    The state is a pytree. A step takes its gradients itself, and cannot be differentiated.
+
+    Args:
+        sample: Some typical inputs, which set the shape, the type and the normalisation.
+        classes: The units of the head. Labels are whole numbers below this.
+        method: A built-in name, or one of `config.recipes`.
+        config: The network, optimiser, augmentation and memory. A step replays
+            `memory.batch_size` examples, or else `stream.batch_size`.
+        boundaries: Whether you will call `start_task` and `end_task`. If not, the stream is online.
+
+    Raises:
+        InputError: For a method that plans its tasks on the host, as `ar1` and `joint` do.
+    """
+
+    def __init__(
+        self,
+        sample: Any,
+        classes: int,
+        method: str = "stable",
+        config: Config | None = None,
+        *,
+        boundaries: bool = False,
+    ):
+        self._setup, self._pretrained = Standalone.for_sample(sample, classes, method, config, 0)
+        self._run = run = self._setup.run.replace(online=not boundaries)
+        if run.traits.plans_tasks:
+            raise InputError(f"{method} plans its tasks on the host. Use Learner.observe_task.")
+        if run.online and run.traits.needs_boundaries:
+            raise InputError(f"{method} needs task boundaries. Pass boundaries=True.")
+
+    def init(self, seed: Array | int) -> AlgorithmState:
+        """The state before the first step. `seed` decides the weights and all later draws."""
+        learnt = first_state(self._run.replace(seed=seed), self._setup.example, self._pretrained)  # type: ignore[arg-type]
+        return AlgorithmState(jnp.asarray(seed, jnp.int32), learnt, self._setup.frozen)
+
+    def step(
+        self,
+        state: AlgorithmState,
+        x: Array,
+        y: Array,
+        valid: Array | None = None,
+        *,
+        last_pass: Array | bool = True,
+        position: tuple[Any, Any] | None = None,
+    ) -> tuple[AlgorithmState, Info]:
+        """Train on one mini-batch and a draw from the memory, `Method.repeats` times.
+
+        Args:
+            state: The latest.
+            x: [rows, ...] Inputs of the sample's shape and type.
+            y: [rows] Labels.
+            valid: [rows] False for padding.
+            last_pass: False if this mini-batch will come again, so that it is not stored yet.
+            position: The steps made in this task and all that it will have, for a schedule.
+
+        Returns:
+            The next state, and the last update's `loss` and `scalars`.
+        """
+        if position is None and self._run.optimizer.schedule:
+            raise InputError("optimizer.schedule needs position=(step in the task, its steps).")
+        run, batch, repeats = (
+            self._run_of(state),
+            self._batch(state, x, y, valid),
+            self._run.method.repeats,
+        )
+
+        def update(learnt: State, turn: Array) -> tuple[State, Info]:
+            place = position and jnp.array([position[0] * repeats + turn, position[1] * repeats])
+            return tuned(engine.step)(run, learnt, batch, (turn == repeats - 1) & last_pass, place)
+
+        learnt, infos = lax.scan(update, state.learnt, jnp.arange(repeats))
+        info = Info(infos.loss[-1], {name: values[-1] for name, values in infos.scalars.items()})
+        return state._replace(learnt=learnt), info
+
+    def start_task(self, state: AlgorithmState, y: Array) -> AlgorithmState:
+        """The state before a task whose labels are `y[rows]`."""
+        counts = jnp.bincount(y, length=self._run.network.classes)
+        return state._replace(
+            learnt=engine.start_task(self._run_of(state, True), state.learnt, counts)
+        )
+
+    def end_task(self, state: AlgorithmState, x: Array, y: Array) -> AlgorithmState:
+        """The state after a task, given all of its examples, which are offered to the memory."""
+        rows = self._batch(state, x, y, None)
+        return state._replace(
+            learnt=tuned(engine.end_task)(self._run_of(state, True), state.learnt, rows)
+        )
+
+    def logits(self, state: AlgorithmState, x: Array) -> Array:
+        """[rows, classes] From the served model. A class that was not trained on has -1e30."""
+        run, evaluated = self._run_of(state), functools.partial(engine.evaluated, task_ended=False)
+        weights = tuned(evaluated)(run, state.learnt)[-1]
+        logits = tuned(run.network.predict)(weights, self._inputs(state, x))
+        return masked(logits, run.active_classes(state.learnt))
+
+    def _run_of(self, state: AlgorithmState, at_boundary: bool = False) -> Run:
+        if at_boundary and self._run.online:
+            raise InputError("start_task and end_task need Algorithm(..., boundaries=True).")
+        return self._run.replace(seed=state.seed)
+
+    def _batch(self, state: AlgorithmState, x: Array, y: Array, valid: Array | None) -> Batch:
+        if jnp.shape(y) != (len(x),) or not jnp.issubdtype(jnp.result_type(y), jnp.integer):
+            raise InputError(f"y must have a whole number for each of {len(x)} rows.")
+        valid = jnp.ones(len(x), bool) if valid is None else jnp.asarray(valid)
+        return Batch(self._inputs(state, x), jnp.asarray(y, jnp.int32), valid)
+
+    def _inputs(self, state: AlgorithmState, x: Array) -> Array:
+        blueprint, x = self._setup.blueprint, jnp.asarray(x)
+        if (*x.shape[1:], 1) == blueprint.shape:  # Grey images.
+            x = x[..., None]
+        if x.shape[1:] != blueprint.shape or (x.dtype == "uint8") != (blueprint.dtype == "uint8"):
+            wanted = f"{blueprint.dtype}(rows, {', '.join(map(str, blueprint.shape))})"
+            raise InputError(f"x is {x.dtype}{x.shape}, and by the sample it must be {wanted}.")
+        x = x.astype(blueprint.dtype)
+        return tuned(blueprint.frozen.predict)(state.frozen, x) if blueprint.frozen else x

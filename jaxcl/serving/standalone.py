@@ -1,0 +1,108 @@
+"""One run that has no stream or work directory, as `Learner` and `Algorithm` need it."""
+
+import dataclasses
+import operator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl import engine
+from jaxcl.config.checks import check_backbone, checked
+from jaxcl.config.fields import for_method, override
+from jaxcl.config.restoring import fingerprints, own_code
+from jaxcl.config.schema import Config, Data, Stream, method_named
+from jaxcl.core.optimizer import Optimizer
+from jaxcl.core.state import State, Weights
+from jaxcl.engine.spec import Run
+from jaxcl.errors import InputError
+from jaxcl.methods.traits import traits_of
+from jaxcl.models import pretrained
+from jaxcl.prepare import build, preflight
+from jaxcl.serving.blueprint import Blueprint
+from jaxcl.utils import limits, paths
+from jaxcl.utils.pytree import size_in_bytes
+
+NO_WEIGHTS = Weights({}, {})
+_USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(learning_rate=0.03))
+
+
+class Standalone:
+    def __init__(self, config: Config, blueprint: Blueprint, frozen: Weights | None):
+        """`config` is from `single_run`. Raises `InputError` if it does not suit the inputs."""
+        (self.name,), (seed,), network = config.methods, config.seeds, blueprint.network
+        self.given, self.config = config, for_method(config, self.name)
+        self.blueprint, self.frozen = blueprint, jax.device_put(frozen)
+        build.check_inputs(self.config, network.shape, blueprint.stored_dtype)
+        # Its programs are traced at any later time, so nobody else may rely on what they hold.
+        version, rows = object() if own_code(config) else None, config.stream.batch_size
+        self.run = build.run(self.config, self.name, seed, network).replace(version=version)
+        self.example = np.zeros(network.shape, blueprint.stored_dtype)
+        hashes = preflight.trace_user_code(self.config, self.run, self.example, rows, version)
+        self.code = fingerprints(config, {path: {"{}": trace} for path, trace in hashes.items()})
+        self._check_size()
+
+    @classmethod
+    def for_sample(
+        cls, sample: Any, classes: int, method: str, config: Config | None, seed: int
+    ) -> tuple[Self, Weights]:
+        """For inputs like those of `sample`, and with the pretrained weights that it will train."""
+        config = single_run(_USUAL if config is None else config, method, seed)
+        its_config = for_method(config, method)
+        blueprint, model = (
+            Blueprint.fitted(its_config, sample, at_least(classes, 2)),
+            its_config.model,
+        )
+        if model.weights is None:
+            return cls(config, blueprint, None), NO_WEIGHTS
+        weights = pretrained.load(model.name, model.weights, paths.data(None))
+        blueprint, frozen = blueprint.pretrained(weights)
+        return cls(config, blueprint, frozen), weights.weights(blueprint.network.architecture)
+
+    def _check_size(self) -> None:
+        """Refuse what cannot fit, as far as that is known without compiling."""
+        state = jax.eval_shape(engine.init, self.run, self.run.network.weight_shapes, self.example)
+        row = 4 * self.example.size + size_in_bytes(self.run.network.output_shapes)
+        rows = self.config.stream.batch_size + self.run.replay_rows
+        limits.check_memory(
+            "The learner, its copy and a mini-batch",
+            2 * size_in_bytes(state) + 2 * rows * row,
+            "Lower memory.size, stream.batch_size, model.width or classes.",
+            (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
+        )
+
+
+def first_state(run: Run, example: Array, given: Weights) -> State:
+    """`given` has the top-level subtrees that are not drawn at random."""
+    state = engine.init(run, engine.first_weights(run.network, run.seed, given), example)
+    return state.replace(task=jnp.zeros((), jnp.int32))  # Any call may be the one with a boundary.
+
+
+def single_run(config: Config, method: str, seed: int) -> Config:
+    """`config` for one run, with its method spelt out and no data."""
+    if not isinstance(method, str):
+        raise InputError('method is a name. Define your own in Config(recipes={"mine": ...}).')
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a jaxcl.config.Config, not {config!r}.")
+    recipes, data = (
+        {method: method_named(config.recipes, method)},
+        Data(channels=config.data.channels),
+    )
+    config = dataclasses.replace(
+        config, data=data, methods=(method,), seeds=(seed,), recipes=recipes, sweep=()
+    )
+    config = checked(override(config, "stream.online", False))
+    check_backbone(for_method(config, method))
+    if traits_of(config.recipes[method]).needs_all_data:
+        raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")
+    return config
+
+
+def at_least(classes: Any, least: int) -> int:
+    if not isinstance(classes, int | np.integer) or classes < least:
+        raise InputError(f"classes must be a whole number of at least {least}, not {classes!r}.")
+    if classes > limits.CELLS:
+        raise InputError(f"classes is {classes:,}; the limit is {limits.CELLS:,}.")
+    return operator.index(classes)
