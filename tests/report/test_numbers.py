@@ -11,7 +11,7 @@ from jaxcl.report import curves, switches
 from jaxcl.report.curves import Band
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
-from tools.report_cost import RATE, fill, made_up
+from tools.benchmark.report import RATE, fill, made_up
 
 SIZES = {"steps": 60, "tasks": 3, "classes": 6}
 

@@ -18,7 +18,7 @@ from jaxcl.storage.description import identity
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
 from tests.support import TINY_FLAGS, example, run, tiny
-from tools.report_cost import RATE, fill, made_up
+from tools.benchmark.report import RATE, fill, made_up
 
 FORMATS = Path(__file__).parents[1] / "formats"
 SIZES = {"steps": 30, "tasks": 3, "classes": 6}

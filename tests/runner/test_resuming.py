@@ -222,9 +222,8 @@ def test_a_checkpoint_that_fails_within_orbax_leaves_no_file_and_no_traceback(ca
 @posix
 @pytest.mark.slow
 def test_the_kill_script():
-    script = Path(__file__).parents[2] / "tools" / "kill_sweep.py"
     flags = *TINY_FLAGS, "--config.stream.epochs=20", "--methods=er_ed"
-    command = sys.executable, script, "--kills=2", "--", *flags
-    result = subprocess.run(command, capture_output=True, text=True)
+    command = sys.executable, "-m", "tools.benchmark", "kills", "--kills=2", "--", *flags
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Identical after 2 kills" in result.stdout

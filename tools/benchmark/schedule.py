@@ -1,31 +1,22 @@
-"""What `evaluation.dense_steps` saves and misses, beside evaluating every step and only task ends.
+"""What `evaluation.dense_steps` saves and misses.
 
-python -m tools.schedule_cost split_mnist 60
+It is compared with evaluating every step, and with evaluating only at task ends.
 """
-
-import argparse
 
 import numpy as np
 
 from jaxcl.utils import machine
+from tools.benchmark import stopwatch
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config")
-    parser.add_argument("dense_steps", type=int)
-    parser.add_argument("--methods", default="er,er_ed")
-    parser.add_argument("--seeds", default="0-2")
-    args = parser.parse_args()
+def run(config: str, dense_steps: int, methods: str, seeds: str) -> None:
     machine.as_devices()
-    from tools import stopwatch
-
-    for method in args.methods.split(","):
-        base = {"methods": method, "seeds": args.seeds, "evaluation.test_every": 0}
+    for method in methods.split(","):
+        base = {"methods": method, "seeds": seeds, "evaluation.test_every": 0}
         base["evaluation.every"] = 1
-        sparser = {"evaluation.dense_steps": args.dense_steps}
+        sparser = {"evaluation.dense_steps": dense_steps}
         changes = base, sparser, {"evaluation.every": 0}
-        runs = exact, sparse, ends = [stopwatch.run(args.config, base | own) for own in changes]
+        runs = exact, sparse, ends = [stopwatch.run(config, base | change) for change in changes]
         counts = [len(run.results.trace(seed=run.results.rows[0]["seed"]).step) for run in runs]
         saved = (exact.seconds - sparse.seconds) / (exact.seconds - ends.seconds)
         print(f"{method}: evaluations {counts}, seconds {[round(run.seconds) for run in runs]}")
@@ -35,7 +26,3 @@ def main() -> None:
             a, b = (100 * np.array([row[metric] for row in run.results.rows]) for run in runs[:2])
             print(f"  {metric}: {a.mean():.1f} and {b.mean():.1f}, by seed {np.round(b - a, 1)}")
         print(flush=True)
-
-
-if __name__ == "__main__":
-    main()

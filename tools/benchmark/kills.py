@@ -1,13 +1,10 @@
-"""Kill a sweep with SIGKILL at random moments, and compare its traces with an undisturbed one's.
+"""Whether a sweep that is killed ends with the same traces.
 
-    python tools/kill_sweep.py [--kills 20] [--seed 0] [-- FLAGS FOR jaxcl run]
-
-Each kill comes at a random time after the restarted process has taken its lock, or just as it
+Each SIGKILL comes at a random time after the restarted process has taken its lock, or just as it
 writes a random one of its files. Checkpoints are written after every chunk, so that many kills
-land within one. Exits 1 if any array differs.
+land within one. Exits 1 if any array differs from an undisturbed sweep's.
 """
 
-import argparse
 import random
 import signal
 import subprocess
@@ -19,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxcl
+from tools.benchmark.processes import jaxcl_command
 
 SWEEP = [
     *("--config=digits", "--methods=er,er_ed,er_mt_ed", "--seeds=0-3"),
@@ -28,15 +26,7 @@ SWEEP = [
 
 
 def start(flags: list[str], workdir: Path) -> subprocess.Popen[bytes]:
-    command = [
-        sys.executable,
-        "-m",
-        "jaxcl.main",
-        *SWEEP,
-        *flags,
-        "--no-report",
-        f"--workdir={workdir}",
-    ]
+    command = jaxcl_command("run", *SWEEP, *flags, "--no-report", f"--workdir={workdir}")
     with workdir.with_suffix(".log").open("ab") as log:
         return subprocess.Popen(command, stdout=log, stderr=log)
 
@@ -87,37 +77,28 @@ def arrays(workdir: Path) -> dict[str, bytes]:
     return found
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("flags", nargs="*")
-    args = parser.parse_args()
-    chance = random.Random(args.seed)
+def run(kills: int, seed: int, flags: list[str]) -> int:
+    chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
         calm, began = Path(folder, "undisturbed"), time.monotonic()
-        finish(args.flags, calm)
+        finish(flags, calm)
         span = min(3.0, (time.monotonic() - began) / 10)
-        kills, victims = 0, [Path(folder, "killed-0")]
-        while kills < args.kills:
-            if when := kill_once(args.flags, victims[-1], chance, span):
-                kills += 1
+        killed, victims = 0, [Path(folder, "killed-0")]
+        while killed < kills:
+            if when := kill_once(flags, victims[-1], chance, span):
+                killed += 1
                 opened = (victims[-1] / "config.json").exists()
                 done = len(jaxcl.load(victims[-1]).rows) if opened else 0
-                print(f"Kill {kills}: {when}, with {done} runs done.", flush=True)
+                print(f"Kill {killed}: {when}, with {done} runs done.", flush=True)
             else:
                 print("The sweep ended first. The other kills go to a new one.", flush=True)
                 victims.append(Path(folder, f"killed-{len(victims)}"))
         expected = arrays(calm)
         for victim in victims:
-            finish(args.flags, victim)
+            finish(flags, victim)
             found = arrays(victim)
             if differing := [k for k in expected | found if expected.get(k) != found.get(k)]:
                 print("These differ:", *differing, sep="\n  ")
                 return 1
-        print(f"Identical after {kills} kills: {len(jaxcl.load(calm).rows)} runs.")
+        print(f"Identical after {killed} kills: {len(jaxcl.load(calm).rows)} runs.")
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

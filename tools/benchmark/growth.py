@@ -1,29 +1,25 @@
-"""How time and memory grow with the size of an experiment, and how soon an absurd one is refused.
+"""How time and memory grow with the size of an experiment.
 
-python -m tools.growth split_mnist:small --memory 1000 --epochs 1
-python -m tools.growth --whole [NAME ...]
-python -m tools.growth --absurd
-
-The first times the steps of `er` with ten times the memory, and ten times the steps. The others
-measure whole commands under a cap on their memory, and need Linux.
+With a config, it times the steps of `er` with ten times the memory, and ten times the steps.
+--whole measures whole commands with more tasks or classes, and --absurd how soon an absurd one is
+refused. Both cap the command's memory, and need Linux.
 """
 
-import argparse
 import os
 import resource
 import statistics
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import jaxcl
 from jaxcl.parallel import planning
 from jaxcl.prepare.sweep import Sweep
-from tools import stopwatch
+from tools.benchmark import stopwatch
+from tools.benchmark.processes import Spent, measure_run
 
 CAP = 4 * 10**9
 USUAL: dict[str, Any] = {"methods": "er", "seeds": "0", "stream.epochs": 1}
@@ -54,29 +50,19 @@ ABSURD = [
 ]
 
 
-class Spent(NamedTuple):
-    status: int
-    seconds: float  # Of the CPU.
-    peak_bytes: int
-    last_line: str
-
-
-def command(flags: list[str], folder: str) -> Spent:
-    """`jaxcl run` in a new process, with no compiled programs."""
-    with tempfile.TemporaryDirectory(dir=folder) as own, tempfile.TemporaryFile("w+") as printed:
-        usual = "--config=digits", "--methods=er", f"--workdir={own}/work"
-        process = subprocess.Popen(
-            [sys.executable, "-m", "jaxcl.main", *usual, *flags],
+def command(flags: list[str]) -> Spent:
+    """`jaxcl run` under the cap, with no compiled programs."""
+    with tempfile.TemporaryDirectory() as compiled:
+        return measure_run(
+            *("--config=digits", "--methods=er", *flags),
+            watch=lambda pid: resource.prlimit(pid, resource.RLIMIT_DATA, (CAP, CAP)),
             stdout=subprocess.DEVNULL,
-            stderr=printed,
-            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{own}/compiled"},
+            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": compiled},
         )
-        resource.prlimit(process.pid, resource.RLIMIT_DATA, (CAP, CAP))
-        _, status, used = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        printed.seek(0)
-        line = printed.read().strip().rpartition("\n")[2]
-    return Spent(process.returncode, used.ru_utime + used.ru_stime, 1024 * used.ru_maxrss, line)
+
+
+def cost(spent: Spent) -> str:
+    return f"{spent.cpu_seconds:.1f} CPU s, {spent.peak_bytes / 1e9:.2f} GB"
 
 
 def with_classes(classes: int, folder: str) -> Path:
@@ -103,23 +89,16 @@ def whole_commands(names: list[str], folder: str) -> None:
             overrides = USUAL | changes
             if classes := overrides.pop("classes", None):
                 overrides["data.source"] = with_classes(classes, folder)
-            flags = [f"--config.{path}={value}" for path, value in overrides.items()]
-            spent = command(flags, folder)
-            print(
-                f"{changes}: exit {spent.status}, {multiplications(overrides) / 1e9:.3g} billion "
-                f"multiplications, {spent.seconds:.1f} CPU s, {spent.peak_bytes / 1e9:.2f} GB",
-                flush=True,
-            )
+            spent = command([f"--config.{path}={value}" for path, value in overrides.items()])
+            work = f"{multiplications(overrides) / 1e9:.3g} billion multiplications"
+            print(f"{changes}: exit {spent.status}, {work}, {cost(spent)}", flush=True)
 
 
-def absurd_commands(folder: str) -> None:
+def absurd_commands() -> None:
     for flags in ABSURD:
-        spent = command(flags.split(), folder)
-        print(
-            f"{flags[:70]}: exit {spent.status}, {spent.seconds:.1f} CPU s, "
-            f"{spent.peak_bytes / 1e9:.2f} GB\n    {spent.last_line}",
-            flush=True,
-        )
+        spent = command(flags.split())
+        last_line = spent.output.strip().rpartition("\n")[2]
+        print(f"{flags[:70]}: exit {spent.status}, {cost(spent)}\n    {last_line}", flush=True)
 
 
 def planned_bytes(config: str, overrides: dict[str, Any]) -> int:
@@ -129,49 +108,37 @@ def planned_bytes(config: str, overrides: dict[str, Any]) -> int:
     return planning.fit(group, 1, planning.device_bytes(None))[1]
 
 
-def steps_alone(args: argparse.Namespace) -> None:
+def steps_alone(config: str, memory: int, epochs: int, repeats: int) -> None:
     """The settings take turns."""
-    base = {"methods": "er", "seeds": "0", "memory.size": args.memory, "stream.epochs": args.epochs}
+    base = {"methods": "er", "seeds": "0", "memory.size": memory, "stream.epochs": epochs}
     base["evaluation.test_every"] = 0
     settings = {
         "as given": base,
-        "10 × the memory": base | {"memory.size": 10 * args.memory},
-        "10 × the steps": base | {"stream.epochs": 10 * args.epochs},
+        "10 × the memory": base | {"memory.size": 10 * memory},
+        "10 × the steps": base | {"stream.epochs": 10 * epochs},
     }
     seconds: dict[str, list[float]] = {name: [] for name in settings}
     sizes = {}
-    for _ in range(args.repeats):
+    for _ in range(repeats):
         for name, overrides in settings.items():
-            timed = stopwatch.run(args.config, overrides)
+            timed = stopwatch.run(config, overrides)
             steps = len(timed.results.trace().loss)
             seconds[name].append(timed.seconds / steps)
             sizes[name] = steps, timed.held_bytes
-    for name, own in seconds.items():
-        median, (steps, held) = statistics.median(own), sizes[name]
-        planned = planned_bytes(args.config, settings[name])
+    for name, times in seconds.items():
+        median, (steps, held) = statistics.median(times), sizes[name]
+        planned = planned_bytes(config, settings[name])
+        ratio = median / statistics.median(seconds["as given"])
         print(
-            f"{name}: {steps} steps of {1000 * median:.3g} ms ({1000 * min(own):.3g} to "
-            f"{1000 * max(own):.3g}), {median / statistics.median(seconds['as given']):.2f} times; "
+            f"{name}: {steps} steps of {1000 * median:.3g} ms ({1000 * min(times):.3g} to "
+            f"{1000 * max(times):.3g}), {ratio:.2f} times; "
             f"{held / 1e6:.2f} MB held, {planned / 1e6:.2f} planned"
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    one = parser.add_mutually_exclusive_group(required=True).add_argument
-    one("config", nargs="?")
-    one("--whole", nargs="*", choices=WHOLE)
-    one("--absurd", action="store_true")
-    parser.add_argument("--memory", type=int, default=1000)
-    parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    if args.config:
-        return steps_alone(args)
+def run(config: str | None, whole: list[str] | None, absurd: bool, **sizes: int) -> None:
+    if config:
+        return steps_alone(config, **sizes)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAXCL_CACHE_DIR"] = folder
-        absurd_commands(folder) if args.absurd else whole_commands(args.whole or [*WHOLE], folder)
-
-
-if __name__ == "__main__":
-    main()
+        absurd_commands() if absurd else whole_commands(whole or [*WHOLE], folder)

@@ -1,13 +1,10 @@
-"""Time per step and compile time of jaxcl's compiled loop, beside a single jitted step.
-
-    python tools/benchmark.py
+"""Step and compile time of jaxcl's loop, beside plain JAX.
 
 Both train on 128 random rows of 32 x 32 x 3 with SGD and momentum. The baseline is `lax.conv`,
 differentiated and jitted outside any loop. jaxcl runs `er` (64 new and 64 replayed rows), alone,
 as one of several seeds, and with evaluation. The contenders take turns, so that drift hits all.
 """
 
-import argparse
 import platform
 import statistics
 import time
@@ -138,33 +135,23 @@ def compare(name: str, contenders: dict[str, Contender], repeats: int) -> None:
         print(f"  {label:<30}{numbers}", flush=True)
 
 
-def main() -> None:
-    networks = {
+def run(networks: list[str], seeds: int, steps: int, repeats: int) -> None:
+    known = {
         "slim_resnet18": Network(ARCHITECTURES["slim_resnet18"], SHAPE, CLASSES),
         "cnn": Network(CNN, SHAPE, CLASSES, mean=(0.0,), std=(64.0,)),
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=networks, default=list(networks))
-    parser.add_argument("--seeds", type=int, default=3, help="runs in the sweep")
-    parser.add_argument("--steps", type=int, default=3, help="steps in each timed call")
-    parser.add_argument("--repeats", type=int, default=7, help="timed calls, after one warm-up")
-    args = parser.parse_args()
     print(
         f"jax {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}"
     )
     random = np.random.default_rng(0)
     x = jnp.array(random.integers(256, size=(EXAMPLES, *SHAPE), dtype=np.uint8))
     data = x, jnp.array(random.integers(CLASSES, size=EXAMPLES))
-    for name in args.networks:
-        work = networks[name], data, args.steps
+    for name in networks:
+        work = known[name], data, steps
         contenders = {
             "single jitted lax.conv step": baseline(*work),
             "jaxcl, one seed": engine(*work, 1, 0),
-            f"jaxcl, per seed of {args.seeds}": engine(*work, args.seeds, 0),
+            f"jaxcl, per seed of {seeds}": engine(*work, seeds, 0),
             f"jaxcl, evaluating {PROBE_ROWS} rows": engine(*work, 1, PROBE_ROWS),
         }
-        compare(name, contenders, args.repeats)
-
-
-if __name__ == "__main__":
-    main()
+        compare(name, contenders, repeats)

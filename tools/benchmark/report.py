@@ -1,15 +1,8 @@
-"""Time and memory of `jaxcl report`, over a work directory of made-up traces.
-
-    python tools/report_cost.py FOLDER --methods 10 --seeds 10 --steps 20000 --tasks 20
+"""Time and memory of `jaxcl report` over made-up traces.
 
 The traces have noise and a dip at each switch, so they also serve to try the figures' layout.
 """
 
-import argparse
-import resource
-import subprocess
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +14,7 @@ from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage.description import FORMAT_VERSION, upgraded
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.storage.workdir import Workdir
+from tools.benchmark.processes import jaxcl_command, measure
 
 RATE, PROBE = "optimizer.learning_rate", 25
 
@@ -69,23 +63,9 @@ def fill(folder: Path, methods: int, seeds: int, rates: list[float], **sizes: in
                 workdir.write_record(made_up(RunId.of(name, changes, seed), number, **sizes))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="filled, unless it exists")
-    sizes = {"methods": 10, "seeds": 10, "steps": 20_000, "tasks": 20, "classes": 100}
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--rates", type=float, nargs="*", default=[], help="to sweep over")
-    args = parser.parse_args()
-    if not args.folder.exists():
-        fill(**vars(args))
-    began, command = time.perf_counter(), Path(sys.executable).with_name("jaxcl")
-    subprocess.run([command, "report", args.folder], check=True, stdout=subprocess.DEVNULL)
-    seconds, unit = time.perf_counter() - began, 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
-    page = (args.folder / "report.html").stat().st_size
-    print(f"{seconds:.1f} s, {peak / 1e9:.2f} GB at most, and a page of {page / 1e6:.1f} MB")
-
-
-if __name__ == "__main__":
-    main()
+def run(folder: Path, **sizes: Any) -> None:
+    if not folder.exists():
+        fill(folder, **sizes)
+    spent = measure(jaxcl_command("report", folder), stderr=None)
+    peak, page = spent.peak_bytes / 1e9, (folder / "report.html").stat().st_size / 1e6
+    print(f"{spent.seconds:.1f} s, {peak:.2f} GB at most, and a page of {page:.1f} MB")

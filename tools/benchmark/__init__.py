@@ -1,0 +1,1 @@
+"""What jaxcl costs in time and memory. See `__main__`."""
