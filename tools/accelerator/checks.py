@@ -33,8 +33,8 @@ numpy.save(folder / "logits.npy", program.call(numpy.load(data)["x_test"]))
 
 def _flags(config: str, methods: str, changes: dict[str, object]) -> list[str]:
     changes = _BRIEFLY | {"optimizer.learning_rate": 0.005} | changes
-    own = [f"--config.{key}={value}" for key, value in changes.items()]
-    return [f"--config={config}", f"--methods={methods}", "--seeds=0,1", *own]
+    overrides = [f"--config.{key}={value}" for key, value in changes.items()]
+    return [f"--config={config}", f"--methods={methods}", "--seeds=0,1", *overrides]
 
 
 def _images(site: Site) -> Path:
@@ -65,21 +65,21 @@ _FAMILIES = {
 
 
 def pieces() -> dict[str, Piece]:
-    own: dict[str, Piece] = {name: functools.partial(_family, name) for name in _FAMILIES}
-    own["vectorised"] = functools.partial(
+    checks: dict[str, Piece] = {name: functools.partial(_family, name) for name in _FAMILIES}
+    checks["vectorised"] = functools.partial(
         _variation, "vectorised", "--runs-per-device=2", _NORMALISED
     )
-    own["bfloat16"] = functools.partial(
+    checks["bfloat16"] = functools.partial(
         _variation, "bfloat16", "--config.compute.dtype=bfloat16", _BFLOAT16
     )
-    own |= {"resuming": _resuming, "export": _export}
-    return {f"check-{name}": piece for name, piece in own.items()}
+    checks |= {"resuming": _resuming, "export": _export}
+    return {f"check-{name}": piece for name, piece in checks.items()}
 
 
 def _family(name: str, site: Site) -> Result:
     flags, ours, theirs = _FAMILIES[name](site), _fresh(site, name), _fresh(site, f"{name}-cpu")
     normalised = name in ("convolutional", "latent")
-    alone = ["--runs-per-device=1"] * normalised
+    alone = ["--runs-per-device=1"] if normalised else []
     succeed(site.start(ours, *flags, *alone), site.start(theirs, *flags, reference=True))
     return _compared(ours, theirs, _NORMALISED if normalised else _DENSE)
 

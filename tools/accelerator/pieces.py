@@ -28,11 +28,11 @@ class Site:
         if found.returncode:
             sys.exit(f"JAX has no {self.platform}: {found.stderr.strip().splitlines()[-1]}")
         file = self._in("results", "device.txt")
-        own = found.stdout.strip() + (", at a reduced size\n" if self.small else "\n")
-        if file.exists() and file.read_text() != own:
+        device = found.stdout.strip() + (", at a reduced size\n" if self.small else "\n")
+        if file.exists() and file.read_text() != device:
             sys.exit(f"{self.out} is for {file.read_text().strip()}. Name another folder.")
-        file.write_text(own)
-        return own.strip()
+        file.write_text(device)
+        return device.strip()
 
     def result(self, piece: str) -> Path:
         return self._in("results", f"{piece}.json")
@@ -51,9 +51,9 @@ class Site:
     def start(self, workdir: Path, *flags: str, reference: bool = False) -> subprocess.Popen[bytes]:
         """`jaxcl run`. The reference is the CPU with XLA's own operations."""
         platform = "cpu" if reference else self.platform
-        own = f"--workdir={workdir}", f"--platform={platform}", f"--data-dir={self.data_dir}"
+        where = f"--workdir={workdir}", f"--platform={platform}", f"--data-dir={self.data_dir}"
         environment = os.environ | ({"JAXCL_KERNELS": "xla"} if reference else {})
-        command = [sys.executable, "-m", "jaxcl.main", *own, "--no-report", *flags]
+        command = [sys.executable, "-m", "jaxcl.main", *where, "--no-report", *flags]
         return subprocess.Popen(command, env=environment)
 
     def _in(self, folder: str, name: str) -> Path:

@@ -30,11 +30,11 @@ def resnet18(site: Site) -> Path:
     for stage, width in enumerate((64, 128, 256, 512), 1):
         before = max(64, width // 2)
         for block, number in (0, 1), (0, 2), (1, 1), (1, 2):
-            own, inputs = f"layer{stage}.{block}", before if (block, number) == (0, 1) else width
-            layers.append((f"{own}.conv{number}", f"{own}.bn{number}", (width, inputs, 3, 3)))
+            path, inputs = f"layer{stage}.{block}", before if (block, number) == (0, 1) else width
+            layers.append((f"{path}.conv{number}", f"{path}.bn{number}", (width, inputs, 3, 3)))
         if before < width:
-            own = f"layer{stage}.0.downsample"
-            layers.append((f"{own}.0", f"{own}.1", (width, before, 1, 1)))
+            path = f"layer{stage}.0.downsample"
+            layers.append((f"{path}.0", f"{path}.1", (width, before, 1, 1)))
     random, tensors = np.random.default_rng(0), {}
     for convolution, norm, shape in layers:
         deviation = np.prod(shape[1:]) ** -0.5

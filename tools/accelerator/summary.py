@@ -32,9 +32,8 @@ def _timing(result: Result, results: Mapping[str, Result]) -> Iterator[str]:
 def _runs(result: Result) -> Iterator[str]:
     done = [run for run in result.get("runs", ()) if run["status"] == "done"]
     for method in dict.fromkeys(run["method"] for run in done):
-        own = [run for run in done if run["method"] == method]
-        acc, worst = (100 * statistics.mean(run[key] for run in own) for key in ("acc", "wc_acc"))
+        runs = [run for run in done if run["method"] == method]
+        acc, worst = (100 * statistics.mean(run[key] for run in runs) for key in ("acc", "wc_acc"))
         published = " and ".join(map(str, result["published"].get(method, ())))
-        yield f"  {method}, n = {len(own)}: ACC {acc:.1f}, WC-ACC {worst:.1f}" + (
-            f" (the paper: {published})" * bool(published)
-        )
+        paper = f" (the paper: {published})" if published else ""
+        yield f"  {method}, n = {len(runs)}: ACC {acc:.1f}, WC-ACC {worst:.1f}{paper}"

@@ -37,11 +37,11 @@ _PEERS = {"float32": (0, 0), "autocast": (1, 0), "compiled-autocast": (1, 1)}
 
 
 def pieces() -> dict[str, Piece]:
-    own: dict[str, Piece] = {}
+    timings: dict[str, Piece] = {}
     for work, entries in _OURS.items():
-        own |= {f"time-{work}-jaxcl-{e}": functools.partial(_ours, work, e) for e in entries}
-        own |= {f"time-{work}-pytorch-{e}": functools.partial(_peer, work, e) for e in _PEERS}
-    return own
+        timings |= {f"time-{work}-jaxcl-{e}": functools.partial(_ours, work, e) for e in entries}
+        timings |= {f"time-{work}-pytorch-{e}": functools.partial(_peer, work, e) for e in _PEERS}
+    return timings
 
 
 def _ours(work: str, entry: str, site: Site) -> Result:

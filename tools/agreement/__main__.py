@@ -69,9 +69,12 @@ def end_to_end(python: str, folder: Path) -> bool:
     np.savez(file, x_train=train.x[:], y_train=train.y, x_test=test.x[:], y_test=test.y)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         answers = list(pool.map(lambda seed: peer(python, "online", file, seed), config.seeds))
-    ours, theirs = (100 * np.array([row["acc"] for row in own]) for own in (results.rows, answers))
-    for name, own in ("jaxcl", ours), ("Avalanche", theirs):
-        print(f"Online Split-MNIST, {name}: {own.mean():.1f} ± {own.std(ddof=1):.1f}", own.round(1))
+    ours, theirs = (
+        100 * np.array([row["acc"] for row in rows]) for rows in (results.rows, answers)
+    )
+    for name, accuracies in ("jaxcl", ours), ("Avalanche", theirs):
+        summary = f"{accuracies.mean():.1f} ± {accuracies.std(ddof=1):.1f}"
+        print(f"Online Split-MNIST, {name}: {summary}", accuracies.round(1))
     return abs(ours.mean() - theirs.mean()) <= max(ours.std(ddof=1), theirs.std(ddof=1))
 
 

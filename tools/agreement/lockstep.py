@@ -40,7 +40,7 @@ class Lockstep(Naive):
             model=model,
             optimizer=torch.optim.SGD(model.parameters(), **sgd),
             criterion=torch.nn.CrossEntropyLoss(),
-            plugins=[LwFPlugin(alpha=1, temperature=2)] * (self.method == "er_lwf"),
+            plugins=[LwFPlugin(alpha=1, temperature=2)] if self.method == "er_lwf" else [],
             evaluator=EvaluationPlugin(loggers=[]),
         )
 
@@ -68,13 +68,17 @@ class Lockstep(Naive):
         super()._before_training_iteration(**kwargs)
 
     def _after_update(self, **kwargs: Any) -> None:
-        step, own = self.clock.train_iterations, self.model.state_dict()
+        step, weights = self.clock.train_iterations, self.model.state_dict()
         theirs = _load(self.folder / f"weights-{step + 1}.npz")
         loss = self.loss.item() + self._teacher_entropy()
         self.errors["loss"].append(abs(self.steps[step]["loss"].item() / loss - 1))
-        self.errors["weights"].append(max((own[k] - theirs[k]).abs().max().item() for k in theirs))
+        self.errors["weights"].append(
+            max((weights[k] - theirs[k]).abs().max().item() for k in theirs)
+        )
         # By tensor, or the largest would hide the rest.
-        shares = ((own[k] - theirs[k]).norm() / (own[k] - self.before[k]).norm() for k in theirs)
+        shares = (
+            (weights[k] - theirs[k]).norm() / (weights[k] - self.before[k]).norm() for k in theirs
+        )
         self.errors["update"].append(max(shares).item())
         super()._after_update(**kwargs)
 
@@ -94,7 +98,7 @@ def main(folder: Path, rate_factor: float) -> None:
         tasks.append(dataset(*new))
     for experience in benchmark_from_datasets(train=tasks).train_stream:
         strategy.train(experience, reset_optimizer_state=True)
-    worst = {name: float(np.max(own)) for name, own in strategy.errors.items()}
+    worst = {name: float(np.max(errors)) for name, errors in strategy.errors.items()}
     updates = strategy.errors["update"]
     answer(steps=len(updates), usual=float(np.median(updates)), **worst)
 

@@ -72,8 +72,8 @@ def record(config: str, method: str, folder: Path) -> None:
             state, info = steps.step(run, state, batch, True)
             step += 1
             x = (rows.x[rows.valid] - np.array(network.mean)) / np.array(network.std)
-            own = {"y": rows.y[rows.valid], "replayed": replayed[rows.valid], "task": task}
-            np.savez(folder / f"step-{step}.npz", x=np.moveaxis(x, -1, 1), loss=info.loss, **own)
+            labels = {"y": rows.y[rows.valid], "replayed": replayed[rows.valid], "task": task}
+            np.savez(folder / f"step-{step}.npz", x=np.moveaxis(x, -1, 1), loss=info.loss, **labels)
             np.savez(folder / f"weights-{step}.npz", **in_pytorch(state.student))  # type: ignore[arg-type]
         state = steps.end_task(run, state, gather(*plan.offered(task)))
     sgd = {name: float(getattr(run.optimizer, name)) for name in ("momentum", "weight_decay")}

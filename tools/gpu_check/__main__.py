@@ -123,13 +123,13 @@ def main() -> None:
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):  # jaxcl decides by it.
             program, tables = compile_case(CASES[name], layout)
         chunk, report = Chunk(program.as_text()), program.memory_analysis()
-        (step, loops), own = chunk.kernels(), chunk.faults(tables)
+        (step, loops), found = chunk.kernels(), chunk.faults(tables)
         print(
             f"{name}: {report.temp_size_in_bytes / 1e6:,.0f} MB of scratch memory, {step} kernels "
-            f"a step, and {loops} a turn of its inner loops. {', '.join(own) or 'No faults'}",
+            f"a step, and {loops} a turn of its inner loops. {', '.join(found) or 'No faults'}",
             flush=True,
         )
-        faults += own
+        faults += found
     sys.exit(1 if faults else 0)
 
 

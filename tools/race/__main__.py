@@ -30,7 +30,7 @@ def race(name: str, folder: Path, args: argparse.Namespace) -> None:
     entries: dict[str, tuple[Any, ...]]
     entries = {f"jaxcl in {python}": (1, python, "with_jaxcl", folder) for python in args.also}
     entries = {"jaxcl": (1, sys.executable, "with_jaxcl", folder)} | entries
-    loop = "PyTorch loop" + ", frozen layers each time" * bool(plan.latent_layer)
+    loop = "PyTorch loop, frozen layers each time" if plan.latent_layer else "PyTorch loop"
     entries[loop] = tuned["at_once"], args.peers, "with_loop", *peer
     if not plan.latent_layer:
         entries["Avalanche"] = tuned["at_once"], args.peers, "with_avalanche", *peer

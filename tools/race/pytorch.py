@@ -55,8 +55,8 @@ def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
         layers += _stages(64, stages=4, depth=2)
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, plan.classes, bias=False)]
     else:
-        own, stages, depth, pool = _RESNETS[plan.network]
-        width, frozen, shrunk = plan.width or own, 0, 2 ** (stages - 1)
+        usual_width, stages, depth, pool = _RESNETS[plan.network]
+        width, frozen, shrunk = plan.width or usual_width, 0, 2 ** (stages - 1)
         features = width * shrunk * math.prod(math.ceil(n / shrunk) // pool for n in shape[1:])
         layers = [_conv_norm(3, width, 3, 1), nn.ReLU(True), *_stages(width, stages, depth)]
         layers += [nn.AvgPool2d(pool), nn.Flatten(), nn.Linear(features, plan.classes)]
@@ -95,7 +95,7 @@ def warm_up(
     for rows in new:
         with torch.no_grad():
             x = lower(data["x"][:rows])
-        total = plan.replayed + rows * (not plan.latent_layer)
+        total = plan.replayed + (0 if plan.latent_layer else rows)
         spare(x[torch.arange(total) % rows]).sum().backward()
     with torch.inference_mode():
         for rows in {block, *(n % block for n in plan.probe_rows)} - {0}:

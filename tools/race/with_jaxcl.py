@@ -110,7 +110,7 @@ def _by_kind(folder: Path) -> list[tuple[str, float]]:
         seconds[kind] += (end - start) / 1e9
         if end > busy_until:
             busy_until, last = end, kind
-    shares = [(kind, own / sum(seconds.values())) for kind, own in seconds.items()]
+    shares = [(kind, spent / sum(seconds.values())) for kind, spent in seconds.items()]
     return sorted(shares, key=lambda share: -share[1])
 
 

@@ -25,8 +25,8 @@ _THE_TABLES_OWN = {"--config", "--methods", "--select", "--sweep", "--workdir"}
 
 
 def run(config: str, directory: Path, methods: list[str], *flags: str) -> None:
-    own = f"--config={config}", f"--workdir={directory}", f"--methods={','.join(methods)}"
-    command = [sys.executable, "-m", "jaxcl.main", *own, "--no-report", *flags]
+    chosen = f"--config={config}", f"--workdir={directory}", f"--methods={','.join(methods)}"
+    command = [sys.executable, "-m", "jaxcl.main", *chosen, "--no-report", *flags]
     status = subprocess.call(command, stdout=sys.stderr)
     if status not in (0, 3):  # A run that diverged is in the table.
         sys.exit(status)
@@ -56,8 +56,8 @@ def train(folder: Path, table: Table, config: str, flags: list[str]) -> None:
         return print(f"No rates are chosen until all trials of {config} end.", file=sys.stderr)
     rates = {method: best_rate(trials, method) for method in methods}
     for rate in sorted(set(rates.values())):
-        own = [method for method in methods if rates[method] == rate]
-        run(config, directory, own, f"--sweep={RATE}={rate:g}", *table.flags, *flags)
+        at_this_rate = [method for method in methods if rates[method] == rate]
+        run(config, directory, at_this_rate, f"--sweep={RATE}={rate:g}", *table.flags, *flags)
 
 
 def main(arguments: list[str] | None = None) -> None:

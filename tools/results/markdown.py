@@ -30,13 +30,17 @@ def ended(directory: Path) -> list[dict[str, Any]]:
 
 def lines(folder: Path, table: Table) -> Iterator[str]:
     published = max(len(row.published) for row in table.rows)
-    header = ["Experiment", "Method", "Seeds", *["Rate"] * bool(table.tuning_seeds)]
+    header = ["Experiment", "Method", "Seeds"]
+    if table.tuning_seeds:
+        header.append("Rate")
     for place, metric in enumerate(table.metrics):
-        header += [TITLES[metric], *["Paper"] * (place < published)]
+        header.append(TITLES[metric])
+        if place < published:
+            header.append("Paper")
     rows = [header, ["---"] * len(header)]
-    for config, own in itertools.groupby(table.rows, lambda row: row.config):
+    for config, config_rows in itertools.groupby(table.rows, lambda row: row.config):
         runs = ended(workdir(folder, config))
-        rows += [_cells(table, row, runs, published) for row in own]
+        rows += [_cells(table, row, runs, published) for row in config_rows]
     return (f"| {' | '.join(cells)} |" for cells in rows)
 
 
@@ -45,8 +49,8 @@ def _cells(table: Table, row: Row, runs: list[dict[str, Any]], published: int) -
     done = [run for run in runs if run["status"] == "done"]
     if len({run["seed"] for run in runs}) < len(runs):
         raise jaxcl.InputError(f"{row.config} has {row.method} with more than one setting.")
-    seeds = f"{len(done)}" + f", and {len(runs) - len(done)} diverged" * (done != runs)
-    name = f"`{row.config}`" + f", memory {row.memory}" * bool(row.memory)
+    seeds = f"{len(done)}" if done == runs else f"{len(done)}, and {len(runs) - len(done)} diverged"
+    name = f"`{row.config}`, memory {row.memory}" if row.memory else f"`{row.config}`"
     cells = [name, f"`{row.method}`", seeds if runs else "not run"]
     if table.tuning_seeds:
         cells.append(f"{runs[0][RATE]:g}" if runs else "")
