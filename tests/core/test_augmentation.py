@@ -1,12 +1,14 @@
 import collections
+import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pydantic
 import pytest
 
 from jaxcl import InputError, engine, methods
-from jaxcl.core import augmentation
-from jaxcl.core.augmentation import Augmentation, augment
+from jaxcl.core.augmentation import Augmentation, shift
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.state import Batch
 from jaxcl.engine.spec import Run
@@ -15,6 +17,9 @@ from tests.data.writers import noise
 from tests.support import prepare, tiny
 
 BOTH = Augmentation(crop_padding=1, flip=True)
+KEY = jax.random.key(0)
+COLOR_STEPS = {"rand_augment": 2, "color_jitter": 0.4, "grayscale": 0.2}
+STEPS = {"resized_crop": 0.2, "crop_padding": 1, "flip": True} | COLOR_STEPS
 
 
 def variants(image, pad=1, flips=(1, -1)):
@@ -27,7 +32,7 @@ def variants(image, pad=1, flips=(1, -1)):
 @pytest.mark.parametrize(("pad", "flip"), [(0, False), (0, True), (2, False), (1, True)])
 def test_every_crop_and_flip_is_equally_likely(pad, flip):
     image, how = noise(1, 5, 7, 3)[0], Augmentation(crop_padding=pad, flip=flip)
-    rows = jax.jit(augment, static_argnums=0)(how, jax.random.key(0), np.stack([image] * 5000))
+    rows = jax.jit(how.apply)(KEY, np.stack([image] * 5000))
     counts = collections.Counter(row.tobytes() for row in np.asarray(rows))
     assert set(counts) == variants(image, pad, (1, -1) if flip else (1,))
     np.testing.assert_allclose(list(counts.values()), 5000 / len(counts), rtol=0.3)
@@ -68,4 +73,119 @@ def test_a_tpus_form_of_the_crop_takes_each_corner(pad):
         256, size=(len(corners), 5 + 2 * pad, 6 + 2 * pad, 2)
     )
     expected = [a[i : i + 5, j : j + 6] for a, (i, j) in zip(padded, corners, strict=True)]
-    np.testing.assert_array_equal(augmentation._crop_by_selecting(padded, corners, pad), expected)
+    np.testing.assert_array_equal(shift._crop_by_selecting(padded, corners, pad), expected)
+
+
+def test_crops_and_flips_keep_the_random_numbers_that_stored_runs_resume_on():
+    x, (shift_key, flip_key) = noise(16, 5, 7, 3), jax.random.split(KEY)
+    corners = np.asarray(jax.random.randint(shift_key, (16, 2), 0, 3))
+    flips = np.asarray(jax.random.bernoulli(flip_key, shape=(16,)))
+    padded = np.pad(x, [[0], [1], [1], [0]])
+    expected = [
+        image[i : i + 5, j : j + 7][:, :: -1 if flip else 1]
+        for image, (i, j), flip in zip(padded, corners, flips, strict=True)
+    ]
+    np.testing.assert_array_equal(jax.jit(BOTH.apply)(KEY, x), expected)
+
+
+def test_with_no_step_the_batch_is_untouched():
+    x = noise(2, 5)
+    assert Augmentation().apply(KEY, x) is x and Augmentation(magnitude=3).apply(KEY, x) is x
+
+
+def test_it_is_a_hashable_section_with_bounds_and_not_code():
+    how = Augmentation(**STEPS)
+    assert not callable(how) and hash(how) == hash(dataclasses.replace(how))
+    validate = pydantic.TypeAdapter(Augmentation).validate_python
+    assert validate(STEPS) == how
+    wrong = {"resized_crop": 0, "color_jitter": 1.5, "grayscale": float("nan"), "magnitude": 31}
+    for field, value in (wrong | {"rand_augment": -1, "transform": "noise"}).items():
+        with pytest.raises(pydantic.ValidationError, match=field):
+            validate({field: value})
+
+
+def test_each_step_has_its_own_key_whichever_others_are_set(monkeypatch):
+    keys = {}
+
+    def recorder(field):
+        def record(key, x, *settings):
+            keys[field] = tuple(jax.random.key_data(key).tolist())
+            return x
+
+        return record
+
+    functions = "resized_crop.apply", "shift.shift", "shift.flip"
+    functions += "rand_augment.apply", "color.jitter", "color.grayscale"
+    for field, function in zip(STEPS, functions, strict=True):
+        monkeypatch.setattr(f"jaxcl.core.augmentation.{function}", recorder(field))
+    steps, x = STEPS | {"transform": recorder("transform")}, noise(1, 5, 7, 3)
+    Augmentation(**steps).apply(KEY, x)
+    together = dict(keys)
+    assert list(together) == list(steps) and len(set(together.values())) == len(steps)
+    keys.clear()
+    for field, value in steps.items():
+        Augmentation(**{field: value}).apply(KEY, x)
+    assert keys == together
+
+
+def test_a_row_does_not_depend_on_the_other_rows():
+    apply, x = jax.jit(Augmentation(**STEPS).apply), noise(128, 18, 20, 3)
+    others = x.copy()
+    others[1::2] //= 4
+    first, second = np.asarray(apply(KEY, x)), np.asarray(apply(KEY, others))
+    assert first.shape == x.shape and first.dtype == np.uint8
+    assert np.array_equal(first[::2], second[::2]) and not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 3), (2, 2, 1)])
+def test_all_steps_lower_for_every_platform_and_map_over_seeds(shape):
+    apply, x = jax.vmap(Augmentation(**STEPS).apply), noise(2, 4, *shape)
+    export = jax.export.export(jax.jit(apply), platforms=["cpu", "cuda", "tpu"])
+    (result,) = export(jax.random.split(KEY), x).out_avals
+    assert (result.shape, result.dtype) == (x.shape, x.dtype)
+
+
+def test_a_transform_comes_last_and_its_floats_are_not_rounded_to_bytes():
+    x = noise(16, 5, 7, 3)
+    result = jax.jit(dataclasses.replace(BOTH, transform=lambda key, x: x - 0.25).apply)(KEY, x)
+    assert result.dtype == np.float32
+    np.testing.assert_array_equal(result, np.asarray(jax.jit(BOTH.apply)(KEY, x)) - 0.25)
+    assert Augmentation(transform=lambda key, x: 255 - x).apply(KEY, x).dtype == np.uint8
+
+
+def test_a_transform_takes_vectors():
+    how = Augmentation(transform=lambda key, x: x + jax.random.normal(key, x.shape))
+    how.check((50,), "float32")
+    result = np.asarray(jax.jit(how.apply)(KEY, jnp.full((100, 50), 3.0)))
+    np.testing.assert_allclose([result.mean(), result.std()], [3, 1], atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("transform", "found"), [(lambda key, x: x[:, :3], r"\(2, 3\)"), (lambda key, x: None, "None")]
+)
+def test_a_transform_must_keep_the_shape(transform, found):
+    with pytest.raises(InputError, match=rf"augmentation.transform .* \(2, 5\), .* {found}"):
+        jax.jit(Augmentation(transform=transform).apply)(KEY, noise(2, 5))
+
+
+@pytest.mark.parametrize("field", STEPS)
+def test_the_built_in_steps_need_images(field):
+    message = "augmentation needs images, and the data has 4 features a row. Leave out augmentation"
+    with pytest.raises(InputError, match=f"{message}.{field}"):
+        Augmentation(**{field: STEPS[field]}).check((4,), "float32")
+
+
+@pytest.mark.parametrize("field", COLOR_STEPS)
+def test_the_color_steps_need_bytes_in_one_or_three_channels(field):
+    how = Augmentation(**{field: STEPS[field]})
+    for channels in 1, 3:
+        how.check((5, 7, channels), "uint8")
+    for channels, dtype in (3, "float32"), (4, "uint8"):
+        with pytest.raises(InputError, match=f"augmentation.{field}, .* {dtype} with {channels}"):
+            how.check((5, 7, channels), dtype)
+
+
+def test_crops_take_any_image_that_stays_in_sight():
+    Augmentation(resized_crop=0.2, crop_padding=4, flip=True).check((5, 7, 4), "float32")
+    with pytest.raises(InputError, match=r"crop_padding is 5, .* 5 × 7 out of sight. .* below 5"):
+        Augmentation(crop_padding=5).check((5, 7, 3), "uint8")

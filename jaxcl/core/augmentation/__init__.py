@@ -1,0 +1,7 @@
+"""Random changes to the inputs of a step. The memory, the probe and the test set keep theirs."""
+
+from jaxcl.core.augmentation.settings import Augmentation
+
+augment = Augmentation.apply
+
+__all__ = ["Augmentation", "augment"]

@@ -1,0 +1,126 @@
+"""Which steps an augmentation has, their order, and the data that they suit."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from pydantic import Field
+
+from jaxcl.core.augmentation import color, rand_augment, resized_crop, shift
+from jaxcl.errors import InputError
+
+_NEED_COLORS = "rand_augment", "color_jitter", "grayscale"
+_NEED_IMAGES = "resized_crop", "crop_padding", "flip", *_NEED_COLORS
+
+# Folded into the key, one for each step. 0 and 1 would repeat the two halves of its split.
+_RESIZED_CROP, _RAND_AUGMENT, _COLOR_JITTER, _GRAYSCALE, _TRANSFORM = range(2, 7)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """Random changes to the inputs of a training step, in the order of these fields."""
+
+    # The least share of the area that a crop has, before it is resized to the image's size.
+    resized_crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    crop_padding: Annotated[int, Field(ge=0, le=4096)] = 0  # Zeros on each side, before a crop.
+    flip: bool = False  # Left to right, half of the time.
+    rand_augment: Annotated[int, Field(ge=0, le=100)] = 0  # RandAugment's operations on each row.
+    magnitude: Annotated[int, Field(ge=0, le=30)] = 9  # Of those operations.
+    color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0  # The strength. SCR has 0.4.
+    grayscale: Annotated[float, Field(ge=0, le=1)] = 0.0  # The chance.
+    # Any JAX function from a key and a batch, of images or of vectors, to a batch of that shape.
+    transform: Callable[[Any, Any], Any] | None = None
+
+    @classmethod
+    def suiting(cls, shape: tuple[int, ...]) -> Self:
+        """For images that nothing else is known of. A mirror could change their class."""
+        return cls(crop_padding=min(shape[:2]) // 16)
+
+    def apply(self, key: Array, x: Array) -> Array:
+        """Augments a batch.
+
+        The steps that are set run in this order: resized crop, padded crop, flip, RandAugment,
+        colour jitter, grey, `transform`. Each has a key of its own, so setting one changes no
+        other's random numbers. The built-in steps draw for each row separately. Colour jitter
+        always takes brightness, contrast, saturation and hue in that order.
+
+        Example:
+            >>> noisy = Augmentation(transform=lambda key, x: x + jax.random.normal(key, x.shape))
+            >>> noisy.apply(jax.random.key(0), jnp.zeros((8, 5))).shape
+            (8, 5)
+
+        Args:
+            key: A random key.
+            x: The inputs as they are stored, not normalised: `[rows, height, width, channels]`,
+                or `[rows, features]` if only `transform` is set. `check` says whether they suit.
+
+        Returns:
+            An array of the shape and dtype of `x`. If `transform` gives another dtype, it is
+            float32, since rounding back to bytes would lose small changes.
+
+        Raises:
+            InputError: If `transform` returns anything but an array of the shape of `x`.
+
+        References:
+            Szegedy et al., Going Deeper with Convolutions, 2015 (resized crops).
+            Chen et al., A Simple Framework for Contrastive Learning of Visual Representations,
+            2020 (colour jitter and grey).
+            Cubuk et al., RandAugment: Practical Automated Data Augmentation with a Reduced Search
+            Space, 2020.
+        """
+        shift_key, flip_key = jax.random.split(key)
+        if self.resized_crop:
+            x = resized_crop.apply(jax.random.fold_in(key, _RESIZED_CROP), x, self.resized_crop)
+        if self.crop_padding:
+            x = shift.shift(shift_key, x, self.crop_padding)
+        if self.flip:
+            x = shift.flip(flip_key, x)
+        if count := self.rand_augment:
+            x = rand_augment.apply(jax.random.fold_in(key, _RAND_AUGMENT), x, count, self.magnitude)
+        if self.color_jitter:
+            x = color.jitter(jax.random.fold_in(key, _COLOR_JITTER), x, self.color_jitter)
+        if self.grayscale:
+            x = color.grayscale(jax.random.fold_in(key, _GRAYSCALE), x, self.grayscale)
+        if self.transform is not None:
+            x = _call_transform(self.transform, jax.random.fold_in(key, _TRANSFORM), x)
+        return x
+
+    def check(self, shape: tuple[int, ...], dtype: str) -> None:
+        """Raises an `InputError` if a built-in step does not suit rows of this shape and dtype."""
+        if len(shape) != 3:
+            if fields := self._name_those_set(_NEED_IMAGES):
+                raise InputError(
+                    f"augmentation needs images, and the data has {shape[0]} features a row. "
+                    f"Leave out {fields}. For vectors there is augmentation.transform."
+                )
+            return
+        height, width, channels = shape
+        if self.crop_padding >= min(height, width):
+            raise InputError(
+                f"augmentation.crop_padding is {self.crop_padding}, which could shift an image of "
+                f"{height} × {width} out of sight. Set it below {min(height, width)}."
+            )
+        fields = self._name_those_set(_NEED_COLORS)
+        if fields and (dtype != "uint8" or channels not in (1, 3)):
+            raise InputError(
+                f"For {fields}, images must be uint8 from 0 to 255 with 1 or 3 channels, and these "
+                f"are {dtype} with {channels}. Convert them, or use augmentation.transform instead."
+            )
+
+    def _name_those_set(self, fields: tuple[str, ...]) -> str:
+        return " and ".join(f"augmentation.{field}" for field in fields if getattr(self, field))
+
+
+def _call_transform(transform: Callable[[Any, Any], Any], key: Array, x: Array) -> Array:
+    result = transform(key, x)
+    shape = getattr(result, "shape", None)
+    if shape != x.shape:
+        found = type(result).__name__ if shape is None else shape
+        raise InputError(
+            f"augmentation.transform must return an array of the shape that it is given, "
+            f"{x.shape}, and it returned {found}."
+        )
+    return jnp.asarray(result, x.dtype if result.dtype == x.dtype else jnp.float32)
