@@ -33,7 +33,9 @@ class Constraints(Part):
 
         def descend(turn, v):  # On one coordinate at a time.
             i = turn % context.task
-            return v.at[i].set(jnp.maximum(v[i] - (gram[i] @ v + slopes[i]) / gram[i, i], self.margin))
+            return v.at[i].set(
+                jnp.maximum(v[i] - (gram[i] @ v + slopes[i]) / gram[i, i], self.margin)
+            )
 
         v = jax.lax.fori_loop(0, 200 * context.task, descend, jnp.zeros(self.tasks))
         return unravel(jnp.where((slopes < 0).any(), g + v @ G, g)), own

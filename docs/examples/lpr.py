@@ -20,7 +20,8 @@ class Proximal(Part):
         def add(sums, rows):
             inputs = context.layer_inputs(context.student, rows.x)
             return {
-                name: sums[name] + jnp.einsum("n,npi,npj->ij", rows.valid, z, z) / z.shape[1] ** self.beta
+                name: sums[name]
+                + jnp.einsum("n,npi,npj->ij", rows.valid, z, z) / z.shape[1] ** self.beta
                 for name, z in inputs.items()
             }
 

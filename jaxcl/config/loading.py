@@ -51,7 +51,7 @@ def load_config(
     changed = {path.split(".")[1] for path in overrides or {} if path.startswith("recipes.")}
     for name in sorted(changed - set(config.methods)):
         warnings.warn(f"recipes.{name} is set, but {name} is not among the methods.", stacklevel=2)
-    for name in config.methods:
+    for name in (name for name in config.methods if name not in changed):
         for path in dict(method_named(config.recipes, name).overrides).keys() & (overrides or {}):
             warnings.warn(f"{name} sets {path} for itself, as recipes.{name}.{path}.", stacklevel=2)
     return config

@@ -111,7 +111,6 @@ def _check_parts(name: str, parts: Any) -> None:
             f"The parts of {name} must be a list such as [CrossEntropy(), Mine()], not {parts!r}."
         )
     taken = {f.name for f in dataclasses.fields(Method) if f.name != "overrides"}
-    taken |= switches.TAKEN_NAMES
     for part in parts:
         if part.name in taken or not re.fullmatch(r"\w+", part.name):
             raise InputError(

@@ -72,7 +72,11 @@ class BatchPlan:
 
     def _task(self, number: int) -> Task:
         stream = self.stream
-        sizes, y, stored = (stream.epochs(number), stream.batch_size), stream.dataset.train.y, self._stored[number]
+        sizes, y, stored = (
+            (stream.epochs(number), stream.batch_size),
+            stream.dataset.train.y,
+            self._stored[number],
+        )
         return Task(number, stream.seed, *sizes, y, stored, stream.settings, stream.task_of_rows)
 
     def _trained_rows(self, task: int) -> np.ndarray:

@@ -5,8 +5,6 @@ from jaxcl.errors import InputError
 from jaxcl.methods import MeanTeacher, Method, NearestMean, StepLimit
 from jaxcl.methods.traits import traits_of
 
-TAKEN_NAMES = {NearestMean.name}
-
 
 class _ServedTeachersLimit(StepLimit):
     name = "_step_limit"  # No part of the user's has this name.
@@ -15,7 +13,8 @@ class _ServedTeachersLimit(StepLimit):
 def check(name: str, method: Method, memory_size: int) -> None:
     if method.nearest_mean and not (method.replay and memory_size):
         raise InputError(f"recipes.{name}.nearest_mean needs a memory, and {name} has none here.")
-    if method.nearest_mean and traits_of(method).fits_heads:
+    taken = any(part.name == NearestMean.name for part in method.parts)
+    if method.nearest_mean and (traits_of(method).fits_heads or taken):
         raise InputError(f"{name} has a head of its own, so it cannot take nearest_mean.")
 
 

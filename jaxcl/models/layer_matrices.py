@@ -73,7 +73,10 @@ def layer_inputs(network: Network, weights: Weights, x: Array) -> dict[str, Arra
 def _is_layer(equation: core.JaxprEqn) -> bool:
     if equation.primitive.name == "conv_general_dilated":
         return equation.params["feature_group_count"] == 1
-    return equation.primitive.name == "dot_general" and getattr(equation.invars[1].aval, "ndim", 0) == 2
+    return (
+        equation.primitive.name == "dot_general"
+        and getattr(equation.invars[1].aval, "ndim", 0) == 2
+    )
 
 
 def _has_bias(layer: Tree) -> bool:

@@ -1,5 +1,7 @@
 """A method's own network, optimiser and augmentation, and schedules that know a task's length."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -30,7 +32,9 @@ def test_a_method_with_overrides_is_the_run_of_a_config_with_them():
     together, alone = run(config), run(tiny(overrides), "alone")
     assert_same(together.trace("mine", 1).loss, alone.trace("er", 1).loss)
     assert_same(together.trace("er", 1).loss, run(tiny(), "plain").trace("er", 1).loss)
-    assert together.trace("mine", 1, where={RATE: 0.01}) and together.trace("er", 1, where={RATE: 0.05})
+    assert together.trace("mine", 1, where={RATE: 0.01}) and together.trace(
+        "er", 1, where={RATE: 0.05}
+    )
 
     with pytest.raises(jaxcl.InputError, match=r"recipes\.mine was code of your own"):
         jaxcl.Learner.from_run("work", "mine", 0)
@@ -47,7 +51,9 @@ def test_overrides_are_fields_to_set_sweep_export_and_repeat():
     np.testing.assert_allclose(results.trace(where={path: 0.2}).loss, expected, rtol=1e-5)
     assert "--config.recipes.er.model.width=4" in reproducing.commands(results)[0]
     assert main(["export", "work", f"--where={path}=0.2", "--out=model"]) == 0
-    with pytest.raises(jaxcl.InputError, match="runs of another er: model.width is 4 there and 5"):
+    with pytest.raises(
+        jaxcl.InputError, match=r"runs of another er: model\.width is 4 there and 5"
+    ):
         run(tiny({"recipes.er.model.width": 5}))
 
 
@@ -68,8 +74,12 @@ def test_what_cannot_work_is_refused(changes, message):
 
 
 def test_setting_a_field_that_a_method_overrides_gets_a_warning():
+    settings = {f"recipes.er.{RATE}": 1}
+    Path("mine.py").write_text(
+        f"import jaxcl\ndef get_config(): return jaxcl.load_config('digits', {settings})"
+    )
     with pytest.warns(UserWarning, match=f"er sets {RATE} for itself"):
-        tiny({f"recipes.er.{RATE}": 1, RATE: 2})
+        jaxcl.load_config("mine.py", {RATE: 2})
 
 
 class Measuring(Part):
@@ -85,8 +95,16 @@ class Measuring(Part):
 
 
 def test_a_schedule_follows_each_tasks_own_length():
-    changes = {"recipes.mine": Method([CrossEntropy(), Measuring()]), "methods": "mine", "seeds": "0"}
-    changes |= {"optimizer.schedule": "cosine", "optimizer.momentum": 0, "stream.first_task_epochs": 1}
+    changes = {
+        "recipes.mine": Method([CrossEntropy(), Measuring()]),
+        "methods": "mine",
+        "seeds": "0",
+    }
+    changes |= {
+        "optimizer.schedule": "cosine",
+        "optimizer.momentum": 0,
+        "stream.first_task_epochs": 1,
+    }
     rates = run(tiny(changes)).trace().scalars["measuring.rate"][1:]
     progress = np.concatenate([np.arange(n) / n for n in (3, 6, 6)])
     np.testing.assert_allclose(rates, 0.05 * np.cos(np.pi * progress[:-1] / 2) ** 2, rtol=1e-3)

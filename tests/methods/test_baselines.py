@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl import engine, methods
+from jaxcl import methods
 from jaxcl.config import Augmentation
 from jaxcl.core.state import Batch
 from jaxcl.engine import hooks
-from jaxcl.engine.rng import Purpose
 from jaxcl.engine.batch_plan import last_pass
+from jaxcl.engine.rng import Purpose
 from jaxcl.storage import checkpoints
 from tests import reference
 from tests.support import finish, prepare, run, start, tiny

@@ -62,7 +62,9 @@ def test_a_part_uses_only_public_names(file):
             assert not any(alias.name.startswith("jaxcl") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("jaxcl")):
             names = public.get(node.module.removeprefix("jaxcl."), [])
-            assert {a.name for a in node.names} <= set(jaxcl.__all__ if node.module == "jaxcl" else names)
+            assert {a.name for a in node.names} <= set(
+                jaxcl.__all__ if node.module == "jaxcl" else names
+            )
         elif isinstance(node, ast.Attribute):
             assert node.attr not in ("network", "memory")
             assert node.attr == "_replace" or not node.attr.startswith("_")
@@ -96,7 +98,9 @@ def test_scr():
     assert info.loss == pytest.approx(loss(w), rel=1e-5)
     # The gradient passes through both views: it is the loss's slope in a random direction.
     direction = [random.normal(size=a.shape) for a in w]
-    ahead, behind = (loss([a + h * d for a, d in zip(w, direction, strict=True)]) for h in (1e-7, -1e-7))
+    ahead, behind = (
+        loss([a + h * d for a, d in zip(w, direction, strict=True)]) for h in (1e-7, -1e-7)
+    )
     slope = (flat(w) - flat(weights(after))) @ flat(direction) / RATE
     assert slope == pytest.approx((ahead - behind) / 2e-7, rel=1e-3)
 
@@ -127,9 +131,14 @@ def test_gem():
         for _ in range(8):
             state, _ = step(state, X[rows], Y[rows])
             g = flat(gradient(w, rows, seen))
-            old = np.array([flat(gradient(w, each, seen)) for each in TASKS[:task]]).reshape(task, len(g))
+            old = np.array([flat(gradient(w, each, seen)) for each in TASKS[:task]]).reshape(
+                task, len(g)
+            )
             if (old @ g < 0).any():
-                g, projected = g + exact_dual(old @ old.T + 1e-3 * np.eye(task), old @ g) @ old, projected + 1
+                g, projected = (
+                    g + exact_dual(old @ old.T + 1e-3 * np.eye(task), old @ g) @ old,
+                    projected + 1,
+                )
             pieces = np.split(flat(w) - RATE * g, np.cumsum([a.size for a in w])[:-1])
             w = [piece.reshape(a.shape) for piece, a in zip(pieces, w, strict=True)]
             np.testing.assert_allclose(flat(weights(state)), flat(w), atol=2e-5)
@@ -169,7 +178,9 @@ def test_lpr():
 @pytest.mark.parametrize("name", [file.stem for file in EXAMPLES])
 @pytest.mark.slow
 def test_an_example_learns_in_a_stream_and_resumes(name):
-    config = tiny({"recipes.mine": method(name), "methods": "mine", "seeds": "0", "stream.epochs": 6})
+    config = tiny(
+        {"recipes.mine": method(name), "methods": "mine", "seeds": "0", "stream.epochs": 6}
+    )
     whole = run(config)
     assert whole.rows[0]["acc"] > 2 / 6  # More than the last task alone would give.
     run(config, "stopped", stop_after=25)

@@ -10,10 +10,20 @@ from flax import linen
 
 import jaxcl
 from jaxcl import methods
-from jaxcl.core.state import Output
 from jaxcl.methods import (
-    Admission, Batches, CrossEntropy, Discriminant, Head, Method, Needs, Part, Terms, WithStudent,
-    layer_matrices, static, with_layer_matrices,
+    Admission,
+    Batches,
+    CrossEntropy,
+    Discriminant,
+    Head,
+    Method,
+    Needs,
+    Part,
+    Terms,
+    WithStudent,
+    layer_matrices,
+    static,
+    with_layer_matrices,
 )
 from jaxcl.methods.traits import HOOKS, parts_with
 from jaxcl.models.layer_matrices import layer_inputs
@@ -65,7 +75,9 @@ def test_fields_and_helpers_may_have_the_names_of_hooks():
     fields = types.new_class("Fields", (Part,), {}, lambda space: space.update(body))
     with pytest.raises(TypeError, match="missing 1 required"):
         fields(*[1.0] * (len(names) - 1))
-    together = config(CrossEntropy(), fields(*[1.0] * len(names)), Helpers(), **{"stream.online": True})
+    together = config(
+        CrossEntropy(), fields(*[1.0] * len(names)), Helpers(), **{"stream.online": True}
+    )
     again = type("Again", (Plain,), {"name": "again"})()
     expected = config(CrossEntropy(), Plain(), again, **{"stream.online": True})
     ours, plain = (finish(start(each)).records[0] for each in (together, expected))
@@ -110,12 +122,16 @@ def test_a_field_may_not_hide_a_hook():
         config(CrossEntropy(), Hiding())
 
 
-@pytest.mark.parametrize(("recipe", "hook"), [("ar1", "admit"), ("ar1", "task_batches"), ("mir", "choose")])
+@pytest.mark.parametrize(
+    ("recipe", "hook"), [("ar1", "admit"), ("ar1", "task_batches"), ("mir", "choose")]
+)
 def test_two_parts_cannot_decide_one_thing(recipe, hook):
     method = getattr(methods, recipe)()
     (first,) = parts_with(method, hook)
     second = type("Second", (type(first),), {"name": "second"})()
-    with pytest.raises(jaxcl.InputError, match=f"{type(first).__name__} and Second each have {hook}"):
+    with pytest.raises(
+        jaxcl.InputError, match=f"{type(first).__name__} and Second each have {hook}"
+    ):
         config(*method.parts, second)
 
 
@@ -156,7 +172,10 @@ class Watching(Part):
     def log(self, forward, own):
         context, x = forward.context, forward.x
         halved = jax.tree.map(lambda a: a / 2, forward.params)
-        twice, stored = forward.apply(jnp.concatenate([x, x])), context.stored(jnp.arange(20), context.used)
+        twice, stored = (
+            forward.apply(jnp.concatenate([x, x])),
+            context.stored(jnp.arange(20), context.used),
+        )
         return {
             "same": forward.mean(abs(twice.logits[: len(x)] - forward.logits).max(1)),
             "other": forward.mean(abs(forward.apply(x, halved).logits - forward.logits).max(1)),
@@ -180,7 +199,9 @@ class Normed(linen.Module):
 
 
 def test_a_part_sees_the_step_and_runs_the_network_again():
-    trace = run(config(CrossEntropy(), Watching(), **{"model.network": Normed, "model.width": None})).trace()
+    trace = run(
+        config(CrossEntropy(), Watching(), **{"model.network": Normed, "model.width": None})
+    ).trace()
     seen = {name.removeprefix("watching."): values for name, values in trace.scalars.items()}
     assert seen["same"].max() < 1e-4 < seen["other"].min()  # Padding stayed out of the statistics.
     assert not seen["noise"].any() and not seen["mistaken"].any()
@@ -194,16 +215,23 @@ def test_a_part_sees_the_step_and_runs_the_network_again():
 def test_a_layers_inputs_times_its_matrix_are_its_outputs(network):
     weights = jax.jit(network.init)(jax.random.key(0))
     x = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
-    inputs, matrices = jax.jit(layer_inputs, static_argnums=0)(network, weights, x), layer_matrices(weights.params)
+    inputs, matrices = (
+        jax.jit(layer_inputs, static_argnums=0)(network, weights, x),
+        layer_matrices(weights.params),
+    )
     assert inputs.keys() == matrices.keys()
     assert_same(with_layer_matrices(weights.params, matrices), weights.params)
     resnet = network is SMALL_RESNET
     first, last = ("stem-conv", "head") if resnet else ("conv", "Dense_0")
     output = jax.jit(network.infer)(weights, x)
-    np.testing.assert_allclose(inputs[last][:, 0] @ matrices[last], output.logits, atol=1e-5 if resnet else 0.05)
+    np.testing.assert_allclose(
+        inputs[last][:, 0] @ matrices[last], output.logits, atol=1e-5 if resnet else 0.05
+    )
     # The patch at the second row and column of the output, in the order of the kernel's entries.
     patch = (x[:, 0:3, 0:3] - 128) / 64 if resnet else x[:, 2:5, 2:4]
-    np.testing.assert_allclose(inputs[first][:, 9 if resnet else 5], patch.reshape(2, -1), rtol=0.01)
+    np.testing.assert_allclose(
+        inputs[first][:, 9 if resnet else 5], patch.reshape(2, -1), rtol=0.01
+    )
 
 
 class Distance(Head):

@@ -1,8 +1,9 @@
+import types
+
 import jax
 import numpy as np
 import pytest
 
-import types
 from jaxcl.methods import Forward, Terms
 from jaxcl.methods.parts.clipping import PlasticityClipping
 from jaxcl.methods.parts.cross_entropy import CrossEntropy

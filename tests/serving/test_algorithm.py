@@ -10,7 +10,7 @@ from tests.support import tiny
 random = np.random.default_rng(0)
 Y = np.arange(64) // 16
 X = (random.normal(size=(64, 5)) + Y[:, None]).astype(np.float32)
-CONFIG = tiny({"stream.epochs": 1, "recipes.stable.repeats": 2})
+CONFIG = tiny({"stream.epochs": 1, "methods": "stable", "recipes.stable.repeats": 2})
 
 
 def test_a_scan_over_seeds_is_a_learner_for_each():
@@ -18,7 +18,9 @@ def test_a_scan_over_seeds_is_a_learner_for_each():
 
     def train(seed):
         batches = X.reshape(4, 16, 5), Y.reshape(4, 16)
-        state, info = jax.lax.scan(lambda s, b: algorithm.step(s, *b), algorithm.init(seed), batches)
+        state, info = jax.lax.scan(
+            lambda s, b: algorithm.step(s, *b), algorithm.init(seed), batches
+        )
         return info.loss, algorithm.logits(state, X)
 
     losses, logits = jax.jit(jax.vmap(train))(np.array([3, 4]))

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxcl
 from jaxcl.core.state import Batch, Weights
-from jaxcl.engine import training_step
+from jaxcl.engine import replay
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.serving import steps
 
@@ -66,13 +66,11 @@ def record(config: str, method: str, folder: Path) -> None:
     for task in range(plan.stream.tasks):
         batches = plan.batches(task)
         for batch in map(gather, batches.index, batches.valid):
-            rows, replayed, _ = jax.device_get(
-                jax.jit(training_step._with_replay)(run, state, batch)
-            )
+            rows, _ = jax.device_get(jax.jit(replay.with_replay)(run, state, batch))
             state, info = steps.step(run, state, batch, True)
             step += 1
             x = (rows.x[rows.valid] - np.array(network.mean)) / np.array(network.std)
-            labels = {"y": rows.y[rows.valid], "replayed": replayed[rows.valid], "task": task}
+            labels = {"y": rows.y[rows.valid], "replayed": rows.replayed[rows.valid], "task": task}
             np.savez(folder / f"step-{step}.npz", x=np.moveaxis(x, -1, 1), loss=info.loss, **labels)
             np.savez(folder / f"weights-{step}.npz", **in_pytorch(state.student))  # type: ignore[arg-type]
         state = steps.end_task(run, state, gather(*plan.offered(task)))

@@ -100,7 +100,7 @@ def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, 
         return jax.tree.map(leaf, tree)
 
     index = np.zeros((LONGEST_CHUNK, config.stream.batch_size), np.int32)
-    rows = compiled.Rows(index, index > 0, np.True_, index if run.method.uses("batches") else None)
+    rows = compiled.Rows(index, index > 0, np.True_, index if run.traits.composes_batches else None)
     block = block_size(network, case.probe_rows)
     probe = np.zeros((math.ceil(case.probe_rows / block), block), np.int32)
     data = shaped((example.ravel(), np.int32(0)), layout.width * case.rows)

@@ -2,6 +2,4 @@
 
 from jaxcl.core.augmentation.settings import Augmentation
 
-augment = Augmentation.apply
-
-__all__ = ["Augmentation", "augment"]
+__all__ = ["Augmentation"]

@@ -21,17 +21,27 @@ _RESIZED_CROP, _RAND_AUGMENT, _COLOR_JITTER, _GRAYSCALE, _TRANSFORM = range(2, 7
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """Random changes to the inputs of a training step, in the order of these fields."""
+    """Random changes to the inputs of a training step, made on the device in this order.
 
-    # The least share of the area that a crop has, before it is resized to the image's size.
+    Attributes:
+        resized_crop: The least share of the area for a random crop, which is resized back.
+        crop_padding: Pad with this many zeros on each side, and crop at random.
+        flip: Mirror left to right, half of the time.
+        rand_augment: RandAugment's operations for each image.
+        magnitude: Their strength, from 0 to 30.
+        color_jitter: s: with a chance of 0.8, scale brightness, contrast and saturation by 1 ± s,
+            and turn the hue by ± s/4.
+        grayscale: The chance of turning grey.
+        transform: Any JAX function from a key and a batch, of images or of vectors, to a batch.
+    """
+
     resized_crop: Annotated[float, Field(gt=0, le=1)] | None = None
-    crop_padding: Annotated[int, Field(ge=0, le=4096)] = 0  # Zeros on each side, before a crop.
-    flip: bool = False  # Left to right, half of the time.
-    rand_augment: Annotated[int, Field(ge=0, le=100)] = 0  # RandAugment's operations on each row.
-    magnitude: Annotated[int, Field(ge=0, le=30)] = 9  # Of those operations.
-    color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0  # The strength. SCR has 0.4.
-    grayscale: Annotated[float, Field(ge=0, le=1)] = 0.0  # The chance.
-    # Any JAX function from a key and a batch, of images or of vectors, to a batch of that shape.
+    crop_padding: Annotated[int, Field(ge=0, le=4096)] = 0
+    flip: bool = False
+    rand_augment: Annotated[int, Field(ge=0, le=100)] = 0
+    magnitude: Annotated[int, Field(ge=0, le=30)] = 9
+    color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    grayscale: Annotated[float, Field(ge=0, le=1)] = 0.0
     transform: Callable[[Any, Any], Any] | None = None
 
     @classmethod
