@@ -74,11 +74,8 @@ def _parser() -> argparse.ArgumentParser:
         "--device-memory", metavar="GB", type=float, help="for a wave; default: 80%% of a device's"
     )
     flag("--runs-per-device", metavar="N", type=int, help="vectorise up to N runs on each device")
-    _add_report_flags(
-        commands.add_parser(
-            "report", help="tables, figures and a page from work directories", allow_abbrev=False
-        )
-    )
+    report_help = "tables, figures and a page from work directories"
+    _add_report_flags(commands.add_parser("report", help=report_help, allow_abbrev=False))
     _add_export_flags(commands.add_parser("export", help="write a run's model", allow_abbrev=False))
     _add_data_actions(commands.add_parser("data", help="list, download and inspect data sets"))
     return parser
@@ -177,11 +174,9 @@ def main(arguments: Sequence[str]) -> int:
             return _report(args)
         from jaxcl.cli import commands  # JAX takes seconds to import, and --help should not.
 
-        return (
-            commands.run(args, overrides, arguments)
-            if args.command == "run"
-            else commands.export(args)
-        )
+        if args.command == "export":
+            return commands.export(args)
+        return commands.run(args, overrides, arguments)
     except InputError as error:
         print(f"jaxcl: {error}", file=sys.stderr)
         return BAD_INPUT

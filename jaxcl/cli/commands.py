@@ -1,6 +1,7 @@
 """What `run` and `export` do with their parsed arguments. Each returns an exit status."""
 
 import dataclasses
+import inspect
 import json
 import re
 from argparse import Namespace
@@ -33,25 +34,14 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
     with joined(distributed, coordinator, process) as team, jax.enable_x64(False):
         if args.platform:
             platforms.require(args.platform)
-        options = (
-            "data_dir",
-            "stop_after",
-            "redo",
-            "accept_edits",
-            "select",
-            "shard",
-            "device_memory",
-            "runs_per_device",
-            "tensorboard",
-        )
-        chosen = {name: vars(args)[name] for name in options}
-        job = Job.prepare(
-            _config(args, overrides), args.workdir, arguments=arguments, shown=True, **chosen
-        )
+        # A flag goes to the option of `Job` that has its name.
+        options = {k: v for k, v in vars(args).items() if k in inspect.signature(Job).parameters}
+        options["config"] = _config(args, overrides)
+        job = Job(**options, arguments=arguments, shown=True)
         if args.dry_run:
             print(dry_run.describe(job, process or (0, 1)))
             return 0
-        execution = Execution(job, team, shown=True)
+        execution = Execution(job, team)
         results = execution.complete(args.report)
     if team.index == 0:
         print(f"{summary(results)}\nResults: {results.workdir}")
@@ -67,13 +57,8 @@ def export(args: Namespace) -> int:
         chosen = args.directory, args.method, args.seed, where
         run = Finished.open(*chosen, code, remedy, trains=False, data_dir=args.data_dir)
         record, (trained, model) = run.record, run.trained(args.model)
-    origin = {
-        "method": record.method,
-        "seed": record.seed,
-        "model": model,
-        "step": len(record.loss),
-    }
-    origin |= record.id.changes
+    origin = {"method": record.method, "seed": record.seed, "model": model}
+    origin |= {"step": len(record.loss), **record.id.changes}
     place = exporting.export(trained, run.class_names, args.out, origin, run.columns)
     print(f"Exported the {model} of {record.method}, seed {record.seed}, to {place}")
     return 0
@@ -83,11 +68,9 @@ def _pair(flag: str) -> tuple[str, Any]:
     path, equals, text = flag.partition("=")
     if not equals:
         raise InputError(f"--where cannot be {flag!r}: write FIELD=VALUE, as in memory.size=500.")
+    in_json = {"none": "null", "true": "true", "false": "false"}
     try:
-        words = "none", "true", "false"
-        return path, json.loads(
-            text.lower().replace("none", "null") if text.lower() in words else text
-        )
+        return path, json.loads(in_json.get(text.lower(), text))
     except ValueError:
         return path, text
 

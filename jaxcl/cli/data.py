@@ -20,9 +20,8 @@ from jaxcl.utils.text import aligned
 def run(args: Namespace) -> int:
     if args.action == "download":
         for name in args.sources:
-            print(
-                f"{name}: {_overview(sources.load(Data(source=name), args.data_dir, shown=True))}"
-            )
+            dataset = sources.load(Data(source=name), args.data_dir, shown=True)
+            print(f"{name}: {_overview(dataset)}")
     elif args.action == "inspect":
         _inspect(args)
     else:
@@ -44,14 +43,10 @@ def _listing(root: Path) -> str:
         lines.append(f"{name:15}{status}")
     decoded = paths.cache() / "decoded"
     size = sum(file.stat().st_size for file in decoded.rglob("*") if file.is_file())
-    return "\n".join(
-        [
-            *lines,
-            "",
-            "data.source also takes tfds:NAME, or a path to data of your own.",
-            f"Data folder: {root}",
-            f"Decoded copies: {decimal(size)} in {decoded}, which may be deleted",
-        ]
+    return "\n".join(lines) + (
+        "\n\ndata.source also takes tfds:NAME, or a path to data of your own.\n"
+        f"Data folder: {root}\n"
+        f"Decoded copies: {decimal(size)} in {decoded}, which may be deleted"
     )
 
 

@@ -38,7 +38,8 @@ def check_seal(about: Mapping[str, Any], source: object) -> None:
 def move_in(scratch: Path, folder: Path) -> None:
     """Move all files of `scratch` to `folder`, each with its checksums."""
     for written in list(scratch.iterdir()):
-        _beside(written).write_bytes(_Blocks(written, folder).all_checksums().tobytes())
+        blocks = _Blocks(written, folder)
+        _beside(written).write_bytes(blocks.checksums(range(blocks.count)).tobytes())
     for written in list(scratch.iterdir()):
         written.replace(folder / written.name)
 
@@ -80,9 +81,6 @@ class _Blocks:
         self.count = -(-len(self.content) // _BLOCK)
         # So that a healthy file fails in another's place.
         self._start = zlib.crc32(f"{folder.name}/{file.name}".encode())
-
-    def all_checksums(self) -> np.ndarray:
-        return self.checksums(range(self.count))
 
     def checksums(self, blocks: Iterable[int]) -> np.ndarray:
         pieces = (self.content.data[i * _BLOCK : (i + 1) * _BLOCK] for i in blocks)

@@ -29,9 +29,8 @@ def listing(folder: Path) -> tuple[list[Path], list[Path]]:
         # A pipe would block whoever opens it. A broken link is a missing file, and is reported.
         found = [e for e in found if e.is_dir() or e.is_file() or not os.path.exists(e)]
         found.sort(key=lambda entry: entry.name)
-        folders, files = (
-            [folder / e.name for e in found if e.is_dir() == d] for d in (True, False)
-        )
+        folders = [folder / entry.name for entry in found if entry.is_dir()]
+        files = [folder / entry.name for entry in found if not entry.is_dir()]
     return folders, files
 
 
@@ -55,11 +54,16 @@ def reading(path: Path | str) -> Iterator[None]:
 def unzipped(path: Path) -> Iterator[IO[bytes]]:
     """The content, gzipped or not. Browsers may unpack a file and keep its name."""
     with reading(path), path.open("rb") as file:
-        yield (
-            cast(IO[bytes], gzip.GzipFile(fileobj=file))
-            if file.peek(2)[:2] == b"\x1f\x8b"
-            else file
-        )
+        is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
+
+
+@contextlib.contextmanager
+def open_to_load(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that is to be held in memory whole, and so must fit there."""
+    with reading(path), path.open("rb") as file:
+        check_memory(path, path.stat().st_size)
+        yield file
 
 
 def check_memory(what: Path | str, size: int, remedy: str = "Is it damaged?") -> None:

@@ -119,8 +119,7 @@ class Layout:
             shape = (self.blocks, self.block) if self.block > 1 else (self.blocks,)
             states, live, args = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), stacked)
             result = lax.scan(one_block, states, (jnp.arange(self.blocks), live, args))
-            return jax.tree.map(
-                lambda a: a.reshape(self.per_device, *a.shape[len(shape) :]), result
-            )
+            axes = len(shape)
+            return jax.tree.map(lambda a: a.reshape(self.per_device, *a.shape[axes:]), result)
 
         return self.shard(tuned(one_device))((tables, (states, live, args)), shared)

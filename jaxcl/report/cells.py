@@ -1,7 +1,5 @@
 """A table whose cells keep their numbers, and the forms in which it is written."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from jaxcl.utils.text import aligned, csv_cell
+from jaxcl.utils.text import aligned, csv_text
 
 
 class Estimate(NamedTuple):
@@ -90,11 +88,8 @@ def as_text(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    text, records = io.StringIO(), table.records
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(csv_cell, records[0]))
-    writer.writerows(map(csv_cell, record.values()) for record in records)
-    return text.getvalue()
+    records = table.records
+    return csv_text([records[0].keys(), *(record.values() for record in records)])
 
 
 def as_markdown(table: Table) -> str:

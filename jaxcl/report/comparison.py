@@ -188,11 +188,10 @@ def _differing(a: Results, b: Results) -> list[str]:
         one, other = ({name: results.config[key][name] for name in both} for results in (a, b))
         found += differences(one, other, key)
     known = [{*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)]
-    edited = any(
-        edits.verdict(a.config, b.config, path) == "edited" for path in known[0] & known[1]
-    )
+    verdicts = (edits.verdict(a.config, b.config, path) for path in known[0] & known[1])
     # A method may be built of other parts, or of other code, under the same name.
-    return [DIRECTORY] * edited + [
+    fields = [DIRECTORY] if "edited" in verdicts else []
+    return fields + [
         DIRECTORY if "fingerprints." in path or dict in (type(one), type(other)) else path
         for path, one, other in found
         if path != "data.source"

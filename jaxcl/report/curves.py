@@ -82,7 +82,9 @@ def thinned(curve: Band, points: int) -> Band:
     width = -(-len(curve.time) * 3 // points)
     kept = [np.flatnonzero(curve.mean == curve.mean)[:1], np.array([len(curve.time) - 1])]
     for values in curve.mean, -curve.mean, curve.mean - curve.deviation:
-        stretches = _in_stretches(np.nan_to_num(values, nan=np.inf), width, np.inf)
+        filled = np.nan_to_num(values, nan=np.inf)
+        padded = np.pad(filled, (0, -len(values) % width), constant_values=np.inf)
+        stretches = padded.reshape(-1, width)
         kept.append(stretches.argmin(1) + width * np.arange(len(stretches)))
     return curve.at(np.unique(np.concatenate(kept)))
 
@@ -100,7 +102,3 @@ def pooled(curve: Band, edges: np.ndarray) -> np.ndarray:
     ends = np.searchsorted(curve.time, edges + 1e-9)
     padded = np.concatenate([curve.mean, np.full((1, curve.mean.shape[1]), np.nan, np.float32)])
     return np.fmin.reduceat(padded, ends, axis=0)[:-1]
-
-
-def _in_stretches(values: np.ndarray, width: int, padding: float) -> np.ndarray:
-    return np.pad(values, (0, -len(values) % width), constant_values=padding).reshape(-1, width)

@@ -44,9 +44,8 @@ def sheet(
 def panels(labels: Sequence[str], columns: int, height: float) -> tuple[Figure, list[Axes]]:
     """One for each label, on common scales."""
     columns = min(columns, len(labels))
-    figure, grid = sheet(
-        math.ceil(len(labels) / columns), columns, height, sharex=True, sharey=True
-    )
+    rows = math.ceil(len(labels) / columns)
+    figure, grid = sheet(rows, columns, height, sharex=True, sharey=True)
     axes = list(grid.flat)
     for ax, label in zip(axes, labels, strict=False):
         title(ax, label, 84 // columns)
@@ -63,9 +62,8 @@ def title(ax: Axes, words: str, width: int = 40) -> None:
 def name_axes(figure: Figure, x: str, y: str, caption: Sequence[str]) -> None:
     figure.supxlabel(text(x), fontsize=SMALL + 1)
     figure.supylabel(text(y, int(12 * figure.get_figheight())), fontsize=SMALL + 1)
-    figure.suptitle(
-        text(" ".join(caption), 120), fontsize=SMALL - 1, color="0.35", x=0.99, ha="right"
-    )
+    heading = text(" ".join(caption), 120)
+    figure.suptitle(heading, fontsize=SMALL - 1, color="0.35", x=0.99, ha="right")
 
 
 def draw(ax: Axes, x: np.ndarray, curve: Band, colour: str, dash: str = "solid") -> None:

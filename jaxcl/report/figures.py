@@ -26,9 +26,8 @@ def accuracy(scene: PlotData) -> Figure | None:
     if figure:
         for ax in figure.axes:
             drawing.mark_time(ax, scene)
-        drawing.name_axes(
-            figure, scene.time_title, f"accuracy on {scene.subject}, %", drawing.caption(scene)
-        )
+        y = f"accuracy on {scene.subject}, %"
+        drawing.name_axes(figure, scene.time_title, y, drawing.caption(scene))
     return figure
 
 
@@ -48,12 +47,8 @@ def switches(scene: PlotData) -> Figure | None:
 
 def worst_case(scene: PlotData) -> Figure | None:
     figure, axes = drawing.sheet(2, 1, 1.7, sharex=True, sharey=True)
-    for ax, name, title in zip(
-        axes.flat,
-        ("worst_case", "average"),
-        ("WC-ACC", "average over the tasks so far"),
-        strict=True,
-    ):
+    titles = {"worst_case": "WC-ACC", "average": "average over the tasks so far"}
+    for ax, (name, title) in zip(axes.flat, titles.items(), strict=True):
         for line in scene.lines:
             drawing.over_time(ax, scene, percent(getattr(line, name)), line.colour, line.dash)
         drawing.title(ax, title)
@@ -128,9 +123,8 @@ def logits(scene: PlotData) -> Figure | None:
     total = np.cumsum(np.sum([c for own in counts.values() for c in own.values()], axis=(0, 1)))
     first, last = np.searchsorted(total, np.array([0.001, 0.999]) * total[-1])
     bins, edges = slice(first, last + 1), LOGIT_EDGES[first : last + 2]
-    figure, axes = drawing.sheet(
-        len(counts), len(tasks), 1.6 if len(counts) == 1 else 0.8, sharex=True
-    )
+    height = 1.6 if len(counts) == 1 else 0.8
+    figure, axes = drawing.sheet(len(counts), len(tasks), height, sharex=True)
     for row, (line, own) in zip(axes, counts.items(), strict=True):
         for ax, task in zip(row, tasks, strict=True):
             if task in own:
@@ -150,14 +144,12 @@ def logits(scene: PlotData) -> Figure | None:
 
 def _logit_counts(line: Line, scene: PlotData) -> dict[int, np.ndarray]:
     """[old and new, bins] for each task that has them."""
-    finished = min(len(record.logit_counts) for record in line.records)
+    if not (finished := min(len(record.logit_counts) for record in line.records)):
+        return {}
     model = line.series.model
-    total = np.sum(
-        [r.logit_counts[:finished, r.models.index(model)] for r in line.records if finished], 0
-    )
-    return {
-        task: total[task] for task in range(*scene.limits) if task < finished and total[task].any()
-    }
+    total = np.sum([r.logit_counts[:finished, r.models.index(model)] for r in line.records], 0)
+    tasks = range(scene.limits[0], min(scene.limits[1], finished))
+    return {task: total[task] for task in tasks if total[task].any()}
 
 
 def _compared(

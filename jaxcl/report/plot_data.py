@@ -170,10 +170,8 @@ class PlotData:
         elif len(shown) < len(self.comparison.series):
             said.append("Best settings by val_acc.")
         drawn = [line.series for line in self.lines]
-        if unseen := dict.fromkeys(
-            _label(self.comparison, s, shown) for s in shown if s not in drawn
-        ):
-            said.append(f"No evaluation to draw: {'; '.join(unseen)}.")
+        if unseen := [_label(self.comparison, s, shown) for s in shown if s not in drawn]:
+            said.append(f"No evaluation to draw: {'; '.join(dict.fromkeys(unseen))}.")
         return said + notes.on_schedule(self.comparison, "dips may be deeper")
 
     def _switches(self, series: Series, *records: Record) -> list[switches.Switches]:

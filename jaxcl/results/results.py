@@ -1,8 +1,6 @@
 """Reading a work directory, finished or not. Every metric is computed from the stored traces."""
 
-import csv
 import functools
-import io
 import math
 import os
 from collections.abc import Mapping
@@ -15,9 +13,9 @@ from jaxcl.results import metrics
 from jaxcl.storage import files
 from jaxcl.storage.description import swept_fields
 from jaxcl.storage.files import AnyPath
-from jaxcl.storage.trace import Record, RunId, Trace
+from jaxcl.storage.trace import Record, RunId, Trace, seeds_by_method
 from jaxcl.storage.workdir import Workdir
-from jaxcl.utils.text import csv_cell
+from jaxcl.utils.text import csv_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -137,13 +135,11 @@ class Results:
         return self.config["methods"].index(record.method), setting, record.seed
 
     def _choices(self) -> str:
-        seeds: dict[str, set[int]] = {}
         values: dict[str, dict[Any, None]] = {}
         for record in self._records:
-            seeds.setdefault(record.method, set()).add(record.seed)
             for path, value in self._setting(record).items():
                 values.setdefault(path, {})[value] = None
-        by_method = {method: sorted(own) for method, own in seeds.items()}
+        by_method = seeds_by_method(record.id for record in self._records)
         choices = f"Name one of its methods and seeds (--method, --seed): {by_method}."
         listed = {path: list(own) for path, own in values.items()}
         return (
@@ -173,9 +169,7 @@ class Reader:
         paths = [path for method in config["methods"] for path in workdir.run_paths(method)]
         found = {path: self._finished.get(path) or workdir.record(path) for path in paths}
         records = {path: record for path, record in found.items() if record}
-        self._finished = {
-            p: record for p, record in records.items() if record.status != "unfinished"
-        }
+        self._finished = {path: r for path, r in records.items() if r.status != "unfinished"}
         results = Results(workdir.path, config, list(records.values()))
         results._computed = self._computed
         return results
@@ -189,12 +183,7 @@ class Reader:
 
 
 def _csv(results: Results) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(results._columns)
-    for row in results.rows:
-        writer.writerow(map(csv_cell, row.values()))
-    return text.getvalue()
+    return csv_text([results._columns, *(row.values() for row in results.rows)])
 
 
 def _at(config: dict[str, Any], path: str) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import math
 import os
 import time
 import warnings
@@ -75,7 +74,7 @@ def run(
     """
     # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
     with joined(distributed) as team, jax.enable_x64(False):
-        job = Job.prepare(
+        job = Job(
             config,
             workdir,
             data_dir=data_dir,
@@ -90,15 +89,15 @@ def run(
             callback=callback,
             shown=progress,
         )
-        return Execution(job, team, progress).complete(report)
+        return Execution(job, team).complete(report)
 
 
 class Execution:
     """A job as one process carries it out."""
 
-    def __init__(self, job: Job, team: Hosts, shown: bool):
+    def __init__(self, job: Job, team: Hosts):
         self.runs = job.runs  # With any reruns, once they are known.
-        self._job, self._team, self._shown = job, team, shown
+        self._job, self._team = job, team
         self._workdir, self._reader = job.workdir, Reader(job.workdir)
         self._signal: Callable[[], int] = lambda: 0
         self._table_due = 0.0
@@ -123,12 +122,8 @@ class Execution:
 
     def _report(self, results: Results) -> None:
         """Of several shards, the one that ends last writes it."""
-        job, records = self._job, results._records
-        over = {
-            r.id
-            for r in records
-            if r.status != "unfinished" or len(r.loss) >= (job.stop or math.inf)
-        }
+        job = self._job
+        over = {record.id for record in results._records if not job.has_steps_left(record)}
         if job.shard[1] > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
             return
         try:
@@ -181,17 +176,9 @@ class Execution:
             if time.monotonic() >= self._table_due:
                 self._refresh(lock)
 
-        trainer = Trainer(
-            Saver(self._workdir, lock),
-            job.stop,
-            job.budget,
-            job.runs_per_device,
-            self._stopping,
-            after_wave,
-            job.trackers,
-        )
+        trainer = Trainer(job, Saver(self._workdir, lock), self._stopping, after_wave)
         try:
-            trainer.train(planning.groups(job.sweep, runs), remaining, self._shown)
+            trainer.train(planning.groups(job.sweep, runs), remaining)
         except Stopped:
             self._refresh(lock)
             raise
@@ -219,7 +206,7 @@ class Execution:
         }
         for method in (method for method in job.sweep.config.methods if method not in chosen):
             self._note(f"Every setting of {method} diverged on some seed, so none is selected.")
-        reruns = selection.reruns(chosen, seeds)
+        reruns = [record.id._replace(seed=seed) for record, _ in chosen.values() for seed in seeds]
         with contextlib.ExitStack() as stack:
             try:
                 claim = self._workdir.claim(run.path for run in self._share(reruns))
@@ -250,5 +237,5 @@ class Execution:
         return self._team.stopping(self._signal())
 
     def _note(self, text: str) -> None:
-        if self._shown:
+        if self._job.shown:
             note(text)

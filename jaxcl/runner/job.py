@@ -1,12 +1,11 @@
 """One command: a sweep, its directory, and the options that choose what to do of it now."""
 
-import dataclasses
 import math
 import operator
 import os
 import re
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 
@@ -22,23 +21,15 @@ from jaxcl.storage.trace import Record, RunId
 from jaxcl.storage.workdir import Workdir
 
 
-@dataclasses.dataclass(frozen=True)
 class Job:
-    sweep: Sweep
-    workdir: Workdir
-    stop: int | None
-    redo: Sequence[str]
-    accept_edits: bool
-    select: str | None
-    shard: tuple[int, int]
-    budget: float  # Bytes of each accelerator's memory, or of the host's.
-    runs_per_device: int | None
-    trackers: Sequence[Tracker]
-    arguments: Sequence[str] | None  # Of the command line, if it came from one.
+    """The checked options of `jaxcl.run`. Making one writes nothing to the work directory.
 
-    @classmethod
-    def prepare(
-        cls,
+    `arguments` is the command line, if there was one, and `shown` is whether to report progress.
+    Raises `InputError` if anything is wrong.
+    """
+
+    def __init__(
+        self,
         config: Config,
         workdir: str | os.PathLike[str] | None = None,
         *,
@@ -54,43 +45,33 @@ class Job:
         callback: Tracker | None = None,
         arguments: Sequence[str] | None = None,
         shown: bool = False,
-    ) -> Self:
-        """Raises `InputError` if anything is wrong. Writes nothing to the work directory."""
-        part = (0, 1) if shard is None else part_of("--shard", shard)
-        if stop_after is not None and (stop_after := operator.index(stop_after)) < 1:
-            raise InputError(f"--stop-after must be 1 or more, not {stop_after}.")
+    ):
+        self.accept_edits, self.select = accept_edits, select
+        self.arguments, self.shown = arguments, shown
+        self.shard = (0, 1) if shard is None else part_of("--shard", shard)
+        self.stop = _check_positive("--stop-after", stop_after)
         if device_memory is not None and not 0 < device_memory < math.inf:
             raise InputError(
                 f"--device-memory must be a positive number of GB, not {device_memory}."
             )
-        if runs_per_device is not None and (runs_per_device := operator.index(runs_per_device)) < 1:
-            raise InputError(f"--runs-per-device must be 1 or more, not {runs_per_device}.")
+        self.runs_per_device = _check_positive("--runs-per-device", runs_per_device)
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of a jaxcl.Chunk, not {callback!r}.")
-        sweep = Sweep(config, data_dir, shown)
+        self.sweep = Sweep(config, data_dir, shown)
         if select is not None:
-            selection.check(sweep, select)
-        redo = _methods_to_redo(sweep.config.methods, redo, shards=part[1])
-        directory, budget = workdir or sweep.default_workdir(), planning.device_bytes(device_memory)
-        place, trackers = Workdir(directory), [] if callback is None else [callback]
+            selection.check(self.sweep, select)
+        self.redo = _methods_to_redo(self.sweep.config.methods, redo, shards=self.shard[1])
+        self.budget = planning.device_bytes(device_memory)  # Of each accelerator, or of the host.
+        self.workdir = Workdir(workdir or self.sweep.default_workdir())
+        self.trackers = [] if callback is None else [callback]
         if tensorboard is not None:
-            trackers.append(TensorBoard(tensorboard, place.path.name))
-        job = cls(
-            sweep,
-            place,
-            stop_after,
-            redo,
-            accept_edits,
-            select,
-            part,
-            budget,
-            runs_per_device,
-            trackers,
-            arguments,
-        )
-        for group in planning.groups(sweep, job.runs):
-            planning.check_fit(group, budget)
-        return job
+            self.trackers.append(TensorBoard(tensorboard, self.workdir.path.name))
+        for group in planning.groups(self.sweep, self.runs):
+            planning.check_fit(group, self.budget)
+
+    @classmethod
+    def prepare(cls, *args: Any, **options: Any) -> Self:
+        return cls(*args, **options)
 
     @property
     def runs(self) -> list[RunId]:
@@ -102,7 +83,10 @@ class Job:
         known = {record.id: record for record in stored._records} if stored else {}
         records = [known.get(run) or self.sweep.experiment(run).empty_record(run) for run in runs]
         records = [record.rewound() for record in records if record.status == "unfinished"]
-        return {r.id: r for r in records if len(r.loss) < (self.stop or math.inf)}
+        return {record.id: record for record in records if self.has_steps_left(record)}
+
+    def has_steps_left(self, record: Record) -> bool:
+        return record.status == "unfinished" and len(record.loss) < (self.stop or math.inf)
 
     def of_host(self, runs: Sequence[RunId], host: int, hosts: int) -> Sequence[RunId]:
         if hosts == 1:
@@ -118,6 +102,12 @@ def part_of(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
     if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"{flag} cannot be {text!r}: write I/N with I from 0 to N - 1, as in 0/4.")
     return int(match[1]), int(match[2])
+
+
+def _check_positive(flag: str, count: int | None) -> int | None:
+    if count is not None and (count := operator.index(count)) < 1:
+        raise InputError(f"{flag} must be 1 or more, not {count}.")
+    return count
 
 
 def _methods_to_redo(methods: Sequence[str], redo: Sequence[str], shards: int) -> list[str]:

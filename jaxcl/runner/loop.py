@@ -18,6 +18,7 @@ from jaxcl.runner import dispatching, tracking
 from jaxcl.runner.checkpointing import Saver
 from jaxcl.runner.dispatching import Calls, Task
 from jaxcl.runner.distributed import Stopped
+from jaxcl.runner.job import Job
 from jaxcl.runner.progress import Progress
 from jaxcl.storage.trace import Record, RunId
 from jaxcl.utils.text import in_words
@@ -31,36 +32,25 @@ _TRACE_SHARE = 0.005  # Of the time. Long traces, or a slow disk, are written le
 
 
 class Trainer:
-    """Trains runs to their end, or to step `stop`."""
+    """Trains runs to their end, or to step `job.stop`."""
 
     def __init__(
-        self,
-        saver: Saver,
-        stop: int | None,
-        budget: float,
-        runs_per_device: int | None,
-        stopping: Callable[[], bool],
-        after_wave: Callable[[], object],
-        trackers: Sequence[tracking.Tracker],
+        self, job: Job, saver: Saver, stopping: Callable[[], bool], after_wave: Callable[[], object]
     ):
-        self._saver, self._stop, self._budget = saver, stop, budget
-        self._runs_per_device = runs_per_device
-        self._after_wave, self._trackers = after_wave, trackers
+        self._job, self._saver, self._after_wave = job, saver, after_wave
         self._errors: list[Exception] = []  # Once one share has failed, the others save and stop.
         self._stopping = lambda: bool(self._errors) or stopping()
         self._held: list[int] = []  # The bytes of each share that is training.
         self._trace_seconds = _TRACE_SECONDS
         self._feed: DeviceData | None = None  # The latest, which may still hold the data.
 
-    def train(
-        self, groups: Sequence[Group], remaining: Mapping[RunId, Record], shown: bool
-    ) -> None:
+    def train(self, groups: Sequence[Group], remaining: Mapping[RunId, Record]) -> None:
         """Raises `Stopped`, with all saved, once `stopping` says so."""
         total = 0.0
         for group in groups:
             if records := [remaining[run] for run in group.runs if run in remaining]:
-                total += _Work(group, self._stop).left(records)
-        with Progress(total, shown) as progress, _naming_lack_of_memory():
+                total += _Work(group, self._job.stop).left(records)
+        with Progress(total, self._job.shown) as progress, _naming_lack_of_memory():
             shares = scheduling.shares(groups, remaining, self._chooser(progress))
             tasks = [Task(share.devices, self._train_share(share, progress)) for share in shares]
             dispatching.carry_out(tasks, self._errors.append)
@@ -68,10 +58,11 @@ class Trainer:
                 raise min(self._errors, key=lambda error: isinstance(error, Stopped))
 
     def _chooser(self, progress: Progress) -> Callable[[Group, int], int | None]:
-        if self._runs_per_device:
-            return lambda group, runs: self._runs_per_device
+        if self._job.runs_per_device:
+            return lambda group, runs: self._job.runs_per_device
         doing = "timing its runs alone and vectorised"
-        return vectorising.chooser(self._budget, lambda group: self._begin(group, doing, progress))
+        announce = functools.partial(self._begin, doing=doing, progress=progress)
+        return vectorising.chooser(self._job.budget, announce)
 
     def _begin(self, group: Group, doing: str, progress: Progress) -> None:
         self._stop_if_asked()
@@ -81,10 +72,10 @@ class Trainer:
 
     def _train_share(self, share: Share, progress: Progress) -> Calls:
         self._begin(share.group, "compiling", progress)
-        feed, needed = yield functools.partial(share.fit, self._budget)
+        feed, needed = yield functools.partial(share.fit, self._job.budget)
         feed, self._feed = self._feed if self._feed and self._feed == feed else feed, None
         # A CPU's devices have one memory between them.
-        while jax.default_backend() == "cpu" and sum(self._held) + needed > self._budget:
+        while jax.default_backend() == "cpu" and sum(self._held) + needed > self._job.budget:
             self._stop_if_asked()
             yield functools.partial(time.sleep, _POLL_SECONDS)
         self._held.append(needed)
@@ -95,7 +86,7 @@ class Trainer:
     def _train_waves(
         self, group: Group, records: Sequence[Record], feed: DeviceData, progress: Progress
     ) -> Calls:
-        work = _Work(group, self._stop)
+        work = _Work(group, self._job.stop)
         waves, finished = planning.waves(records, feed.layout.width), 0
         while waves:
             self._stop_if_asked()
@@ -122,14 +113,14 @@ class Trainer:
         while not over:
             start, live, left = wave.step, wave.live, work.left(wave.records)
             began = time.monotonic()
-            steps = steps if self._stop is None else min(steps, self._stop - start)
+            steps = steps if self._job.stop is None else min(steps, self._job.stop - start)
             yield functools.partial(wave.advance, steps)
             now = time.monotonic()
             seconds = max(now - began, 1e-6)
             steps = _chunk_steps((wave.step - start) / seconds)
             spent = seconds / len(self._held) if start > first else None
             progress.advance(left - work.left(wave.records), spent)
-            over = wave.step == self._stop or not wave.live or self._stopping()
+            over = wave.step == self._job.stop or not wave.live or self._stopping()
             progress.show(f"{label}  {_status(wave)}", milestone=over)
             # A run that is done ahead of the others must be saved before its row trains on.
             if over or now >= save_due or any(wave.records[i].status == "done" for i in live):
@@ -145,9 +136,9 @@ class Trainer:
 
     def _track(self, wave: Wave, group: Group, runs: Sequence[int], since: int) -> None:
         faults = []
-        for record in (wave.records[i] for i in runs if self._trackers):
+        for record in (wave.records[i] for i in runs if self._job.trackers):
             chunk = tracking.chunk(record, since, group.sweep.setting(record.id))
-            for tracker in self._trackers:
+            for tracker in self._job.trackers:
                 try:
                     tracker(chunk)
                 except Exception as fault:

@@ -16,19 +16,16 @@ from jaxcl.errors import InputError
 from jaxcl.kernels import library, products
 from jaxcl.runner.job import Job
 from jaxcl.storage import files
-from jaxcl.storage.trace import RunId
+from jaxcl.storage.trace import RunId, seeds_by_method
 from jaxcl.utils import paths
 
 _PACKAGES = "jaxcl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"
 
 
 def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
-    seeds: dict[str, set[int]] = {}
-    for run in runs:
-        seeds.setdefault(run.method, set()).add(run.seed)
     command = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "runs": {method: sorted(own) for method, own in seeds.items()},
+        "runs": seeds_by_method(runs),
         "arguments": job.arguments,
         "shard": job.shard,
         "process": process,
@@ -52,9 +49,8 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
         # An export takes its normalisation and its classes' names from these.
         data |= {d.fingerprint: checksums.sealed(_data(d)) for d in job.sweep.datasets.values()}
         first, *others = data.values()
-        job.workdir.write_json(
-            file.name, {"data": first, "other_data": others, "commands": commands}
-        )
+        updated = {"data": first, "other_data": others, "commands": commands}
+        job.workdir.write_json(file.name, updated)
 
 
 def _kernels(job: Job, runs: Sequence[RunId]) -> str:

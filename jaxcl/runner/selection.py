@@ -14,7 +14,7 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results import metrics
 from jaxcl.results.results import Results
-from jaxcl.storage.trace import Record, RunId
+from jaxcl.storage.trace import Record
 
 _ON_THE_TEST_SET = "acc", "class_acc", "forgetting"
 _LOWER_IS_BETTER = "wf10", "wf100"
@@ -40,14 +40,13 @@ def check(sweep: Sweep, metric: str) -> None:
     if len({run[:2] for run in sweep.runs}) == len(sweep.config.methods):
         raise InputError("--select has nothing to choose from. Add a --sweep over some field.")
     for config in (sweep.experiment(run).config for run in sweep.runs):
-        if config.evaluation.probe == "test":
+        evaluation = config.evaluation
+        if evaluation.probe == "test":
             raise InputError(
                 "--select would choose on the test set, since evaluation.probe is test. Set it to "
                 "held_out or, on CORe50, to last_group."
             )
-        if metric in _NEED_EVERY_STEP and (
-            config.evaluation.every != 1 or config.evaluation.dense_steps
-        ):
+        if metric in _NEED_EVERY_STEP and (evaluation.every != 1 or evaluation.dense_steps):
             raise InputError(f"--select {metric} needs evaluation.every=1, and no dense_steps.")
         if metric in _NEED_TWO_TASKS and config.stream.tasks == 1:
             raise InputError(f"--select {metric} needs two tasks or more.")
@@ -76,7 +75,3 @@ def fresh_seeds(used: Collection[int], count: int) -> list[int]:
     taken = set(used)
     free = (seed for seed in itertools.count(_FIRST_FRESH_SEED) if seed not in taken)
     return list(itertools.islice(free, count))
-
-
-def reruns(chosen: dict[str, Choice], seeds: Collection[int]) -> list[RunId]:
-    return [choice.record.id._replace(seed=seed) for choice in chosen.values() for seed in seeds]

@@ -36,8 +36,8 @@ def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
     scalars = {step: {"loss": float(record.loss[step - 1])} for step in steps}
     for step, name, value in _measured(record, since):
         scalars[step][name] = float(value)
-    run = {"method": record.method, "seed": record.seed, "status": record.status}
-    return Chunk(**run, setting=setting, scalars=scalars)  # type: ignore[arg-type]
+    method, seed, status = record.method, record.seed, record.status
+    return Chunk(method=method, seed=seed, setting=setting, status=status, scalars=scalars)
 
 
 def _measured(record: Record, since: int) -> Iterator[tuple[int, str, float]]:
@@ -94,8 +94,6 @@ class TensorBoard:
 
 def _as_folder(words: str) -> str:
     name = urllib.parse.quote(words, "=,", errors="replace")
-    return (
-        name
-        if len(name) <= 200
-        else f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    )
+    if len(name) <= 200:
+        return name
+    return f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

@@ -40,9 +40,8 @@ def entries(folder: AnyPath) -> list[AnyPath]:
             return [folder / name for name in sorted(os.listdir(folder))]
         prefix = str(folder).partition("://")[2] + "/"  # A listing may have the folder itself.
         keys = [key for key in _in_bucket("ls", folder, detail=False) if key.startswith(prefix)]
-        return [
-            folder / name for name in sorted({key[len(prefix) :].strip("/") for key in keys} - {""})
-        ]
+        names = {key.removeprefix(prefix).strip("/") for key in keys} - {""}
+        return [folder / name for name in sorted(names)]
     except (FileNotFoundError, NotADirectoryError):
         return []
 

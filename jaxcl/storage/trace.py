@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -67,6 +67,13 @@ class RunId(NamedTuple):
         """Its trace file under traces/, less the suffix."""
         folder = hashlib.sha256(self.setting.encode()).hexdigest()[:16] + "/"
         return f"{self.method}/{folder * (self.setting != '{}')}seed-{self.seed}"
+
+
+def seeds_by_method(runs: Iterable[RunId]) -> dict[str, list[int]]:
+    seeds: dict[str, set[int]] = {}
+    for run in runs:
+        seeds.setdefault(run.method, set()).add(run.seed)
+    return {method: sorted(found) for method, found in seeds.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -183,9 +190,8 @@ class Record:
         """[tasks so far] Of the first model. Unlike `trace`, it is cheap enough for every chunk."""
         started = self.task_classes[: np.searchsorted(self.task_end, self.step[-1]) + 1]
         task, cell = np.divmod(np.flatnonzero(started), started.shape[1])
-        hits, rows = (
-            np.bincount(task, a[cell]) for a in (self.probe_correct[-1, 0], self.probe_size)
-        )
+        hits = np.bincount(task, self.probe_correct[-1, 0, cell])
+        rows = np.bincount(task, self.probe_size[cell])
         return hits / np.where(rows, rows, np.nan)
 
     def class_accuracy(self, model: str, classes: Any = slice(None)) -> np.ndarray:

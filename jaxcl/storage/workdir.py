@@ -18,15 +18,8 @@ from typing import Any
 import numpy as np
 
 from jaxcl.errors import InputError
-from jaxcl.storage import files, locks
-from jaxcl.storage.description import (
-    FORMAT_VERSION,
-    Description,
-    code_that_is,
-    conflict,
-    merged,
-    upgraded,
-)
+from jaxcl.storage import description, files, locks
+from jaxcl.storage.description import FORMAT_VERSION, Description, conflict
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.locks import Lock
 from jaxcl.storage.trace import Record
@@ -69,7 +62,7 @@ class Workdir:
         """Create the directory, or add the wanted runs to those that it has."""
         with self.editing():
             stored = self.check(wanted, redo, accept_edits) or wanted
-            if unproven := code_that_is("same source", stored, wanted, redo):
+            if unproven := description.code_that_is("same source", stored, wanted, redo):
                 warnings.warn(
                     f"jaxcl or JAX has changed, so {', '.join(unproven)} could be compared only by "
                     "its source, which is the same. If it reads files or the environment as it "
@@ -77,7 +70,7 @@ class Workdir:
                     stacklevel=1,
                 )
             self._set_aside(redo)
-            self.write_json("config.json", merged(stored, wanted, redo))
+            self.write_json("config.json", description.merged(stored, wanted, redo))
 
     def claim(self, keys: Iterable[str]) -> Lock:
         """The right to train these runs."""
@@ -148,7 +141,7 @@ class Workdir:
             stored = json.loads(content)
             if (version := int(stored["format_version"])) <= FORMAT_VERSION:
                 _ = [stored[key] for key in ("methods", "seeds", "recipes", "data_fingerprint")]
-                return upgraded(stored)
+                return description.upgraded(stored)
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not jaxcl's ({error!r}).") from error
         raise InputError(

@@ -40,17 +40,14 @@ class Cells:
             raise InputError(f"Domains × classes is {self.count:,}; the limit is {limits.CELLS:,}.")
 
         def cell(split: Split) -> np.ndarray:
-            return (
-                split.y
-                if split.domain is None or not by_domain
-                else split.domain * dataset.classes + split.y
-            )
+            if split.domain is None or not by_domain:
+                return split.y
+            return split.domain * dataset.classes + split.y
 
         self.train, self.test = cell(dataset.train), cell(dataset.test)
         self.members = holdout.members(self.train, self.count)
-        self.size, self.test_size = (
-            np.bincount(c, None, self.count) for c in (self.train, self.test)
-        )
+        self.size = np.bincount(self.train, minlength=self.count)
+        self.test_size = np.bincount(self.test, minlength=self.count)
         # 5% of a cell, or 20 rows if that is more, but never over a fifth.
         wanted = np.maximum(self.size // 20, 20) if probe.per_class is None else probe.per_class
         self.probe_wanted = np.minimum(wanted, self.size // 5)

@@ -113,9 +113,6 @@ class Given:
                 * (cells.dataset.train.group is not None)
             )
 
-    def largest_in_any_order(self) -> int:
-        return int(self.task_size.max())
-
     def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:
         return self._task
 

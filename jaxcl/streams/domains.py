@@ -46,9 +46,8 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
     else:
         raise InputError("stream.scenario=rotated needs images, and the data has feature vectors.")
     train, test = (_copies(split, maps) for split in (dataset.train, dataset.test))
-    copied = dataclasses.replace(
-        dataset, train=train, test=test, domain_names=tuple(map(str, domains))
-    )
+    names = tuple(map(str, domains))
+    copied = dataclasses.replace(dataset, train=train, test=test, domain_names=names)
     return copied.summarised(dataset.summary)
 
 

@@ -84,9 +84,8 @@ class Stream:
         if not self.settings.shuffled:
             return dataclasses.replace(self, seed=seed)
         plan = plans.plan(self.settings, self.cells, seed)
-        return dataclasses.replace(
-            self, seed=seed, division=Dealt(self.cells, plan, self.settings.blur)
-        )
+        division = Dealt(self.cells, plan, self.settings.blur)
+        return dataclasses.replace(self, seed=seed, division=division)
 
     @property
     def dataset(self) -> Dataset:
@@ -114,8 +113,9 @@ class Stream:
     @property
     def largest_task(self) -> int:
         """The most rows that a task trains on, with any seed."""
-        shuffled = self.settings.shuffled
-        return self.division.largest_in_any_order() if shuffled else int(self.task_size.max())
+        if self.settings.shuffled and isinstance(self.division, Dealt):
+            return self.division.largest_in_any_order()
+        return int(self.task_size.max())
 
     @functools.cached_property
     def task_end(self) -> np.ndarray:
@@ -186,9 +186,9 @@ class Stream:
         for kind, own in ("classes", used.any(0)), ("domains", used.any(1)):
             if not own.all():
                 yield f"The stream has {own.sum()} of the data's {len(own)} {kind}."
-        if self.dataset.train.task is not None and not self.settings.given:
-            yield "The data has task ids, which only stream.scenario=task_ids or arrival follows."
         ids = self.dataset.train.task
+        if ids is not None and not self.settings.given:
+            yield "The data has task ids, which only stream.scenario=task_ids or arrival follows."
         users_own = self.settings.given and (ids is None or ids.ndim == 1)
         if users_own and len(np.unique(self.task_cells, axis=0)) < self.tasks:
             yield (
@@ -201,10 +201,8 @@ class Stream:
     def _check(self) -> None:
         """Each class and each domain that is trained on needs rows to be scored on."""
         dataset, shape = self.dataset, (self.cells.domains, -1)
-        size, probe, test = (
-            counts.reshape(shape)
-            for counts in (self.cells.size * self.started[-1], self.probe_size, self.test_size)
-        )
+        size = (self.cells.size * self.started[-1]).reshape(shape)
+        probe, test = self.probe_size.reshape(shape), self.test_size.reshape(shape)
         trained = self.cells.trained_size.reshape(shape)
         units = [("Class", dataset.class_names, 0)]
         units += [("Domain", dataset.domain_names, 1)] * self.settings.by_domain

@@ -44,10 +44,8 @@ def _most_mappings() -> int:
 
 def _mend_or_show(folder: Path, show: Callable[..., None], message: object, *args: object) -> None:
     """JAX warns of an entry that a kill or a full disk has cut short, but never replaces it."""
-    damaged = re.match(
-        r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
-    )
-    if not damaged:
+    pattern = r"Error reading persistent compilation cache entry for '(\w+)'"
+    if not (damaged := re.match(pattern, str(message))):
         return show(message, *args)
     with contextlib.suppress(OSError):
         for entry in folder.glob(f"{damaged[1]}-*"):

@@ -1,6 +1,8 @@
 """Values as text: in a terminal's columns, in a sentence and in a CSV file."""
 
-from collections.abc import Mapping
+import csv
+import io
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.cells import cell_len
@@ -21,7 +23,13 @@ def in_words(setting: Mapping[str, Any]) -> str:
     return ", ".join(f"{path}={value}" for path, value in setting.items())
 
 
-def csv_cell(value: Any) -> str:
+def csv_text(lines: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _csv_cell(value: Any) -> str:
     """A swept path is text, which a spreadsheet must not take for a formula. NaN is empty."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"

@@ -10,7 +10,8 @@ import numpy as np
 from jaxcl.data import column_names
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Lazy
-from jaxcl.data.readers.assembly import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES, assemble
+from jaxcl.data.readers import assembly
+from jaxcl.data.readers.assembly import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES
 from jaxcl.errors import InputError
 
 _FIELDS = {
@@ -47,7 +48,8 @@ def load(
         )
     dtype = np.uint8 if all(a.dtype in (np.uint8, bool) for a in given.values()) else np.float32
     x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
-    dataset = dataclasses.replace(assemble(source, x, arrays, place), feature_names=features or ())
+    dataset = assembly.assemble(source, x, arrays, place)
+    dataset = dataclasses.replace(dataset, feature_names=features or ())
     if unused := [str(name) for name in names if name not in keys.values()]:
         return dataset.noting(f"In {source}, these are not used: {', '.join(unused)}.")
     return dataset
@@ -70,8 +72,7 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
             raise InputError(f"{source} is ambiguous: it has both {found[key]} and {name}.")
     given = {split for field, split in found if field == "y"}
     given |= {split for field, split in found if field == "x" and split not in RARE_TEST_NAMES}
-    test = next((split for split in TEST_NAMES if split in given), None)
-    splits = {"train": "train"} | ({test: "test"} if test else {})
+    splits = {split: role for role, split in assembly.choose_splits(given).items()}
     for field, split in ((field, split) for split in splits for field in "xy"):
         if (field, split) not in found:
             has = ", ".join(map(str, names)) or "nothing"

@@ -1,7 +1,7 @@
 """A user's inputs with their labels and ids, checked and made into a data set with a test set."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -14,6 +14,12 @@ RARE_TEST_NAMES = "eval", "evaluation", "dev", "holdout"
 # The first that exists is used.
 TEST_NAMES = "test", "testing", "validation", "valid", "val", *RARE_TEST_NAMES
 TRAIN_NAMES = "train", "training"
+
+
+def choose_splits(found: Collection[str]) -> dict[str, str]:
+    """Map "train", and "test" if any of the `found` splits can be one, to the split to read."""
+    tests = [name for name in TEST_NAMES if name in found]
+    return {"train": "train", "test": tests[0]} if tests else {"train": "train"}
 
 
 def assemble(
@@ -43,9 +49,8 @@ def assemble(
     if len(names["y"]) < 2:
         raise InputError(f"{source} has only the class {names['y'][0]!r}, and needs two or more.")
     splits = {split: Split(x[split], **fields[split]) for split in x}
-    dataset = Dataset(
-        splits["train"], splits.get("test", splits["train"]), names["y"], names["domain"]
-    )
+    train = splits["train"]
+    dataset = Dataset(train, splits.get("test", train), names["y"], names["domain"])
     if "test" not in splits:
         return _split_off(dataset, source)
     if dataset.train.group is not None and dataset.test.group is not None:
@@ -77,9 +82,8 @@ def _split_off(dataset: Dataset, source: str) -> Dataset:
             "split: it needs 3 that can go separate ways, to training, the probe and a test set."
         )
     how = "in whole groups" if whole.group is not None else "a fifth of each class"
-    return dataclasses.replace(
-        dataset, train=whole.take(~is_test), test=whole.take(is_test)
-    ).noting(
+    dataset = dataclasses.replace(dataset, train=whole.take(~is_test), test=whole.take(is_test))
+    return dataset.noting(
         f"{source} has no test set, so {is_test.sum():,} of its {len(is_test):,} {dataset.noun} "
         f"were split off as one, {how}. Every run gets the same."
     )

@@ -46,9 +46,8 @@ def accounted(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
     in_use = {above for folder in {f.parent for f in known} for above in (folder, *folder.parents)}
     groups: dict[Path | str, list[Path]] = collections.defaultdict(list)
     for file in left:  # By whole folders, else one by one at the top, and by type further down.
-        whole = [
-            f for f in file.parents[: len(file.parts) - len(root.parts) - 1] if f not in in_use
-        ]
+        depth = len(file.parts) - len(root.parts) - 1
+        whole = [folder for folder in file.parents[:depth] if folder not in in_use]
         groups[whole[-1] if whole else file if file.parent == root else file.suffix].append(file)
     shown = [_in_words(root, key, own) for key, own in groups.items()]
     if hidden := sum(map(len, list(groups.values())[_MOST_SHOWN:])):

@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxcl.data.dataset import Origin
 from jaxcl.data.readers import inventory, numpy_files
 from jaxcl.data.readers.benchmarks import cifar, core50, mini_imagenet, mnist
-from jaxcl.data.readers.images import decoding, image_folders, lists_beside
+from jaxcl.data.readers.images import decoding, image_folders, image_lists, lists_beside
 from jaxcl.data.readers.images.folder_levels import two_readings
 from jaxcl.data.readers.tables import csv_files, parquet, table_columns, table_files
 from jaxcl.data.settings import Data
@@ -90,7 +90,7 @@ def _tables_or_images(folder: Path, files: Sequence[Path], data: Data) -> Origin
     rest = [file for file in files if not (picture and table_files.names_images(file, data))]
     if splits := table_files.by_split(folder, rest, data):
         table = next(iter(splits.values()))[0]
-        if reading and picture and not table_files.is_list(table, data):
+        if reading and picture and not image_lists.is_list(table, data):
             raise two_readings(
                 folder,
                 f"tables such as {table.name} are the data: set data.exclude=*{picture.suffix}",
@@ -134,4 +134,6 @@ def _columns(table: Path, data: Data) -> list[str]:
     if csv_files.is_parquet(table):
         return list(parquet.schema(table).spelling)
     header = csv_files.any_header(table, table_columns.label_names(data))
-    return header.names if header else ["label"] * table_files.is_list(table, data)
+    if header:
+        return header.names
+    return ["label"] if image_lists.is_list(table, data) else []

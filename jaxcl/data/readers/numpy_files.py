@@ -55,9 +55,8 @@ def locate_folder(folder: Path, kept: Sequence[Path], data: Data) -> Origin | No
 def read_header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
     """The shape, whether the order is Fortran's, and the type, checked against the file's size."""
     npy = np.lib.format
-    read = (
-        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    )
+    version = npy.read_magic(file)
+    read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read(file)
     claimed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
     if claimed != held and not dtype.hasobject:

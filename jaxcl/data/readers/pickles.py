@@ -13,9 +13,8 @@ class _Array(np.ndarray):
 
     def __setstate__(self, state: Any) -> None:
         shape, dtype, _, content = state[-4:]
-        if dtype.fields or len(content) != math.prod(shape) * (
-            1 if dtype.hasobject else dtype.itemsize
-        ):
+        item_size = 1 if dtype.hasobject else dtype.itemsize
+        if dtype.fields or len(content) != math.prod(shape) * item_size:
             raise pickle.UnpicklingError(f"an array's content does not fit its shape {shape}")
         super().__setstate__(state)
 

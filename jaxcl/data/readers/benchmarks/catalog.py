@@ -95,10 +95,10 @@ BENCHMARKS = {
 
 def on_disk(name: str, root: Path, side: int | None = None) -> Origin | None:
     benchmark = BENCHMARKS[name]
-    itself = [""] * (root.name.lower() == name)  # The data folder was named one level too deep.
-    found = (
-        benchmark.locate(root / folder, side) for folder in (name, *benchmark.folders, *itself)
-    )
+    folders = [name, *benchmark.folders]
+    if root.name.lower() == name:  # The data folder was named one level too deep.
+        folders.append("")
+    found = (benchmark.locate(root / folder, side) for folder in folders)
     return next(filter(None, found), None)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split
-from jaxcl.data.files import check_memory, first, reading, unzipped
+from jaxcl.data.files import check_memory, first, open_to_load, reading, unzipped
 from jaxcl.data.readers import pickles
 
 Contents = Mapping[str, tuple[str, bytes]]  # By a file's name: where it is from, and its bytes.
@@ -54,9 +54,8 @@ CIFAR100 = Edition("cifar-100-python", "cifar-100-python", ("train", "test", "me
 def _loose(paths: list[Path]) -> Contents:
     contents = {}
     for path in paths:
-        with reading(path):
-            check_memory(path, path.stat().st_size)
-            contents[path.name] = str(path), path.read_bytes()
+        with open_to_load(path) as file:
+            contents[path.name] = str(path), file.read()
     return contents
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split, rank_in_class
-from jaxcl.data.files import check_memory, first, listing, reading
+from jaxcl.data.files import check_memory, first, listing, open_to_load
 from jaxcl.data.inputs import Inputs, select
 from jaxcl.data.readers import inventory, pickles
 from jaxcl.data.readers.images import decoding, folder_levels, image_folders, image_lists
@@ -43,10 +43,8 @@ def locate(folder: Path, side: int | None) -> Origin | None:
 
 def recognise(folder: Path, files: Sequence[Path], data: Data) -> Origin | None:
     """For a path, which may hold anything."""
-    shape, named = (
-        _shape(data.image_size),
-        "miniimagenet" in re.sub(r"[\W_]", "", folder.name.lower()),
-    )
+    shape = _shape(data.image_size)
+    named = "miniimagenet" in re.sub(r"[\W_]", "", folder.name.lower())
     if _are_few_shot(_listed_classes(folder), named):
         return _from_lists(folder, shape)
     if found := _from_pickles(folder):
@@ -108,8 +106,7 @@ def _from_lists(folder: Path, shape: Shape) -> Origin | None:
             file = row.cells["filename"]
             if "/" in file or "\\" in file:
                 raise InputError(f"{row.where}: {file!r} must be the bare name of an image.")
-            if listed.setdefault(file, row) is not row:
-                raise InputError(f"{row.where}: {file} is already listed in {listed[file].where}.")
+            image_lists.check_listed_once(listed, file, row, file)
             by_class.setdefault(row.cells["label"], []).append(row)
     notes = _irregular(f"The CSV files in {folder} list", by_class)
     files = {name: _listed_files(folder, name, rows) for name, rows in by_class.items()}
@@ -143,9 +140,8 @@ def _split_folders(folder: Path) -> list[Path]:
 def _from_class_folders(folder: Path, files: Sequence[Path], shape: Shape) -> Origin | None:
     root = next((split.parent for split in _split_folders(folder)), folder)
     files = [file for file in files if file.is_relative_to(root)]
-    if not (
-        pictures := [file for file in files if decoding.is_image(file) and file.parent != root]
-    ):
+    pictures = [file for file in files if decoding.is_image(file) and file.parent != root]
+    if not pictures:
         return None
     places, notes, _ = folder_levels.places(root, pictures, None)
     by_class: Classes = {}
@@ -177,8 +173,7 @@ def _from_pickles(folder: Path) -> Origin | None:
     def read() -> Dataset:
         by_class: dict[str, np.ndarray] = {}
         for path in paths:
-            with reading(path), path.open("rb") as file:
-                check_memory(path, path.stat().st_size)
+            with open_to_load(path) as file:
                 x, rows = pickles.entries(file, "image_data", "class_dict")
                 if x.dtype != np.uint8 or x.shape[1:] != (SIDE, SIDE, 3):
                     raise ValueError(f"its images are {x.dtype} of shape {x.shape}")

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, first, listing, unzipped
 from jaxcl.data.readers import names
-from jaxcl.data.readers.assembly import TEST_NAMES, assemble
+from jaxcl.data.readers.assembly import assemble, choose_splits
 from jaxcl.errors import InputError
 
 DIGITS = tuple("0123456789")
@@ -80,15 +80,14 @@ def _sets(files: Sequence[Path]) -> dict[tuple[Path, tuple[str, ...]], Files]:
 
 
 def _from_set(place: Path, files: Files) -> Origin:
-    test = next((split for split in TEST_NAMES if (split, "labels") in files), None)
-    splits = {"train": "train"} | ({"test": test} if test else {})
+    splits = choose_splits([split for split, kind in files if kind == "labels"])
     for key in ((split, kind) for split in splits.values() for kind in ("images", "labels")):
         if key not in files:
             has = ", ".join(file.name for file in files.values())
             raise InputError(f"{place} has no IDX file of {' '.join(key)} to go with {has}.")
     pairs = {name: [files[own, "images"], files[own, "labels"]] for name, own in splits.items()}
     origin = _origin(place, pairs, None)
-    why = "it has no labels" if not test else "another is the test set"
+    why = "another is the test set" if "test" in splits else "it has no labels"
     unused = [file for file in files.values() if file not in origin.files]
     return origin.noting({f"{file} is not used: {why}.": [file] for file in unused})
 

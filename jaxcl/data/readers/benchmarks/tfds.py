@@ -18,8 +18,8 @@ import numpy as np
 from jaxcl.data import downloads, labels
 from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.files import first, listing, reading
-from jaxcl.data.readers.assembly import TEST_NAMES, assemble
-from jaxcl.data.readers.images import decoding
+from jaxcl.data.readers.assembly import TEST_NAMES
+from jaxcl.data.readers.images import image_files
 from jaxcl.data.readers.images.decoding import Embedded
 from jaxcl.errors import InputError
 from jaxcl.utils import buckets, paths
@@ -97,14 +97,14 @@ def _read(folder: Path, side: int | None) -> Dataset:
         if y.min() >= 0:  # A competition's test labels are withheld, as -1.
             splits["test"], tested = (files, y), name
             break
-    shape, notes = decoding.common_shape([f for files, _ in splits.values() for f in files], side)
+    images = {name: files for name, (files, _) in splits.items()}
+    columns = {f"y_{name}": y for name, (_, y) in splits.items()}
+    dataset = image_files.dataset(folder, images, columns, side)
     if unused := [name for name in info.splits if name not in ("train", tested)]:
-        notes.append(f"In {folder}, these splits are not used: {', '.join(unused)}.")
-    x = {name: decoding.decoded(files, shape) for name, (files, _) in splits.items()}
-    dataset = assemble(str(folder), x, {f"y_{name}": y for name, (_, y) in splits.items()})
+        dataset = dataset.noting(f"In {folder}, these splits are not used: {', '.join(unused)}.")
     with reading(folder):
         names = tuple(info.features[label].int2str(int(name)) for name in dataset.class_names)
-    return dataclasses.replace(dataset, class_names=names).noting(*notes)
+    return dataclasses.replace(dataset, class_names=names)
 
 
 def _keys(where: str, info: Any) -> tuple[str, str]:

@@ -50,9 +50,8 @@ def check_class_folders(
 ) -> None:
     """No class may be lost for want of images, or merged with another."""
     folders = {place.levels[level].path: place.levels[level].name for place in places}
-    for (parent, name), count in collections.Counter(
-        (path.parent, name) for path, name in folders.items()
-    ).items():
+    counts = collections.Counter((path.parent, name) for path, name in folders.items())
+    for (parent, name), count in counts.items():
         if count > 1:
             raise InputError(f"{parent} is ambiguous: two of its folders are named {name!r}.")
     known = {path.name for path in folders}

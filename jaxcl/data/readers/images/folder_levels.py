@@ -32,11 +32,10 @@ def places(
     """
     survey = _Survey(tree(root, images), layout)
     found = list(survey.descend(survey.top, (), None))
-    if own := survey.masks:
-        note = f"{len(own):,} files such as {own[0]} are not used: their names and places are "
-        survey.notes[note + "those of masks or annotations. A list can name any that you want."] = (
-            own
-        )
+    if files := survey.masks:
+        note = f"{len(files):,} files such as {files[0]} are not used: their names and places are "
+        note += "those of masks or annotations. A list can name any that you want."
+        survey.notes[note] = files
     return found, survey.notes, survey.odd_classes
 
 
@@ -46,14 +45,11 @@ class _Survey:
         self.notes: dict[str, Sequence[Path]] = {}
         self.masks: list[Path] = []
         self.odd_classes: set[str] = set()
-        self.top = self._unwrapped(root)
+        self.top = root
+        # Unzipping often leaves a folder within a folder.
+        while not self.top.images and _wraps(self.top, self._levels):
+            self.top = self.top.inner[0]
         self._in_both_splits = _in_both_splits(self.top)
-
-    def _unwrapped(self, folder: Folder) -> Folder:
-        """Unzipping often leaves a folder within a folder."""
-        while not folder.images and _wraps(folder, self._levels):
-            folder = folder.inner[0]
-        return folder
 
     def descend(
         self, folder: Folder, levels: tuple[Folder, ...], split: Folder | None

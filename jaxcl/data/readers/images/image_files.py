@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.dataset import Dataset
 from jaxcl.data.readers.assembly import assemble
 from jaxcl.data.readers.images import decoding
 
@@ -20,13 +20,3 @@ def dataset(
     shape, notes = decoding.common_shape([file for own in files.values() for file in own], side)
     x = {split: decoding.decoded(own, shape) for split, own in files.items()}
     return assemble(str(place), x, columns).noting(*notes)
-
-
-def origin(
-    place: Path,
-    files: Mapping[str, Sequence[Path]],
-    columns: Mapping[str, np.ndarray],
-    side: int | None,
-) -> Origin:
-    every = [file for own in files.values() for file in own]
-    return Origin(place, every, lambda: dataset(place, files, columns, side))

@@ -1,5 +1,6 @@
 """Images whose folders give their classes, and maybe their split, domain, group and task."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -50,10 +51,8 @@ def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
     if not data.layout:
         folder_checks.check_class_names(root, classes, odd, lists.advice)
     folder_checks.check_class_folders(root, training, level, data.exclude)
-    notes = {
-        **found,
-        **dict.fromkeys(folder_checks.doubts(training, layout, bool(data.layout), odd), ()),
-    }
+    doubts = folder_checks.doubts(training, layout, bool(data.layout), odd)
+    notes = {**found, **dict.fromkeys(doubts, ())}
     test, unused = _test_set(root, [p for p in places if p.held_out], classes, layout, lists)
     own_test_set = bool(test)
     if not data.layout:
@@ -64,8 +63,9 @@ def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
         trained, tested, unused_too = lists.split(list(train))
         train, test = ({file: train[file] for file in own} for own in (trained, tested))
         unused = {**unused, **unused_too}
-    origin = _origin(root, {"train": train} | ({"test": test} if test else {}), layout, data)
-    origin = origin._replace(files=[*lists.used, *origin.files])
+    images, columns = _tabulate({"train": train} | ({"test": test} if test else {}), layout)
+    used = list(itertools.chain(lists.used, *images.values()))
+    origin = Origin(root, used, lambda: image_files.dataset(root, images, columns, data.image_size))
     return Reading(origin.noting({**notes, **unused}), own_test_set)
 
 
@@ -85,12 +85,11 @@ def _labelled(
             f"The layout of {folder} is ambiguous: {place.images[0].name} is in no class's folder. "
             f"If it is no example, set data.exclude={name}. {lists.advice()}"
         )
-    return {
-        file: own
-        for place in places
-        for own in [tuple(folder.name for folder in place.levels[: len(layout)])]
-        for file in place.images
-    }
+    labelled: Labelled = {}
+    for place in places:
+        levels = tuple(folder.name for folder in place.levels[: len(layout)])
+        labelled |= dict.fromkeys(place.images, levels)
+    return labelled
 
 
 def _test_set(
@@ -137,19 +136,18 @@ def _test_set(
     return test, notes
 
 
-def _origin(
-    root: Path, splits: Mapping[str, Labelled], layout: Sequence[str], data: Data
-) -> Origin:
-    """Rows go by class, and then by path."""
+def _tabulate(
+    splits: Mapping[str, Labelled], layout: Sequence[str]
+) -> tuple[dict[str, list[Path]], dict[str, np.ndarray]]:
+    """Each split's files, sorted by class and then by path, and their columns for `assemble`."""
     level, files, columns = layout.index("class"), {}, {}
     for split, own in splits.items():
-        order = {
-            name: i for i, name in enumerate(labels.in_order({n[level] for n in own.values()}))
-        }
+        classes = labels.in_order({levels[level] for levels in own.values()})
+        order = {name: i for i, name in enumerate(classes)}
         keys = {file: (order[n[level]], labels.natural(file.as_posix())) for file, n in own.items()}
         files[split] = sorted(keys, key=keys.__getitem__)
         for i, field in enumerate(layout):
             if field != "*" and (field, split) != ("task", "test"):
                 key = f"{'y' if field == 'class' else field}_{split}"
                 columns[key] = np.array([own[file][i] for file in files[split]])
-    return image_files.origin(root, files, columns, data.image_size)
+    return files, columns

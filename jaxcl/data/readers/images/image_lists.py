@@ -1,15 +1,17 @@
 """Text files that list images with their labels, and maybe a split, group, domain and task."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxcl.data.dataset import Origin
 from jaxcl.data.files import listing
-from jaxcl.data.readers import inventory, names
+from jaxcl.data.readers import names
 from jaxcl.data.readers.images import decoding, image_files
 from jaxcl.data.readers.images.image_finder import Finder
 from jaxcl.data.readers.tables import csv_files, parquet, table_columns
@@ -27,6 +29,8 @@ _PAIR = re.compile(rf"\"?({PATH})\"?[\s,;|]+(.+?)[\s,;|]*")
 
 def is_list(path: Path, data: Data) -> bool:
     """As opposed to a table of features, or any other text."""
+    if csv_files.is_parquet(path):
+        return False
     if header := csv_files.find_header(path, table_columns.label_names(data)):
         return _file_column(header, data) is not None
     return any(_PAIR.fullmatch(line.strip()) for line in csv_files.head(path))
@@ -41,9 +45,8 @@ def rows(path: Path, data: Data) -> list[Row]:
         return _pairs(path, 0)
     if header.delimiter == " " and header.names[:-1] == [column]:
         return _pairs(path, header.line)
-    kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
-    label = "label" if "label" in kept and not data.label_column else None
-    label = label or table_columns.label(path, kept, data)
+    kept = table_columns.drop_excluded(header.names, data)
+    label = _label_column(path, kept, data)
     return _renamed(csv_files.rows_under(path, header, column, label), kept, column, label)
 
 
@@ -60,10 +63,9 @@ def rows_beside(path: Path, data: Data) -> list[Row]:
         if not header or header.delimiter == " " or not (column := _file_column(header, data)):
             return rows(path, data) if is_list(path, data) else []
         found, every = csv_files.rows_under(path, header), header.names
-    kept = [name for name in every if not inventory.matches(name, data.exclude)]
-    label = "label" if "label" in kept and not data.label_column else None
+    kept, label = table_columns.drop_excluded(every, data), None
     with contextlib.suppress(InputError):  # It has no labels, or several columns of them.
-        label = label or table_columns.label(path, kept, data)
+        label = _label_column(path, kept, data)
     return _renamed(found, kept, column, label)
 
 
@@ -71,8 +73,8 @@ def parquet_file_column(path: Path, data: Data) -> str | None:
     """The column that names image files, in a Parquet file that holds none itself."""
     if parquet.schema(path).images:
         return None
-    found = (n for n, cell in parquet.first_row(path).items() if re.fullmatch(PATH, str(cell)))
-    return next((name for name in found if not inventory.matches(name, data.exclude)), None)
+    found = [n for n, cell in parquet.first_row(path).items() if re.fullmatch(PATH, str(cell))]
+    return next(iter(table_columns.drop_excluded(found, data)), None)
 
 
 def with_split(path: Path, listed: list[Row]) -> list[Row]:
@@ -87,18 +89,16 @@ def with_split(path: Path, listed: list[Row]) -> list[Row]:
     ]
 
 
-def files_of(path: Path, listed: Sequence[Row], finder: Finder, split: str) -> list[Path]:
-    """`split` is that of the rows which have none of their own."""
-    return [
-        finder.find(
-            row.where,
-            path.parent,
-            row.cells["filename"],
-            row.cells["label"],
-            names.split_of(row.cells.get("split", "")) or split,
-        )
-        for row in listed
-    ]
+def find_image(path: Path, row: Row, finder: Finder, default_split: str) -> Path:
+    """The file that a row of the list at `path` names."""
+    split = names.split_of(row.cells.get("split", "")) or default_split
+    return finder.find(row.where, path.parent, row.cells["filename"], row.cells["label"], split)
+
+
+def check_listed_once(seen: dict[Any, Row], image: Path | str, row: Row, name: str) -> None:
+    """Add the image to `seen`, unless an earlier row has it. `name` is for the message."""
+    if seen.setdefault(image, row) is not row:
+        raise InputError(f"{row.where}: {name} is already listed in {seen[image].where}.")
 
 
 def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -> Origin:
@@ -107,33 +107,29 @@ def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -
     if set(lists.values()) == {"train"}:
         read = {path: with_split(path, own) for path, own in read.items()}
     listed = [(path, row) for path, own in read.items() for row in own]
-    chosen, notes = table_columns.parted(
-        place,
-        [
-            table_columns.split_named(row.where, row.need("split"))
-            if "split" in row.cells and lists[path] == "train"
-            else lists[path]
-            for path, row in listed
-        ],
-    )
-    used = "", "filename", "label", "split", *IDS
-    if unused := dict.fromkeys(n for _, row in listed for n in row.cells if n not in used):
-        notes.append(f"In {place}, these columns are not used: {', '.join(unused)}.")
+    splits = [
+        table_columns.split_named(row.where, row.need("split"))
+        if "split" in row.cells and lists[path] == "train"
+        else lists[path]
+        for path, row in listed
+    ]
+    known = "", "filename", "label", "split", *IDS
+    unused = (name for _, row in listed for name in row.cells if name not in known)
+    chosen, notes = table_columns.parted(place, splits, unused)
     files: dict[str, list[Path]] = {split: [] for split in chosen}
     columns, seen = {}, dict[Path, Row]()
     for split, numbers in chosen.items():
         own = [listed[number] for number in numbers]
         for path, row in own:
-            (file,) = files_of(path, [row], finder, names.split_of(path.stem) or lists[path])
-            if seen.setdefault(file, row) is not row:
-                name = row.cells["filename"]
-                raise InputError(f"{row.where}: {name} is already listed in {seen[file].where}.")
+            file = find_image(path, row, finder, names.split_of(path.stem) or lists[path])
+            check_listed_once(seen, file, row, row.cells["filename"])
             files[split].append(file)
         for column, field in table_columns.fields(split).items():
             if any(row.cells.get(column) for _, row in own):
                 columns[f"{field}_{split}"] = np.array([row.need(column) for _, row in own])
-    origin = image_files.origin(place, files, columns, data.image_size)
-    return origin._replace(files=[*lists, *origin.files]).noting(dict.fromkeys(notes, ()))
+    used, side = list(itertools.chain(lists, *files.values())), data.image_size
+    origin = Origin(place, used, lambda: image_files.dataset(place, files, columns, side))
+    return origin.noting(dict.fromkeys(notes, ()))
 
 
 def unlisted(origin: Origin) -> list[str]:
@@ -155,18 +151,20 @@ def other_reading(path: Path, data: Data) -> str:
 
 def _renamed(listed: list[Row], kept: Sequence[str], column: str, label: str | None) -> list[Row]:
     others = [name for name in kept if name not in (column, label, "filename", "label")]
-    return [
-        Row(
-            row.where,
-            {"filename": row.cells[column], "label": row.cells[label] if label else ""}
-            | {name: row.cells[name] for name in others},
-        )
-        for row in listed
-    ]
+    renamed = []
+    for where, cells in listed:
+        standard = {"filename": cells[column], "label": cells[label] if label else ""}
+        renamed.append(Row(where, standard | {name: cells[name] for name in others}))
+    return renamed
+
+
+def _label_column(path: Path, kept: Sequence[str], data: Data) -> str:
+    is_plain = "label" in kept and not data.label_column
+    return "label" if is_plain else table_columns.label(path, kept, data)
 
 
 def _file_column(header: csv_files.Header, data: Data) -> str | None:
-    kept = [name for name in header.names if not inventory.matches(name, data.exclude)]
+    kept = table_columns.drop_excluded(header.names, data)
     if "filename" in kept:
         return "filename"
     cells = dict(zip(header.names, header.first_row, strict=False))

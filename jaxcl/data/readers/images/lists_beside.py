@@ -64,8 +64,10 @@ class Lists:
                 rows = image_lists.rows(path, self._data)
                 given = [labels.composed(row.cells["label"]) for row in rows]
                 if classes.intersection(given):
-                    files = image_lists.files_of(path, rows, self._finder, split)
-                    _check_once(rows, files)
+                    files = [image_lists.find_image(path, row, self._finder, split) for row in rows]
+                    seen: dict[Path, Row] = {}
+                    for row, file in zip(rows, files, strict=True):
+                        image_lists.check_listed_once(seen, file, row, file.name)
                     self.used.append(path)
                     return {f: own for f, own in zip(files, given, strict=True) if f in inside}
         return {}
@@ -200,7 +202,7 @@ class Lists:
         split = names.split_of(path.stem) or "train"
         for row in rows:
             try:
-                (files[row.where],) = image_lists.files_of(path, [row], self._finder, split)
+                files[row.where] = image_lists.find_image(path, row, self._finder, split)
             except InputError as error:
                 errors.append(error)
                 fitting += bool(self._finder.ending_in(row.cells["filename"]))
@@ -210,7 +212,7 @@ class Lists:
 
     def _is_broken_list(self, path: Path) -> bool:
         """Not so lines of a path and a bounding box, with neither a header nor a split."""
-        if csv_files.is_parquet(path) or not self._is(path):
+        if not self._is(path):
             return False
         text = csv_files.text_of(path)
         has_split = any(map(names.is_split, set(re.split(r'[\s,;|"]+', text))))
@@ -227,10 +229,3 @@ class Lists:
 
 def _is_enough(fitting: int, rows: int) -> bool:
     return 10 * fitting > rows
-
-
-def _check_once(rows: Sequence[Row], files: Sequence[Path]) -> None:
-    seen: dict[Path, Row] = {}
-    for row, file in zip(rows, files, strict=True):
-        if seen.setdefault(file, row) is not row:
-            raise InputError(f"{row.where}: {file.name} is already listed in {seen[file].where}.")

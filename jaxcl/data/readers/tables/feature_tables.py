@@ -82,9 +82,8 @@ def _with_decimal_points(path: Path, frame: Frame, texts: Sequence[str]) -> Fram
                 f"{path}, line {line} has {values[line]} in the column {name}, and other cells "
                 "have decimal commas. Use one decimal mark, and no mark for thousands."
             )
-    return frame.assign(
-        **{name: c.str.replace(",", ".").where(frame[name].notna()) for name, c in cells.items()}
-    )
+    points = {name: c.str.replace(",", ".").where(frame[name].notna()) for name, c in cells.items()}
+    return frame.assign(**points)
 
 
 def _numbers(column: Any, where: Callable[[int], str]) -> np.ndarray:

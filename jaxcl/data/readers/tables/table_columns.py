@@ -2,14 +2,14 @@
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxcl.data.readers import names
-from jaxcl.data.readers.assembly import TEST_NAMES, TRAIN_NAMES
+from jaxcl.data.readers import inventory, names
+from jaxcl.data.readers.assembly import TEST_NAMES, TRAIN_NAMES, choose_splits
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
@@ -22,6 +22,10 @@ _MOST_FOLDS = 20
 def label_names(data: Data) -> tuple[str, ...]:
     """In lower case, as all columns' names are held."""
     return (data.label_column.strip().lower(),) if data.label_column else _LABELS
+
+
+def drop_excluded(columns: Sequence[str], data: Data) -> list[str]:
+    return [name for name in columns if not inventory.matches(name, data.exclude)]
 
 
 def label(path: Path, columns: Sequence[str], data: Data) -> str:
@@ -101,12 +105,16 @@ def _may_be_split(column: str, counts: collections.Counter[str]) -> bool:
     return len(counts) > 1 and is_clear and most
 
 
-def parted(place: Path, splits: Sequence[str]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Given each row's split: the rows of "train" and maybe "test", and notes on the others."""
+def parted(
+    place: Path, splits: Sequence[str], unused_columns: Iterable[str]
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """From each row's split to the rows of "train" and maybe "test", with notes on what is left."""
     found, each = set(splits), np.array(splits)
     if "train" not in found:
         raise InputError(f"{place} has no training rows.")
-    tests = [name for name in TEST_NAMES if name in found]
-    chosen = {"train": "train"} | ({"test": tests[0]} if tests else {})
-    notes = [f"In {place}, the split {name!r} is not used." for name in tests[1:]]
+    chosen = choose_splits(found)
+    others = [name for name in TEST_NAMES if name in found and name != chosen["test"]]
+    notes = [f"In {place}, the split {name!r} is not used." for name in others]
+    if unused := dict.fromkeys(unused_columns):
+        notes.append(f"In {place}, these columns are not used: {', '.join(unused)}.")
     return {split: np.flatnonzero(each == name) for split, name in chosen.items()}, notes

@@ -28,13 +28,9 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in csv_files.SUFFIXES or csv_files.is_parquet(path)
 
 
-def is_list(path: Path, data: Data) -> bool:
-    return not csv_files.is_parquet(path) and image_lists.is_list(path, data)
-
-
 def locate_file(path: Path, data: Data) -> Origin:
     notes = []
-    if is_list(path, data):
+    if image_lists.is_list(path, data):
         try:
             origin = image_lists.locate(path, {path: "train"}, data, Finder(path.parent))
         except InputError as error:
@@ -89,7 +85,7 @@ def locate(root: Path, files: Sequence[Path], splits: Splits, data: Data) -> Ori
             chosen |= dict.fromkeys(_one_set(root, splits, split), split)
         else:
             notes[f"{_in_words(own)} is not used: it has no labels."] = own
-    listed = [path for path in chosen if is_list(path, data)]
+    listed = [path for path in chosen if image_lists.is_list(path, data)]
     if not listed:
         return table_rows.locate(root, chosen, data).noting(notes)
     for path in (path for path in chosen if path not in listed):
@@ -107,7 +103,7 @@ def _texts_by_split(root: Path, files: Sequence[Path], fits: Callable[[Path], bo
 
 
 def _is_labelled(path: Path, data: Data) -> bool:
-    return table_rows.is_labelled(path, data) or is_list(path, data)
+    return table_rows.is_labelled(path, data) or image_lists.is_list(path, data)
 
 
 def _split(root: Path, path: Path) -> str | None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin
-from jaxcl.data.readers import inventory
 from jaxcl.data.readers.assembly import assemble
 from jaxcl.data.readers.images import image_files
 from jaxcl.data.readers.tables import csv_files, feature_tables, parquet, table_columns
@@ -37,10 +36,8 @@ def is_labelled(path: Path, data: Data) -> bool:
     if not csv_files.is_parquet(path):
         return csv_files.find_header(path, table_columns.label_names(data)) is not None
     schema = parquet.schema(path)
-    found = [
-        n for n in (*table_columns.label_names(data), *schema.class_names) if n in schema.spelling
-    ]
-    if not found:
+    candidates = *table_columns.label_names(data), *schema.class_names
+    if not (found := [name for name in candidates if name in schema.spelling]):
         return False
     column = parquet.read_frame(path, found[:1])[found[0]]
     return not (column.isna() | (column == -1)).all()
@@ -52,16 +49,13 @@ def _dataset(place: Path, files: Mapping[Path, str], data: Data) -> Dataset:
     path, first = next(iter(read.items()))
     for other, table in read.items():
         _check_alike(path, first, other, table)
-    chosen, notes = table_columns.parted(
-        place,
-        [
-            split if split != "train" or "split" not in table.ids else table.ids["split"][row]
-            for split, table in zip(files.values(), read.values(), strict=True)
-            for row in range(len(table.ids["label"]))
-        ],
-    )
-    if unused := dict.fromkeys(name for table in read.values() for name in table.unused):
-        notes.append(f"In {place}, these columns are not used: {', '.join(unused)}.")
+    splits = [
+        split if split != "train" or "split" not in table.ids else table.ids["split"][row]
+        for split, table in zip(files.values(), read.values(), strict=True)
+        for row in range(len(table.ids["label"]))
+    ]
+    unused = (name for table in read.values() for name in table.unused)
+    chosen, notes = table_columns.parted(place, splits, unused)
     columns = {}
     for split, rows in chosen.items():
         for column, field in table_columns.fields(split).items():
@@ -88,7 +82,7 @@ def _table(path: Path, data: Data, is_split: bool) -> _Table:
     header = None if schema else header_of(path, data)
     spelling = dict(zip(header.names, header.spelling, strict=True)) if header else {}
     every = list(spelling := schema.spelling if schema else spelling)
-    kept = [name for name in every if not inventory.matches(name, data.exclude)]
+    kept = table_columns.drop_excluded(every, data)
     coded = schema.class_names if schema else {}
     label = _label(path, kept, [name for name in kept if name in coded], data)
     ids = {"label": label} | {n: n for n in ("split", *IDS) if n in kept and n != label}

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcl.data.files import check_memory, first, listing, reading
+from jaxcl.data.files import check_memory, first, listing, open_to_load, reading
 from jaxcl.data.inputs import Inputs, select
 from jaxcl.data.readers import pickles
 from jaxcl.data.readers.images import decoding
@@ -80,8 +80,7 @@ def paths_beside(file: Path) -> Path:
 
 
 def read_paths(path: Path) -> np.ndarray:
-    with reading(path), path.open("rb") as file:
-        check_memory(path, path.stat().st_size)
+    with open_to_load(path) as file:
         names = [pickles.text(name) for name in pickles.load(file)]
         numbers = [number_of(name) for name in names]
         if None in numbers:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcl.data.files import check_memory, first, listing, reading
+from jaxcl.data.files import check_memory, first, listing, open_to_load, reading
 from jaxcl.data.readers import pickles
 from jaxcl.data.readers.benchmarks.core50.frames import (
     Source,
@@ -137,8 +137,7 @@ def _check_labels(labels: Path, paths: Path, runs: Mapping[int, Run]) -> None:
 
 def _scenario(path: Path) -> dict[int, Any]:
     """Copies from before July 2019 lack it."""
-    with path.open("rb") as file:
-        check_memory(path, path.stat().st_size)
+    with open_to_load(path) as file:
         (runs,) = pickles.entries(file, "nicv2_391")
     runs = dict(runs if isinstance(runs, dict) else enumerate(runs))
     if not runs or not all(0 <= number < 1000 for number in runs):
