@@ -69,9 +69,9 @@ class Dataset:
     def in_words(self) -> str:
         """With a few names, which show at once if a folder's layout was misread."""
         train, test = len(self.train.y), len(self.test.y)
-        some = ", ".join([*map(repr, self.class_names[:3]), *["..."] * (self.classes > 3)])
-        classes = f"{self.classes:,} classes" + f" ({some})" * (self.class_names[0] != "0")
-        return f"{classes}, {train:,} training and {test:,} test {self.noun}"
+        some = ", ".join(map(repr, self.class_names[:3])) + (", ..." if self.classes > 3 else "")
+        names = "" if self.class_names[0] == "0" else f" ({some})"
+        return f"{self.classes:,} classes{names}, {train:,} training and {test:,} test {self.noun}"
 
     @functools.cached_property
     def summary(self) -> Summary:

@@ -72,7 +72,7 @@ def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], n
         row = int(np.flatnonzero(index == names.index(""))[0])
         raise InputError(
             f"{where} has {column[row : row + 1].tolist()[0]!r} in row {row}. "
-            f"Each value should be a {'whole ' * whole}number or a name."
+            f"Each value should be a {'whole number' if whole else 'number'} or a name."
         )
     return names, index
 

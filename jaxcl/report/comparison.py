@@ -49,7 +49,7 @@ class Series:
 
     @property
     def name(self) -> str:
-        return self.method + " (ema)" * (self.model == "ema")
+        return f"{self.method} (ema)" if self.model == "ema" else self.method
 
     @property
     def circumstances(self) -> str:
@@ -136,7 +136,9 @@ class Comparison:
             if series.method == baseline:  # Its moving average.
                 alike = [base for base in alike if base.setting == series.setting]
             rivals = on_problem[series.stage, series.problem]
-            pairs += [(series, base) for base in alike or rivals * (len(rivals) == 1)]
+            if not alike and len(rivals) == 1:
+                alike = rivals
+            pairs += [(series, base) for base in alike]
         return pairs
 
     def _gathered(self) -> list[Series]:

@@ -86,7 +86,7 @@ def over_time(
 
 def caption(scene: PlotData, thin: str = "lowest") -> list[str]:
     """Of a figure over time."""
-    return scene.caption + [f"Each task's mean, and thin, its {thin}."] * _crowded(scene)
+    return scene.caption + ([f"Each task's mean, and thin, its {thin}."] if _crowded(scene) else [])
 
 
 def _crowded(scene: PlotData) -> bool:

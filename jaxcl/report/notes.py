@@ -71,7 +71,7 @@ def on_left_out(comparison: Comparison) -> list[str]:
     """The runs that are in no mean."""
     several = len(comparison.loaded) > 1
     notes = [
-        f"{results.workdir}: " * several + note
+        f"{results.workdir}: {note}" if several else note
         for results in comparison.loaded
         for note in _left_out(results)
     ]
@@ -91,11 +91,15 @@ def _left_out(results: Results) -> list[str]:
         alike = list(group)
         first, seeds = alike[0], ", ".join(str(record.seed) for record in alike)
         setting = in_words(results._setting(first))
-        which = filter(None, [first.method, setting, f"seed{'s' * (len(alike) > 1)} {seeds}"])
+        which = filter(
+            None, [first.method, setting, f"seeds {seeds}" if len(alike) > 1 else f"seed {seeds}"]
+        )
         step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
         notes.append(f"{first.status.capitalize()} at step {step} of {steps}: {', '.join(which)}.")
     waiting = collections.Counter(run.method for run in results._not_started())
-    if counts := [f"{n:,} run{'s' * (n > 1)} of {method}" for method, n in waiting.items()]:
+    if counts := [
+        f"{n:,} {'runs' if n > 1 else 'run'} of {method}" for method, n in waiting.items()
+    ]:
         notes.append(f"Nothing saved yet: {', '.join(counts)}.")
     if earlier := sum(results._stage(record) == "superseded" for record in results._records):
         notes.append(f"Not shown: {earlier:,} of an earlier selection's reruns.")
@@ -104,4 +108,4 @@ def _left_out(results: Results) -> list[str]:
 
 def _span(numbers: Iterable[int], to: str = "-") -> str:
     ordered = sorted(numbers)
-    return f"{ordered[0]}" + f"{to}{ordered[-1]}" * bool(ordered[-1] > ordered[0])
+    return f"{ordered[0]}{to}{ordered[-1]}" if ordered[-1] > ordered[0] else f"{ordered[0]}"

@@ -84,7 +84,7 @@ def _within_budget(pictures: Mapping[str, bytes]) -> Iterator[tuple[str, str | N
     room = _PICTURE_BYTES
     for name, content in pictures.items():
         fits = len(content) <= room
-        room -= len(content) * fits
+        room -= len(content) if fits else 0
         yield name, _base64(content) if fits else None
 
 

@@ -105,7 +105,7 @@ class PlotData:
             return f"task {self.task}"
         names = list(self.classes.values())
         listed = ", ".join(names) if len(", ".join(names)) <= 40 else f"{names[0][:30]} and others"
-        return f"class{'es' * (len(names) > 1)} {listed}"
+        return f"classes {listed}" if len(names) > 1 else f"class {listed}"
 
     def followed(self, line: Line) -> Band | None:
         """The accuracy on `subject`."""
@@ -201,7 +201,7 @@ def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> s
     rest = collections.Counter(record.status for _, record in series.runs if record not in drawn)
     words = [] if series.done else [f"{len(drawn)} {drawn[0].status}"]
     words += [f"less {count} {status}" for status, count in rest.items()]
-    name = series.name + f" [{', '.join(words)}]" * bool(words)
+    name = f"{series.name} [{', '.join(words)}]" if words else series.name
     return ", ".join([name, *comparison.settings(series, among)])
 
 

@@ -38,9 +38,8 @@ def sweep(scene: PlotData, metrics: Sequence[str]) -> Figure | None:
             drawing.title(ax, f"{TITLES[metric]}, %")
     drawing.legend(figure, [(name, *look) for name, look in looks.items()])
     caption = ["Mean ± deviation over seeds."]
-    caption += ["Other fields as in a method's best setting by val_acc."] * (
-        len(_axes(scene.comparison)) > 1
-    )
+    if len(_axes(scene.comparison)) > 1:
+        caption.append("Other fields as in a method's best setting by val_acc.")
     if any(len(series.done) < len(series.runs) for series in swept):
         caption.append("A hollow point leaves out diverged or unfinished runs.")
     drawing.name_axes(figure, "", "", caption)

@@ -70,7 +70,7 @@ class Results:
 
     @functools.cached_property
     def _columns(self) -> list[str]:
-        stage = ["stage"] * bool(self.config["selected"])
+        stage = ["stage"] if self.config["selected"] else []
         measured = *metrics.NAMES, "memory_bytes"
         return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
 
@@ -85,7 +85,7 @@ class Results:
                 raise unknown("swept field", path, self._swept)
             found = [record for record in found if _same(self._value(record, path), wanted)]
         if len(found) != 1:
-            asked = f"method={method!r} and seed={seed!r}" + f", where {where}" * bool(where)
+            asked = f"method={method!r} and seed={seed!r}" + (f", where {where}" if where else "")
             raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._choices()}")
         return found[0]
 
@@ -141,11 +141,9 @@ class Results:
                 values.setdefault(path, {})[value] = None
         by_method = seeds_by_method(record.id for record in self._records)
         choices = f"Name one of its methods and seeds (--method, --seed): {by_method}."
-        listed = {path: list(own) for path, own in values.items()}
-        return (
-            choices
-            + f" In where={{...}} or --where, name one value of each of {listed}." * bool(listed)
-        )
+        if listed := {path: list(found) for path, found in values.items()}:
+            choices += f" In where={{...}} or --where, name one value of each of {listed}."
+        return choices
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:

@@ -98,7 +98,9 @@ class Trainer:
                 continue
             runs = [group.run(record.id) for record in own]
             wave = yield functools.partial(Wave, group.experiment, feed, runs, own, states)
-            count = f"  wave {finished + 1}/{finished + 1 + len(waves)}" * bool(finished or waves)
+            count = (
+                f"  wave {finished + 1}/{finished + 1 + len(waves)}" if finished or waves else ""
+            )
             yield from self._train_wave(wave, group, group.label + count, work, progress)
             del wave, states  # The next wave needs their memory.
             finished += 1
@@ -190,7 +192,7 @@ def _status(wave: Wave) -> str:
 def _divergence(records: Sequence[Record]) -> str:
     first, *others = records
     which = ", ".join(filter(None, [first.method, in_words(first.id.changes)]))
-    more = f", and so did {len(others)} more of this wave" * bool(others)
+    more = f", and so did {len(others)} more of this wave" if others else ""
     return f"{which}, seed {first.seed}, diverged at step {len(first.loss)}{more}."
 
 

@@ -65,8 +65,10 @@ class RunId(NamedTuple):
     @property
     def path(self) -> str:
         """Its trace file under traces/, less the suffix."""
-        folder = hashlib.sha256(self.setting.encode()).hexdigest()[:16] + "/"
-        return f"{self.method}/{folder * (self.setting != '{}')}seed-{self.seed}"
+        if self.setting == "{}":
+            return f"{self.method}/seed-{self.seed}"
+        folder = hashlib.sha256(self.setting.encode()).hexdigest()[:16]
+        return f"{self.method}/{folder}/seed-{self.seed}"
 
 
 def seeds_by_method(runs: Iterable[RunId]) -> dict[str, list[int]]:

@@ -106,11 +106,11 @@ class Given:
         self.arrival = used[np.argsort(self.task_cells.argmax(0)[used], kind="stable")]
         self._task, self.task_size = task, np.bincount(task[task >= 0], minlength=tasks)
         if not self.task_size.all():
+            hint = " If its group holds whole tasks, set evaluation.probe=last_group."
             raise InputError(
                 f"Task {self.task_size.argmin() + 1} of {tasks} has no rows left once the probe is "
                 "held out. Join it with another, or for an order of single rows, give no task ids."
-                + " If its group holds whole tasks, set evaluation.probe=last_group."
-                * (cells.dataset.train.group is not None)
+                + ("" if cells.dataset.train.group is None else hint)
             )
 
     def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:

@@ -53,8 +53,9 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
 
 def identity(dataset: Dataset, stream: settings.Stream) -> list[Any]:
     """What tells the inputs that `made` has given from any others."""
-    copied = stream.scenario in ("rotated", "permuted")
-    return [dataset.fingerprint, *[stream.scenario, stream.tasks, stream.rotation] * copied]
+    if stream.scenario in ("rotated", "permuted"):
+        return [dataset.fingerprint, stream.scenario, stream.tasks, stream.rotation]
+    return [dataset.fingerprint]
 
 
 def _standardised(dataset: Dataset) -> Dataset:

@@ -58,7 +58,7 @@ def _numbers(kind: str, given: Iterable[str | int], names: Sequence[str]) -> np.
 def _sizes(stream: settings.Stream, classes: int) -> list[int]:
     """The visits in each task. If they do not divide, the first tasks get one more."""
     visits, tasks, first = classes * stream.visits, stream.tasks, stream.first_task_classes
-    has = f"{classes} classes" + f" in {stream.visits} visits each" * (stream.visits > 1)
+    has = f"{classes} classes" + (f" in {stream.visits} visits each" if stream.visits > 1 else "")
     if not isinstance(stream.class_order, str):
         has += " in stream.class_order"
     if (counts := stream.classes_per_task) is not None:

@@ -195,7 +195,7 @@ class Stream:
                 "Some tasks have the same classes, and so will have the same accuracies. To score "
                 "each on its own rows, give their ids as domains, with stream.scenario=domains."
             )
-        if 2 * self.cells.probe_size.sum() < self.cells.probe_wanted.sum() * self._drawn:
+        if self._drawn and 2 * self.cells.probe_size.sum() < self.cells.probe_wanted.sum():
             yield f"The groups allow a probe of only {self.cells.probe_size.sum():,} rows."
 
     def _check(self) -> None:
@@ -204,8 +204,9 @@ class Stream:
         size = (self.cells.size * self.started[-1]).reshape(shape)
         probe, test = self.probe_size.reshape(shape), self.test_size.reshape(shape)
         trained = self.cells.trained_size.reshape(shape)
-        units = [("Class", dataset.class_names, 0)]
-        units += [("Domain", dataset.domain_names, 1)] * self.settings.by_domain
+        units, by_domain = [("Class", dataset.class_names, 0)], self.settings.by_domain
+        if by_domain:
+            units.append(("Domain", dataset.domain_names, 1))
         for kind, names, axis in units:
             for i in np.flatnonzero(size.any(axis) & ~probe.any(axis))[:1]:
                 rows, most = size.sum(axis)[i], size.max(axis)[i]
@@ -218,11 +219,11 @@ class Stream:
                     raise InputError(
                         f"{kind} {names[i]!r} has no group that can be held out for the probe and "
                         "leave every class another to train on"
-                        f"{' in each domain' * self.settings.by_domain}. Use smaller groups."
+                        f"{' in each domain' if by_domain else ''}. Use smaller groups."
                     )
                 raise InputError(
                     f"{kind} {names[i]!r} has {rows} training examples, and needs 5"
-                    f"{' of one class in one domain' * self.settings.by_domain} to hold one out "
+                    f"{' of one class in one domain' if by_domain else ''} to hold one out "
                     "for the probe. For few-shot classes, set evaluation.probe=test, which holds "
                     "none out. Or if data.train_per_class is set, raise it."
                 )

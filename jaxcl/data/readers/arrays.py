@@ -103,7 +103,7 @@ def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
 def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
     """With channels last. Rows are converted and checked as they are read."""
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        remedy = " Convert it with .astype(float)." * (array.dtype == object)
+        remedy = " Convert it with .astype(float)." if array.dtype == object else ""
         raise InputError(
             f"{where} holds {array.dtype} values, and should hold real numbers.{remedy}"
         )

@@ -1,7 +1,6 @@
 """Telling which layout a path of the user's has."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,8 +44,8 @@ def _file(path: Path, data: Data) -> Origin:
             return version.locate_archive(path)
     if origin := mnist.locate_by_file(path):
         return origin
-    hint = " Unpack it first." * bool(re.search(r"\.(zip|tar|tgz|gz|7z)$", suffix))
-    hint += " Name its folder." * (suffix == ".npy")
+    hint = " Unpack it first." if suffix in (".zip", ".tar", ".tgz", ".gz", ".7z") else ""
+    hint += " Name its folder." if suffix == ".npy" else ""
     raise InputError(f"{path} is no kind of file that holds a data set.{hint} {_LAYOUTS}")
 
 

@@ -116,7 +116,8 @@ def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
         return found
     advice = BENCHMARKS[name].advice.format(folder=folder)
     if download:
-        failure = failure or "JAXCL_OFFLINE forbids a download.\n" * downloads.offline()
+        if downloads.offline():
+            failure = "JAXCL_OFFLINE forbids a download.\n"
         advice = f"Put {', '.join(download.sha256)} from {download.hosts[0]} in {folder}"
     raise InputError(
         f"{failure}Data for {name} is missing. Looked for it in {folder}.\n{advice}, "

@@ -115,7 +115,7 @@ def _keys(where: str, info: Any) -> tuple[str, str]:
     found: list[str] = []
     for kind in features.Image, features.ClassLabel:
         keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
-        found += [key for key in preferred if key in keys][:1] or keys * (len(keys) == 1)
+        found += [key for key in preferred if key in keys][:1] or (keys if len(keys) == 1 else [])
     if len(found) != 2:
         raise InputError(
             f"{where} is no image-classification set with one image and one label: "

@@ -129,7 +129,7 @@ class Lists:
             header = csv_files.find_header(path, wanted := table_columns.label_names(self._data))
             column = next((name for name in wanted if header and name in header.names), "label")
             return f"set data.label_column={column}"
-        return f"set data.source={path}" + ", with a column split in it" * own_test_set
+        return f"set data.source={path}" + (", with a column split in it" if own_test_set else "")
 
     def _by_split(self, known: set[Path], guess: bool) -> dict[str, dict[Path, Path]]:
         """Each split's images, with the list that has each."""

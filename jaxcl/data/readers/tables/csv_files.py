@@ -24,7 +24,8 @@ class Row(NamedTuple):
 
     def need(self, column: str) -> str:
         if (cell := self.cells.get(column, "")) in ("", *SPREADSHEET_ERRORS):
-            raise InputError(f"{self.where} has no {column}{f', only {cell}' * bool(cell)}.")
+            only = f", only {cell}" if cell else ""
+            raise InputError(f"{self.where} has no {column}{only}.")
         return cell
 
 

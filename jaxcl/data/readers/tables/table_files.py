@@ -115,13 +115,13 @@ def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
     """A download may hold several data sets, and numbers may be those of folds or tasks."""
     paths = splits[split]
     kinds = {(p.parent, _SHARD.sub(r"\1#", p.stem.lower())): p for p in paths}
-    if len(others := list(kinds.values()) if csv_files.is_parquet(paths[0]) else paths) > 1:
+    is_parquet = csv_files.is_parquet(paths[0])
+    if len(others := list(kinds.values()) if is_parquet else paths) > 1:
+        hint = f" If they are shards, name them {split}-1, {split}-2." if is_parquet else ""
         one, other = (inventory.within(root, path) for path in others[:2])
         raise InputError(
             f"The layout of {root} is ambiguous: its {split} split could be {one} or {other}. "
-            "Name the folder of the one that you mean, or the other in data.exclude."
-            + f" If they are shards, name them {split}-1, {split}-2."
-            * csv_files.is_parquet(paths[0])
+            f"Name the folder of the one that you mean, or the other in data.exclude.{hint}"
         )
     parquet.check_shards(paths, split)
     return paths
