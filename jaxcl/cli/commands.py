@@ -17,9 +17,9 @@ from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.prepare import platforms
 from jaxcl.report.report import summary
-from jaxcl.runner.distributed import joined
+from jaxcl.runner.distributed import connect
 from jaxcl.runner.execution import Execution
-from jaxcl.runner.job import Job, part_of
+from jaxcl.runner.job import Job, parse_part
 from jaxcl.serving import exporting
 from jaxcl.serving.finished import Finished
 
@@ -31,7 +31,7 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
         platforms.keep_to_the_cpu()
     # The runtime must start before anything touches a device, as an experiment file may.
     distributed, coordinator, process = _cluster(args)
-    with joined(distributed, coordinator, process) as team, jax.enable_x64(False):
+    with connect(distributed, coordinator, process) as hosts, jax.enable_x64(False):
         if args.platform:
             platforms.require(args.platform)
         # A flag goes to the option of `Job` that has its name.
@@ -41,9 +41,9 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
         if args.dry_run:
             print(dry_run.describe(job, process or (0, 1)))
             return 0
-        execution = Execution(job, team)
+        execution = Execution(job, hosts)
         results = execution.complete(args.report)
-    if team.index == 0:
+    if hosts.index == 0:
         print(f"{summary(results)}\nResults: {results.workdir}")
     diverged = {record.id for record in results._records if record.status == "diverged"}
     return DIVERGED if diverged.intersection(execution.runs) else 0
@@ -93,5 +93,5 @@ def _cluster(args: Namespace) -> tuple[bool, str | None, tuple[int, int] | None]
         raise InputError("--coordinator and --process need --distributed.")
     if args.coordinator and not re.fullmatch(r".+:[0-9]{1,5}", args.coordinator):
         raise InputError(f"--coordinator cannot be {args.coordinator!r}: write HOST:PORT.")
-    process = None if args.process is None else part_of("--process", args.process)
+    process = None if args.process is None else parse_part("--process", args.process)
     return args.distributed and not args.dry_run, args.coordinator, process

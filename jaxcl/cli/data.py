@@ -109,9 +109,7 @@ def _details(dataset: Dataset) -> list[str]:
 
 def _counts(kind: str, names: tuple[str, ...], splits: Iterable[np.ndarray | None]) -> list[str]:
     counts = [np.bincount([] if y is None else y, minlength=len(names)) for y in splits]
-    rows = [
-        # A name may hold a line break, or an escape sequence for the terminal.
-        [name if name.isprintable() else ascii(name), str(i), *(f"{own[i]:,}" for own in counts)]
-        for i, name in enumerate(names)
-    ]
+    # A name may hold a line break, or an escape sequence for the terminal.
+    shown = [name if name.isprintable() else ascii(name) for name in names]
+    rows = [[name, str(i), *(f"{split[i]:,}" for split in counts)] for i, name in enumerate(shown)]
     return aligned([[kind, "number", "train", "test"], *rows])

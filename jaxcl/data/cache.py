@@ -37,7 +37,7 @@ _ABANDONED_SECONDS = 24 * 3600
 _TEXTS = "class_names", "domain_names", "notes", "feature_names"  # They are kept in the entry.
 
 # From a fingerprint and a split's name to its inputs, should they prove damaged as they are read.
-Mend = Callable[[str, str], Inputs] | None
+Repair = Callable[[str, str], Inputs] | None
 
 
 def load(
@@ -52,7 +52,7 @@ def load(
     Unless `check_all`, large inputs are checked as they are read.
     """
 
-    def healthy(fingerprint: str, split: str) -> Inputs:
+    def decode_again(fingerprint: str, split: str) -> Inputs:
         again = load(origin, options, prepare, announce, check_all=True)
         if again.fingerprint != fingerprint:
             raise InputError(
@@ -61,7 +61,7 @@ def load(
             )
         return getattr(again, split).x
 
-    root, mend = paths.cache() / "decoded", None if check_all else healthy
+    root, repair = paths.cache() / "decoded", None if check_all else decode_again
     entry, stamp = root / f"{key_of([str(origin.place), options])}.json", _stamp(origin)
     with unless_damaged():
         checksums.check_seal(about := json.loads(entry.read_bytes()), entry)
@@ -70,15 +70,15 @@ def load(
             summary = Summary(fingerprint, tuple(mean), tuple(std), *findings)
             if origin.mapped:
                 return prepare().summarised(summary)
-            return _opened(root / fingerprint, about, mend).summarised(summary)
+            return _open_stored(root / fingerprint, about, repair).summarised(summary)
     announce()  # There is no entry, or it is out of date, damaged, or from before checksums.
     dataset = prepare()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        dataset = dataset if origin.mapped else _stored(root, dataset, mend)
+        dataset = dataset if origin.mapped else _store(root, dataset, repair)
         about = {"entry": entry.name, "stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
         if _stamp(origin) == stamp:
-            _replace(entry, checksums.sealed(about))
+            _write_entry(entry, checksums.seal(about))
     except OSError as error:
         reason = f"Cannot cache the data in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
         if not origin.mapped:
@@ -137,10 +137,10 @@ def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     return {key: getattr(dataset, key) for key in _TEXTS}
 
 
-def _opened(folder: Path, about: dict[str, Any], mend: Mend) -> Dataset:
+def _open_stored(folder: Path, about: dict[str, Any], repair: Repair) -> Dataset:
     def split(name: str) -> Split:
-        healthy = mend and functools.partial(mend, folder.name, name)
-        x = checksums.array(folder / f"{name}.npy", healthy)
+        rebuild = repair and functools.partial(repair, folder.name, name)
+        x = checksums.array(folder / f"{name}.npy", rebuild)
         checksums.check(folder / f"{name}.npz")
         with np.load(folder / f"{name}.npz") as columns:
             return Split(x, **columns)
@@ -149,7 +149,7 @@ def _opened(folder: Path, about: dict[str, Any], mend: Mend) -> Dataset:
     return Dataset(split("train"), split("test"), **texts)
 
 
-def _stored(root: Path, dataset: Dataset, mend: Mend) -> Dataset:
+def _store(root: Path, dataset: Dataset, repair: Repair) -> Dataset:
     """Written a block at a time, so the data need not fit in memory."""
     check_room(root, dataset.input_bytes)
     with scratch_in(root) as scratch:
@@ -157,13 +157,13 @@ def _stored(root: Path, dataset: Dataset, mend: Mend) -> Dataset:
             write_inputs(scratch / f"{name}.npy", split.x)
             columns = {k: v for k, v in split._asdict().items() if k != "x" and v is not None}
             np.savez(scratch / f"{name}.npz", **columns)
-        summary = _as_written(dataset, scratch).summary
+        summary = _map_written(dataset, scratch).summary
         (folder := root / summary.fingerprint).mkdir(exist_ok=True)
         checksums.move_in(scratch, folder)  # A file that is there already is the same, or damaged.
-    return _opened(folder, _texts(dataset), mend).summarised(summary)
+    return _open_stored(folder, _texts(dataset), repair).summarised(summary)
 
 
-def _as_written(dataset: Dataset, folder: Path) -> Dataset:
+def _map_written(dataset: Dataset, folder: Path) -> Dataset:
     """So that a second pass does not decode it again."""
     train, test = (
         getattr(dataset, name)._replace(x=np.asarray(np.load(folder / f"{name}.npy", "r")))
@@ -195,7 +195,7 @@ def scratch_in(root: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _replace(entry: Path, about: dict[str, Any]) -> None:
+def _write_entry(entry: Path, about: dict[str, Any]) -> None:
     """Also drops the arrays that the entry named before, unless another entry needs them."""
     earlier = _fingerprint(entry)
     with scratch_in(entry.parent) as scratch:

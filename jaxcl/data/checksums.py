@@ -25,13 +25,13 @@ class Damaged(OSError):
         super().__init__(errno.EIO, reason)
 
 
-def sealed(about: Mapping[str, Any]) -> dict[str, Any]:
+def seal(about: Mapping[str, Any]) -> dict[str, Any]:
     content = {key: value for key, value in about.items() if key != "crc32"}
     return content | {"crc32": zlib.crc32(json.dumps(content).encode())}
 
 
 def check_seal(about: Mapping[str, Any], source: object) -> None:
-    if about["crc32"] != sealed(about)["crc32"]:
+    if about["crc32"] != seal(about)["crc32"]:
         raise Damaged(f"{source} does not match its checksum")
 
 
@@ -39,22 +39,22 @@ def move_in(scratch: Path, folder: Path) -> None:
     """Move all files of `scratch` to `folder`, each with its checksums."""
     for written in list(scratch.iterdir()):
         blocks = _Blocks(written, folder)
-        _beside(written).write_bytes(blocks.checksums(range(blocks.count)).tobytes())
+        _checksum_file(written).write_bytes(blocks.checksums(range(blocks.count)).tobytes())
     for written in list(scratch.iterdir()):
         written.replace(folder / written.name)
 
 
 def check(path: Path) -> None:
-    _Checked(path).check_all()
+    _CheckedFile(path).check_all()
 
 
-def array(path: Path, healthy: Callable[[], Inputs] | None) -> Inputs:
-    """An .npy file, mapped. If damage shows only later, `healthy()` takes its place from then on.
+def array(path: Path, rebuild: Callable[[], Inputs] | None) -> Inputs:
+    """An .npy file, mapped. If damage shows only later, `rebuild()` takes its place from then on.
 
-    Without `healthy`, all of it is checked now.
+    Without `rebuild`, all of it is checked now.
     """
-    file = _Checked(path)
-    if healthy is None or len(file.content) <= _CHECKED_AT_ONCE:
+    file = _CheckedFile(path)
+    if rebuild is None or len(file.content) <= _CHECKED_AT_ONCE:
         file.check_all()
         return np.asarray(np.load(path, mmap_mode="r"))
     file.check(np.array([0, file.count - 1]))  # The header, and the length.
@@ -69,7 +69,7 @@ def array(path: Path, healthy: Callable[[], Inputs] | None) -> Inputs:
                 file.check(_blocks_of(header + rows * size, size))
                 return mapped[rows]
             except Damaged:
-                replacement = healthy()
+                replacement = rebuild()
         return replacement[rows]
 
     return Lazy(read, np.arange(len(mapped)), mapped.shape[1:], mapped.dtype)
@@ -87,10 +87,10 @@ class _Blocks:
         return np.array([zlib.crc32(piece, self._start) for piece in pieces], "<u4")
 
 
-class _Checked(_Blocks):
+class _CheckedFile(_Blocks):
     def __init__(self, path: Path):
         super().__init__(path, path.parent)
-        self._path, self._expected = path, np.fromfile(_beside(path), "<u4")
+        self._path, self._expected = path, np.fromfile(_checksum_file(path), "<u4")
         if len(self._expected) != self.count:
             raise Damaged(f"{path} is not as long as it was")
         self._passed = np.zeros(self.count, bool)
@@ -111,5 +111,5 @@ def _blocks_of(starts: np.ndarray, size: int) -> np.ndarray:
     return ((starts[:, None] + within) // _BLOCK).ravel()
 
 
-def _beside(path: Path) -> Path:
+def _checksum_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.crc")

@@ -98,7 +98,7 @@ class Dataset:
         vars(copy)["summary"] = summary
         return copy
 
-    def noting(self, *notes: str) -> Self:
+    def with_notes(self, *notes: str) -> Self:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> Self:
@@ -116,14 +116,14 @@ class Dataset:
         if task is not None and task.ndim > 1:  # Its runs differ only in the order of their tasks.
             task = task[:, (task[0] >= 0).argmax()]
         if train_per_class is not None:
-            ids = [own for own in (domain, task) if own is not None]
+            ids = [column for column in (domain, task) if column is not None]
             rank = rank_in_class(y)
             if ids:  # A class's domains and tasks take turns, so that none is lost.
                 strata = np.unique([y, *ids], axis=1, return_inverse=True)[1].ravel()
                 order = np.argsort(rank_in_class(strata), kind="stable")
                 rank[order] = rank_in_class(y[order])
             few = keep & (rank < train_per_class)
-            if any(len(np.unique(own[few])) < len(np.unique(own[keep])) for own in ids):
+            if any(len(np.unique(column[few])) < len(np.unique(column[keep])) for column in ids):
                 raise InputError(
                     f"data.train_per_class={train_per_class} leaves some domain or task no rows. "
                     "Raise it."
@@ -159,5 +159,5 @@ class Origin(NamedTuple):
     # Of the layout. They are not cached, since they may be of files that are not read.
     notes: Notes = MappingProxyType({})
 
-    def noting(self, notes: Notes) -> "Origin":
+    def with_notes(self, notes: Notes) -> "Origin":
         return self._replace(notes={**self.notes, **notes})

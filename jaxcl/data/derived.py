@@ -32,21 +32,21 @@ def load(
     root = paths.cache() / "decoded"
     folder = root / f"{kind}-{cache.key_of(key)}"
 
-    def healthy(name: str) -> Inputs:
+    def rebuild(name: str) -> Inputs:
         return load(kind, key, arrays, waiting, check_all=True)[name]
 
-    def opened() -> dict[str, Inputs]:
-        mends = {name: None if check_all else functools.partial(healthy, name) for name in arrays}
-        return {name: checksums.array(folder / f"{name}.npy", mends[name]) for name in arrays}
+    def open_all() -> dict[str, Inputs]:
+        repairs = {name: None if check_all else functools.partial(rebuild, name) for name in arrays}
+        return {name: checksums.array(folder / f"{name}.npy", repairs[name]) for name in arrays}
 
     size = sum(len(x) * row_bytes(x) for x in arrays.values())
     with cache.unless_damaged():
-        return opened()
+        return open_all()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _alone(folder / "lock", waiting) as locked:
+        with _exclusive(folder / "lock", waiting) as locked:
             with contextlib.suppress(OSError, ValueError):
-                return opened()
+                return open_all()
             for leftover in folder.glob("partial-*") if locked else ():
                 shutil.rmtree(leftover, ignore_errors=True)
             cache.check_room(root, size)
@@ -54,7 +54,7 @@ def load(
                 for name, x in arrays.items():
                     cache.write_inputs(scratch / f"{name}.npy", x)
                 checksums.move_in(scratch, folder)
-        return opened()
+        return open_all()
     except OSError as error:
         reason = f"Cannot cache the {kind} in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
         check_memory(f"The {kind}", size, reason)
@@ -63,7 +63,7 @@ def load(
 
 
 @contextlib.contextmanager
-def _alone(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
+def _exclusive(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
     """Gives False on a file system without locks, where work may be done twice."""
     lock = filelock.FileLock(path)
     try:

@@ -51,7 +51,7 @@ def reading(path: Path | str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unzipped(path: Path) -> Iterator[IO[bytes]]:
+def open_unzipped(path: Path) -> Iterator[IO[bytes]]:
     """The content, gzipped or not. Browsers may unpack a file and keep its name."""
     with reading(path), path.open("rb") as file:
         is_gzip = file.peek(2)[:2] == b"\x1f\x8b"

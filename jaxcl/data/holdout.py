@@ -27,12 +27,12 @@ def whole_groups(
     def take_while_short(order: np.ndarray, least: np.ndarray, most: np.ndarray | float) -> None:
         limit = np.broadcast_to(most, wanted.shape)
         for g in order[~taken[order]]:
-            own, rows = (a[starts[g] : starts[g + 1]] for a in (pair_stratum, sizes))
-            fits = (groups_left[own] > floor[own]) & (held[own] + rows <= limit[own])
-            if (held[own] < least[own]).any() and fits.all():
+            within, rows = (a[starts[g] : starts[g + 1]] for a in (pair_stratum, sizes))
+            fits = (groups_left[within] > floor[within]) & (held[within] + rows <= limit[within])
+            if (held[within] < least[within]).any() and fits.all():
                 taken[g] = True
-                held[own] += rows
-                groups_left[own] -= 1
+                held[within] += rows
+                groups_left[within] -= 1
                 if (held >= least).all():
                     return
 

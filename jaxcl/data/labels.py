@@ -20,36 +20,37 @@ def numbered(
     A column's key says where it is from. `whole` refuses fractions, which no class is named by.
     """
     found = [_distinct(where, _flat(where, column), whole) for where, column in columns.items()]
-    every = {name for own, _ in found for name in own}
-    found = [(_respelt(own, every), index) for own, index in found]
-    names = in_order({name for own, _ in found for name in own})
+    every = {name for distinct, _ in found for name in distinct}
+    found = [(_unify_spelling(distinct, every), index) for distinct, index in found]
+    names = sort_names({name for distinct, _ in found for name in distinct})
     place = {name: i for i, name in enumerate(names)}
-    return tuple(names), [np.array([place[n] for n in own], np.int32)[i] for own, i in found]
+    numbers = [np.array([place[n] for n in distinct], np.int32)[i] for distinct, i in found]
+    return tuple(names), numbers
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def sort_names(names: Iterable[str]) -> list[str]:
     """Numbers by value, also within text: "day2" comes before "day10"."""
     listed = sorted(names)
     if all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) for name in listed):
         return sorted(listed, key=float)
-    return sorted(listed, key=natural)
+    return sorted(listed, key=natural_key)
 
 
-def natural(text: str) -> list[Any]:
-    pieces = re.split(r"([0-9]{1,30})", composed(text))
+def natural_key(text: str) -> list[Any]:
+    pieces = re.split(r"([0-9]{1,30})", normalise_accents(text))
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
 
 
-def composed(text: str) -> str:
+def normalise_accents(text: str) -> str:
     """macOS spells an accented letter with two code points, and other systems with one."""
     return unicodedata.normalize("NFC", text)
 
 
-def _respelt(names: list[str], every: set[str]) -> list[str]:
+def _unify_spelling(names: list[str], every: set[str]) -> list[str]:
     """One file may have 1.0 where another has 1. Within a column, they stay two names."""
-    own = set(names)
-    short = {name: re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name) for name in own}
-    elsewhere = every - own
+    here = set(names)
+    short = {name: re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name) for name in here}
+    elsewhere = every - here
     return [short[name] if short[name] in elsewhere else name for name in names]
 
 
@@ -86,4 +87,5 @@ def _name(value: Any, whole: bool) -> str:
         return str(value) if math.isfinite(value) and not whole else ""
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
-    return composed(str(value)).strip() if isinstance(value, int | str | datetime.date) else ""
+    is_name = isinstance(value, int | str | datetime.date)
+    return normalise_accents(str(value)).strip() if is_name else ""

@@ -31,17 +31,17 @@ def load(
                 raise InputError(f"data.{name} is for a path, and data.source is {source}.")
     if isinstance(source, Arrays):
         place, given = "the dict", {k: v for k, v in source.arrays.items() if v is not None}
-        dataset = _prepared(arrays.load(place, given, given.get, data.channels), data, place)
+        dataset = _prepare(arrays.load(place, given, given.get, data.channels), data, place)
     elif source == "digits":
         place = "digits"
-        dataset = _prepared(digits.load(), data, place)
+        dataset = _prepare(digits.load(), data, place)
     else:
         origin = locate(data, data_dir, shown)
         place = str(origin.place)
         dataset = cache.load(
             origin,
             vars(data) | {"source": "" if is_own(data) else source},
-            lambda: _prepared(origin.read(), data, place),
+            lambda: _prepare(origin.read(), data, place),
             lambda: print(f"Reading {place}, once", file=sys.stderr) if shown else None,
         )
         notes = *origin.notes, *dataset.notes
@@ -83,10 +83,10 @@ def is_own(data: Data) -> bool:
     return data.source not in NAMES and not str(data.source).startswith("tfds:")
 
 
-def _prepared(dataset: Dataset, data: Data, place: str) -> Dataset:
+def _prepare(dataset: Dataset, data: Data, place: str) -> Dataset:
     dataset = dataset.subset(data.classes, data.train_per_class)
     if side := data.image_size:
-        dataset = dataset.with_inputs(lambda x: decoding.resized(x, side))
+        dataset = dataset.with_inputs(lambda x: decoding.resize(x, side))
     dataset.check(place)
     return dataset
 

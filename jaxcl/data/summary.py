@@ -23,20 +23,20 @@ def summarise(
 ) -> Summary:
     digest = hashlib.sha256()
 
-    def hashed(array: Inputs) -> Iterator[np.ndarray]:
+    def hash_blocks(array: Inputs) -> Iterator[np.ndarray]:
         digest.update(f"{array.dtype.str}{array.shape}".encode())
         for block in blocks(array):
             digest.update(block.data)
             yield block
 
     def add(array: np.ndarray) -> None:
-        for _ in hashed(array):
+        for _ in hash_blocks(array):
             pass
 
     def scan(array: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A hash of each row, and the mean and deviation of each channel."""
         rows, sums = [], _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
-        for block in hashed(array):
+        for block in hash_blocks(array):
             rows.append(np.array([hash(row.tobytes()) for row in block], np.int64))
             sums.add(block.reshape(-1, x.shape[-1]))
         return np.concatenate(rows), *sums.mean_and_std()

@@ -49,12 +49,12 @@ class DeviceData:
             return self._whole[which], index
         x, y = self._split(which)
         length, tables, places = self.table_rows(which, index.shape[1:]), [], []
-        for own in np.split(index, len(self.layout.devices)):
-            rows, place = np.unique(own, return_inverse=True)  # Read once, and in the file's order.
+        for share in np.split(index, len(self.layout.devices)):
+            rows, place = np.unique(share, return_inverse=True)  # Read each once, in file order.
             table = _aligned_zeros((length, *x.shape[1:]), x.dtype)
             inputs.fill(table, inputs.select(x, rows))
             tables.append((table.reshape(length, -1), np.resize(y[rows], length)))
-            places.append(place.reshape(own.shape))
+            places.append(place.reshape(share.shape))
         return self.layout.deal(tables), np.concatenate(places).astype(np.int32)
 
     @functools.cached_property

@@ -38,14 +38,14 @@ def of_host(groups: Sequence[Group], host: int, hosts: int, devices: int) -> lis
     The hosts take equal parts of a large group, since groups differ in cost. What would not fill
     every device stays together, so that few hosts compile it.
     """
-    own, leftovers = list[RunId](), []
+    assigned, leftovers = list[RunId](), []
     for group in groups:
         each = len(group.runs) // (hosts * devices) * devices
-        own += group.runs[host * each : (host + 1) * each]
+        assigned += group.runs[host * each : (host + 1) * each]
         leftovers.append(group.runs[hosts * each :])
     rest = [run for first in range(hosts) for runs in leftovers[first::hosts] for run in runs]
     first, end = (math.ceil(len(rest) * i / hosts) for i in (host, host + 1))
-    return own + rest[first:end]
+    return assigned + rest[first:end]
 
 
 def shares(
@@ -65,15 +65,15 @@ def shares(
     chosen = [vectorised(group, min(even, len(group.runs))) for group in groups]
     # A CPU's runs gain nothing from sharing a device, and an accelerator's do.
     sizes = [
-        own or min(planning.most_runs(g), math.ceil(len(g.runs) / devices) if on_cpu else even)
-        for g, own in zip(groups, chosen, strict=True)
+        asked or min(planning.most_runs(g), math.ceil(len(g.runs) / devices) if on_cpu else even)
+        for g, asked in zip(groups, chosen, strict=True)
     ]
     blocks = [math.ceil(len(g.runs) / size) for g, size in zip(groups, sizes, strict=True)]
     # Each piece compiles, so groups are cut only if that saves a wave.
     pieces, _ = min((_packed(blocks, devices, cut) for cut in (False, True)), key=lambda p: p[1])
     planned = []
-    for i, own, place in pieces:
-        runs = groups[i].runs[own.start * sizes[i] : own.stop * sizes[i]]
+    for i, span, place in pieces:
+        runs = groups[i].runs[span.start * sizes[i] : span.stop * sizes[i]]
         group = groups[i] if len(runs) == len(groups[i].runs) else Group(groups[i].sweep, runs)
         records = [remaining[run] for run in runs if run in remaining]
         planned.append(Share(group, records, place, chosen[i]))

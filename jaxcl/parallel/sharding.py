@@ -67,12 +67,12 @@ class Layout:
     def deal(self, tables: Sequence[Tree]) -> Tree:
         """One pytree per device, all of one shape. Within `map`, a device sees only its own."""
 
-        def joined(*own: np.ndarray) -> Array:
-            shape = len(own) * len(own[0]), *own[0].shape[1:]
-            placed = [jax.device_put(a, d) for a, d in zip(own, self.devices, strict=True)]
+        def join(*parts: np.ndarray) -> Array:
+            shape = len(parts) * len(parts[0]), *parts[0].shape[1:]
+            placed = [jax.device_put(a, d) for a, d in zip(parts, self.devices, strict=True)]
             return jax.make_array_from_single_device_arrays(shape, self.sharding(), placed)
 
-        return jax.tree.map(joined, *tables)
+        return jax.tree.map(join, *tables)
 
     def unstack(self, stacked: Tree, runs: int) -> Tree:
         """In NumPy, with one row per run and no padding."""
@@ -106,8 +106,8 @@ class Layout:
         bound a loop.
         """
 
-        def one_device(own: Tree, shared: tuple[Tree, ...]) -> tuple[Tree, Tree]:
-            tables, stacked = own
+        def one_device(local: Tree, shared: tuple[Tree, ...]) -> tuple[Tree, Tree]:
+            tables, stacked = local
 
             def one_block(states: Tree, item: tuple[Array, Array, Tree]) -> tuple[Tree, Tree]:
                 i, live, args = item

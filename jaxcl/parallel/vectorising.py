@@ -28,7 +28,7 @@ def may_pay(group: Group, runs: int) -> bool:
     return accelerated and runs > 1 and group.experiment.network.convolutional
 
 
-def pays(group: Group, runs: int, budget: float) -> bool:
+def is_faster(group: Group, runs: int, budget: float) -> bool:
     alone = _seconds(group, 1, budget)
     try:
         return alone > _LEAST_GAIN * _seconds(group, runs, budget)
@@ -38,7 +38,7 @@ def pays(group: Group, runs: int, budget: float) -> bool:
         return False
 
 
-def chooser(
+def make_chooser(
     budget: float, before_timing: Callable[[Group], object]
 ) -> Callable[[Group, int], int | None]:
     """For `scheduling.shares`. Timing takes two compilations, so methods share a verdict."""
@@ -50,7 +50,7 @@ def chooser(
         shapes = group.experiment.network, group.experiment.stream.batch_size
         if shapes not in verdicts:
             before_timing(group)
-            verdicts[shapes] = pays(group, runs, budget)
+            verdicts[shapes] = is_faster(group, runs, budget)
         return runs if verdicts[shapes] else None
 
     return choose
@@ -59,19 +59,19 @@ def chooser(
 def _seconds(group: Group, runs: int, budget: float) -> float:
     """For a step of one run, among up to `runs` on one device. Nothing is saved."""
     group = Group(group.sweep, group.runs[:runs])
-    feed, _ = planning.fit(group, runs, budget, jax.local_devices()[:1], runs)
-    own, experiment = group.runs[: feed.layout.width], group.experiment
-    records = [experiment.empty_record(run) for run in own]
-    start = functools.partial(Wave, experiment, feed, [group.run(run) for run in own], records)
+    data, _ = planning.fit(group, runs, budget, jax.local_devices()[:1], runs)
+    timed, experiment = group.runs[: data.layout.width], group.experiment
+    records = [experiment.empty_record(run) for run in timed]
+    start = functools.partial(Wave, experiment, data, [group.run(run) for run in timed], records)
     states = _as_in_a_later_task(start().states())
-    wave = start([jax.tree.map(lambda a, i=i: a[i], states) for i in range(len(own))])
+    wave = start([jax.tree.map(lambda a, i=i: a[i], states) for i in range(len(timed))])
     least = math.inf  # Which leaves out the calls that compile.
     for _ in range(1 + _REPEATS):
         if wave.live:
             step, began = wave.step, perf_counter()
             wave.advance(_STEPS)
             least = min(least, (perf_counter() - began) / (wave.step - step))
-    return least / len(own)
+    return least / len(timed)
 
 
 def _as_in_a_later_task(states: State) -> State:

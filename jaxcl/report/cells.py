@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
     std: float
 
     @classmethod
-    def of(cls, values: Any) -> "Estimate":
+    def from_values(cls, values: Any) -> "Estimate":
         values = np.asarray(values, float)
         mean = values.mean() if len(values) else math.nan
         return cls(float(mean), float(values.std(ddof=1)) if len(values) > 1 else math.nan)
@@ -36,8 +36,8 @@ class Interval(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Interval":
-        (mean, std), n = Estimate.of(values), len(values)
+    def from_values(cls, values: Sequence[float]) -> "Interval":
+        (mean, std), n = Estimate.from_values(values), len(values)
         half = float(stdtrit(n - 1, 0.975)) * std / math.sqrt(n) if n > 1 else math.nan
         return cls(mean, mean - half, mean + half)
 
@@ -93,15 +93,15 @@ def as_csv(table: Table) -> str:
 
 
 def as_markdown(table: Table) -> str:
-    def escaped(text: str) -> str:
+    def escape(text: str) -> str:
         # An underscore within a word is no emphasis, nor a bracket with no link after it.
         special = r"[\\`*<>|&~$]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])"
         return re.sub(special, r"\\\g<0>", " ".join(text.split()))
 
-    titles, *rows = ([escaped(cell) for cell in line] for line in table.lines)
+    titles, *rows = ([escape(cell) for cell in line] for line in table.lines)
     rule = ["---", *["--:"] * (len(titles) - 1)]
     body = [f"| {' | '.join(line)} |" for line in (titles, rule, *rows)]
-    return "\n".join([*body, "", *map(escaped, [*table.notes, *table.caveats]), ""])
+    return "\n".join([*body, "", *map(escape, [*table.notes, *table.caveats]), ""])
 
 
 _LATEX = str.maketrans(

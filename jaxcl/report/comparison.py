@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
+from jaxcl.report.cells import Estimate
 from jaxcl.results.results import Results
 from jaxcl.storage import edits
 from jaxcl.storage.description import data_fingerprints, differences, identity
@@ -63,14 +64,17 @@ class Series:
 
     @property
     def done(self) -> list[Run]:
-        return self.having("done")
+        return self.with_status("done")
 
-    def having(self, status: str) -> list[Run]:
+    def with_status(self, status: str) -> list[Run]:
         return [run for run in self.runs if run.record.status == status]
 
     def values(self, metric: str) -> dict[int, float]:
         """By seed, of the finished runs."""
         return {r.seed: results._metrics(r, self.model)[metric] for results, r in self.done}
+
+    def estimate(self, metric: str) -> Estimate:
+        return Estimate.from_values(list(self.values(metric).values()))
 
     @functools.cached_property
     def score(self) -> float:
@@ -85,10 +89,11 @@ class Comparison:
     def __init__(self, loaded: Sequence[Results]):
         self.loaded = loaded
         swept = [path for results in loaded for path in results._swept]
-        others = [path for pair in itertools.combinations(loaded, 2) for path in _differing(*pair)]
+        pairs = itertools.combinations(loaded, 2)
+        others = [path for pair in pairs for path in _differing_fields(*pair)]
         self.fields = list(dict.fromkeys([*swept, *others]))
         self.twins = 0  # Runs that a second directory has too.
-        self.series = self._gathered()
+        self.series = self._gather_series()
         self._by_method: dict[str, list[Series]] = {}
         for series in self.series:
             self._by_method.setdefault(series.method, []).append(series)
@@ -98,13 +103,13 @@ class Comparison:
     def shown(self) -> list[Series]:
         """Those to draw: the reruns of a selection, and of many settings only the best."""
         shown = []
-        for own in self._by_method.values():
-            own = [series for series in own if series.stage == "selected"] or own
-            if len(own) > _MOST_OF_A_METHOD or len(self.series) > _MOST_SHOWN:
-                ranked = sorted(own, key=lambda series: -series.score)
+        for kept in self._by_method.values():
+            kept = [series for series in kept if series.stage == "selected"] or kept
+            if len(kept) > _MOST_OF_A_METHOD or len(self.series) > _MOST_SHOWN:
+                ranked = sorted(kept, key=lambda series: -series.score)
                 best = {series.problem: series.setting for series in reversed(ranked)}
-                own = [series for series in own if series.setting == best[series.problem]]
-            shown += own
+                kept = [series for series in kept if series.setting == best[series.problem]]
+            shown += kept
         return shown
 
     def settings(self, series: Series, among: Sequence[Series]) -> list[str]:
@@ -141,7 +146,7 @@ class Comparison:
             pairs += [(series, base) for base in alike]
         return pairs
 
-    def _gathered(self) -> list[Series]:
+    def _gather_series(self) -> list[Series]:
         found: dict[tuple[str, str, str, str], dict[int, Run]] = {}
         settings = {}
         for run in (Run(results, record) for results in self.loaded for record in results._records):
@@ -169,7 +174,7 @@ def _short(path: str) -> str:
     return keys[-1] if "_" in keys[-1] and keys[-1] != "batch_size" else path
 
 
-def _differing(a: Results, b: Results) -> list[str]:
+def _differing_fields(a: Results, b: Results) -> list[str]:
     """The fields in which two directories differ."""
     found = list(differences(identity(a.config), identity(b.config)))
     reasons = [

@@ -39,12 +39,12 @@ def band(
     the switches coincide and no seed loses a point.
     """
     times = [in_tasks(steps(record), record.task_end) for record in records]
-    time = _finest(times, end=min(own[-1] if len(own) else 0 for own in times))
+    time = _finest(times, end=min(run_time[-1] if len(run_time) else 0 for run_time in times))
     total = squares = np.zeros(())
-    for record, own in zip(records, times, strict=True):
+    for record, run_time in zip(records, times, strict=True):
         value = np.asarray(values(record), np.float64)
-        if not np.array_equal(own, time):
-            value = value[np.searchsorted(own, time - 1e-9)]
+        if not np.array_equal(run_time, time):
+            value = value[np.searchsorted(run_time, time - 1e-9)]
         with np.errstate(invalid="ignore", over="ignore"):  # A diverged run's last loss.
             total, squares = total + value, squares + value * value
     n = len(records)
@@ -57,7 +57,7 @@ def _finest(times: Sequence[np.ndarray], end: float) -> np.ndarray:
     """In each task, the points of the run that has most."""
     cuts = np.arange(1, np.ceil(end))
     by_task = zip(*(np.split(t, np.searchsorted(t, cuts, "right")) for t in times), strict=True)
-    time = np.concatenate([max(own, key=len) for own in by_task])
+    time = np.concatenate([max(by_run, key=len) for by_run in by_task])
     return time[time <= end]
 
 
@@ -75,7 +75,7 @@ def mean_so_far(accuracy: np.ndarray) -> np.ndarray:
     return np.nansum(accuracy, axis=1) / np.where(count, count, np.nan)
 
 
-def thinned(curve: Band, points: int) -> Band:
+def thin(curve: Band, points: int) -> Band:
     """About so many points, among them the lowest and the highest of each stretch."""
     if len(curve.time) <= points:
         return curve
@@ -97,7 +97,7 @@ def by_task(curve: Band, extreme: np.ufunc) -> tuple[Band, np.ndarray]:
     return Band(*means), extreme.reduceat(curve.mean, starts)
 
 
-def pooled(curve: Band, edges: np.ndarray) -> np.ndarray:
+def pool_minima(curve: Band, edges: np.ndarray) -> np.ndarray:
     """[len(edges) - 1, columns] The lowest mean between each two edges in time, else the next."""
     ends = np.searchsorted(curve.time, edges + 1e-9)
     padded = np.concatenate([curve.mean, np.full((1, curve.mean.shape[1]), np.nan, np.float32)])

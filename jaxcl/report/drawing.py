@@ -73,39 +73,40 @@ def draw(ax: Axes, x: np.ndarray, curve: Band, colour: str, dash: str = "solid")
 
 
 def over_time(
-    ax: Axes, scene: PlotData, curve: Band, colour: str, dash: str = "solid", peaks: bool = False
+    ax: Axes, plot: PlotData, curve: Band, colour: str, dash: str = "solid", peaks: bool = False
 ) -> None:
-    curve = scene.within_span(curve)
-    if _crowded(scene):  # Hundreds of dips would run together into a block.
+    curve = plot.within_span(curve)
+    if _is_crowded(plot):  # Hundreds of dips would run together into a block.
         curve, extremes = curves.by_task(curve, np.fmax if peaks else np.fmin)
-        ax.plot(scene.x(curve.time), extremes, color=colour, linewidth=0.4)
+        ax.plot(plot.x(curve.time), extremes, color=colour, linewidth=0.4)
     else:
-        curve = curves.thinned(curve, _POINTS)
-    draw(ax, scene.x(curve.time), curve, colour, dash)
+        curve = curves.thin(curve, _POINTS)
+    draw(ax, plot.x(curve.time), curve, colour, dash)
 
 
-def caption(scene: PlotData, thin: str = "lowest") -> list[str]:
+def caption(plot: PlotData, thin: str = "lowest") -> list[str]:
     """Of a figure over time."""
-    return scene.caption + ([f"Each task's mean, and thin, its {thin}."] if _crowded(scene) else [])
+    remark = f"Each task's mean, and thin, its {thin}."
+    return [*plot.caption, remark] if _is_crowded(plot) else plot.caption
 
 
-def _crowded(scene: PlotData) -> bool:
-    return scene.limits[1] - scene.limits[0] > _MOST_TASKS
+def _is_crowded(plot: PlotData) -> bool:
+    return plot.limits[1] - plot.limits[0] > _MOST_TASKS
 
 
 def percent(curve: Band) -> Band:
     return Band(curve.time, 100 * curve.mean, 100 * curve.deviation)
 
 
-def mark_time(ax: Axes, scene: PlotData, across: bool = True) -> None:
+def mark_time(ax: Axes, plot: PlotData, across: bool = True) -> None:
     """Lines at the switches, darker where something new arrives. Of many, only ticks on top."""
-    tasks, where = np.arange(scene.limits[0] + 1, scene.limits[1]), ax.get_xaxis_transform()
-    across = across and not _crowded(scene)
+    tasks, where = np.arange(plot.limits[0] + 1, plot.limits[1]), ax.get_xaxis_transform()
+    across = across and not _is_crowded(plot)
     low, high = (0, 1) if across else (1, 1.025)
     for novel, grey in (False, "0.85"), (True, "0.7" if across else "0.3"):
-        x = scene.x(tasks[scene.novel[tasks] == novel])
+        x = plot.x(tasks[plot.novel[tasks] == novel])
         ax.vlines(x, low, high, grey, linewidth=0.5, transform=where, zorder=0.5, clip_on=False)
-    ax.set_xlim(*scene.x(np.array(scene.limits)))
+    ax.set_xlim(*plot.x(np.array(plot.limits)))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 
 
@@ -118,7 +119,7 @@ def legend(figure: Figure, entries: Sequence[tuple[str, str, str]]) -> None:
     figure.legend(handles, labels, loc="outside right center", fontsize=SMALL, frameon=False)
 
 
-def rendered(figure: Figure) -> dict[str, bytes]:
+def render(figure: Figure) -> dict[str, bytes]:
     """By suffix. Publishers refuse Type 3 fonts, and a date would make each file differ."""
     contents = {}
     with warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):

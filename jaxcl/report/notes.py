@@ -17,12 +17,12 @@ def classes_return(record: Record) -> bool:
     return bool(record.task_classes.sum(0).max() > 1)
 
 
-def finished(comparison: Comparison) -> list[Run]:
+def finished_runs(comparison: Comparison) -> list[Run]:
     return [run for series in comparison.series for run in series.done]
 
 
 def on_metrics(comparison: Comparison) -> list[str]:
-    if not (done := finished(comparison)):
+    if not (done := finished_runs(comparison)):
         return []
     sizes = np.concatenate([record.task_classes @ record.probe_size for _, record in done])
     size = _span(sizes, " to ")
@@ -37,7 +37,7 @@ def on_metrics(comparison: Comparison) -> list[str]:
 
 
 def on_caveats(comparison: Comparison) -> list[str]:
-    done, notes = finished(comparison), []
+    done, notes = finished_runs(comparison), []
     if any(run.value("evaluation.probe") == "test" for run in done):
         notes.append("With evaluation.probe=test, that probe is a part of the test set.")
     for method in sorted({run.record.method for run in done if _at_once(run)}):
@@ -73,7 +73,7 @@ def on_left_out(comparison: Comparison) -> list[str]:
     notes = [
         f"{results.workdir}: {note}" if several else note
         for results in comparison.loaded
-        for note in _left_out(results)
+        for note in _notes_on_left_out(results)
     ]
     if comparison.twins:
         notes.append(f"Runs that two directories have count once: {comparison.twins:,} of them.")
@@ -84,22 +84,20 @@ def _at_once(run: Run) -> bool:
     return run.value(f"recipes.{run.record.method}.all_data.at_once") is True
 
 
-def _left_out(results: Results) -> list[str]:
+def _notes_on_left_out(results: Results) -> list[str]:
     records = [record for record in results._records if record.status != "done"]
     notes = []
     for _, group in itertools.groupby(records, lambda r: (r.method, r.setting, r.status)):
         alike = list(group)
         first, seeds = alike[0], ", ".join(str(record.seed) for record in alike)
         setting = in_words(results._setting(first))
-        which = filter(
-            None, [first.method, setting, f"seeds {seeds}" if len(alike) > 1 else f"seed {seeds}"]
-        )
+        noun = "seeds" if len(alike) > 1 else "seed"
+        which = filter(None, [first.method, setting, f"{noun} {seeds}"])
         step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
         notes.append(f"{first.status.capitalize()} at step {step} of {steps}: {', '.join(which)}.")
     waiting = collections.Counter(run.method for run in results._not_started())
-    if counts := [
-        f"{n:,} {'runs' if n > 1 else 'run'} of {method}" for method, n in waiting.items()
-    ]:
+    counts = [f"{n:,} {'runs' if n > 1 else 'run'} of {method}" for method, n in waiting.items()]
+    if counts:
         notes.append(f"Nothing saved yet: {', '.join(counts)}.")
     if earlier := sum(results._stage(record) == "superseded" for record in results._records):
         notes.append(f"Not shown: {earlier:,} of an earlier selection's reruns.")

@@ -20,17 +20,17 @@ _MOST_TASKS = 20
 _MOST_ROWS = 1000
 
 
-def render(scene: PlotData, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> str:
+def render(plot: PlotData, tables: Mapping[str, Table], pictures: Mapping[str, bytes]) -> str:
     """`pictures` are PNG files, by the figure's name."""
-    loaded, own = scene.comparison.loaded, importlib.resources.files("jaxcl.report")
+    loaded, assets = plot.comparison.loaded, importlib.resources.files("jaxcl.report")
     plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return template.from_string((own / "page.html").read_text("utf-8")).render(
+    return template.from_string((assets / "page.html").read_text("utf-8")).render(
         title=", ".join(results.workdir.name for results in loaded),
         tables={name: table for name, table in tables.items() if table.rows},
         most_rows=_MOST_ROWS,
-        caption=" ".join(scene.caption) if scene.lines else "",
-        chart=_chart(scene) if scene.lines else None,
+        caption=" ".join(plot.caption) if plot.lines else "",
+        chart=_chart(plot) if plot.lines else None,
         pictures=dict(_within_budget(pictures)),
         directories=[
             {
@@ -42,40 +42,40 @@ def render(scene: PlotData, tables: Mapping[str, Table], pictures: Mapping[str, 
             for results in loaded
         ],
         plotly=plotly.read_text("utf-8"),
-        script=(own / "page.js").read_text("utf-8"),
+        script=(assets / "page.js").read_text("utf-8"),
     )
 
 
-def _chart(scene: PlotData) -> dict[str, Any]:
+def _chart(plot: PlotData) -> dict[str, Any]:
     views: dict[str, dict[int, Band]] = {}
-    for i, line in enumerate(scene.lines):
-        for name, curve in _views(scene, line):
+    for i, line in enumerate(plot.lines):
+        for name, curve in _views(plot, line):
             views.setdefault(name, {})[i] = curve
     points = max(60, _ALL_POINTS // sum(map(len, views.values())))
 
-    def packed(curve: Band) -> list[str]:
-        time, mean, deviation = curves.thinned(scene.within_span(curve), points)
-        return [_base64(np.asarray(a, "<f4").tobytes()) for a in (scene.x(time), mean, deviation)]
+    def pack(curve: Band) -> list[str]:
+        time, mean, deviation = curves.thin(plot.within_span(curve), points)
+        return [_base64(np.asarray(a, "<f4").tobytes()) for a in (plot.x(time), mean, deviation)]
 
-    switches = scene.x(np.arange(scene.limits[0] + 1, scene.limits[1]))
+    switches = plot.x(np.arange(plot.limits[0] + 1, plot.limits[1]))
     return {
-        "lines": [{"label": s.label, "colour": s.colour, "dash": s.dash} for s in scene.lines],
+        "lines": [{"label": s.label, "colour": s.colour, "dash": s.dash} for s in plot.lines],
         "views": [
-            {"name": name, "curves": {i: packed(curve) for i, curve in own.items()}}
-            for name, own in views.items()
+            {"name": name, "curves": {i: pack(curve) for i, curve in by_line.items()}}
+            for name, by_line in views.items()
         ],
-        "time": scene.time_title,
+        "time": plot.time_title,
         "switches": switches.tolist(),
     }
 
 
-def _views(scene: PlotData, line: Line) -> Iterator[tuple[str, Band]]:
-    if (followed := scene.followed(line)) is not None:
-        yield f"accuracy on {scene.subject}, %", drawing.percent(followed)
+def _views(plot: PlotData, line: Line) -> Iterator[tuple[str, Band]]:
+    if (followed := plot.followed_accuracy(line)) is not None:
+        yield f"accuracy on {plot.subject}, %", drawing.percent(followed)
     yield "WC-ACC, %", drawing.percent(line.worst_case)
     yield "average accuracy, %", drawing.percent(line.average)
     yield from ((name, line.scalar(name)) for name in line.scalar_names)
-    for task in np.unique(np.linspace(0, scene.span[1], _MOST_TASKS).round().astype(int)):
+    for task in np.unique(np.linspace(0, plot.span[1], _MOST_TASKS).round().astype(int)):
         if task < line.tasks.mean.shape[1]:
             yield f"accuracy on task {task}, %", drawing.percent(line.tasks.column(task))
 

@@ -67,8 +67,8 @@ class Line:
 
     def scalar(self, name: str) -> Band:
         def values(record: Record) -> np.ndarray:
-            own = record.scalar_names
-            return record.loss if name == "loss" else record.scalars[:, own.index(name)]
+            logged = record.scalar_names
+            return record.loss if name == "loss" else record.scalars[:, logged.index(name)]
 
         return curves.band(self.records, values, lambda record: np.arange(len(record.loss)) + 1)
 
@@ -88,7 +88,7 @@ class PlotData:
         ends = [record.task_end for line in self.lines for record in line.records]
         self.tasks = max(map(len, ends), default=0)
         # Time is in steps only where all runs agree on them.
-        alike = ends and all(np.array_equal(own, ends[0]) for own in ends)
+        alike = ends and all(np.array_equal(end, ends[0]) for end in ends)
         self.task_end = ends[0] if alike else None
         if task is not None and classes is not None:
             raise InputError("Choose a task or some classes to follow, not both.")
@@ -96,7 +96,7 @@ class PlotData:
         for number in (self.task, *self.span) if self.lines else ():
             if not 0 <= number < self.tasks:
                 raise InputError(f"There is no task {number}: they are 0 to {self.tasks - 1}.")
-        self.classes = None if classes is None else _numbered(classes, comparison)
+        self.classes = None if classes is None else _resolve_classes(classes, comparison)
         self.switches = functools.cache(self._switches)
 
     @property
@@ -107,7 +107,7 @@ class PlotData:
         listed = ", ".join(names) if len(", ".join(names)) <= 40 else f"{names[0][:30]} and others"
         return f"classes {listed}" if len(names) > 1 else f"class {listed}"
 
-    def followed(self, line: Line) -> Band | None:
+    def followed_accuracy(self, line: Line) -> Band | None:
         """The accuracy on `subject`."""
         if self.classes is not None:
             return line.classes(list(self.classes))
@@ -141,20 +141,20 @@ class PlotData:
         """The old tasks' accuracy by steps since a switch, as a mean over each seed's switches."""
         first, last = max(self.span[0], 1) - 1, self.span[1]
         found = self.switches(line.series, *line.records)
-        by_seed = [own.close_up[first:last] for own in found]
+        by_seed = [run.close_up[first:last] for run in found]
         if not all(by_seed):
             return None
         # A few short tasks are left out, so that they do not cut the others off.
-        lengths = [len(curve) for own in by_seed for curve in own]
+        lengths = [len(curve) for views in by_seed for curve in views]
         length = min(
             int(np.quantile(lengths, 0.1, method="lower")),
-            *(max(map(len, own)) for own in by_seed),
+            *(max(map(len, views)) for views in by_seed),
             switches.BEFORE + _LONGEST_CLOSE_UP,
         )
-        if np.median([own.first[first:last].mean() for own in found]) >= length - switches.BEFORE:
+        if np.median([run.first[first:last].mean() for run in found]) >= length - switches.BEFORE:
             return None  # It would be a line between two evaluations.
         means = np.array(
-            [np.mean([c[:length] for c in own if len(c) >= length], axis=0) for own in by_seed]
+            [np.mean([c[:length] for c in views if len(c) >= length], axis=0) for views in by_seed]
         )
         deviation = means.std(0, ddof=min(1, len(means) - 1))
         return Band(np.arange(length) + 1 - switches.BEFORE, means.mean(0), deviation)
@@ -175,10 +175,10 @@ class PlotData:
         return said + notes.on_schedule(self.comparison, "dips may be deeper")
 
     def _switches(self, series: Series, *records: Record) -> list[switches.Switches]:
-        return [switches.of(record, record.task_accuracy(series.model)) for record in records]
+        return [switches.measure(record, record.task_accuracy(series.model)) for record in records]
 
     def _lines(self) -> list[Line]:
-        drawn = {series: _drawn(series) for series in self.comparison.shown}
+        drawn = {series: _records_to_draw(series) for series in self.comparison.shown}
         chosen = [series for series, records in drawn.items() if len(records[0].step)]
         colours = [self.colours[series.method] for series in chosen]
         return [
@@ -187,17 +187,17 @@ class PlotData:
         ]
 
 
-def _drawn(series: Series) -> list[Record]:
-    records = [record for _, record in series.done or series.having("unfinished") or series.runs]
+def _records_to_draw(series: Series) -> list[Record]:
     if series.done:
-        return records
+        return [record for _, record in series.done]
+    records = [record for _, record in series.with_status("unfinished") or series.runs]
     furthest = max(len(record.loss) for record in records)
     return [record for record in records if len(record.loss) == furthest]
 
 
 def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> str:
     """What is drawn and what is not come before the settings, which may be cut short."""
-    drawn = _drawn(series)
+    drawn = _records_to_draw(series)
     rest = collections.Counter(record.status for _, record in series.runs if record not in drawn)
     words = [] if series.done else [f"{len(drawn)} {drawn[0].status}"]
     words += [f"less {count} {status}" for status, count in rest.items()]
@@ -214,7 +214,7 @@ def provenance(results: Results) -> dict[str, Any]:
     return stored if isinstance(stored, dict) else {}
 
 
-def _numbered(classes: Sequence[Any], comparison: Comparison) -> dict[int, str]:
+def _resolve_classes(classes: Sequence[Any], comparison: Comparison) -> dict[int, str]:
     """A name counts before a number, as in `stream.class_order`."""
     records = [record for series in comparison.series for _, record in series.runs]
     count = min((len(record.probe_size) // record.domains for record in records), default=0)

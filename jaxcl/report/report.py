@@ -61,12 +61,12 @@ class Report:
             raise InputError('A report takes work directories, as in Report("runs/a", "runs/b").')
         loaded = [each if isinstance(each, Results) else load(each) for each in sources]
         self._comparison = Comparison(list({str(each.workdir): each for each in loaded}.values()))
-        self._baseline, self._metrics = self._comparison.baseline(baseline), _listed(metrics)
+        self._baseline, self._metrics = self._comparison.baseline(baseline), _as_list(metrics)
         for name in self._metrics or [""]:
             if name not in known.NAMES:
                 raise unknown("metric", name, known.NAMES)
-        chosen = None if classes is None else _listed(classes)
-        self._scene = PlotData(self._comparison, _task(task), chosen, _span(span))
+        chosen = None if classes is None else _as_list(classes)
+        self._plot = PlotData(self._comparison, _task(task), chosen, _span(span))
 
     def table(self, name: str = "summary") -> "DataFrame":
         """`summary`, `differences`, `dips` or `switches`, with the columns of its CSV file."""
@@ -96,27 +96,27 @@ class Report:
             contents[f"tables/{name}.{suffix}"] = text
         for name in _NEEDS:
             with matplotlib.rc_context({"text.usetex": False}):  # Names are not LaTeX.
-                drawn = drawing.rendered(figure) if (figure := self._figure(name)) else {}
+                drawn = drawing.render(figure) if (figure := self._figure(name)) else {}
             pictures |= {name: drawn["png"]} if drawn else {}
             contents |= {f"figures/{name}.{kind}": drawn.get(kind) for kind in ("png", "pdf")}
-        html = page.render(self._scene, self._tables, pictures)
+        html = page.render(self._plot, self._tables, pictures)
         replace(place, contents | {"report.html": html.encode(errors="replace")})
         return place / "report.html"
 
     def __str__(self) -> str:
         others = (self._tables[name] for name in ("differences", "dips"))
-        blocks = [tables.closing(self._comparison), *(cells.as_text(t) for t in others if t.rows)]
-        return "\n\n".join(blocks)
+        blocks = [cells.as_text(table) for table in others if table.rows]
+        return "\n\n".join([tables.closing_text(self._comparison), *blocks])
 
     def __repr__(self) -> str:
         return f"<jaxcl.Report: {', '.join(str(r.workdir) for r in self._comparison.loaded)}>"
 
     @functools.cached_property
     def _tables(self) -> dict[str, Table]:
-        comparison, scene = self._comparison, self._scene
+        comparison, plot = self._comparison, self._plot
 
         def switches(series: Any) -> Any:
-            return scene.switches(series, *(record for _, record in series.done))
+            return plot.switches(series, *(record for _, record in series.done))
 
         return {
             "summary": tables.summary(comparison, comparison.series),
@@ -129,16 +129,16 @@ class Report:
         from jaxcl.report import figures, sweep_figure
 
         if name == "sweep":
-            return sweep_figure.sweep(self._scene, self._metrics)
-        return figures.OVER_TIME[name](self._scene) if self._scene.lines else None
+            return sweep_figure.sweep(self._plot, self._metrics)
+        return figures.OVER_TIME[name](self._plot) if self._plot.lines else None
 
 
 def summary(results: Results) -> str:
     """The table that closes a run."""
-    return tables.closing(Comparison([results]))
+    return tables.closing_text(Comparison([results]))
 
 
-def _listed(items: Any) -> list[Any]:
+def _as_list(items: Any) -> list[Any]:
     if isinstance(items, str):
         return [item.strip() for item in items.split(",") if item.strip()]
     return list(items) if hasattr(items, "__iter__") else [items]
@@ -154,7 +154,7 @@ def _task(task: Any) -> int | None:
 def _span(span: Any) -> tuple[int, int] | None:
     if span is None:
         return None
-    ends = [_task(end) or 0 for end in _listed(span)]
+    ends = [_task(end) or 0 for end in _as_list(span)]
     if len(ends) != 2 or ends[0] > ends[1]:
         raise InputError(f"A span is a first and a last task, in that order, not {span!r}.")
     return ends[0], ends[1]

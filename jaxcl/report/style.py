@@ -29,4 +29,4 @@ def colours(methods: Sequence[str]) -> dict[str, str]:
 def dashes(line_colours: Sequence[str]) -> list[str]:
     """Lines of one colour differ in these."""
     names = list(DASHES)
-    return [names[line_colours[:i].count(own) % len(names)] for i, own in enumerate(line_colours)]
+    return [names[line_colours[:i].count(c) % len(names)] for i, c in enumerate(line_colours)]

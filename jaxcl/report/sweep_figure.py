@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxcl.report import drawing, style
-from jaxcl.report.cells import Estimate
 from jaxcl.report.comparison import DIRECTORY, Comparison, Series
 from jaxcl.report.plot_data import PlotData
 from jaxcl.report.tables import TITLES
@@ -17,28 +16,28 @@ from jaxcl.report.tables import TITLES
 _MOST_TICKS = 7
 
 
-def sweep(scene: PlotData, metrics: Sequence[str]) -> Figure | None:
-    swept = [series for series in scene.comparison.series if series.stage == "sweep"]
-    found = {axis: lines for axis in _axes(scene.comparison) if (lines := _slices(swept, axis))}
+def sweep(plot: PlotData, metrics: Sequence[str]) -> Figure | None:
+    swept = [series for series in plot.comparison.series if series.stage == "sweep"]
+    found = {axis: lines for axis in _axes(plot.comparison) if (lines := _slices(swept, axis))}
     if not found:
         return None
-    firsts = {own[0].name: own[0] for slices in found.values() for own in slices}
-    colours = [scene.colours[series.method] for series in firsts.values()]
+    firsts = {line[0].name: line[0] for slices in found.values() for line in slices}
+    colours = [plot.colours[series.method] for series in firsts.values()]
     looks = dict(zip(firsts, zip(colours, style.dashes(colours), strict=True), strict=True))
     figure, axes = drawing.sheet(len(found), len(metrics), 2.2)
     for row, (axis, slices) in zip(axes, found.items(), strict=True):
         path, name = axis[0], ", with ".join(each.removeprefix("recipes.") for each in axis)
         for ax, metric in zip(row, metrics, strict=True):
-            place = _scale(ax, [series.setting[path] for own in slices for series in own])
-            for own in slices:
-                own = sorted(own, key=lambda series: place[str(series.setting[path])])
-                x = [place[str(series.setting[path])] for series in own]
-                _draw(ax, x, own, metric, *looks[own[0].name])
+            place = _scale(ax, [series.setting[path] for line in slices for series in line])
+            for line in slices:
+                line = sorted(line, key=lambda series: place[str(series.setting[path])])
+                x = [place[str(series.setting[path])] for series in line]
+                _draw(ax, x, line, metric, *looks[line[0].name])
             ax.set_xlabel(drawing.text(name, 40), fontsize=drawing.SMALL)
             drawing.title(ax, f"{TITLES[metric]}, %")
     drawing.legend(figure, [(name, *look) for name, look in looks.items()])
     caption = ["Mean ± deviation over seeds."]
-    if len(_axes(scene.comparison)) > 1:
+    if len(_axes(plot.comparison)) > 1:
         caption.append("Other fields as in a method's best setting by val_acc.")
     if any(len(series.done) < len(series.runs) for series in swept):
         caption.append("A hollow point leaves out diverged or unfinished runs.")
@@ -48,7 +47,7 @@ def sweep(scene: PlotData, metrics: Sequence[str]) -> Figure | None:
 
 def _axes(comparison: Comparison) -> list[tuple[str, ...]]:
     """The fields that vary, with those of a joint axis together."""
-    swept = [tuple(axis["values"]) for own in comparison.loaded for axis in own.config["sweep"]]
+    swept = [tuple(axis["values"]) for each in comparison.loaded for axis in each.config["sweep"]]
     others = [(path,) for path in comparison.fields if path not in sum(swept, (DIRECTORY,))]
     return list(dict.fromkeys([*swept, *others]))
 
@@ -59,8 +58,8 @@ def _slices(swept: Sequence[Series], axis: Sequence[str]) -> list[list[Series]]:
     for series in (series for series in swept if axis[0] in series.setting):
         rest = str({path: value for path, value in series.setting.items() if path not in axis})
         found.setdefault(series.name, {}).setdefault(rest, []).append(series)
-    lines = ([own for own in by_rest.values() if len(own) > 1] for by_rest in found.values())
-    best = [max(own, key=lambda line: max(s.score for s in line)) for own in lines if own]
+    lines = ([line for line in by_rest.values() if len(line) > 1] for by_rest in found.values())
+    best = [max(each, key=lambda line: max(s.score for s in line)) for each in lines if each]
     return [line for line in best if any(series.done for series in line)]
 
 
@@ -83,9 +82,9 @@ def _scale(ax: Axes, values: Sequence[Any]) -> dict[str, float]:
 
 
 def _draw(
-    ax: Axes, x: Sequence[float], own: Sequence[Series], metric: str, colour: str, dash: str
+    ax: Axes, x: Sequence[float], line: Sequence[Series], metric: str, colour: str, dash: str
 ) -> None:
-    mean, std = 100 * np.array([Estimate.of(list(s.values(metric).values())) for s in own]).T
+    mean, std = 100 * np.array([series.estimate(metric) for series in line]).T
     ax.errorbar(x, mean, np.nan_to_num(std), color=colour, ls=style.DASHES[dash], linewidth=1.1)
-    faces = [colour if len(series.done) == len(series.runs) else "white" for series in own]
+    faces = [colour if len(series.done) == len(series.runs) else "white" for series in line]
     ax.scatter(x, mean, 14, faces, edgecolors=colour, zorder=3)

@@ -21,7 +21,7 @@ class Switches(NamedTuple):
     first: np.ndarray  # Steps from the switch to the first evaluation.
 
 
-def of(record: Record, accuracy: np.ndarray) -> Switches:
+def measure(record: Record, accuracy: np.ndarray) -> Switches:
     """For the tasks that the run has finished. `accuracy` is [evaluations, tasks]."""
     step, rows, close_up = record.step, [], []
     ends = record.task_end[record.task_end <= step.max(initial=0)]

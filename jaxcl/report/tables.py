@@ -28,9 +28,9 @@ TITLES = {name: name for name in metrics.NAMES} | _COLUMNS | _BY_CLASS
 _DIPS = {"depth": "depth", "lasting": "lasting", "recovered": "recovered", "recovery": "steps"}
 
 
-def closing(comparison: Comparison) -> str:
+def closing_text(comparison: Comparison) -> str:
     """The metrics as a terminal shows them."""
-    if not notes.finished(comparison):
+    if not notes.finished_runs(comparison):
         return "\n".join(["No run has reached its end.", *notes.on_left_out(comparison)])
 
     def block(stage: str) -> list[str]:
@@ -49,12 +49,12 @@ def summary(comparison: Comparison, chosen: Sequence[Series]) -> Table:
         rows.append(
             _identity(comparison, series)
             | {"seeds": len(series.done)}
-            | {status: len(series.having(status)) for status in ("diverged", "unfinished")}
-            | {name: Estimate.of(list(series.values(name).values())) for name in metrics.NAMES}
+            | {status: len(series.with_status(status)) for status in ("diverged", "unfinished")}
+            | {name: series.estimate(name) for name in metrics.NAMES}
             | {"memory_bytes": Shown(size, decimal(size)) if size > 0 else ABSENT}
         )
     counts = [key for key in ("diverged", "unfinished") if any(row[key] for row in rows)]
-    columns = _naming(comparison, chosen) | {key: key for key in ("seeds", *counts)}
+    columns = _name_columns(comparison, chosen) | {key: key for key in ("seeds", *counts)}
     columns |= _metric_columns(comparison)
     if any(_memory_matters(series.runs[0]) for series in chosen):
         columns["memory_bytes"] = "memory"
@@ -68,11 +68,11 @@ def differences(comparison: Comparison, baseline: str | None) -> Table:
         named = ", ".join([base.name, *comparison.settings(base, [series])])
         row = _identity(comparison, series) | {"baseline": named}
         for name in metrics.NAMES:
-            own, other = series.values(name), base.values(name)
-            paired = [own[seed] - other[seed] for seed in own if seed in other]
-            row |= {"pairs": len(paired), name: Interval.of(paired)}
+            ours, theirs = series.values(name), base.values(name)
+            paired = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+            row |= {"pairs": len(paired), name: Interval.from_values(paired)}
         rows.append(row)
-    columns = _naming(comparison, [series for series, _ in pairs])
+    columns = _name_columns(comparison, [series for series, _ in pairs])
     columns |= {"baseline": "baseline", "pairs": "pairs"} | _metric_columns(comparison)
     remarks = [
         "Each method less the baseline, in points, paired by the seeds that both finished,",
@@ -85,18 +85,18 @@ def differences(comparison: Comparison, baseline: str | None) -> Table:
     return Table(columns, rows, remarks, shared)
 
 
-def dips(comparison: Comparison, of: Callable[[Series], list[Switches]], each: bool) -> Table:
+def dips(comparison: Comparison, measure: Callable[[Series], list[Switches]], each: bool) -> Table:
     """A row for each switch, or for each series as a mean over its switches."""
     rows = []
     for series in (series for series in comparison.series if series.done):
         # [depth, lasting and recovery; seeds; switches]
-        values = np.stack([own[:3] for own in of(series)], 1)
+        values = np.stack([run[:3] for run in measure(series)], 1)
         head, count = _identity(comparison, series), values.shape[2]
         if each:
             rows += [head | {"task": k + 1} | _dip(*values[..., k, None]) for k in range(count)]
         elif count:
             rows.append(head | _dip(*values))
-    columns = _naming(comparison, comparison.series) | ({"task": "into task"} if each else {})
+    columns = _name_columns(comparison, comparison.series) | ({"task": "into task"} if each else {})
     remarks = [
         "The old tasks' mean accuracy, in points below where it stood before a switch: at its",
         "lowest (depth), and at the new task's end (lasting). Of the switches with a dip, so",
@@ -111,8 +111,8 @@ def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[s
     median = float(np.median(steps)) if len(steps) else None
     return {
         "seeds": len(depth),
-        "depth": Estimate.of(depth.mean(1)),
-        "lasting": Estimate.of(lasting.mean(1)),
+        "depth": Estimate.from_values(depth.mean(1)),
+        "lasting": Estimate.from_values(lasting.mean(1)),
         "recovered": Shown(len(steps) / dips, f"{len(steps)} of {dips}") if dips else ABSENT,
         "recovery": ABSENT if median is None else Shown(median, f"{median:g}"),
     }
@@ -125,7 +125,7 @@ def _identity(comparison: Comparison, series: Series) -> dict[str, Any]:
     return row | ({"stage": series.stage} if selected else {})
 
 
-def _naming(comparison: Comparison, chosen: Sequence[Series]) -> dict[str, str]:
+def _name_columns(comparison: Comparison, chosen: Sequence[Series]) -> dict[str, str]:
     columns = {"method": "method"} | {p: p.removeprefix("recipes.") for p in comparison.fields}
     return columns | ({"stage": "stage"} if len({series.stage for series in chosen}) > 1 else {})
 

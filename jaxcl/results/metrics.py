@@ -21,12 +21,12 @@ def compute(trace: Trace) -> dict[str, float]:
     span = np.diff(trace.step, prepend=0)  # The steps that each evaluation stands for.
     starts = np.searchsorted(trace.task, range(len(tasks) + 1))  # Each task's first evaluation.
     minima = [a[starts[i + 1] :, i].min() for i in tasks[:-1]]
-    own = [slice(starts[i], starts[i + 1]) for i in tasks]
+    during = [slice(starts[i], starts[i + 1]) for i in tasks]
     values = {
         "acc": test[-1].mean(),
         "class_acc": np.nanmean(trace.test_class_accuracy[-1]),
         "val_acc": a[-1].mean(),
-        "plasticity": _mean(np.average(a[own[i], i], weights=span[own[i]]) for i in tasks),
+        "plasticity": _mean(np.average(a[during[i], i], weights=span[during[i]]) for i in tasks),
         "min_acc": _mean(minima),
         "wc_acc": _mean([*minima, a[-1, -1]]),
         "class_min_acc": _class_min_acc(trace, starts),

@@ -63,17 +63,17 @@ class Saver:
         for record in records:
             readers[record.checkpoint].append(record)
         states: dict[Record, State] = {}
-        for name, own in readers.items():
-            path = self._workdir.checkpoint(own[0].method, name)
+        for name, saved in readers.items():
+            path = self._workdir.checkpoint(saved[0].method, name)
             try:
-                rows = checkpoints.restore(path, like, [record.checkpoint_row for record in own])
+                rows = checkpoints.restore(path, like, [record.checkpoint_row for record in saved])
             except checkpoints.Damaged as error:
-                step = min(len(record.fallen_back().loss) for record in own)
+                step = min(len(record.at_previous_checkpoint().loss) for record in saved)
                 earlier = f"the one before, at step {step}" if step else "the start"
                 warnings.warn(
                     f"The checkpoint {path} is damaged ({error}). Its runs go back to {earlier}.",
                     stacklevel=1,
                 )
-                return [], [r.fallen_back() if r.checkpoint == name else r for r in records]
-            states |= dict(zip(own, rows, strict=True))
+                return [], [r.at_previous_checkpoint() if r in saved else r for r in records]
+            states |= dict(zip(saved, rows, strict=True))
         return [states[record] for record in records], []

@@ -31,11 +31,11 @@ def carry_out(tasks: Sequence[Task], failed: Callable[[Exception], object]) -> N
 
     def resume(task: Task, result: Callable[[], Any]) -> None:
         try:
-            call = _sent(task.calls, result())
+            call = _send(task.calls, result())
             while call and one_by_one:  # No thread is needed, and a debugger sees the whole stack.
-                call = _sent(task.calls, call())
+                call = _send(task.calls, call())
             if call:
-                running[pool.submit(_under, settings, call)] = task
+                running[pool.submit(_call_with, settings, call)] = task
         except Exception as error:
             task.calls.close()
             failed(error)
@@ -50,7 +50,7 @@ def carry_out(tasks: Sequence[Task], failed: Callable[[Exception], object]) -> N
                     resume(running.pop(future), future.result)
 
 
-def _sent(calls: Calls, result: Any) -> Callable[[], Any] | None:
+def _send(calls: Calls, result: Any) -> Callable[[], Any] | None:
     """The next call, or None at the task's end."""
     try:
         return calls.send(result)
@@ -67,7 +67,7 @@ def _next_to_start(waiting: Sequence[Task], running: Sequence[Task]) -> Task | N
     return None
 
 
-def _under(settings: Sequence[tuple[Any, Any]], call: Callable[[], Any]) -> Any:
+def _call_with(settings: Sequence[tuple[Any, Any]], call: Callable[[], Any]) -> Any:
     with contextlib.ExitStack() as stack:
         for setting, value in settings:
             stack.enter_context(setting(value))

@@ -36,21 +36,21 @@ class Hosts:
         if self._client is None:
             return [value]
         self._post(name := f"meeting-{next(self._meetings)}", value)
-        while len(values := self._posted(name)) < self.count:
+        while len(values := self._read_posts(name)) < self.count:
             if stopping():
                 raise Stopped
             time.sleep(_POLL_SECONDS)
         return values
 
-    def stopping(self, own_signal: int) -> bool:
+    def stopping(self, local_signal: int) -> bool:
         """Whether to save and stop. A signal here is passed on to the others."""
-        if self._client and own_signal:
-            self._post("stop", str(own_signal))
-        return bool(own_signal or (self._client and self._posted("stop")))
+        if self._client and local_signal:
+            self._post("stop", str(local_signal))
+        return bool(local_signal or (self._client and self._read_posts("stop")))
 
     def follow(self) -> None:
         """After `Stopped`: end as the host that stopped first did."""
-        reason = self._posted("stop")[0]
+        reason = self._read_posts("stop")[0]
         self.leave()
         if not reason.isdigit():
             raise InputError(reason)
@@ -66,7 +66,7 @@ class Hosts:
         self._post("left", "-")
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline:
-            if len(self._posted("left")) == self.count:
+            if len(self._read_posts("left")) == self.count:
                 return jax.distributed.shutdown()
             time.sleep(_POLL_SECONDS)
 
@@ -74,7 +74,7 @@ class Hosts:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             self._client.key_value_set(f"{self._prefix}/{name}/{self.index}", value, True)
 
-    def _posted(self, name: str) -> list[str]:
+    def _read_posts(self, name: str) -> list[str]:
         try:
             return [value for _, value in self._client.key_value_dir_get(f"{self._prefix}/{name}/")]
         except jax.errors.JaxRuntimeError:
@@ -82,7 +82,7 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def joined(
+def connect(
     distributed: bool, coordinator: str | None = None, process: tuple[int, int] | None = None
 ) -> Iterator[Hosts]:
     """Without `distributed`, nothing looks for a cluster."""

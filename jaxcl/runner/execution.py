@@ -17,7 +17,7 @@ from jaxcl.report.report import Report
 from jaxcl.results.results import Reader, Results
 from jaxcl.runner import provenance, selection, signals
 from jaxcl.runner.checkpointing import Saver
-from jaxcl.runner.distributed import Hosts, Stopped, joined
+from jaxcl.runner.distributed import Hosts, Stopped, connect
 from jaxcl.runner.job import Job
 from jaxcl.runner.loop import Trainer
 from jaxcl.runner.progress import note
@@ -73,7 +73,7 @@ def run(
             another process has the same runs; later, if the directory cannot be written.
     """
     # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
-    with joined(distributed) as team, jax.enable_x64(False):
+    with connect(distributed) as hosts, jax.enable_x64(False):
         job = Job(
             config,
             workdir,
@@ -89,34 +89,34 @@ def run(
             callback=callback,
             shown=progress,
         )
-        return Execution(job, team).complete(report)
+        return Execution(job, hosts).complete(report)
 
 
 class Execution:
     """A job as one process carries it out."""
 
-    def __init__(self, job: Job, team: Hosts):
+    def __init__(self, job: Job, hosts: Hosts):
         self.runs = job.runs  # With any reruns, once they are known.
-        self._job, self._team = job, team
+        self._job, self._hosts = job, hosts
         self._workdir, self._reader = job.workdir, Reader(job.workdir)
         self._signal: Callable[[], int] = lambda: 0
         self._table_due = 0.0
 
     def complete(self, report: bool) -> Results:
-        with signals.deferred() as self._signal:
+        with signals.defer() as self._signal:
             try:
                 with self._open() as lock:
                     self._train(self._share(self._job.runs), lock)
-                self._team.meet(self._stopping)
+                self._hosts.meet(self._stopping)
                 if self._job.select:
                     self._select(self._job.select)
             except Stopped:
                 if not self._signal():
-                    self._team.follow()
+                    self._hosts.follow()
                 self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
-                self._team.leave()
+                self._hosts.leave()
         results = self._reader.write_csv()
-        if report and self._team.index == 0 and not self._signal():
+        if report and self._hosts.index == 0 and not self._signal():
             self._report(results)
         return results
 
@@ -137,31 +137,32 @@ class Execution:
     @contextlib.contextmanager
     def _open(self) -> Iterator[Lock]:
         """Claim this process's runs. The first host prepares the directory, and the others wait."""
-        job, workdir, team = self._job, self._workdir, self._team
+        job, workdir, hosts = self._job, self._workdir, self._hosts
         wanted, keys = job.sweep.description, [run.path for run in self._share(job.runs)]
         # The other hashes of the user's code may see values that are each process's own.
-        traces = {path: own and own["traces"] for path, own in wanted["code_fingerprints"].items()}
+        hashes = wanted["code_fingerprints"]
+        traces = {path: entry and entry["traces"] for path, entry in hashes.items()}
         shared = wanted | {"code_fingerprints": traces}
         command = json.dumps([shared, job.shard, job.select, job.stop, job.redo], sort_keys=True)
-        if len(set(team.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
+        if len(set(hosts.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
             raise InputError("The hosts differ in their config, data or flags. Give each the same.")
-        if team.index == 0:
+        if hosts.index == 0:
             workdir.check(wanted, job.redo, job.accept_edits)
             with workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
                 workdir.open(wanted, job.redo, job.accept_edits)
                 lock.narrow(keys)
-                team.meet(self._stopping, lock.id)
-                team.meet(self._stopping)
+                hosts.meet(self._stopping, lock.id)
+                hosts.meet(self._stopping)
                 yield lock
             return
-        posted = team.meet(self._stopping)  # The first host's lock is among these.
+        posted = hosts.meet(self._stopping)  # The first host's lock is among these.
         if workdir.holders().isdisjoint(posted):
             raise InputError(
-                f"{workdir.path} is another directory on process {team.index} than on process 0. "
+                f"{workdir.path} is another directory on process {hosts.index} than on process 0. "
                 "All hosts need one --workdir, in a bucket or on a shared file system."
             )
         with workdir.claim(keys) as lock:
-            team.meet(self._stopping)
+            hosts.meet(self._stopping)
             yield lock
 
     def _train(self, runs: Sequence[RunId], lock: Lock) -> None:
@@ -169,7 +170,7 @@ class Execution:
         if not (remaining := job.remaining(runs, self._refresh(lock))):
             return
         started = list(remaining)
-        provenance.append(job, started, (self._team.index, self._team.count))
+        provenance.append(job, started, (self._hosts.index, self._hosts.count))
         self._note(f"Work directory: {self._workdir.path}\n{job.sweep.overview(started)}")
 
         def after_wave() -> None:
@@ -190,7 +191,7 @@ class Execution:
         job, results = self._job, self._reader.read()
         chosen = selection.best(job.sweep, results, metric)
         # The hosts go on together or not at all, even if one sees the last trace late.
-        views = self._team.meet(self._stopping, "unfinished" if chosen is None else "finished")
+        views = self._hosts.meet(self._stopping, "unfinished" if chosen is None else "finished")
         if chosen is None or "unfinished" in views:
             self._note("Nothing is selected yet. The command that ends the last run will do that.")
             return
@@ -212,14 +213,14 @@ class Execution:
                 claim = self._workdir.claim(run.path for run in self._share(reruns))
                 lock = stack.enter_context(claim)
             except Busy:
-                if job.shard[1] == 1 or self._team.count > 1:
+                if job.shard[1] == 1 or self._hosts.count > 1:
                     raise
                 self._note("Another shard is rerunning the selected settings.")
                 return
             self._workdir.open(job.sweep.description | {"selected": selected})
             self.runs = [*self.runs, *reruns]
             self._train(self._share(reruns), lock)
-        self._team.meet(self._stopping)
+        self._hosts.meet(self._stopping)
 
     def _refresh(self, lock: Lock) -> Results:
         """Bring results.csv up to date, and delete the checkpoints that nothing needs."""
@@ -231,10 +232,10 @@ class Execution:
         return results
 
     def _share(self, runs: Sequence[RunId]) -> Sequence[RunId]:
-        return self._job.of_host(runs, self._team.index, self._team.count)
+        return self._job.of_host(runs, self._hosts.index, self._hosts.count)
 
     def _stopping(self) -> bool:
-        return self._team.stopping(self._signal())
+        return self._hosts.stopping(self._signal())
 
     def _note(self, text: str) -> None:
         if self._job.shown:

@@ -48,7 +48,7 @@ class Job:
     ):
         self.accept_edits, self.select = accept_edits, select
         self.arguments, self.shown = arguments, shown
-        self.shard = (0, 1) if shard is None else part_of("--shard", shard)
+        self.shard = (0, 1) if shard is None else parse_part("--shard", shard)
         self.stop = _check_positive("--stop-after", stop_after)
         if device_memory is not None and not 0 < device_memory < math.inf:
             raise InputError(
@@ -95,7 +95,7 @@ class Job:
         return scheduling.of_host(planning.groups(self.sweep, runs), host, hosts, devices)
 
 
-def part_of(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
+def parse_part(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
     """I and N, from "I/N" or a pair."""
     text = "/".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())

@@ -42,7 +42,7 @@ class Trainer:
         self._stopping = lambda: bool(self._errors) or stopping()
         self._held: list[int] = []  # The bytes of each share that is training.
         self._trace_seconds = _TRACE_SECONDS
-        self._feed: DeviceData | None = None  # The latest, which may still hold the data.
+        self._device_data: DeviceData | None = None  # That of the last share to end.
 
     def train(self, groups: Sequence[Group], remaining: Mapping[RunId, Record]) -> None:
         """Raises `Stopped`, with all saved, once `stopping` says so."""
@@ -50,7 +50,7 @@ class Trainer:
         for group in groups:
             if records := [remaining[run] for run in group.runs if run in remaining]:
                 total += _Work(group, self._job.stop).left(records)
-        with Progress(total, self._job.shown) as progress, _naming_lack_of_memory():
+        with Progress(total, self._job.shown) as progress, _explain_out_of_memory():
             shares = scheduling.shares(groups, remaining, self._chooser(progress))
             tasks = [Task(share.devices, self._train_share(share, progress)) for share in shares]
             dispatching.carry_out(tasks, self._errors.append)
@@ -62,42 +62,44 @@ class Trainer:
             return lambda group, runs: self._job.runs_per_device
         doing = "timing its runs alone and vectorised"
         announce = functools.partial(self._begin, doing=doing, progress=progress)
-        return vectorising.chooser(self._job.budget, announce)
+        return vectorising.make_chooser(self._job.budget, announce)
 
     def _begin(self, group: Group, doing: str, progress: Progress) -> None:
         self._stop_if_asked()
         if latents := group.experiment.latents:
-            latents.compute(functools.partial(self._encoding, progress))
+            latents.compute(functools.partial(self._show_encoding, progress))
         progress.show(f"{group.label}  {doing}", milestone=True)
 
     def _train_share(self, share: Share, progress: Progress) -> Calls:
         self._begin(share.group, "compiling", progress)
-        feed, needed = yield functools.partial(share.fit, self._job.budget)
-        feed, self._feed = self._feed if self._feed and self._feed == feed else feed, None
+        data, needed = yield functools.partial(share.fit, self._job.budget)
+        if self._device_data == data:  # Its examples may still be on the devices.
+            data = self._device_data
+        self._device_data = None
         # A CPU's devices have one memory between them.
         while jax.default_backend() == "cpu" and sum(self._held) + needed > self._job.budget:
             self._stop_if_asked()
             yield functools.partial(time.sleep, _POLL_SECONDS)
         self._held.append(needed)
-        yield from self._train_waves(share.group, share.records, feed, progress)
+        yield from self._train_waves(share.group, share.records, data, progress)
         self._held.remove(needed)
-        self._feed = feed
+        self._device_data = data
 
     def _train_waves(
-        self, group: Group, records: Sequence[Record], feed: DeviceData, progress: Progress
+        self, group: Group, records: Sequence[Record], data: DeviceData, progress: Progress
     ) -> Calls:
         work = _Work(group, self._job.stop)
-        waves, finished = planning.waves(records, feed.layout.width), 0
+        waves, finished = planning.waves(records, data.layout.width), 0
         while waves:
             self._stop_if_asked()
-            own = waves.pop(0)
-            states, fallen_back = self._saver.restore(own, group.state_shapes)
+            next_runs = waves.pop(0)
+            states, fallen_back = self._saver.restore(next_runs, group.state_shapes)
             if fallen_back:
-                progress.advance(work.left(own) - work.left(fallen_back))
-                waves = planning.waves(fallen_back, feed.layout.width) + waves
+                progress.advance(work.left(next_runs) - work.left(fallen_back))
+                waves = planning.waves(fallen_back, data.layout.width) + waves
                 continue
-            runs = [group.run(record.id) for record in own]
-            wave = yield functools.partial(Wave, group.experiment, feed, runs, own, states)
+            runs = [group.run(record.id) for record in next_runs]
+            wave = yield functools.partial(Wave, group.experiment, data, runs, next_runs, states)
             count = (
                 f"  wave {finished + 1}/{finished + 1 + len(waves)}" if finished or waves else ""
             )
@@ -149,7 +151,7 @@ class Trainer:
             self._saver.save(wave)
             raise faults[0]
 
-    def _encoding(self, progress: Progress, share: float) -> None:
+    def _show_encoding(self, progress: Progress, share: float) -> None:
         self._stop_if_asked()
         progress.show(f"computing latents, once  {share:.0%}")
 
@@ -197,7 +199,7 @@ def _divergence(records: Sequence[Record]) -> str:
 
 
 @contextlib.contextmanager
-def _naming_lack_of_memory() -> Iterator[None]:
+def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:

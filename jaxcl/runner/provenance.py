@@ -37,7 +37,7 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
         "kernels": _kernels(job, runs),
     }
     file = job.workdir.path / "provenance.json"
-    with job.workdir.editing():
+    with job.workdir.edit_lock():
         content = files.read(file) or b'{"commands": []}'
         try:
             stored = json.loads(content)
@@ -47,7 +47,7 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error!r}). Move it away to go on.") from error
         # An export takes its normalisation and its classes' names from these.
-        data |= {d.fingerprint: checksums.sealed(_data(d)) for d in job.sweep.datasets.values()}
+        data |= {d.fingerprint: checksums.seal(_data(d)) for d in job.sweep.datasets.values()}
         first, *others = data.values()
         updated = {"data": first, "other_data": others, "commands": commands}
         job.workdir.write_json(file.name, updated)

@@ -63,11 +63,11 @@ def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | Non
     chosen: dict[str, Choice] = {}
     sign = -1 if metric in _LOWER_IS_BETTER else 1
     for (method, _), runs in itertools.groupby(sweep.runs, lambda run: run[:2]):
-        own = [records[run] for run in runs]
-        if all(record.status == "done" for record in own):
-            score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in own]))
+        by_seed = [records[run] for run in runs]
+        if all(record.status == "done" for record in by_seed):
+            score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
             if method not in chosen or sign * score > sign * chosen[method].score:
-                chosen[method] = Choice(own[0], score)
+                chosen[method] = Choice(by_seed[0], score)
     return chosen
 
 

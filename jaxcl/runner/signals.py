@@ -11,7 +11,7 @@ _ECHO_SECONDS = 0.5
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[Callable[[], int]]:
+def defer() -> Iterator[Callable[[], int]]:
     """Yields "which signal has come?", 0 for none. It takes its course on leaving; a second, now.
 
     Being interrupted within a chunk would lose the state, which that call has been given to reuse.

@@ -34,13 +34,13 @@ def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
     """What came after step `since`."""
     steps = range(since + 1, len(record.loss) + 1)
     scalars = {step: {"loss": float(record.loss[step - 1])} for step in steps}
-    for step, name, value in _measured(record, since):
+    for step, name, value in _measurements(record, since):
         scalars[step][name] = float(value)
     method, seed, status = record.method, record.seed, record.status
     return Chunk(method=method, seed=seed, setting=setting, status=status, scalars=scalars)
 
 
-def _measured(record: Record, since: int) -> Iterator[tuple[int, str, float]]:
+def _measurements(record: Record, since: int) -> Iterator[tuple[int, str, float]]:
     for step, values in enumerate(record.scalars[since:], since + 1):
         yield from ((step, *pair) for pair in zip(record.scalar_names, values, strict=True))
     new = slice(np.searchsorted(record.step, since, "right"), None)

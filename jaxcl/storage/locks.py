@@ -187,8 +187,8 @@ def _process_lives(holder: dict[str, Any]) -> bool | None:
     try:
         process = psutil.Process(holder["pid"])
         # A process that started after the last heartbeat has only inherited the number.
-        own = process.create_time() < holder["time"] + 2
-        return own and process.status() != psutil.STATUS_ZOMBIE
+        is_holder = process.create_time() < holder["time"] + 2
+        return is_holder and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
     except psutil.Error:

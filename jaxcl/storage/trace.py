@@ -145,7 +145,7 @@ class Record:
             previous_checkpoint_row=self.checkpoint_row if keep else 0,
         )
 
-    def fallen_back(self) -> Self:
+    def at_previous_checkpoint(self) -> Self:
         """The run as it was at its previous checkpoint, or else at its start."""
         return self.replace(
             checkpoint=self.previous_checkpoint,

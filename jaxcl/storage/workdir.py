@@ -60,7 +60,7 @@ class Workdir:
         self, wanted: Description, redo: Sequence[str] = (), accept_edits: bool = False
     ) -> None:
         """Create the directory, or add the wanted runs to those that it has."""
-        with self.editing():
+        with self.edit_lock():
             stored = self.check(wanted, redo, accept_edits) or wanted
             if unproven := description.code_that_is("same source", stored, wanted, redo):
                 warnings.warn(
@@ -76,7 +76,7 @@ class Workdir:
         """The right to train these runs."""
         return Lock(self.path / "locks", "runs", keys)
 
-    def editing(self) -> Lock:
+    def edit_lock(self) -> Lock:
         """A turn at reading and rewriting the files that all processes share."""
         return Lock(self.path / "locks", "edit", ["json"], patient=True)
 

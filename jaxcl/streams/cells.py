@@ -67,9 +67,9 @@ class Cells:
     @functools.cached_property
     def trained_size(self) -> np.ndarray:
         """[cells] The rows that are left to train on."""
-        return self.size - np.bincount(self.train[self.withheld(0)], None, self.count)
+        return self.size - np.bincount(self.train[self.withheld_rows(0)], None, self.count)
 
-    def withheld(self, seed: int) -> np.ndarray:
+    def withheld_rows(self, seed: int) -> np.ndarray:
         """The training rows that the probe keeps from being trained on."""
         if self.probe_source == "held_out":
             return np.concatenate(self.probe(seed))
@@ -93,21 +93,21 @@ class Cells:
     def _fixed(self) -> list[np.ndarray] | None:
         """One that all seeds share. Other groups would differ in size, and need other programs."""
         if self.probe_source == "test":
-            return self._thinned(np.arange(len(self.test)), self.test)
+            return self._thin(np.arange(len(self.test)), self.test)
         if self.probe_source == "last_group":
-            return self._thinned(self.withheld(0), self.train)
+            return self._thin(self.withheld_rows(0), self.train)
         if (group := self.dataset.train.group) is None:
             return None
         held = holdout.whole_groups(self.train, group, self.probe_wanted, keep=1)
         return [rows[held[rows]] for rows in self.members]
 
-    def _thinned(self, rows: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
+    def _thin(self, rows: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
         """Every 20th of `rows`, or as many more or fewer as gives each cell what it should have."""
         by_cell = holdout.members(cells[rows], self.count)
-        least, wanted = min(len(own) for own in by_cell if len(own)), self._per_class or 20
+        least, wanted = min(len(places) for places in by_cell if len(places)), self._per_class or 20
         stride = max(1, least // wanted if self._per_class else min(least // wanted, _STRIDE))
-        chosen = [own[own % stride == 0] for own in by_cell]
+        chosen = [places[places % stride == 0] for places in by_cell]
         # Counting across the cells is CORe50's way, and is uneven unless they lie in long runs.
         if any(len(a) < min(wanted, len(b)) for a, b in zip(chosen, by_cell, strict=True)):
-            chosen = [own[::stride] for own in by_cell]
-        return [rows[own] for own in chosen]
+            chosen = [places[::stride] for places in by_cell]
+        return [rows[places] for places in chosen]

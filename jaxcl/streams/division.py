@@ -13,7 +13,7 @@ from jaxcl.streams.purposes import Purpose, generator
 from jaxcl.utils import limits
 
 
-class Dealt:
+class PlannedDivision:
     """Each visit takes an equal part of its cell, less the share `blur`, which goes elsewhere."""
 
     def __init__(self, cells: Cells, plan: Plan, blur: float):
@@ -78,13 +78,13 @@ class Dealt:
         return counts
 
 
-class Given:
+class GivenDivision:
     """By the data's task ids or, with none, in equal stretches. It is the same for every seed."""
 
     recurring = True  # For all that is known.
 
     def __init__(self, cells: Cells, stream: settings.Stream, withheld: np.ndarray):
-        ids, rows = _of_run(cells.dataset.train.task, stream.run), len(cells.train)
+        ids, rows = _task_ids_of_run(cells.dataset.train.task, stream.run), len(cells.train)
         if ids is not None:
             task = np.unique(ids, return_inverse=True)[1]
             task = _by_arrival(task) if stream.scenario == "arrival" else task
@@ -117,7 +117,7 @@ class Given:
         return self._task
 
 
-def _of_run(ids: np.ndarray | None, run: int) -> np.ndarray | None:
+def _task_ids_of_run(ids: np.ndarray | None, run: int) -> np.ndarray | None:
     if ids is None:
         return None
     runs = ids.reshape(len(ids), -1)

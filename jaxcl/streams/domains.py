@@ -16,7 +16,7 @@ from jaxcl.utils import limits
 _BYTES_PER_ROW = 48  # Its number, label, domain and cell, and their sorting.
 
 
-def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
+def make_domains(dataset: Dataset, stream: settings.Stream) -> Dataset:
     """A copy of the data in each domain, computed as it is read. The first is unchanged.
 
     It keeps the fingerprint and the normalisation of the original.
@@ -40,7 +40,7 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
         places = math.prod(dataset.shape[:2])
         maps = [generator(0, Purpose.PIXELS, d).permutation(places) for d in domains]
         maps[0] = np.arange(places)
-        dataset = dataset if dataset.has_images else _standardised(dataset)
+        dataset = dataset if dataset.has_images else _standardise(dataset)
     elif dataset.has_images:
         maps = [_rotation(dataset.shape[0], dataset.shape[1], d * stream.rotation) for d in domains]
     else:
@@ -52,20 +52,20 @@ def made(dataset: Dataset, stream: settings.Stream) -> Dataset:
 
 
 def identity(dataset: Dataset, stream: settings.Stream) -> list[Any]:
-    """What tells the inputs that `made` has given from any others."""
+    """What tells the inputs that `make_domains` has given from any others."""
     if stream.scenario in ("rotated", "permuted"):
         return [dataset.fingerprint, stream.scenario, stream.tasks, stream.rotation]
     return [dataset.fingerprint]
 
 
-def _standardised(dataset: Dataset) -> Dataset:
+def _standardise(dataset: Dataset) -> Dataset:
     """Each feature has its own mean and deviation, which must not stay behind when it moves."""
     mean, std = np.array(dataset.normalisation, np.float32)
 
-    def scaled(x: Inputs) -> Lazy:
+    def scale(x: Inputs) -> Lazy:
         return Lazy(lambda rows: (x[rows] - mean) / std, np.arange(len(x)), x.shape[1:], mean.dtype)
 
-    return dataset.with_inputs(scaled).summarised(dataset.summary._replace(mean=(0.0,), std=(1.0,)))
+    return dataset.with_inputs(scale).summarised(dataset.summary._replace(mean=(0.0,), std=(1.0,)))
 
 
 def _rotation(height: int, width: int, degrees: float) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxcl.data.labels import composed
+from jaxcl.data.labels import normalise_accents
 from jaxcl.errors import InputError, unknown
 from jaxcl.streams import settings
 from jaxcl.streams.cells import Cells
@@ -23,7 +23,7 @@ def plan(stream: settings.Stream, cells: Cells, seed: int) -> Plan:
         order = _order("domain", stream.domain_order, dataset.domain_names, seed)
         return [by_domain[d] for d in order if cells.size[by_domain[d]].any()]
     if stream.task_classes is not None:
-        return [_numbers("class", own, dataset.class_names) for own in stream.task_classes]
+        return [_numbers("class", task, dataset.class_names) for task in stream.task_classes]
     order = _order("class", stream.class_order, dataset.class_names, seed)
     if len(order) * stream.visits > max(len(cells.train), 10**6):  # Fewer are refused by class.
         raise InputError(f"stream.visits={stream.visits} makes more visits than there are rows.")
@@ -45,7 +45,7 @@ def _numbers(kind: str, given: Iterable[str | int], names: Sequence[str]) -> np.
     places = {name: place for place, name in enumerate(names)}
     if not any(name.isdecimal() for name in names):
         places |= {str(place): place for place in range(len(names))}
-    wanted = [composed(str(item)) for item in given]
+    wanted = [normalise_accents(str(item)) for item in given]
     if strangers := [name for name in wanted if name not in places]:
         raise unknown(kind, strangers[0], names)
     numbers = [places[name] for name in wanted]

@@ -13,7 +13,7 @@ from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.streams import domains, plans
 from jaxcl.streams.cells import Cells, Probe
-from jaxcl.streams.division import Dealt, Given
+from jaxcl.streams.division import GivenDivision, PlannedDivision
 from jaxcl.streams.purposes import Purpose, generator
 from jaxcl.streams.settings import Stream as Settings
 
@@ -64,17 +64,18 @@ class Stream:
 
     settings: Settings
     cells: Cells
-    division: Dealt | Given
+    division: PlannedDivision | GivenDivision
     seed: int = 0
 
     @classmethod
     def of(cls, dataset: Dataset, stream: Settings, probe: Probe) -> Self:
         """Raises `InputError` if the settings do not suit the data."""
-        cells = Cells(domains.made(dataset, stream), stream.by_domain, probe)
+        cells = Cells(domains.make_domains(dataset, stream), stream.by_domain, probe)
         if stream.given:
-            built = cls(stream, cells, Given(cells, stream, cells.withheld(0)))
+            built = cls(stream, cells, GivenDivision(cells, stream, cells.withheld_rows(0)))
         else:
-            built = cls(stream, cells, Dealt(cells, plans.plan(stream, cells, 0), stream.blur))
+            plan = plans.plan(stream, cells, 0)
+            built = cls(stream, cells, PlannedDivision(cells, plan, stream.blur))
         built._check()
         for note in built._notes():
             warnings.warn(note, stacklevel=1)
@@ -84,7 +85,7 @@ class Stream:
         if not self.settings.shuffled:
             return dataclasses.replace(self, seed=seed)
         plan = plans.plan(self.settings, self.cells, seed)
-        division = Dealt(self.cells, plan, self.settings.blur)
+        division = PlannedDivision(self.cells, plan, self.settings.blur)
         return dataclasses.replace(self, seed=seed, division=division)
 
     @property
@@ -113,7 +114,7 @@ class Stream:
     @property
     def largest_task(self) -> int:
         """The most rows that a task trains on, with any seed."""
-        if self.settings.shuffled and isinstance(self.division, Dealt):
+        if self.settings.shuffled and isinstance(self.division, PlannedDivision):
             return self.division.largest_in_any_order()
         return int(self.task_size.max())
 
@@ -175,28 +176,29 @@ class Stream:
 
     @functools.cached_property
     def task_of_rows(self) -> np.ndarray:
-        return self.division.task_of_rows(self.seed, self.cells.withheld(self._probe_seed))
+        return self.division.task_of_rows(self.seed, self.cells.withheld_rows(self._probe_seed))
 
     @property
-    def _drawn(self) -> bool:
+    def _probe_is_held_out(self) -> bool:
         return self.cells.probe_source == "held_out"
 
     def _notes(self) -> Iterator[str]:
         used = self.started[-1].reshape(self.cells.domains, -1)
-        for kind, own in ("classes", used.any(0)), ("domains", used.any(1)):
-            if not own.all():
-                yield f"The stream has {own.sum()} of the data's {len(own)} {kind}."
+        for kind, present in ("classes", used.any(0)), ("domains", used.any(1)):
+            if not present.all():
+                yield f"The stream has {present.sum()} of the data's {len(present)} {kind}."
         ids = self.dataset.train.task
         if ids is not None and not self.settings.given:
             yield "The data has task ids, which only stream.scenario=task_ids or arrival follows."
-        users_own = self.settings.given and (ids is None or ids.ndim == 1)
-        if users_own and len(np.unique(self.task_cells, axis=0)) < self.tasks:
+        from_user = self.settings.given and (ids is None or ids.ndim == 1)
+        if from_user and len(np.unique(self.task_cells, axis=0)) < self.tasks:
             yield (
                 "Some tasks have the same classes, and so will have the same accuracies. To score "
                 "each on its own rows, give their ids as domains, with stream.scenario=domains."
             )
-        if self._drawn and 2 * self.cells.probe_size.sum() < self.cells.probe_wanted.sum():
-            yield f"The groups allow a probe of only {self.cells.probe_size.sum():,} rows."
+        size = self.cells.probe_size.sum()
+        if self._probe_is_held_out and 2 * size < self.cells.probe_wanted.sum():
+            yield f"The groups allow a probe of only {size:,} rows."
 
     def _check(self) -> None:
         """Each class and each domain that is trained on needs rows to be scored on."""
@@ -210,7 +212,7 @@ class Stream:
         for kind, names, axis in units:
             for i in np.flatnonzero(size.any(axis) & ~probe.any(axis))[:1]:
                 rows, most = size.sum(axis)[i], size.max(axis)[i]
-                if not self._drawn:
+                if not self._probe_is_held_out:
                     raise InputError(
                         f"{kind} {names[i]!r} has no rows in the probe that evaluation.probe="
                         f"{self.cells.probe_source} makes. Use evaluation.probe=held_out."

@@ -26,8 +26,8 @@ def memory_bytes(root: Path = Path("/")) -> int:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     for _, controller, group in (line.split(":", 2) for line in lines):
         name = "memory.limit_in_bytes" if controller else "memory.max"  # Version 1, or 2.
-        for own in Path(group), *Path(group).parents:
+        for level in Path(group), *Path(group).parents:
             with contextlib.suppress(OSError, ValueError):  # No such controller, or "max".
-                folder = root / "sys/fs/cgroup" / controller / own.relative_to("/")
+                folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
                 limits.append(int((folder / name).read_text()))
     return min(limits)

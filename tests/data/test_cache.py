@@ -21,7 +21,7 @@ def copies():
 def test_a_second_load_neither_decodes_nor_scans(monkeypatch):
     write_images(Path("photos"), X, Y)
     first = load("photos")
-    monkeypatch.setattr(decoding, "_opened", None)
+    monkeypatch.setattr(decoding, "_open_image", None)
     monkeypatch.setattr(dataset, "summarise", None)
     again = load("photos")
     assert (again.summary, again.notes, again.class_names) == (

@@ -21,15 +21,17 @@ def test_a_worked_dip():
     first = [0.5, 0.9, 0.6, 0.4, 0.84, 0.86, 0.8, 0.6, 0.5]
     second = [np.nan, np.nan, 0, 0, 0, 0, 1.0, 0.8, 0.9]
     record = made_up(RunId.of("er", {}, 0), 0, 9, 3, 3).replace(task_end=np.array([2, 7, 9]))
-    found = switches.of(record, np.transpose([first, second, np.zeros(9)]))
+    found = switches.measure(record, np.transpose([first, second, np.zeros(9)]))
     np.testing.assert_allclose(found[:3], [[0.5, 0.2], [0.1, 0.2], [4, np.nan]])
     np.testing.assert_array_equal(found.close_up[0], [np.nan] * 8 + first[:7])
 
     seen = [1, 4, 6, 8]  # Evaluated more rarely, the bottom is missed.
-    sparse = switches.of(record.replace(step=record.step[seen]), np.transpose([first] * 3)[seen])
+    sparse = switches.measure(
+        record.replace(step=record.step[seen]), np.transpose([first] * 3)[seen]
+    )
     np.testing.assert_allclose(sparse.depth, [0.1, 0.3])
     np.testing.assert_allclose(sparse.close_up[0][9:13], [0.9, 0.88, 0.86, 0.84])
-    rising = switches.of(record, np.linspace([0] * 3, [1] * 3, 9))
+    rising = switches.measure(record, np.linspace([0] * 3, [1] * 3, 9))
     np.testing.assert_array_equal([rising.depth, rising.recovery], [[0, 0], [np.nan] * 2])
 
 
@@ -45,7 +47,7 @@ def test_what_was_not_measured_is_not_drawn(tmp_path):
 def test_the_curves_are_the_mean_of_the_traces_and_end_at_the_metrics(tmp_path):
     fill(tmp_path, 1, 3, [], **SIZES)
     results, report = jaxcl.load(tmp_path), jaxcl.Report(tmp_path, classes=[0, "3"])
-    (line,), traces = report._scene.lines, [results.trace(seed=seed) for seed in range(3)]
+    (line,), traces = report._plot.lines, [results.trace(seed=seed) for seed in range(3)]
     worst = [
         [
             np.mean([a[n, k], *(a[: n + 1][trace.task[: n + 1] > i, i].min() for i in range(k))])
@@ -59,7 +61,7 @@ def test_the_curves_are_the_mean_of_the_traces_and_end_at_the_metrics(tmp_path):
         (line.worst_case, worst),
         (line.tasks, [trace.accuracy for trace in traces]),
         (
-            report._scene.followed(line),
+            report._plot.followed_accuracy(line),
             [np.nanmean(t.class_accuracy[:, [0, 3]], 1) for t in traces],
         ),
         (line.scalar("stability_norm"), [trace.scalars["stability_norm"] for trace in traces]),
@@ -67,7 +69,7 @@ def test_the_curves_are_the_mean_of_the_traces_and_end_at_the_metrics(tmp_path):
         np.testing.assert_allclose(band.mean, np.mean(expected, 0), atol=1e-6)
         np.testing.assert_allclose(band.deviation, np.std(expected, 0, ddof=1), atol=1e-6)
     around = [(t.accuracy[10:40, 0] + t.accuracy[30:60, :2].mean(1)) / 2 for t in traces]
-    close_up = report._scene.close_up(line)
+    close_up = report._plot.close_up(line)
     assert close_up.time.tolist() == list(range(-9, 21))
     np.testing.assert_allclose(close_up.mean, np.mean(around, 0))
 
@@ -88,11 +90,13 @@ def test_thinning_keeps_every_dip(length, points, data):
     dips = (dips + data.draw(st.integers(0, 300)))[:-1]
     mean[dips] = 0.1
     curve = Band(np.arange(length) + 1.0, mean, np.zeros(length))
-    thin = curves.thinned(curve, points)
+    thin = curves.thin(curve, points)
     assert len(thin.time) <= points + 2 and set(dips + 1) <= set(thin.time)
     assert (thin.mean.min(), thin.mean.max(), thin.mean[-1]) == (mean.min(), mean.max(), mean[-1])
     columns = Band(curve.time, mean[:, None], mean[:, None])
-    assert curves.pooled(columns, np.linspace(0, length, points)).min() == pytest.approx(mean.min())
+    assert curves.pool_minima(columns, np.linspace(0, length, points)).min() == pytest.approx(
+        mean.min()
+    )
     coarse, lowest = curves.by_task(curve._replace(time=curve.time / 50), np.fmin)
     assert lowest.tolist() == [mean[i : i + 50].min() for i in range(0, length, 50)]
     assert coarse.mean[0] == pytest.approx(mean[:50].mean())
@@ -113,7 +117,7 @@ def test_differences_are_paired_by_seed_and_setting_and_leave_failed_runs_out(tm
     assert (row.seeds, row.diverged, row.unfinished) == (3, 1, 1)
     assert (row.wc_acc, row.wc_acc_std) == pytest.approx((wc_acc.er.mean(), wc_acc.er.std()))
     assert (
-        report._scene.lines[3].label == "er [less 1 diverged, less 1 unfinished], learning_rate=0.2"
+        report._plot.lines[3].label == "er [less 1 diverged, less 1 unfinished], learning_rate=0.2"
     )
     drawn = report.figure("sweep").axes[1].containers[1].lines[0].get_xydata()
     np.testing.assert_allclose(drawn.astype(float)[1], [0.2, 100 * wc_acc.er.mean()])

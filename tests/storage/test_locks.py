@@ -90,7 +90,7 @@ def test_of_those_who_ask_at_once_exactly_one_wins():
 
 def test_edits_take_turns():
     def add_one(_):
-        with Workdir("work").editing():
+        with Workdir("work").edit_lock():
             count = int(Path("count").read_text())
             time.sleep(0.01)
             Path("count").write_text(str(count + 1))

@@ -51,7 +51,7 @@ def load(
     dataset = assembly.assemble(source, x, arrays, place)
     dataset = dataclasses.replace(dataset, feature_names=features or ())
     if unused := [str(name) for name in names if name not in keys.values()]:
-        return dataset.noting(f"In {source}, these are not used: {', '.join(unused)}.")
+        return dataset.with_notes(f"In {source}, these are not used: {', '.join(unused)}.")
     return dataset
 
 

@@ -39,13 +39,13 @@ def assemble(
         keys = {split: key for split in x if (key := f"{field}_{split}") in columns}
         given = {where(key): columns[key] for key in keys.values()}
         names[field], numbers = labels.numbered(given, whole=field == "y")
-        for (split, key), own in zip(keys.items(), numbers, strict=True):
-            if len(own) != len(x[split]):
+        for (split, key), column in zip(keys.items(), numbers, strict=True):
+            if len(column) != len(x[split]):
                 raise InputError(
-                    f"{where(key)} has {len(own):,} values for the {len(x[split]):,} rows of "
+                    f"{where(key)} has {len(column):,} values for the {len(x[split]):,} rows of "
                     f"{where(f'x_{split}')}."
                 )
-            fields[split][field] = own
+            fields[split][field] = column
     if len(names["y"]) < 2:
         raise InputError(f"{source} has only the class {names['y'][0]!r}, and needs two or more.")
     splits = {split: Split(x[split], **fields[split]) for split in x}
@@ -83,7 +83,7 @@ def _split_off(dataset: Dataset, source: str) -> Dataset:
         )
     how = "in whole groups" if whole.group is not None else "a fifth of each class"
     dataset = dataclasses.replace(dataset, train=whole.take(~is_test), test=whole.take(is_test))
-    return dataset.noting(
+    return dataset.with_notes(
         f"{source} has no test set, so {is_test.sum():,} of its {len(is_test):,} {dataset.noun} "
         f"were split off as one, {how}. Every run gets the same."
     )

@@ -25,22 +25,22 @@ def matches(name: str, patterns: Sequence[str] | None) -> bool:
     """Whether a pattern names a column, or any stretch of a relative path. Case does not matter."""
     path = f"/{name.lower()}/"
     return any(
-        f"/{own}/" in path or fnmatch.fnmatchcase(path, f"*/{own}/*")
-        for own in (pattern.lower().strip("/") for pattern in patterns or ())
+        f"/{part}/" in path or fnmatch.fnmatchcase(path, f"*/{part}/*")
+        for part in (pattern.lower().strip("/") for pattern in patterns or ())
     )
 
 
-def kept(root: Path, files: Sequence[Path], exclude: Sequence[str] | None) -> list[Path]:
-    return [f for f in files if not (exclude and matches(within(root, f), exclude))]
+def drop_excluded(root: Path, files: Sequence[Path], exclude: Sequence[str] | None) -> list[Path]:
+    return [f for f in files if not (exclude and matches(relative_name(root, f), exclude))]
 
 
-def within(root: Path, path: Path) -> str:
+def relative_name(root: Path, path: Path) -> str:
     return "/".join(path.parts[len(root.parts) :])
 
 
-def accounted(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
+def note_unused(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
     """`origin` with a note on each of `files` that it neither reads nor has a note on."""
-    known = {*origin.files, *(file for own in origin.notes.values() for file in own)}
+    known = {*origin.files, *(file for noted in origin.notes.values() for file in noted)}
     if not (left := [file for file in files if file not in known]):
         return origin
     in_use = {above for folder in {f.parent for f in known} for above in (folder, *folder.parents)}
@@ -49,16 +49,16 @@ def accounted(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
         depth = len(file.parts) - len(root.parts) - 1
         whole = [folder for folder in file.parents[:depth] if folder not in in_use]
         groups[whole[-1] if whole else file if file.parent == root else file.suffix].append(file)
-    shown = [_in_words(root, key, own) for key, own in groups.items()]
+    shown = [_in_words(root, key, group) for key, group in groups.items()]
     if hidden := sum(map(len, list(groups.values())[_MOST_SHOWN:])):
         shown[_MOST_SHOWN:] = [f"and {hidden:,} more"]
     note = f"Files in {root} that were left out: {len(left):,}, such as {', '.join(shown)}."
-    return origin.noting({note: left})
+    return origin.with_notes({note: left})
 
 
 def _in_words(root: Path, key: Path | str, files: Sequence[Path]) -> str:
     if len(files) == 1:
-        return within(root, files[0])
+        return relative_name(root, files[0])
     if isinstance(key, Path):
-        return f"{within(root, key)}/ ({len(files):,} files)"
-    return f"{within(root, files[0])} (and {len(files) - 1:,} more of its type)"
+        return f"{relative_name(root, key)}/ ({len(files):,} files)"
+    return f"{relative_name(root, files[0])} (and {len(files) - 1:,} more of its type)"

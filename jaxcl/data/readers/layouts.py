@@ -28,10 +28,10 @@ def locate(path: Path, data: Data) -> Origin:
     origin = core50.locate(place, data.image_size) if core50.lists.locate(place) else None
     files = list(inventory.walk(path))
     if path.is_dir():
-        origin = origin or _folder(path, inventory.kept(path, files, data.exclude), data)
+        origin = origin or _folder(path, inventory.drop_excluded(path, files, data.exclude), data)
     origin = origin or _file(path, data)
     _check_settings(path, files, origin, data)
-    return inventory.accounted(origin, path, files)
+    return inventory.note_unused(origin, path, files)
 
 
 def _file(path: Path, data: Data) -> Origin:
@@ -60,13 +60,13 @@ def _folder(folder: Path, files: Sequence[Path], data: Data) -> Origin:
         "Mini-ImageNet": mini_imagenet.recognise(folder, files, data),
     }
     kept = set(files)
-    packed = {kind: own for kind, own in found.items() if own and own.files[0] in kept}
-    firsts = {kind: own.files[0] for kind, own in packed.items()}
+    packed = {kind: origin for kind, origin in found.items() if origin and origin.files[0] in kept}
+    firsts = {kind: origin.files[0] for kind, origin in packed.items()}
     picture = next((f for f in files if decoding.is_image(f) and f.parent != folder), None)
     if picture and "Mini-ImageNet" not in packed:
         firsts["folders of images"] = picture
     if len(firsts) > 1:
-        tops = (f"{inventory.within(folder, f).split('/')[0]}" for f in firsts.values())
+        tops = (f"{inventory.relative_name(folder, f).split('/')[0]}" for f in firsts.values())
         raise InputError(
             f"The layout of {folder} is ambiguous: it has {' and '.join(firsts)}. Name the files "
             f"or folders that you do not mean, such as {' or '.join(tops)}, in data.exclude."
@@ -113,7 +113,7 @@ def _check_settings(path: Path, files: Sequence[Path], origin: Origin, data: Dat
         raise InputError(f"data.layout is for folders of images, and {path} is none.")
     if not data.label_column and not data.exclude:
         return
-    names = [inventory.within(path, file) for file in files]
+    names = [inventory.relative_name(path, file) for file in files]
     read = [file for file in origin.files if table_files.is_table(file)][:1]
     # Excluding its column of splits may be what leaves a list beside folders unused.
     beside = [file for file in files if table_files.is_table(file) and path in file.parents[:2]]

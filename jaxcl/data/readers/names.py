@@ -29,14 +29,14 @@ def split_of(name: str) -> str | None:
     return next((split for split in TEST_NAMES if split in found), None)
 
 
-def less_split(name: str) -> list[str]:
+def without_split(name: str) -> list[str]:
     """The words that say something else: "cars" of cars_train, and none of test_set1."""
-    return [word for word in _telling(name) if not _SPLIT.fullmatch(word)]
+    return [word for word in _significant_words(name) if not _SPLIT.fullmatch(word)]
 
 
 def is_split(name: str) -> bool:
     """Whether it says no more than that: test_images does, and "test tube" does not."""
-    return bool(split_of(name)) and not less_split(name)
+    return bool(split_of(name)) and not without_split(name)
 
 
 def is_loose(name: str) -> bool:
@@ -50,7 +50,8 @@ def is_container(name: str) -> bool:
 
 def is_aside(name: str) -> bool:
     """Whether it is a name that downloads use beside their data, and hardly for a class."""
-    return set(_telling(name)) <= _ASIDES | _MANY_MASKS and bool(re.search("[a-zA-Z]{2}", name))
+    has_word = bool(re.search("[a-zA-Z]{2}", name))
+    return has_word and set(_significant_words(name)) <= _ASIDES | _MANY_MASKS
 
 
 def is_vague(name: str) -> bool:
@@ -65,13 +66,13 @@ def suggests_masks(name: str) -> bool:
 
 def is_masks(name: str) -> bool:
     """True of masks, but not of mask or with_mask, which may well be classes."""
-    return bool(_MANY_MASKS.intersection(words(name))) and not less_masks(name)
+    return bool(_MANY_MASKS.intersection(words(name))) and not without_masks(name)
 
 
-def less_masks(name: str) -> tuple[str, ...]:
+def without_masks(name: str) -> tuple[str, ...]:
     """What an image and its mask have in common, and so do their folders."""
     return tuple(w for w in words(name) if w not in _MASKS | _CONTAINERS and w != "ground")
 
 
-def _telling(name: str) -> list[str]:
+def _significant_words(name: str) -> list[str]:
     return [w for w in words(name) if len(w) > 1 and not w.isdecimal() and w not in _FILLERS]

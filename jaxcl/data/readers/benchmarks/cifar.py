@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split
-from jaxcl.data.files import check_memory, first, open_to_load, reading, unzipped
+from jaxcl.data.files import check_memory, first, open_to_load, open_unzipped, reading
 from jaxcl.data.readers import pickles
 
 Contents = Mapping[str, tuple[str, bytes]]  # By a file's name: where it is from, and its bytes.
@@ -25,12 +25,12 @@ class Edition(NamedTuple):
         places = folder / self.folder, folder
         if place := next((p for p in places if all(first(p, name) for name in self.files)), None):
             paths = [place / name for name in self.files]
-            return Origin(place, paths, lambda: self._load(_loose(paths)))
+            return Origin(place, paths, lambda: self._load(_read_files(paths)))
         names = (self.archive + suffix for suffix in (".tar.gz", ".tgz", ".tar"))
         return self.locate_archive(path) if (path := first(folder, *names)) else None
 
     def locate_archive(self, path: Path) -> Origin:
-        return Origin(path, [path], lambda: self._load(_packed(path, self.files)))
+        return Origin(path, [path], lambda: self._load(_read_archive(path, self.files)))
 
     def _load(self, contents: Contents) -> Dataset:
         *batches, (where, meta) = (contents[name] for name in self.files)
@@ -51,7 +51,7 @@ CIFAR10 = Edition(
 CIFAR100 = Edition("cifar-100-python", "cifar-100-python", ("train", "test", "meta"), "fine_label")
 
 
-def _loose(paths: list[Path]) -> Contents:
+def _read_files(paths: list[Path]) -> Contents:
     contents = {}
     for path in paths:
         with open_to_load(path) as file:
@@ -59,10 +59,10 @@ def _loose(paths: list[Path]) -> Contents:
     return contents
 
 
-def _packed(path: Path, names: tuple[str, ...]) -> Contents:
+def _read_archive(path: Path, names: tuple[str, ...]) -> Contents:
     """Members are read into memory. Nothing is unpacked, so no name in an archive is a path."""
     contents, total = {}, 0
-    with unzipped(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
+    with open_unzipped(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
         for member in archive:
             check_memory(path, total := total + member.size)
             name = PurePosixPath(member.name).name

@@ -38,7 +38,7 @@ def locate(folder: Path, side: int | None) -> Origin | None:
     files, shape = list(inventory.walk(folder)), _shape(side)
     found = _from_lists(folder, shape) or _from_pickles(folder) or _from_parquet(folder, shape)
     found = found or _from_class_folders(folder, files, shape)
-    return found and inventory.accounted(found, folder, files)
+    return found and inventory.note_unused(found, folder, files)
 
 
 def recognise(folder: Path, files: Sequence[Path], data: Data) -> Origin | None:
@@ -51,7 +51,7 @@ def recognise(folder: Path, files: Sequence[Path], data: Data) -> Origin | None:
         return found
     if (shards := _shards(folder)) and (named or _is_timms(shards)):
         return _from_parquet(folder, shape)
-    classes = [{own.name for own in listing(split)[0]} for split in _split_folders(folder)]
+    classes = [{inner.name for inner in listing(split)[0]} for split in _split_folders(folder)]
     return _from_class_folders(folder, files, shape) if _are_few_shot(classes, named) else None
 
 
@@ -73,7 +73,7 @@ def _are_its_classes(names: Iterable[str]) -> bool:
 def _is_timms(shards: Sequence[Sequence[Path]]) -> bool:
     if not _are_its_classes(parquet.schema(shards[0][0]).class_names.get("label", ())):
         return False
-    return [sum(parquet.schema(path).rows for path in own) for own in shards] == _TIMM_ROWS
+    return [sum(parquet.schema(path).rows for path in split) for split in shards] == _TIMM_ROWS
 
 
 def _lists(folder: Path) -> dict[Path, str]:
@@ -153,20 +153,20 @@ def _from_class_folders(folder: Path, files: Sequence[Path], shape: Shape) -> Or
         return image_folders.read(root, files, Data(image_size=shape.height)).origin
     by_class = {name: sorted(paths) for name, paths in by_class.items()}
     irregular = _irregular(f"{folder} holds", by_class)
-    return _from_files(folder, by_class, shape, irregular).noting(notes)
+    return _from_files(folder, by_class, shape, irregular).with_notes(notes)
 
 
 def _from_files(folder: Path, files: Classes, shape: Shape, notes: list[str]) -> Origin:
     names = sorted(files)
     paths = [path for name in names for path in files[name]]
     sizes = {name: len(files[name]) for name in names}
-    x = decoding.decoded(paths, shape, as_seen=False)
-    return Origin(folder, paths, lambda: _last_sixth(x, sizes).noting(*notes))
+    x = decoding.decode_lazily(paths, shape, as_seen=False)
+    return Origin(folder, paths, lambda: _last_sixth(x, sizes).with_notes(*notes))
 
 
 def _from_pickles(folder: Path) -> Origin | None:
     spellings = ["train"], ["validation", "val"], ["test"]
-    found = [first(folder, *(f"mini-imagenet-cache-{s}.pkl" for s in own)) for own in spellings]
+    found = [first(folder, *(f"mini-imagenet-cache-{s}.pkl" for s in split)) for split in spellings]
     if len(paths := [path for path in found if path]) < len(found):
         return None
 
@@ -177,13 +177,13 @@ def _from_pickles(folder: Path) -> Origin | None:
                 x, rows = pickles.entries(file, "image_data", "class_dict")
                 if x.dtype != np.uint8 or x.shape[1:] != (SIDE, SIDE, 3):
                     raise ValueError(f"its images are {x.dtype} of shape {x.shape}")
-                for name, own in rows.items():
+                for name, indices in rows.items():
                     if pickles.text(name) in by_class:
                         raise ValueError(f"class {pickles.text(name)} is in another file too")
-                    by_class[pickles.text(name)] = np.asarray(x)[own]
+                    by_class[pickles.text(name)] = np.asarray(x)[indices]
         notes, names = _irregular(f"The pickles in {folder} hold", by_class), sorted(by_class)
         x = np.concatenate([by_class[name] for name in names])
-        return _last_sixth(x, {name: len(by_class[name]) for name in names}).noting(*notes)
+        return _last_sixth(x, {name: len(by_class[name]) for name in names}).with_notes(*notes)
 
     return Origin(folder, paths, read)
 
@@ -197,7 +197,8 @@ def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
     parquet.check_shards(test, "validation")
 
     def read() -> Dataset:
-        (x, labels), (x_test, test_labels) = (_read_parquet(own, shape) for own in (train, test))
+        x, labels = _read_parquet(train, shape)
+        x_test, test_labels = _read_parquet(test, shape)
         names, numbers = np.unique([*labels, *test_labels], return_inverse=True)
         y, y_test = np.split(numbers.astype(np.int32), [len(labels)])
         return Dataset(Split(x, y), Split(x_test, y_test), tuple(names.tolist()))
@@ -225,7 +226,7 @@ def _read_parquet(paths: Sequence[Path], shape: Shape) -> tuple[Inputs, list[str
             raise InputError(
                 f"{path} lacks timm/mini-imagenet's columns: image, and label with class names."
             )
-        with parquet.opened(path) as table:
+        with parquet.open_file(path) as table:
             check_memory(path, (len(keys) + schema.rows) * int(np.prod(shape)))
             for batch in table.iter_batches(256, columns=["image", "label"]):
                 rows = batch.to_pylist()
@@ -236,7 +237,7 @@ def _read_parquet(paths: Sequence[Path], shape: Shape) -> tuple[Inputs, list[str
                     Embedded(f"{image['path']} in {path}", functools.partial(bytes, image["bytes"]))
                     for image in (row["image"] for row in rows)
                 ]
-                blocks.append(decoding.decoded(files, shape, as_seen=False)[:])
+                blocks.append(decoding.decode_lazily(files, shape, as_seen=False)[:])
     order = sorted(range(len(keys)), key=keys.__getitem__)
     return select(np.concatenate(blocks), np.array(order)), [keys[row][0] for row in order]
 
@@ -251,7 +252,7 @@ def _last_sixth(x: Inputs, sizes: Mapping[str, int]) -> Dataset:
 
 def _irregular(subject: str, by_class: Mapping[str, Sized]) -> list[str]:
     """A list that was cut short still parses. One that was reduced on purpose stays regular."""
-    sizes = {name: len(own) for name, own in by_class.items()}
+    sizes = {name: len(images) for name, images in by_class.items()}
     rarest, most = min(sizes, key=sizes.__getitem__), max(sizes.values())
     even, whole = sizes[rarest] == most, len(sizes) == 100
     found = f"{subject} {len(sizes)} classes of up to {most} images"

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split
-from jaxcl.data.files import check_memory, first, listing, unzipped
+from jaxcl.data.files import check_memory, first, listing, open_unzipped
 from jaxcl.data.readers import names
 from jaxcl.data.readers.assembly import assemble, choose_splits
 from jaxcl.errors import InputError
@@ -49,12 +49,12 @@ def locate_among(folder: Path, files: Sequence[Path]) -> Origin | None:
         if set(usual.files) <= set(files):
             return usual
     if len(sets) > 1:
-        one, other = (next(iter(own.values())) for own in list(sets.values())[:2])
+        one, other = (next(iter(one_set.values())) for one_set in list(sets.values())[:2])
         raise InputError(
             f"The layout of {folder} is ambiguous: it has {len(sets)} sets of IDX files. Name a "
             f"file of the one that you mean, such as {one} or {other}."
         )
-    return next((_from_set(place, own) for (place, _), own in sets.items()), None)
+    return next((_from_set(place, one_set) for (place, _), one_set in sets.items()), None)
 
 
 def locate_by_file(path: Path) -> Origin | None:
@@ -85,11 +85,11 @@ def _from_set(place: Path, files: Files) -> Origin:
         if key not in files:
             has = ", ".join(file.name for file in files.values())
             raise InputError(f"{place} has no IDX file of {' '.join(key)} to go with {has}.")
-    pairs = {name: [files[own, "images"], files[own, "labels"]] for name, own in splits.items()}
+    pairs = {role: [files[name, "images"], files[name, "labels"]] for role, name in splits.items()}
     origin = _origin(place, pairs, None)
     why = "another is the test set" if "test" in splits else "it has no labels"
     unused = [file for file in files.values() if file not in origin.files]
-    return origin.noting({f"{file} is not used: {why}.": [file] for file in unused})
+    return origin.with_notes({f"{file} is not used: {why}.": [file] for file in unused})
 
 
 def _origin(
@@ -115,7 +115,7 @@ def _split(images: Path, labels: Path, class_names: tuple[str, ...] | None) -> S
 
 
 def _read_idx(path: Path, rank: int) -> np.ndarray:
-    with unzipped(path) as file:
+    with open_unzipped(path) as file:
         if file.read(4) != bytes([0, 0, 8, rank]):
             raise InputError(f"{path} is not an IDX file of bytes in {rank} dimensions.")
         shape = struct.unpack(f">{rank}I", file.read(4 * rank))

@@ -37,13 +37,13 @@ def locate(name: str, data_dir: str | os.PathLike[str] | None, side: int | None)
     for (folder, within), root in zip(places, roots, strict=True):
         if bucket := paths.data_bucket(folder):
             buckets.copy_of(bucket, posixpath.join(within, re.split("[/:]", name)[0]))
-        if prepared := _prepared(name, root):
+        if prepared := _find_prepared(name, root):
             break
     found = prepared or _prepare(name, roots)
     return Origin(found, listing(found)[1], lambda: _read(found, side))
 
 
-def _prepared(name: str, root: Path) -> Path | None:
+def _find_prepared(name: str, root: Path) -> Path | None:
     """The newest version. TFDS's own search would go online."""
     path, _, version = name.partition(":")
     parent = root / path
@@ -53,7 +53,7 @@ def _prepared(name: str, root: Path) -> Path | None:
     pattern = (version or "*.*.*").replace(".", r"\.").replace("*", r"\d+")
     versions = [f for f in listing(parent)[0] if re.fullmatch(pattern, f.name)]
     complete = [folder for folder in versions if first(folder, "dataset_info.json")]
-    return max(complete, key=lambda folder: labels.natural(folder.name), default=None)
+    return max(complete, key=lambda folder: labels.natural_key(folder.name), default=None)
 
 
 def _prepare(name: str, roots: list[Path]) -> Path:
@@ -101,7 +101,8 @@ def _read(folder: Path, side: int | None) -> Dataset:
     columns = {f"y_{name}": y for name, (_, y) in splits.items()}
     dataset = image_files.dataset(folder, images, columns, side)
     if unused := [name for name in info.splits if name not in ("train", tested)]:
-        dataset = dataset.noting(f"In {folder}, these splits are not used: {', '.join(unused)}.")
+        note = f"In {folder}, these splits are not used: {', '.join(unused)}."
+        dataset = dataset.with_notes(note)
     with reading(folder):
         names = tuple(info.features[label].int2str(int(name)) for name in dataset.class_names)
     return dataclasses.replace(dataset, class_names=names)
@@ -130,7 +131,7 @@ def _examples(split: Any, image: str, label: str) -> tuple[list[Embedded], np.nd
     def feature(record: Record, key: str) -> Any:
         return tf_example_pb2.Example.FromString(record()).features.feature[key]
 
-    def encoded(record: Record) -> bytes:
+    def image_bytes(record: Record) -> bytes:
         return feature(record, image).bytes_list.value[0]
 
     files, y = [], []
@@ -142,7 +143,7 @@ def _examples(split: Any, image: str, label: str) -> tuple[list[Embedded], np.nd
             for number, record in enumerate(records):
                 y.append(feature(record, label).int64_list.value[0])
                 where = f"Record {number} of {path}"
-                files.append(Embedded(where, functools.partial(encoded, record)))
+                files.append(Embedded(where, functools.partial(image_bytes, record)))
     return files, np.array(y)
 
 

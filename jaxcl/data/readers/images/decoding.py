@@ -25,7 +25,7 @@ _EXTENSIONS = {
     "WEBP": (".webp",),
     "PPM": (".ppm", ".pgm", ".pbm"),
 }
-SUFFIXES = tuple(suffix for own in _EXTENSIONS.values() for suffix in own)
+SUFFIXES = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
 FORMATS = ", ".join(_EXTENSIONS)
 _MOST_PIXELS = 150_000_000
 _LARGEST_KEPT = 128  # Images of one size keep it if no side is longer.
@@ -59,7 +59,7 @@ def is_image(path: Path) -> bool:
 
 def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[str]]:
     """From the headers: the shape that all are to get, and notes on what that loses."""
-    headers = np.array(_each(_header, files))
+    headers = np.array(_map_in_threads(_header, files))
     sizes, channels, notes = headers[:, :2], int(headers[:, 2].max()), []
     if deep := [file for file, header in zip(files, headers, strict=True) if header[3]]:
         notes.append(
@@ -77,17 +77,17 @@ def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[s
     return Shape(side, side, channels), notes
 
 
-def decoded(files: Sequence[File], shape: Shape, as_seen: bool = True) -> Lazy:
+def decode_lazily(files: Sequence[File], shape: Shape, as_seen: bool = True) -> Lazy:
     """`as_seen` applies EXIF rotation and puts white behind what is transparent."""
 
     def decode(file: File) -> np.ndarray:
-        with _opened(file) as image:
-            return _fitted(_as_seen(image) if as_seen else image, shape)
+        with _open_image(file) as image:
+            return _convert(_as_seen(image) if as_seen else image, shape)
 
-    return _lazy(lambda rows: _each(decode, [files[row] for row in rows]), len(files), shape)
+    return _lazy(lambda rows: _map_in_threads(decode, [files[i] for i in rows]), len(files), shape)
 
 
-def resized(x: Inputs, side: int) -> Inputs:
+def resize(x: Inputs, side: int) -> Inputs:
     """For `data.image_size`, where the inputs are arrays already."""
     if x.shape[1:-1] == (side, side):
         return x
@@ -102,7 +102,7 @@ def resized(x: Inputs, side: int) -> Inputs:
             "is 1,024, or four times their side if that is more."
         )
     shape = Shape(side, side, x.shape[-1])
-    return _lazy(lambda rows: [_fitted(from_pixels(a), shape) for a in x[rows]], len(x), shape)
+    return _lazy(lambda rows: [_convert(from_pixels(a), shape) for a in x[rows]], len(x), shape)
 
 
 def from_pixels(pixels: np.ndarray) -> Image.Image:
@@ -110,13 +110,13 @@ def from_pixels(pixels: np.ndarray) -> Image.Image:
 
 
 def _lazy(read: Callable[[np.ndarray], list[np.ndarray]], count: int, shape: Shape) -> Lazy:
-    def stacked(rows: np.ndarray) -> np.ndarray:
+    def read_rows(rows: np.ndarray) -> np.ndarray:
         return np.array(read(rows), np.uint8).reshape(len(rows), *shape)
 
-    return Lazy(stacked, np.arange(count), tuple(shape), np.dtype(np.uint8))
+    return Lazy(read_rows, np.arange(count), tuple(shape), np.dtype(np.uint8))
 
 
-def _each(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
+def _map_in_threads(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """Pillow releases the GIL while it decodes. One small file is too little work for a task."""
 
     def several(start: int) -> list[T]:
@@ -124,11 +124,11 @@ def _each(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
 
     with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Of odd metadata, naming no file.
-        return [each for own in pool.map(several, range(0, len(files), 32)) for each in own]
+        return [each for chunk in pool.map(several, range(0, len(files), 32)) for each in chunk]
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
+def _open_image(file: File) -> Iterator[Image.Image]:
     too_large = InputError(f"{file} claims over {_MOST_PIXELS:,} pixels, which is the limit.")
     with reading(str(file)):
         try:
@@ -146,7 +146,7 @@ def _opened(file: File) -> Iterator[Image.Image]:
 
 def _header(file: File) -> tuple[int, int, int, bool]:
     """The height, the width, the channels, and whether pixels have over 8 bits."""
-    with _opened(file) as image:
+    with _open_image(file) as image:
         sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         # A TIFF reports its size already turned.
         width, height = image.size[::-1] if sideways and image.format != "TIFF" else image.size
@@ -165,6 +165,6 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image
 
 
-def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
+def _convert(image: Image.Image, shape: Shape) -> np.ndarray:
     image = image.convert("L" if shape.channels == 1 else "RGB")
     return np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR))

@@ -17,7 +17,7 @@ def check_one_reading(root: Path, places: Sequence[Place]) -> None:
     for place in places:
         if len(place.levels) > 1:
             inside[place.levels[0].name].add(tuple(names.words(place.levels[1].name)))
-    counts = collections.Counter(name for own in inside.values() for name in own)
+    counts = collections.Counter(name for folders in inside.values() for name in folders)
     shared = [count for count in counts.values() if count > 1]
     within_one = len(counts) > 1 and len(counts) == max(map(len, inside.values()))
     if 4 * sum(shared) < counts.total() or not (len(shared) > 1 or (shared and within_one)):
@@ -56,7 +56,7 @@ def check_class_folders(
             raise InputError(f"{parent} is ambiguous: two of its folders are named {name!r}.")
     known = {path.name for path in folders}
     for parent in sorted({path.parent for path in folders}):
-        for path in inventory.kept(root, listing(parent)[0], exclude):
+        for path in inventory.drop_excluded(root, listing(parent)[0], exclude):
             named = names.is_aside(path.name) or names.suggests_masks(path.name)
             if path.name not in known and not named and not names.split_of(path.name):
                 raise InputError(
@@ -75,8 +75,8 @@ def doubts(
             owners[folder.name].add(place.levels[level].name)
     if odd := [
         name
-        for name, own in owners.items()
-        if names.suggests_masks(name) or (len(own) > 1 and not stated)
+        for name, labels in owners.items()
+        if names.suggests_masks(name) or (len(labels) > 1 and not stated)
     ]:
         yield (
             f"Within the classes, folders named {some(odd)} were read too. If they hold masks or "
@@ -94,7 +94,7 @@ def doubts(
             break
     if "domain" in layout:
         cells = {(p.levels[layout.index("domain")].name, p.levels[level].name) for p in places}
-        domains, classes = (sorted(set(own)) for own in zip(*cells, strict=True))
+        domains, classes = (sorted(set(column)) for column in zip(*cells, strict=True))
         if lacking := len(domains) * len(classes) - len(cells):
             domain, label = next((d, c) for d in domains for c in classes if (d, c) not in cells)
             more = f", and {lacking - 1:,} more such pairs are missing" if lacking > 1 else ""

@@ -55,7 +55,7 @@ class _Survey:
         self, folder: Folder, levels: tuple[Folder, ...], split: Folder | None
     ) -> Iterator[Place]:
         missing = self._levels - len(levels)
-        inner = self._less_masks(folder, missing)
+        inner = self._without_masks(folder, missing)
         if missing > 0:
             splits = self._splits_above_classes(folder, inner, missing, split is None)
         else:
@@ -63,8 +63,8 @@ class _Survey:
         if splits and missing > 0:
             inner = splits
         elif folder.images and (levels or not _wraps(folder, missing)):
-            self.masks += (own := masks.among_files(folder.images))
-            left_out = set(own)
+            self.masks += (mask_files := masks.among_files(folder.images))
+            left_out = set(mask_files)
             yield Place([f for f in folder.images if f not in left_out], levels, split)
         for each in inner:
             if each in splits:
@@ -75,7 +75,7 @@ class _Survey:
             else:
                 yield from self.descend(each, (*levels, each), split)
 
-    def _less_masks(self, folder: Folder, missing: int) -> list[Folder]:
+    def _without_masks(self, folder: Folder, missing: int) -> list[Folder]:
         inner = list(folder.inner)
         beside_splits = any(names.is_split(each.name) and each.inner for each in inner)
         for each in masks.among_folders(folder):
@@ -197,8 +197,8 @@ def _are_splits(named: list[Folder], others: list[Folder]) -> bool:
 
 def _is_plain(folder: Folder, named: list[Folder]) -> bool:
     """Whether its name says only which split it is, as that of cars_test does beside cars_train."""
-    own, rest = names.split_of(folder.name), names.less_split(folder.name)
+    split, rest = names.split_of(folder.name), names.without_split(folder.name)
     return not rest or any(
-        names.less_split(other.name) == rest and names.split_of(other.name) != own
+        names.without_split(other.name) == rest and names.split_of(other.name) != split
         for other in named
     )

@@ -17,7 +17,7 @@ class Folder:
 
     @functools.cached_property
     def name(self) -> str:
-        return labels.composed(self.path.name).strip()
+        return labels.normalise_accents(self.path.name).strip()
 
     @functools.cached_property
     def height(self) -> int:

@@ -17,6 +17,6 @@ def dataset(
     side: int | None,
 ) -> Dataset:
     """Given each split's files, and the columns that `assemble` takes."""
-    shape, notes = decoding.common_shape([file for own in files.values() for file in own], side)
-    x = {split: decoding.decoded(own, shape) for split, own in files.items()}
-    return assemble(str(place), x, columns).noting(*notes)
+    shape, notes = decoding.common_shape([f for images in files.values() for f in images], side)
+    x = {split: decoding.decode_lazily(images, shape) for split, images in files.items()}
+    return assemble(str(place), x, columns).with_notes(*notes)

@@ -22,7 +22,7 @@ class Finder:
 
     def ending_in(self, name: str) -> list[Path]:
         """The images whose paths end so."""
-        name = posixpath.normpath(labels.composed(name.replace("\\", "/")))
+        name = posixpath.normpath(labels.normalise_accents(name.replace("\\", "/")))
         if not decoding.is_image(path := Path(name)):
             return self._by_ending.get(name, [])
         found = self._by_ending.get(name.removesuffix(path.suffix), [])
@@ -60,7 +60,8 @@ class Finder:
         files = inventory.walk(self._root, _DEPTH) if self._files is None else self._files
         found = collections.defaultdict(list)
         for file in filter(decoding.is_image, files):
-            parts = labels.composed(inventory.within(self._root, file.with_suffix(""))).split("/")
+            name = inventory.relative_name(self._root, file.with_suffix(""))
+            parts = labels.normalise_accents(name).split("/")
             for start in range(len(parts)):
                 found["/".join(parts[start:])].append(file)
         return found

@@ -40,8 +40,8 @@ def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
     training = [place for place in places if not place.held_out]
     if not data.layout:
         folder_checks.check_one_reading(root, training)
-    train = _labelled(root, training, layout, lists)
-    classes = {own[level] for own in train.values()}
+    train = _label_images(root, training, layout, lists)
+    classes = {levels[level] for levels in train.values()}
     if len(classes) < 2:
         has = f"the one class {classes.pop()!r}" if classes else "only folders of test images"
         raise InputError(
@@ -56,24 +56,25 @@ def read(root: Path, files: Sequence[Path], data: Data) -> Reading:
     test, unused = _test_set(root, [p for p in places if p.held_out], classes, layout, lists)
     own_test_set = bool(test)
     if not data.layout:
-        lists.check_agreement({f: own[level] for f, own in (train | test).items()}, own_test_set)
+        class_of = {file: levels[level] for file, levels in (train | test).items()}
+        lists.check_agreement(class_of, own_test_set)
     if own_test_set:
         lists.check_none_tested(train)
     else:
         trained, tested, unused_too = lists.split(list(train))
-        train, test = ({file: train[file] for file in own} for own in (trained, tested))
+        train, test = ({file: train[file] for file in part} for part in (trained, tested))
         unused = {**unused, **unused_too}
     images, columns = _tabulate({"train": train} | ({"test": test} if test else {}), layout)
     used = list(itertools.chain(lists.used, *images.values()))
     origin = Origin(root, used, lambda: image_files.dataset(root, images, columns, data.image_size))
-    return Reading(origin.noting({**notes, **unused}), own_test_set)
+    return Reading(origin.with_notes({**notes, **unused}), own_test_set)
 
 
-def _labelled(
+def _label_images(
     root: Path, places: Sequence[Place], layout: Sequence[str], lists: lists_beside.Lists
 ) -> Labelled:
     for place in (place for place in places if len(place.levels) < len(layout)):
-        folder, name = place.images[0].parent, inventory.within(root, place.images[0])
+        folder, name = place.images[0].parent, inventory.relative_name(root, place.images[0])
         if len(layout) > 1:
             raise InputError(
                 f"data.layout={'/'.join(layout)} needs {len(layout)} levels of folders besides "
@@ -107,12 +108,12 @@ def _test_set(
     chosen: dict[Path, str | None] = {}  # Each class or domain may have its own splits.
     unused: dict[tuple[str, str], list[Folder]] = {}
     for split in sorted(by_split, key=lambda f: TEST_NAMES.index(names.split_of(f.name))):
-        own, kind = by_split[split], names.split_of(split.name)
+        places, kind = by_split[split], names.split_of(split.name)
         if split.path.parent in chosen or set(chosen.values()) - {kind}:
             unused.setdefault((split.name, "another is the test set"), []).append(split)
             continue
-        if any(folder.name in classes for place in own for folder in place.levels):
-            found = _labelled(root, own, layout, lists)
+        if any(folder.name in classes for place in places for folder in place.levels):
+            found = _label_images(root, places, layout, lists)
         else:
             listed = lists.labels_in(split, classes) if len(layout) == 1 else {}
             found = {file: (label,) for file, label in listed.items()}
@@ -141,13 +142,13 @@ def _tabulate(
 ) -> tuple[dict[str, list[Path]], dict[str, np.ndarray]]:
     """Each split's files, sorted by class and then by path, and their columns for `assemble`."""
     level, files, columns = layout.index("class"), {}, {}
-    for split, own in splits.items():
-        classes = labels.in_order({levels[level] for levels in own.values()})
+    for split, images in splits.items():
+        classes = labels.sort_names({levels[level] for levels in images.values()})
         order = {name: i for i, name in enumerate(classes)}
-        keys = {file: (order[n[level]], labels.natural(file.as_posix())) for file, n in own.items()}
+        keys = {f: (order[images[f][level]], labels.natural_key(f.as_posix())) for f in images}
         files[split] = sorted(keys, key=keys.__getitem__)
         for i, field in enumerate(layout):
             if field != "*" and (field, split) != ("task", "test"):
                 key = f"{'y' if field == 'class' else field}_{split}"
-                columns[key] = np.array([own[file][i] for file in files[split]])
+                columns[key] = np.array([images[file][i] for file in files[split]])
     return files, columns

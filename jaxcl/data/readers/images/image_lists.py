@@ -47,7 +47,7 @@ def rows(path: Path, data: Data) -> list[Row]:
         return _pairs(path, header.line)
     kept = table_columns.drop_excluded(header.names, data)
     label = _label_column(path, kept, data)
-    return _renamed(csv_files.rows_under(path, header, column, label), kept, column, label)
+    return _rename_cells(csv_files.rows_under(path, header, column, label), kept, column, label)
 
 
 def rows_beside(path: Path, data: Data) -> list[Row]:
@@ -66,7 +66,7 @@ def rows_beside(path: Path, data: Data) -> list[Row]:
     kept, label = table_columns.drop_excluded(every, data), None
     with contextlib.suppress(InputError):  # It has no labels, or several columns of them.
         label = _label_column(path, kept, data)
-    return _renamed(found, kept, column, label)
+    return _rename_cells(found, kept, column, label)
 
 
 def parquet_file_column(path: Path, data: Data) -> str | None:
@@ -84,8 +84,8 @@ def with_split(path: Path, listed: list[Row]) -> list[Row]:
     others = [name for name in listed[0].cells if name not in ("filename", "label")]
     found = table_columns.split_column(path, {n: [r.cells[n] for r in listed] for n in others})
     return [
-        Row(row.where, {"split" if name == found else name: own for name, own in row.cells.items()})
-        for row in listed
+        Row(where, {"split" if name == found else name: cell for name, cell in cells.items()})
+        for where, cells in listed
     ]
 
 
@@ -105,38 +105,39 @@ def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -
     """`lists` has the split of each."""
     read = {path: rows(path, data) for path in lists}
     if set(lists.values()) == {"train"}:
-        read = {path: with_split(path, own) for path, own in read.items()}
-    listed = [(path, row) for path, own in read.items() for row in own]
+        read = {path: with_split(path, table) for path, table in read.items()}
+    listed = [(path, row) for path, table in read.items() for row in table]
     splits = [
-        table_columns.split_named(row.where, row.need("split"))
+        table_columns.parse_split(row.where, row.need("split"))
         if "split" in row.cells and lists[path] == "train"
         else lists[path]
         for path, row in listed
     ]
     known = "", "filename", "label", "split", *IDS
     unused = (name for _, row in listed for name in row.cells if name not in known)
-    chosen, notes = table_columns.parted(place, splits, unused)
+    chosen, notes = table_columns.partition_rows(place, splits, unused)
     files: dict[str, list[Path]] = {split: [] for split in chosen}
     columns, seen = {}, dict[Path, Row]()
     for split, numbers in chosen.items():
-        own = [listed[number] for number in numbers]
-        for path, row in own:
+        in_split = [listed[number] for number in numbers]
+        for path, row in in_split:
             file = find_image(path, row, finder, names.split_of(path.stem) or lists[path])
             check_listed_once(seen, file, row, row.cells["filename"])
             files[split].append(file)
         for column, field in table_columns.fields(split).items():
-            if any(row.cells.get(column) for _, row in own):
-                columns[f"{field}_{split}"] = np.array([row.need(column) for _, row in own])
+            if any(row.cells.get(column) for _, row in in_split):
+                columns[f"{field}_{split}"] = np.array([row.need(column) for _, row in in_split])
     used, side = list(itertools.chain(lists, *files.values())), data.image_size
     origin = Origin(place, used, lambda: image_files.dataset(place, files, columns, side))
-    return origin.noting(dict.fromkeys(notes, ()))
+    return origin.with_notes(dict.fromkeys(notes, ()))
 
 
-def unlisted(origin: Origin) -> list[str]:
+def notes_on_unlisted(origin: Origin) -> list[str]:
     """A list that was cut short still parses, but leaves images beside those that it names."""
     used = set(origin.files)
     folders = sorted({file.parent for file in used if decoding.is_image(file)})
-    left = [f for own in folders for f in listing(own)[1] if decoding.is_image(f) and f not in used]
+    beside = (file for folder in folders for file in listing(folder)[1])
+    left = [file for file in beside if decoding.is_image(file) and file not in used]
     note = "{:,} images beside those that {} lists are not used, such as {}."
     return [note.format(len(left), origin.place, left[0])] if left else []
 
@@ -149,7 +150,9 @@ def other_reading(path: Path, data: Data) -> str:
     return f" If its numbers are the features, set data.exclude={_file_column(header, data)}."
 
 
-def _renamed(listed: list[Row], kept: Sequence[str], column: str, label: str | None) -> list[Row]:
+def _rename_cells(
+    listed: list[Row], kept: Sequence[str], column: str, label: str | None
+) -> list[Row]:
     others = [name for name in kept if name not in (column, label, "filename", "label")]
     renamed = []
     for where, cells in listed:
@@ -196,7 +199,7 @@ def _label(path: Path, where: str, text: str) -> str:
     values = re.split(r"[\s,;|]+", text)
     if path.name == "val_annotations.txt":  # Tiny-ImageNet's has a bounding box after each label.
         return values[0]
-    more = any(re.fullmatch(r"[-\d.]+", own) or names.is_split(own) for own in values[1:])
+    more = any(re.fullmatch(r"[-\d.]+", value) or names.is_split(value) for value in values[1:])
     if more or re.search(r"[\t,;|]", text):
         raise InputError(
             f"{where} has several values after the path: {text!r}. If they are one label, put it "

@@ -48,9 +48,9 @@ class Lists:
 
     def advice(self) -> str:
         """For a message on folders that give no classes."""
-        found = [file for file in self._on_top if file.suffix.lower() != ".txt" or self._is(file)]
+        found = [f for f in self._on_top if f.suffix.lower() != ".txt" or self._is_list(f)]
         found = [file for file in found if "submission" not in file.name.lower()]
-        found.sort(key=lambda file: (names.split_of(file.stem) != "train", not self._is(file)))
+        found.sort(key=lambda file: (names.split_of(file.stem) != "train", not self._is_list(file)))
         if found:
             return f"If {found[0].name} has the labels, name it: data.source={found[0]}."
         return "A CSV file with the columns filename and label can be the source instead."
@@ -60,23 +60,23 @@ class Lists:
         split, inside = names.split_of(heap.name) or "test", set(heap.every_image())
         for path in self._texts:
             beside = path.parent == heap.path.parent and names.split_of(path.stem) == split
-            if (beside or path.parent == heap.path) and self._is(path):
+            if (beside or path.parent == heap.path) and self._is_list(path):
                 rows = image_lists.rows(path, self._data)
-                given = [labels.composed(row.cells["label"]) for row in rows]
+                given = [labels.normalise_accents(row.cells["label"]) for row in rows]
                 if classes.intersection(given):
                     files = [image_lists.find_image(path, row, self._finder, split) for row in rows]
                     seen: dict[Path, Row] = {}
                     for row, file in zip(rows, files, strict=True):
                         image_lists.check_listed_once(seen, file, row, file.name)
                     self.used.append(path)
-                    return {f: own for f, own in zip(files, given, strict=True) if f in inside}
+                    return {f: label for f, label in zip(files, given, strict=True) if f in inside}
         return {}
 
     def check_agreement(self, classes: Mapping[Path, str], own_test_set: bool) -> None:
         """Folders may only be shards of a download, whose labels are in a list."""
         for path, rows, files, _ in self._lists:
             both = ((files[row.where], row.cells["label"]) for row in rows if row.where in files)
-            pairs = {(classes[file], own) for file, own in both if own and file in classes}
+            pairs = {(classes[file], label) for file, label in both if label and file in classes}
             ours, theirs = ({pair[i] for pair in pairs} for i in (0, 1))
             if len(theirs) > 1 and len(pairs) > min(len(ours), len(theirs)):
                 error = two_readings(
@@ -114,9 +114,9 @@ class Lists:
                 f"{file} is a training image in {listed['train'][file]} and a test image in "
                 f"{test[file]}. Name the lists that do not apply in data.exclude."
             )
-        self.used += sorted({path for own in listed.values() for path in own.values()})
+        self.used += sorted({path for sources in listed.values() for path in sources.values()})
         train = [file for file in files if file in listed.get("train", known) and file not in held]
-        lists = some(inventory.within(self._root, path) for path in self.used)
+        lists = some(inventory.relative_name(self._root, path) for path in self.used)
         note = f"The images in {self._root} are split as these lists say: {lists}."
         return train, [file for file in files if file in test], {note: ()}
 
@@ -124,7 +124,7 @@ class Lists:
         """How to take the classes from a list, and keep the split."""
         if csv_files.is_parquet(path):
             return "save it as a CSV file, and name that"
-        splits = {names.split_of(own.path.stem) for own in self._lists} - {None}
+        splits = {names.split_of(each.path.stem) for each in self._lists} - {None}
         if names.split_of(path.stem) and "train" in splits and len(splits) > 1:
             header = csv_files.find_header(path, wanted := table_columns.label_names(self._data))
             column = next((name for name in wanted if header and name in header.names), "label")
@@ -146,12 +146,13 @@ class Lists:
         """
         with_column = set()
         for path, rows, files, error in self._lists:
-            own = image_lists.with_split(path, rows) if guess else rows
-            if error and (not own or any(r.cells["label"] or "split" in r.cells for r in own)):
+            listed = image_lists.with_split(path, rows) if guess else rows
+            matters = not listed or any(r.cells["label"] or "split" in r.cells for r in listed)
+            if error and matters:
                 raise InputError(f"{error} To do without it, set data.exclude={path.name}.")
-            for row in (row for row in own if "split" in row.cells):
+            for row in (row for row in listed if "split" in row.cells):
                 with_column.add(path)
-                split = table_columns.split_named(row.where, row.need("split"))
+                split = table_columns.parse_split(row.where, row.need("split"))
                 yield path, files[row.where], split
         has_train = any(names.split_of(path.stem) == "train" for path in self._texts)
         for path in self._texts:
@@ -191,7 +192,7 @@ class Lists:
     def _lists(self) -> list[_List]:
         """Less those of other images, of which hardly a row fits."""
         paths = (p for p in (*self._on_top, *self._parquets) if "submission" not in p.name.lower())
-        return [own for path in paths if (own := self._list(path))]
+        return [found for path in paths if (found := self._list(path))]
 
     def _list(self, path: Path) -> _List | None:
         try:
@@ -212,7 +213,7 @@ class Lists:
 
     def _is_broken_list(self, path: Path) -> bool:
         """Not so lines of a path and a bounding box, with neither a header nor a split."""
-        if not self._is(path):
+        if not self._is_list(path):
             return False
         text = csv_files.text_of(path)
         has_split = any(map(names.is_split, set(re.split(r'[\s,;|"]+', text))))
@@ -220,7 +221,7 @@ class Lists:
         fitting = len(list(self._named_in(path)))
         return bool(has_split or header) and _is_enough(fitting, text.count("\n"))
 
-    def _is(self, path: Path) -> bool:
+    def _is_list(self, path: Path) -> bool:
         try:
             return image_lists.is_list(path, self._data)
         except InputError:  # Not every file with such a name holds text.

@@ -16,7 +16,7 @@ def among_files(images: Sequence[Path]) -> list[Path]:
     return [
         file
         for file in suspects
-        if (own := names.less_masks(file.stem)) in stems or (own[:-1] and own[:-1] in stems)
+        if (stem := names.without_masks(file.stem)) in stems or (stem[:-1] and stem[:-1] in stems)
     ]
 
 
@@ -28,32 +28,32 @@ def among_folders(parent: Folder) -> list[Folder]:
 def is_class(folder: Folder, parent: Folder, in_both_splits: bool) -> bool:
     """Despite its name. Where several classes have a 7.png, that name pairs no mask with one."""
     others = [other for other in parent.inner if other is not folder]
-    if not any(names.less_masks(other.name) for other in others):  # As images/ and masks/ are.
+    if not any(names.without_masks(other.name) for other in others):  # As images/ and masks/ are.
         return False
-    if names.less_masks(folder.name) and _twins(folder, parent):
+    if names.without_masks(folder.name) and _twins(folder, parent):
         return False
-    own = _stems(folder.every_image())
-    shared = [both for other in others if (both := own & _stems(other.every_image()))]
-    return bool(own.intersection(*shared)) and (len(shared) > 1 or in_both_splits)
+    stems = _stems(folder.every_image())
+    shared = [both for other in others if (both := stems & _stems(other.every_image()))]
+    return bool(stems.intersection(*shared)) and (len(shared) > 1 or in_both_splits)
 
 
 def mirrors(folder: Folder, parent: Folder) -> bool:
     """Whether it repeats the folders of the images, and so is not one of them."""
-    inner = {own.name for own in folder.inner}
+    inner = {each.name for each in folder.inner}
     return bool(inner) and any(
-        inner <= {own.name for own in other.inner} for other in (parent, *_twins(folder, parent))
+        inner <= {each.name for each in other.inner} for other in (parent, *_twins(folder, parent))
     )
 
 
 def _stems(files: Iterable[Path]) -> set[tuple[str, ...]]:
-    return {names.less_masks(file.stem) for file in files}
+    return {names.without_masks(file.stem) for file in files}
 
 
 def _twins(folder: Folder, parent: Folder) -> list[Folder]:
     """As images/ is to masks/, and cat/ to cat_masks/."""
-    key = names.less_masks(folder.name)
+    key = names.without_masks(folder.name)
     others = (f for f in parent.inner if not names.suggests_masks(f.name))
-    return [other for other in others if names.less_masks(other.name) == key]
+    return [other for other in others if names.without_masks(other.name) == key]
 
 
 def _has_partners(folder: Folder, parent: Folder) -> bool:
@@ -63,5 +63,5 @@ def _has_partners(folder: Folder, parent: Folder) -> bool:
     if names.is_masks(folder.name):
         others = [other for other in parent.inner if other is not folder]
     partners = [*parent.images, *(file for other in others for file in other.every_image())]
-    stems, own = _stems(partners), folder.every_image()
-    return 2 * sum(names.less_masks(file.stem) in stems for file in own) > len(own)
+    stems, images = _stems(partners), folder.every_image()
+    return 2 * sum(names.without_masks(file.stem) in stems for file in images) > len(images)

@@ -70,7 +70,7 @@ def any_header(path: Path, wanted: Collection[str]) -> Header | None:
 def widest_line(path: Path) -> list[str]:
     """What may be meant as the header of a file in which none is found."""
     text = "\n".join(head(path))
-    found = (cells for own in _DELIMITERS for _, cells in _head_lines(text, own)[:10])
+    found = (cells for delimiter in _DELIMITERS for _, cells in _head_lines(text, delimiter)[:10])
     return max(found, key=len, default=[])
 
 
@@ -128,7 +128,8 @@ def _is_header(cells: list[str], earlier: list[tuple[int, list[str]]], delimiter
     if delimiter == " " and set(_DELIMITERS) & set("".join(cells)):
         return False
     width = sum(map(bool, cells))
-    return not any(map(is_number, cells)) or all(sum(map(bool, own)) < width for _, own in earlier)
+    is_widest = all(sum(map(bool, line)) < width for _, line in earlier)
+    return is_widest or not any(map(is_number, cells))
 
 
 def _head_lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:

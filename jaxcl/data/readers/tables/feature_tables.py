@@ -67,15 +67,15 @@ def features(frame: Frame, where: Callable[[int], str]) -> np.ndarray:
 
 def _with_decimal_points(path: Path, frame: Frame, texts: Sequence[str]) -> Frame:
     """Where commas do not separate cells, they may be decimal. 1,234 alone does not show that."""
-    own = [n for n in frame.columns if n not in texts and frame[n].dtype.kind not in "biuf"]
-    cells = {name: frame[name].astype(str).str.strip() for name in own}
+    unparsed = [n for n in frame.columns if n not in texts and frame[n].dtype.kind not in "biuf"]
+    cells = {name: frame[name].astype(str).str.strip() for name in unparsed}
     decimal = r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,})|\d{4,},\d+)([eE][-+]?\d+)?"
     if not any(column.str.fullmatch(decimal).any() for column in cells.values()):
         return frame
     for name in (name for name in frame.columns if name not in texts):
         values = frame[name].dropna()
         pointed = (
-            cells[name].str.fullmatch(r"[-+\d,]*\.[\d.,]+") if name in own else values % 1 != 0
+            cells[name].str.fullmatch(r"[-+\d,]*\.[\d.,]+") if name in unparsed else values % 1 != 0
         )
         for line in pointed.index[pointed][:1]:
             raise InputError(

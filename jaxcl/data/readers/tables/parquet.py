@@ -26,7 +26,7 @@ class Schema(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def open_file(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     with reading(path), path.open("rb") as content:
@@ -34,7 +34,7 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def schema(path: Path) -> Schema:
-    with opened(path) as file:
+    with open_file(path) as file:
         arrow = file.schema_arrow
         spelling = {name.strip().lower(): name for name in arrow.names}
         if len(spelling) < len(arrow.names):
@@ -43,11 +43,11 @@ def schema(path: Path) -> Schema:
         features = about.get("info", {}).get("features") or {}
         return Schema(
             spelling,
-            [name for name, own in spelling.items() if _holds_files(arrow.field(own).type)],
+            [name for name, field in spelling.items() if _holds_files(arrow.field(field).type)],
             {
-                name: features[own]["names"]
-                for name, own in spelling.items()
-                if isinstance(features.get(own), dict) and "names" in features[own]
+                name: features[field]["names"]
+                for name, field in spelling.items()
+                if isinstance(features.get(field), dict) and "names" in features[field]
             },
             file.metadata.num_rows,
         )
@@ -56,7 +56,7 @@ def schema(path: Path) -> Schema:
 def read_frame(path: Path, columns: Sequence[str]) -> Any:
     """A DataFrame, with its columns' names in lower case."""
     spelling = schema(path).spelling
-    with opened(path) as file:
+    with open_file(path) as file:
         table = file.read([spelling[name] for name in columns])
         check_memory(path, 3 * table.nbytes, "Save it as .npy files.")
         return table.rename_columns(list(columns)).to_pandas(ignore_metadata=True)
@@ -64,16 +64,16 @@ def read_frame(path: Path, columns: Sequence[str]) -> Any:
 
 def first_row(path: Path) -> dict[str, Any]:
     """By its columns' names in lower case."""
-    with opened(path) as file:
+    with open_file(path) as file:
         rows: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(1)), [])
     return {name.strip().lower(): cell for row in rows for name, cell in row.items()}
 
 
-def embedded(paths: Sequence[Path], column: str) -> list[Embedded]:
+def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
     """Each row's image. They are asked for nearly in order, so a few row groups are held."""
     groups = []
     for path in paths:
-        with opened(path) as file:
+        with open_file(path) as file:
             groups += [(path, i, file.metadata.row_group(i)) for i in range(file.num_row_groups)]
     largest, lock = max(about.total_byte_size for *_, about in groups), threading.Lock()
     check_memory(f"A row group of {paths[0]}", 2 * largest, "Write smaller row groups.")
@@ -81,7 +81,7 @@ def embedded(paths: Sequence[Path], column: str) -> list[Embedded]:
     @functools.lru_cache(max(2, _HELD_BYTES // max(1, largest)))
     def cells(path: Path, group: int) -> list[Any]:
         name = schema(path).spelling[column]
-        with opened(path) as file:
+        with open_file(path) as file:
             return file.read_row_group(group, [name])[0].to_pylist()
 
     def content(where: str, path: Path, group: int, row: int) -> bytes:

@@ -86,7 +86,7 @@ def split_column(path: Path, columns: Mapping[str, Sequence[str]]) -> str | None
     )
 
 
-def split_named(where: str, name: str) -> str:
+def parse_split(where: str, name: str) -> str:
     if (name := name.strip().lower()) not in (*TRAIN_NAMES, *TEST_NAMES):
         raise InputError(f"{where}: the split is {name!r}, and should be train, val or test.")
     return "train" if name in TRAIN_NAMES else name
@@ -105,7 +105,7 @@ def _may_be_split(column: str, counts: collections.Counter[str]) -> bool:
     return len(counts) > 1 and is_clear and most
 
 
-def parted(
+def partition_rows(
     place: Path, splits: Sequence[str], unused_columns: Iterable[str]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """From each row's split to the rows of "train" and maybe "test", with notes on what is left."""

@@ -35,7 +35,7 @@ def locate_file(path: Path, data: Data) -> Origin:
             origin = image_lists.locate(path, {path: "train"}, data, Finder(path.parent))
         except InputError as error:
             raise InputError(f"{error}{image_lists.other_reading(path, data)}") from error
-        notes += image_lists.unlisted(origin)
+        notes += image_lists.notes_on_unlisted(origin)
     else:
         origin = table_rows.locate(path, {path: "train"}, data)
     beside = [f for f in listing(path.parent)[1] if f.suffix == path.suffix and f != path]
@@ -44,7 +44,7 @@ def locate_file(path: Path, data: Data) -> Origin:
             f"Only {path} is read, and not {', '.join(others[:4])} beside it. To read each "
             "split that has labels from its own file, name their folder."
         )
-    return origin.noting(dict.fromkeys(notes, ()))
+    return origin.with_notes(dict.fromkeys(notes, ()))
 
 
 def by_split(root: Path, files: Sequence[Path], data: Data) -> Splits | None:
@@ -74,23 +74,23 @@ def names_images(path: Path, data: Data) -> bool:
 
 def locate(root: Path, files: Sequence[Path], splits: Splits, data: Data) -> Origin:
     if "train" not in splits:
-        only = next(path for own in splits.values() for path in own)
+        only = next(path for paths in splits.values() for path in paths)
         raise InputError(f"{root} has no table named train. To read {only.name} alone, name it.")
     chosen, notes = dict.fromkeys(_one_set(root, splits, "train"), "train"), {}
     for split in (split for split in TEST_NAMES if split in splits):
-        own = splits[split]
+        paths = splits[split]
         if set(chosen.values()) != {"train"}:
-            notes[f"{_in_words(own)} is not used: another is the test set."] = own
-        elif any(_is_labelled(path, data) for path in own):
+            notes[f"{_in_words(paths)} is not used: another is the test set."] = paths
+        elif any(_is_labelled(path, data) for path in paths):
             chosen |= dict.fromkeys(_one_set(root, splits, split), split)
         else:
-            notes[f"{_in_words(own)} is not used: it has no labels."] = own
+            notes[f"{_in_words(paths)} is not used: it has no labels."] = paths
     listed = [path for path in chosen if image_lists.is_list(path, data)]
     if not listed:
-        return table_rows.locate(root, chosen, data).noting(notes)
+        return table_rows.locate(root, chosen, data).with_notes(notes)
     for path in (path for path in chosen if path not in listed):
         raise InputError(f"{listed[0]} lists images, and {path} has no column of their files.")
-    return image_lists.locate(root, chosen, data, Finder(root, files)).noting(notes)
+    return image_lists.locate(root, chosen, data, Finder(root, files)).with_notes(notes)
 
 
 def _texts_by_split(root: Path, files: Sequence[Path], fits: Callable[[Path], bool]) -> Splits:
@@ -118,7 +118,7 @@ def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
     is_parquet = csv_files.is_parquet(paths[0])
     if len(others := list(kinds.values()) if is_parquet else paths) > 1:
         hint = f" If they are shards, name them {split}-1, {split}-2." if is_parquet else ""
-        one, other = (inventory.within(root, path) for path in others[:2])
+        one, other = (inventory.relative_name(root, path) for path in others[:2])
         raise InputError(
             f"The layout of {root} is ambiguous: its {split} split could be {one} or {other}. "
             f"Name the folder of the one that you mean, or the other in data.exclude.{hint}"

@@ -55,25 +55,25 @@ def _dataset(place: Path, files: Mapping[Path, str], data: Data) -> Dataset:
         for row in range(len(table.ids["label"]))
     ]
     unused = (name for table in read.values() for name in table.unused)
-    chosen, notes = table_columns.parted(place, splits, unused)
+    chosen, notes = table_columns.partition_rows(place, splits, unused)
     columns = {}
     for split, rows in chosen.items():
         for column, field in table_columns.fields(split).items():
-            own = [t.ids.get(column, np.full(len(t.ids["label"]), None)) for t in read.values()]
-            values = np.concatenate(own)[rows]
+            parts = [t.ids.get(column, np.full(len(t.ids["label"]), None)) for t in read.values()]
+            values = np.concatenate(parts)[rows]
             if any(value is not None for value in values):
                 columns[f"{field}_{split}"] = values
     if first.features is None:
-        every = parquet.embedded(list(files), first.inputs[0])
+        every = parquet.embedded_images(list(files), first.inputs[0])
         pictures = {split: [every[row] for row in rows] for split, rows in chosen.items()}
         dataset = image_files.dataset(place, pictures, columns, data.image_size)
     else:
         x = np.concatenate([t.features(first.inputs) for t in read.values() if t.features])
         dataset = assemble(str(place), {split: x[rows] for split, rows in chosen.items()}, columns)
         if x.shape[1] == len(first.inputs):  # A column of lists has one name for many features.
-            own_names = tuple(first.spelling[name] for name in first.inputs)
-            dataset = dataclasses.replace(dataset, feature_names=own_names)
-    return _with_names(dataset, first.class_names).noting(*notes)
+            features = tuple(first.spelling[name] for name in first.inputs)
+            dataset = dataclasses.replace(dataset, feature_names=features)
+    return _with_names(dataset, first.class_names).with_notes(*notes)
 
 
 def _table(path: Path, data: Data, is_split: bool) -> _Table:
@@ -115,7 +115,7 @@ def _table(path: Path, data: Data, is_split: bool) -> _Table:
 
     found = {key: _ids(frame[name], coded.get(name), key, where) for key, name in ids.items()}
     return _Table(
-        {key: own for key, own in found.items() if own is not None},
+        {key: column for key, column in found.items() if column is not None},
         inputs,
         None if pictures else lambda order: feature_tables.features(frame[order], where),
         coded.get(label),
@@ -169,14 +169,14 @@ def _ids(
     if names is not None:
         missing = missing | ~column.isin(range(len(names))).to_numpy()
     if key == "task":  # Test rows need none, and `assemble` reports a training row without.
-        return np.array([None if gap else own for gap, own in zip(missing, values, strict=True)])
+        return np.array([None if gap else task for gap, task in zip(missing, values, strict=True)])
     for row in np.flatnonzero(missing)[:1]:
         only = "" if column.isna().iloc[row] else f", only {values[row]}"
         raise InputError(f"{where(row)} has no {key}{only}.")
     if names is not None and key != "label":
         values = np.array(names, object)[values.astype(int)]
     if key == "split":
-        return np.array([table_columns.split_named(where(i), str(v)) for i, v in enumerate(values)])
+        return np.array([table_columns.parse_split(where(i), str(v)) for i, v in enumerate(values)])
     return values
 
 
@@ -196,6 +196,6 @@ def _with_names(dataset: Dataset, names: list[str] | None) -> Dataset:
     if names is None:
         return dataset
     counts = collections.Counter(names)
-    own = [(names[int(number)], number) for number in dataset.class_names]
-    distinct = (name if counts[name] == 1 else f"{name} ({number})" for name, number in own)
+    pairs = [(names[int(number)], number) for number in dataset.class_names]
+    distinct = (name if counts[name] == 1 else f"{name} ({number})" for name, number in pairs)
     return dataclasses.replace(dataset, class_names=tuple(distinct))

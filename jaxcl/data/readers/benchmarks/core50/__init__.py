@@ -40,9 +40,10 @@ def _dataset(folder: Path, runs: dict[int, Run], found: Frames) -> Dataset:
     tasks = task_table(runs)
     first = runs[min(runs)]
     _check_frames(first, found)
-    train, test = np.sort(_joined(first.tasks)), in_official_order(first.test.frames)
+    train, test = np.sort(_all_frames(first.tasks)), in_official_order(first.test.frames)
     objects = np.unique(object_of(np.append(train, test)))
-    y, y_test = (np.searchsorted(objects, object_of(own)).astype(np.int32) for own in (train, test))
+    y = np.searchsorted(objects, object_of(train)).astype(np.int32)
+    y_test = np.searchsorted(objects, object_of(test)).astype(np.int32)
     sessions = np.unique(session_of(train), return_inverse=True)[1].astype(np.int32)
     dataset = Dataset(
         Split(found.inputs(train), y, group=sessions, task=tasks),
@@ -52,7 +53,7 @@ def _dataset(folder: Path, runs: dict[int, Run], found: Frames) -> Dataset:
     if (sizes := (len(first.tasks), len(train), len(test))) == _OFFICIAL:
         return dataset
     words = "{:,} tasks, {:,} training and {:,} test frames".format
-    return dataset.noting(f"{folder} has {words(*sizes)}. NICv2-391 has {words(*_OFFICIAL)}.")
+    return dataset.with_notes(f"{folder} has {words(*sizes)}. NICv2-391 has {words(*_OFFICIAL)}.")
 
 
 def in_official_order(test: np.ndarray) -> np.ndarray:
@@ -66,34 +67,34 @@ def task_table(runs: dict[int, Run]) -> np.ndarray:
     Raises `InputError` unless all runs have the same frames, once each, in the same two splits.
     """
     first = runs[min(runs)]
-    table = np.full((len(_joined(first.tasks)), max(runs) + 1), -1, np.int32)
+    table = np.full((len(_all_frames(first.tasks)), max(runs) + 1), -1, np.int32)
     for number, run in runs.items():
         everything = [*run.tasks, run.test]
-        listed, counts = np.unique(_joined(everything), return_counts=True)
+        listed, counts = np.unique(_all_frames(everything), return_counts=True)
         for frame in listed[counts > 1][:1]:
             raise InputError(
                 f"{name_of(frame)} is listed more than once, in "
-                f"{' and '.join(_listing(everything, frame))}. Use fresh copies of the lists."
+                f"{' and '.join(_lists_with(everything, frame))}. Use fresh copies of the lists."
             )
         for ours, theirs in (run.tasks, first.tasks), ([run.test], [first.test]):
-            for frame in np.setxor1d(_joined(ours), _joined(theirs))[:1]:
-                (where,) = _listing([*ours, *theirs], frame)
-                lacking = first if frame in _joined(ours) else run
+            for frame in np.setxor1d(_all_frames(ours), _all_frames(theirs))[:1]:
+                (where,) = _lists_with([*ours, *theirs], frame)
+                lacking = first if frame in _all_frames(ours) else run
                 raise InputError(
                     f"{where} has {name_of(frame)}, which {lacking.where} lacks. Is a list cut "
                     "short or missing? Use fresh copies of the lists."
                 )
-        task = np.repeat(np.arange(len(run.tasks)), [len(own.frames) for own in run.tasks])
-        table[:, number] = task[np.argsort(_joined(run.tasks))]
+        task = np.repeat(np.arange(len(run.tasks)), [len(each.frames) for each in run.tasks])
+        table[:, number] = task[np.argsort(_all_frames(run.tasks))]
     return table
 
 
 def _check_frames(run: Run, found: Frames) -> None:
-    listed = _joined(everything := [*run.tasks, run.test])
+    listed = _all_frames(everything := [*run.tasks, run.test])
     if len(missing := np.setdiff1d(listed, found.numbers)):
         raise InputError(
             f"{found.place} lacks {len(missing):,} of the {len(listed):,} listed frames, such as "
-            f"{name_of(missing[0])} of {_listing(everything, missing[0])[0]}. Unpack it again, "
+            f"{name_of(missing[0])} of {_lists_with(everything, missing[0])[0]}. Unpack it again, "
             f"use a folder with only the zip file, or get a complete copy from {_SITE}."
         )
     if len(unlisted := np.setdiff1d(found.numbers, listed)):
@@ -104,9 +105,9 @@ def _check_frames(run: Run, found: Frames) -> None:
         )
 
 
-def _joined(listed: list[Listed]) -> np.ndarray:
-    return np.concatenate([own.frames for own in listed])
+def _all_frames(listed: list[Listed]) -> np.ndarray:
+    return np.concatenate([each.frames for each in listed])
 
 
-def _listing(listed: list[Listed], frame: int) -> list[str]:
-    return [own.where for own in listed if frame in own.frames]
+def _lists_with(listed: list[Listed], frame: int) -> list[str]:
+    return [each.where for each in listed if frame in each.frames]

@@ -60,11 +60,11 @@ def name_of(frame: int) -> str:
 
 def locate(folder: Path, side: int | None) -> Source[Frames] | None:
     for place in folder / "core50_128x128", folder / "core50_128x128" / "core50_128x128", folder:
-        sessions = [own for own in listing(place)[0] if re.fullmatch(r"s[0-9]+", own.name)]
+        sessions = [inner for inner in listing(place)[0] if re.fullmatch(r"s[0-9]+", inner.name)]
         things = [thing for session in sessions for thing in listing(session)[0]]
-        if files := [file for own in things for file in listing(own)[1] if number_of(file.name)]:
+        if files := [f for thing in things for f in listing(thing)[1] if number_of(f.name)]:
             names = [file.name for file in files]
-            return Source(files, functools.partial(_decoded, place, names, files, side))
+            return Source(files, functools.partial(_decode, place, names, files, side))
     if archive := first(folder, "core50_128x128.zip"):
         return Source([archive], lambda: _from_zip(archive, side))
     if array := first(folder, "core50_imgs.npz"):
@@ -95,12 +95,12 @@ def _distinct(place: Path, listed: Sequence[int | None]) -> np.ndarray:
     return np.array(listed, int)
 
 
-def _decoded(
+def _decode(
     place: Path, names: list[str], files: Sequence[decoding.File], side: int | None
 ) -> Frames:
     numbers = _distinct(place, [number_of(name) for name in names])
     shape = decoding.common_shape(files[:1], side)[0]._replace(channels=3)
-    return Frames(place, numbers, decoding.decoded(files, shape, as_seen=False))
+    return Frames(place, numbers, decoding.decode_lazily(files, shape, as_seen=False))
 
 
 def _from_zip(path: Path, side: int | None) -> Frames:
@@ -111,10 +111,10 @@ def _from_zip(path: Path, side: int | None) -> Frames:
             raise ValueError("it holds no frames")
         check_memory(f"A frame of {path}", max(member.file_size for member in members))
     files = [
-        decoding.Embedded(f"{own.filename} in {path}", functools.partial(archive.read, own))
-        for own in members
+        decoding.Embedded(f"{member.filename} in {path}", functools.partial(archive.read, member))
+        for member in members
     ]
-    return _decoded(path, [member.filename for member in members], files, side)
+    return _decode(path, [member.filename for member in members], files, side)
 
 
 def _from_npz(path: Path, names: Path) -> Frames:

@@ -59,9 +59,8 @@ def _from_zip(path: Path) -> dict[int, Run]:
         if not members:
             raise ValueError(f"it has no lists under {_FOLDER}/")
         check_memory(path, sum(member.file_size for member in members))
-        return _from_texts(
-            {f"{path}/{own.filename}": functools.partial(archive.read, own) for own in members}
-        )
+        readers = {f"{path}/{m.filename}": functools.partial(archive.read, m) for m in members}
+        return _from_texts(readers)
 
 
 def _from_texts(readers: Mapping[str, Callable[[], bytes]]) -> dict[int, Run]:
@@ -69,19 +68,20 @@ def _from_texts(readers: Mapping[str, Callable[[], bytes]]) -> dict[int, Run]:
     parse = functools.cache(_frame)  # Each line is in all ten runs.
     for where, read in readers.items():
         if match := _LIST.fullmatch(where):
-            own = by_run[int(match[2]), match[1]]
-            own[int(match[3] or _TEST)] = _listed(where, read, parse)
+            by_task = by_run[int(match[2]), match[1]]
+            by_task[int(match[3] or _TEST)] = _parse_list(where, read, parse)
     runs = {}
-    for (number, where), own in sorted(by_run.items()):
-        tasks = range(max(0, *own) + 1)
-        if (task := next((task for task in (_TEST, *tasks) if task not in own), None)) is not None:
-            name = "test" if task == _TEST else f"train_batch_{task:02}"
+    for (number, where), by_task in sorted(by_run.items()):
+        tasks = range(max(0, *by_task) + 1)
+        missing = next((task for task in (_TEST, *tasks) if task not in by_task), None)
+        if missing is not None:
+            name = "test" if missing == _TEST else f"train_batch_{missing:02}"
             raise InputError(f"{where} lacks {name}_filelist.txt. Use a fresh copy of the lists.")
-        runs[number] = Run(where, [own[task] for task in tasks], own[_TEST])
+        runs[number] = Run(where, [by_task[task] for task in tasks], by_task[_TEST])
     return runs
 
 
-def _listed(where: str, read: Callable[[], bytes], parse: Callable[[str], int]) -> Listed:
+def _parse_list(where: str, read: Callable[[], bytes], parse: Callable[[str], int]) -> Listed:
     with reading(where):
         frames = []
         for number, line in enumerate(csv_files.decode(read()).splitlines(), 1):
@@ -110,14 +110,14 @@ def _from_pickles(table: Path, paths: Path, labels: Path | None) -> dict[int, Ru
     numbers, runs = read_paths(paths), {}
     with reading(table):
         for number, batches in _scenario(table).items():
-            own = []
+            lists = []
             for batch, rows in enumerate(map(np.array, batches)):
                 if not len(rows) or rows.min() < 0 or rows.max() >= len(numbers):
                     raise ValueError(f"batch {batch} of run {number} does not fit {paths}")
-                own.append(Listed(f"batch {batch} of run {number} in {table}", numbers[rows]))
-            if len(own) < 2:
+                lists.append(Listed(f"batch {batch} of run {number} in {table}", numbers[rows]))
+            if len(lists) < 2:
                 raise ValueError(f"run {number} has no tasks")
-            runs[number] = Run(f"run {number} in {table}", own[:-1], own[-1])
+            runs[number] = Run(f"run {number} in {table}", lists[:-1], lists[-1])
     if labels:
         _check_labels(labels, paths, runs)
     return runs
