@@ -1,11 +1,15 @@
-"""The one error that means "the input is wrong", as opposed to a fault in jaxcl."""
+"""The error for wrong input, as opposed to a bug in jaxcl."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A config, flag, data set or work directory cannot be used. The message says why."""
+    """A config, flag, data set or work directory cannot be used.
+
+    It is a `ValueError`. Its message names the cause and, where there is one, the remedy. The
+    command line prints that message and exits with status 2.
+    """
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

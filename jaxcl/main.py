@@ -1,4 +1,4 @@
-"""Arguments in, exit status out. `python -m jaxcl.main` is `jaxcl run`."""
+"""Parse the command line and run its command. `python -m jaxcl.main` is `jaxcl run`."""
 
 import argparse
 import gc
@@ -191,7 +191,7 @@ def _exit_on_signal(number: int, _: object) -> NoReturn:
 
 
 def command(*prefix: str) -> NoReturn:
-    """The process: `main`, with the settings that only a program of its own may change."""
+    """The entry point: change process-wide settings, which a library may not, and run `main`."""
     for number in signal.SIGINT, signal.SIGTERM:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _exit_on_signal)

@@ -74,7 +74,7 @@ def start(experiment, layout=None, piece_bytes=None):
     if not isinstance(experiment, Experiment):
         experiment = prepare(experiment)
     config = experiment.config
-    ids = [RunId.of(config.methods[0], {}, seed) for seed in config.seeds]
+    ids = [RunId.from_changes(config.methods[0], {}, seed) for seed in config.seeds]
     layout = layout or on_one_device(len(ids))
     feed = DeviceData(experiment.stream.cells, layout, piece_bytes)
     runs = [experiment.run(run.method, run.seed) for run in ids]

@@ -1,4 +1,4 @@
-"""What `run` and `export` do with their parsed arguments. Each returns an exit status."""
+"""`jaxcl run` and `jaxcl export`. Each takes parsed arguments and returns an exit status."""
 
 import dataclasses
 import inspect
@@ -89,6 +89,7 @@ def _config(args: Namespace, overrides: dict[str, str]) -> Config:
 
 
 def _cluster(args: Namespace) -> tuple[bool, str | None, tuple[int, int] | None]:
+    """Whether to start `jax.distributed`, its coordinator, and this process's I and N."""
     if not args.distributed and (args.coordinator or args.process):
         raise InputError("--coordinator and --process need --distributed.")
     if args.coordinator and not re.fullmatch(r".+:[0-9]{1,5}", args.coordinator):

@@ -1,4 +1,4 @@
-"""`jaxcl data`: list, download and inspect. None of them waits for JAX to be imported."""
+"""`jaxcl data`: list, download and inspect data sets, without importing JAX."""
 
 import re
 from argparse import Namespace

@@ -36,7 +36,7 @@ def parse(flags: Iterable[str]) -> list[Axis]:
     return list(axes.values())
 
 
-def checked_axes(config: Config) -> tuple[Axis, ...]:
+def validate_axes(config: Config) -> tuple[Axis, ...]:
     """`config.sweep` with each value in its field's own type. A mapping is an axis per field."""
     given: Any = config.sweep
     if isinstance(given, Mapping):
@@ -95,11 +95,11 @@ def _axes_of(config: Config, method: str) -> tuple[Axis, ...]:
     """A later axis takes a field over from an earlier one."""
     axes: tuple[Axis, ...] = ()
     for axis in config.sweep:
-        own = {f: values for f, values in axis.values.items() if owner(f) in (None, method)}
-        if own and (axis.methods is None or method in axis.methods):
-            for path in own:
+        fields = {f: values for f, values in axis.values.items() if owner(f) in (None, method)}
+        if fields and (axis.methods is None or method in axis.methods):
+            for path in fields:
                 axes = without(axes, path)
-            axes += (Axis(_distinct(own)),)
+            axes += (Axis(_distinct(fields)),)
     return axes
 
 

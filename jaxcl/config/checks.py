@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 
-from jaxcl.config.axes import check_runs, checked_axes
+from jaxcl.config.axes import check_runs, validate_axes
 from jaxcl.config.fields import converted, for_method
-from jaxcl.config.method_checks import check_method, checked_recipes
+from jaxcl.config.method_checks import check_method, validate_recipes
 from jaxcl.config.schema import Config, Model, method_named
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.errors import InputError, unknown
@@ -13,11 +13,11 @@ from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import ARCHITECTURES
 
 
-def checked(config: Config) -> Config:
+def validate(config: Config) -> Config:
     """`config` with each value in its field's own type, or an error that names the field."""
     if not isinstance(config, Config):
         raise InputError(f"Expected a jaxcl.config.Config, as load_config gives, not {config!r}.")
-    config = checked_recipes(converted(config))
+    config = validate_recipes(converted(config))
     for field, values in ("seeds", config.seeds), ("methods", config.methods):
         if not values:
             raise InputError(f"{field} is empty, so there is nothing to run.")
@@ -29,7 +29,7 @@ def checked(config: Config) -> Config:
             f"evaluation.dense_steps and evaluation.every={config.evaluation.every} are two "
             "schedules. Set the first to None, or the second to 1."
         )
-    config = dataclasses.replace(config, sweep=checked_axes(config))
+    config = dataclasses.replace(config, sweep=validate_axes(config))
     for name in config.methods:
         _check_settings(its_config := for_method(config, name))
         check_method(name, method_named(config.recipes, name), its_config)

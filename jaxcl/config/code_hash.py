@@ -31,7 +31,7 @@ _WRAPPED = "__wrapped__", "__func__", "fget", "func", "fun", "fwd", "bwd", "jvp"
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 
 
-def of(subject: Any) -> str | None:
+def hash_code(subject: Any) -> str | None:
     """Of a method, or of what builds a network. None if it has no code of the user's."""
     roots, configured = roots_of(subject, is_known_by_name)
     if not roots:
@@ -122,8 +122,12 @@ class Walk:
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, type):
-            own = [self._members(kind) for kind in value.__mro__ if self._is_users(kind)]
-            return [[kind.__name__ for kind in value.__mro__], *own] if own else [value.__name__]
+            written = [self._members(kind) for kind in value.__mro__ if self._is_users(kind)]
+            return (
+                [[kind.__name__ for kind in value.__mro__], *written]
+                if written
+                else [value.__name__]
+            )
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, types.FunctionType):

@@ -152,7 +152,9 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
             fields = ", ".join(f"{path}.{field.name}" for field in dataclasses.fields(annotation))
             remedy = f" Set one of its fields: {fields}." if fields else ""
             remedy += f" Write {given.__name__}()." if isinstance(given, type) else ""
-            remedy += " An optax optimiser goes in optimizer.transform." * (path == "optimizer")
+            remedy += (
+                " An optax optimiser goes in optimizer.transform." if path == "optimizer" else ""
+            )
             raise InputError(f"{path} must be a {annotation.__name__}, not {given!r}.{remedy}")
         return converted(given, f"{path}.")
     if path.endswith("optimizer.transform") and hasattr(given, "update"):

@@ -18,7 +18,7 @@ _TRACERS = "jax", "flax", "optax"
 _PRINTING = "debug_callback", "debug_print"
 
 
-def of(traced: jax.stages.Traced) -> str:
+def hash_trace(traced: jax.stages.Traced) -> str:
     """The names of the results count too, since checkpoints and traces store by them."""
     return _hashed(_program(traced.jaxpr), *named(traced.out_info))
 
@@ -26,8 +26,8 @@ def of(traced: jax.stages.Traced) -> str:
 @functools.cache
 def tracer() -> str:
     """Of all that shapes a trace besides the user's code. Any commit of jaxcl may be a release."""
-    own = [file.read_text("utf-8") for file in sorted(paths.PACKAGE.rglob("*.py"))]
-    return _hashed(*own, *map(importlib.metadata.version, _TRACERS))
+    sources = [file.read_text("utf-8") for file in sorted(paths.PACKAGE.rglob("*.py"))]
+    return _hashed(*sources, *map(importlib.metadata.version, _TRACERS))
 
 
 def _hashed(*texts: str) -> str:
@@ -59,7 +59,7 @@ def _parameter(name: str, value: Any) -> Iterator[str]:
     elif isinstance(value, tuple | list):
         yield from ("(", *(line for item in value for line in _parameter(name, item)), ")")
     elif name == "callback":  # It runs on the host, so only its source can tell.
-        yield source_hash.of(value).reached
+        yield source_hash.hash_source(value).reached
     elif name != "name" and not callable(value) and not hasattr(value, "call_wrapped"):
         # The functions that are left are rules for derivatives, which are traced where they apply.
         yield re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxcl.config.axes import checked_axes, without
-from jaxcl.config.checks import checked
+from jaxcl.config.axes import validate_axes, without
+from jaxcl.config.checks import validate
 from jaxcl.config.fields import names, override
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
@@ -47,7 +47,7 @@ def load_config(
         for path, value in changes.items():
             config = override(config, path, value)
         config = _pinned(config, changes)
-    config = checked(config)
+    config = validate(config)
     changed = {path.split(".")[1] for path in overrides or {} if path.startswith("recipes.")}
     for name in sorted(changed - set(config.methods)):
         warnings.warn(f"recipes.{name} is set, but {name} is not among the methods.", stacklevel=2)
@@ -61,7 +61,7 @@ def _pinned(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with no sweep over the fields just changed, which would overrule the changes."""
     if not config.sweep or "sweep" in changes:
         return config
-    axes = checked_axes(config)
+    axes = validate_axes(config)
     for path in changes:
         # A variant that brings other recipes keeps the sweeps over their settings.
         axes = axes if path == "recipes" else without(axes, path)

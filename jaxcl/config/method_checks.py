@@ -37,7 +37,7 @@ _SYNONYMS = {  # What a hook is likely to be called by mistake.
 }
 
 
-def checked_recipes(config: Config) -> Config:
+def validate_recipes(config: Config) -> Config:
     """`config` with each setting of its recipes in its field's own type."""
     if not isinstance(config.recipes, Mapping):
         raise InputError(

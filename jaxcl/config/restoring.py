@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxcl.config import code_hash, jaxpr_hash, source_hash
-from jaxcl.config.checks import checked
+from jaxcl.config.checks import validate
 from jaxcl.config.fields import as_dict, override, value_at
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError
@@ -26,14 +26,16 @@ def own_code(config: Config) -> dict[str, Any]:
 
 def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[str, Any]:
     """The keys of a description that tell of code. `traces` has hashes by path and by setting."""
-    own = own_code(config)
+    users = own_code(config)
     entries = {
         path: {"traces": traces.get(path, {}), "tracer": jaxpr_hash.tracer()}
-        | source_hash.of(code)._asdict()
-        for path, code in own.items()
+        | source_hash.hash_source(code)._asdict()
+        for path, code in users.items()
     }
     return {
-        "source_fingerprints": {path: weak for path in own if (weak := code_hash.of(own[path]))},
+        "source_fingerprints": {
+            path: weak for path in users if (weak := code_hash.hash_code(users[path]))
+        },
         "code_fingerprints": {path: entries.get(path) for path in _code(config)},
     }
 
@@ -78,7 +80,7 @@ def restored(
             config = override(config, field, theirs)
     for field, value in changes.items():
         config = config if field.startswith("data.") else override(config, field, value)
-    return checked(config)
+    return validate(config)
 
 
 def warn_of_edits(stored: Description, now: Description) -> None:
@@ -100,9 +102,11 @@ def _shipped(stored: Mapping[str, Any]) -> Method:
     """A method of jaxcl's own parts, each with its stored settings."""
     kinds = {kind.__name__: kind for root in (Part, Teacher) for kind in _family(root)}
     pieces = {
-        name: kinds[own["kind"]](**{key: value for key, value in own.items() if key != "kind"})
-        for name, own in stored.items()
-        if isinstance(own, dict) and "kind" in own
+        name: kinds[fields["kind"]](
+            **{key: value for key, value in fields.items() if key != "kind"}
+        )
+        for name, fields in stored.items()
+        if isinstance(fields, dict) and "kind" in fields
     }
     teacher = pieces.pop("teacher")
     return dataclasses.replace(Method(tuple(pieces.values())), teacher=teacher)

@@ -24,44 +24,90 @@ def _path(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
+    """The network.
+
+    Attributes:
+        name: A built-in one.
+        width: Its hidden units, or its first stage's channels. None is the network's own.
+        mask_unseen: Leave classes not yet trained on out of the softmax and of predictions.
+        weights: A backbone's pretrained weights: a name on Hugging Face, or a path.
+        latent_layer: The last frozen layer, whose output is cached and replayed.
+        network: What builds a Flax module of your own, in place of `name`.
+    """
+
     name: str = "mlp"
-    width: Annotated[int, Field(ge=1, le=2**16)] | None = None  # Units, or first-stage channels.
+    width: Annotated[int, Field(ge=1, le=2**16)] | None = None
     mask_unseen: bool = True
     weights: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
-    latent_layer: Count | None = None  # The last frozen one. Its output is cached and replayed.
-    network: Callable[..., Any] | None = None  # Builds a Flax module of the user's own.
+    latent_layer: Count | None = None
+    network: Callable[..., Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Memory:
+    """The replay buffer.
+
+    Attributes:
+        size: Its capacity, in examples. 0 turns replay off.
+        batch_size: Replayed examples per step. None follows `stream.batch_size`.
+        policy: Whether each class gets an equal share, or all examples an equal chance.
+        dtype: How inputs that are floats are stored.
+    """
+
     size: Count = 1000
-    batch_size: PositiveCount | None = None  # Replayed rows per step. None follows the stream's.
+    batch_size: PositiveCount | None = None
     policy: Literal["class_balanced", "reservoir"] = "class_balanced"
-    dtype: Literal["float32", "bfloat16", "uint8"] = "float32"  # Of inputs that are floats.
+    dtype: Literal["float32", "bfloat16", "uint8"] = "float32"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    every: Count = 1  # Task ends are always evaluated; 0 leaves only those.
-    dense_steps: PositiveCount | None = None  # Of each task. After them the gaps keep doubling.
+    """When and how the model is scored. The probe is the validation set.
+
+    Attributes:
+        every: Steps between evaluations of the probe. Task ends always have one; 0 leaves those.
+        dense_steps: Evaluate so many steps of each task, and after them keep doubling the gaps.
+        ema: Also evaluate the exponential moving average of the weights.
+        task_incremental: Predict only among the classes of an example's own task.
+        probe_per_class: The probe's examples of each class. None is 5%, and at least 20.
+        probe: Where the probe comes from.
+        test_every: Tasks between evaluations of the test set. The last always has one.
+        gradients: Record the norms of the plasticity and stability gradients, and their cosine.
+        logits: Record histograms of old and new classes' logits at task ends.
+    """
+
+    every: Count = 1
+    dense_steps: PositiveCount | None = None
     ema: bool = False
-    task_incremental: bool = False  # Predict among the classes of an example's own task.
-    probe_per_class: PositiveCount | None = None  # None is 5% of a class, and at least 20.
+    task_incremental: bool = False
+    probe_per_class: PositiveCount | None = None
     probe: ProbeSource = "held_out"
-    test_every: Count = 1  # Tasks between evaluations of the test set. The last always has one.
-    gradients: bool = False  # Record the plasticity and stability gradients' norms and cosine.
-    logits: bool = False  # Record histograms of old and new classes' logits at task ends.
+    test_every: Count = 1
+    gradients: bool = False
+    logits: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Compute:
+    """The arithmetic.
+
+    Attributes:
+        dtype: Of the network's passes. What is stored stays float32.
+        matmul_precision: As JAX names it. Only "highest" means the same on CPU, GPU and TPU.
+    """
+
     dtype: Literal["float32", "bfloat16"] = "float32"
-    # JAX's names. Only "highest" means the same arithmetic on CPU, GPU and TPU.
     matmul_precision: Literal["highest", "high", "default"] = "highest"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """Saving for a resumption.
+
+    Attributes:
+        every_seconds: The time between checkpoints.
+    """
+
     every_seconds: Ceiling = 600.0
 
 
@@ -69,17 +115,30 @@ class Checkpoint:
 class Axis:
     """One dimension of a sweep's grid. Several fields on one axis vary together.
 
-    Axis({"optimizer.learning_rate": (0.01, 0.1)}, methods=("er",))
-    Axis({"memory.size": (500, 1000), "stream.batch_size": (32, 64)})
+        Axis({"optimizer.learning_rate": (0.01, 0.1)}, methods=("er",))
+        Axis({"memory.size": (500, 1000), "stream.batch_size": (32, 64)})
+
+    Attributes:
+        values: The values of each field, by its path.
+        methods: Those that it applies to. None is all.
     """
 
     values: Mapping[str, Sequence[Any]]
-    methods: Sequence[str] | None = dataclasses.field(default=None, kw_only=True)  # None is all.
+    methods: Sequence[str] | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """An experiment. Each of `methods` is run with each of `seeds`, at each point of `sweep`."""
+    """An experiment. Each of `methods` is run with each of `seeds`, at each point of `sweep`.
+
+    Its other fields are the sections, each of the class of its name.
+
+    Attributes:
+        seeds: One for each run.
+        methods: Names: built-in ones, or those of `recipes`.
+        recipes: Methods of the experiment's own, and built-in ones with other settings.
+        sweep: The axes of a grid.
+    """
 
     data: Data = Data()
     stream: Stream = Stream()
@@ -92,7 +151,6 @@ class Config:
     checkpoint: Checkpoint = Checkpoint()
     seeds: tuple[Count, ...] = (0,)
     methods: tuple[str, ...] = ("er", "er_ed")
-    # Methods of the experiment's own, and built-in ones with other settings.
     recipes: Mapping[str, Method] = dataclasses.field(default_factory=dict)
     sweep: Sequence[Axis] = ()
 

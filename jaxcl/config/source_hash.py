@@ -25,7 +25,7 @@ class Hashes(NamedTuple):
     files: str  # All of the files that those functions are in, less comments and layout.
 
 
-def of(subject: Any) -> Hashes:
+def hash_source(subject: Any) -> Hashes:
     """Of a method, or of anything that can be called."""
     walk = _Walk(*code_hash.roots_of(subject, _is_librarys))
     reached = "\n".join(walk.describe(walk.roots))

@@ -1,1 +1,1 @@
-"""From files to labelled arrays. Nothing here imports JAX."""
+"""Read data sets into labelled arrays. Nothing here imports JAX."""

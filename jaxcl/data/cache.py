@@ -1,7 +1,7 @@
-"""Decoded data, stored once under its fingerprint and memory-mapped from there.
+"""Cache decoded data under its fingerprint, and memory-map it from there.
 
-A source's entry names that fingerprint, and holds only while its files' sizes and times do.
-Nothing is used before it has passed its checksum, and what fails is decoded again.
+Each source has an entry that names the fingerprint, and is valid while its files keep their sizes
+and times. Nothing is used before it has passed its checksum, and what fails is decoded again.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ _VERSION = 1  # Raise it when a reader would give other arrays or notes for the 
 _ABANDONED_SECONDS = 24 * 3600
 _TEXTS = "class_names", "domain_names", "notes", "feature_names"  # They are kept in the entry.
 
-# From a fingerprint and a split's name to its inputs, should they prove damaged as they are read.
+# Given a fingerprint and a split's name, decodes its inputs again if they prove damaged in use.
 Repair = Callable[[str, str], Inputs] | None
 
 
@@ -47,9 +47,10 @@ def load(
     announce: Callable[[], None],
     check_all: bool = False,
 ) -> Dataset:
-    """What `prepare` gives, which depends on the origin's files and `options` alone.
+    """Return `prepare()`, from the cache if possible.
 
-    Unless `check_all`, large inputs are checked as they are read.
+    The result must depend on the origin's files and `options` alone. `announce` is called before
+    any decoding. Unless `check_all`, large inputs are checked only as they are read.
     """
 
     def decode_again(fingerprint: str, split: str) -> Inputs:
@@ -69,8 +70,8 @@ def load(
             fingerprint, mean, std, *findings = about["summary"]
             summary = Summary(fingerprint, tuple(mean), tuple(std), *findings)
             if origin.mapped:
-                return prepare().summarised(summary)
-            return _open_stored(root / fingerprint, about, repair).summarised(summary)
+                return prepare().with_summary(summary)
+            return _open_stored(root / fingerprint, about, repair).with_summary(summary)
     announce()  # There is no entry, or it is out of date, damaged, or from before checksums.
     dataset = prepare()
     try:
@@ -108,6 +109,7 @@ def key_of(values: Any) -> str:
 
 
 def _stamp(origin: Origin) -> str:
+    """A hash that changes whenever one of the origin's files does."""
     marks = []
     for path in origin.files:
         with reading(path):
@@ -150,7 +152,7 @@ def _open_stored(folder: Path, about: dict[str, Any], repair: Repair) -> Dataset
 
 
 def _store(root: Path, dataset: Dataset, repair: Repair) -> Dataset:
-    """Written a block at a time, so the data need not fit in memory."""
+    """Write the data set a block at a time, so that it need not fit in memory, and open it."""
     check_room(root, dataset.input_bytes)
     with scratch_in(root) as scratch:
         for name, split in ("train", dataset.train), ("test", dataset.test):
@@ -160,11 +162,11 @@ def _store(root: Path, dataset: Dataset, repair: Repair) -> Dataset:
         summary = _map_written(dataset, scratch).summary
         (folder := root / summary.fingerprint).mkdir(exist_ok=True)
         checksums.move_in(scratch, folder)  # A file that is there already is the same, or damaged.
-    return _open_stored(folder, _texts(dataset), repair).summarised(summary)
+    return _open_stored(folder, _texts(dataset), repair).with_summary(summary)
 
 
 def _map_written(dataset: Dataset, folder: Path) -> Dataset:
-    """So that a second pass does not decode it again."""
+    """Use the files just written, so that a second pass does not decode the data again."""
     train, test = (
         getattr(dataset, name)._replace(x=np.asarray(np.load(folder / f"{name}.npy", "r")))
         for name in ("train", "test")
@@ -196,7 +198,7 @@ def scratch_in(root: Path) -> Iterator[Path]:
 
 
 def _write_entry(entry: Path, about: dict[str, Any]) -> None:
-    """Also drops the arrays that the entry named before, unless another entry needs them."""
+    """Replace an entry, and delete the arrays that it named unless another entry needs them."""
     earlier = _fingerprint(entry)
     with scratch_in(entry.parent) as scratch:
         (scratch / entry.name).write_text(json.dumps(about))

@@ -1,4 +1,4 @@
-"""CRC-32s of each block of a cached file, in another beside it, and of JSON, within it.
+"""CRC-32 checksums: of each block of a cached file, kept beside it, and of JSON, kept within it.
 
 A small array is checked whole when it is opened, and a large one as each block is first read.
 """
@@ -26,6 +26,7 @@ class Damaged(OSError):
 
 
 def seal(about: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a checksum of the other entries."""
     content = {key: value for key, value in about.items() if key != "crc32"}
     return content | {"crc32": zlib.crc32(json.dumps(content).encode())}
 
@@ -49,7 +50,7 @@ def check(path: Path) -> None:
 
 
 def array(path: Path, rebuild: Callable[[], Inputs] | None) -> Inputs:
-    """An .npy file, mapped. If damage shows only later, `rebuild()` takes its place from then on.
+    """Memory-map an .npy file. If damage shows only later, `rebuild()` takes its place.
 
     Without `rebuild`, all of it is checked now.
     """
@@ -79,7 +80,7 @@ class _Blocks:
     def __init__(self, file: Path, folder: Path):
         self.content = np.asarray(np.memmap(file, np.uint8, "r"))
         self.count = -(-len(self.content) // _BLOCK)
-        # So that a healthy file fails in another's place.
+        # The name is in the checksum, so that an intact file in another's place fails.
         self._start = zlib.crc32(f"{folder.name}/{file.name}".encode())
 
     def checksums(self, blocks: Iterable[int]) -> np.ndarray:
@@ -106,7 +107,7 @@ class _CheckedFile(_Blocks):
 
 
 def _blocks_of(starts: np.ndarray, size: int) -> np.ndarray:
-    """Those that hold any of the `size` bytes from each start, with repeats."""
+    """The blocks that hold any of the `size` bytes from each start, with repeats."""
     within = np.append(np.arange(0, size, _BLOCK), size - 1)
     return ((starts[:, None] + within) // _BLOCK).ravel()
 

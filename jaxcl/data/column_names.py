@@ -1,4 +1,4 @@
-"""The names of a DataFrame's columns, which say what its features are whatever their order."""
+"""Match a DataFrame's features to the training data's by column name, whatever their order."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from jaxcl.errors import InputError
 Names = tuple[str, ...] | None
 
 
-def of(x: Any) -> Names:
-    """Of a table of pandas, Polars or Arrow. None for an array."""
+def from_table(x: Any) -> Names:
+    """The column names of a pandas, Polars or Arrow table. None for an array."""
     return tuple(map(str, getattr(x, "column_names", getattr(x, "columns", ())))) or None
 
 
-def matched(array: np.ndarray, given: Names, wanted: Names, where: str) -> np.ndarray:
-    """`array`, whose columns have the `given` names, with them in the `wanted` order."""
+def reorder(array: np.ndarray, given: Names, wanted: Names, where: str) -> np.ndarray:
+    """Reorder the columns of `array` from the `given` names to the `wanted` ones."""
     if given is None or given == wanted:
         return array
     place, known = {name: i for i, name in enumerate(given)}, set(wanted or ())
@@ -46,7 +46,7 @@ def matched(array: np.ndarray, given: Names, wanted: Names, where: str) -> np.nd
 
 
 def _are_places(names: Sequence[str]) -> bool:
-    """As pandas numbers the columns of an array."""
+    """Whether they are 0, 1, 2 and so on, as pandas names the columns of an array."""
     return all(name == str(place) for place, name in enumerate(names))
 
 

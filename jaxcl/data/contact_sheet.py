@@ -1,4 +1,4 @@
-"""A picture of a data set, as the network will get it: a line of examples for each class."""
+"""Draw a data set as the network will get it, with a line of examples for each class."""
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -12,7 +12,7 @@ _EXAMPLES, _TILE, _GAP, _MARGIN = 12, 64, 2, 140
 
 
 def draw(dataset: Dataset) -> Image.Image:
-    """Examples are spread over the rows of a class, so that its domains and groups show."""
+    """Examples are picked evenly through each class, so that its domains and groups show."""
     by_class = holdout.members(dataset.train.y, dataset.classes)[:MOST_CLASSES]
     picks = [
         rows[np.unique(np.linspace(0, len(rows) - 1, _EXAMPLES).astype(int))] for rows in by_class
@@ -31,7 +31,7 @@ def draw(dataset: Dataset) -> Image.Image:
 
 
 def _as_bytes(lines: list[np.ndarray]) -> list[np.ndarray]:
-    """Floats, and bytes of a small range, are stretched. Of many channels, the first show."""
+    """Stretch floats, and bytes of a small range, to 0-255. Keep at most three channels."""
     low, high = min(float(a.min()) for a in lines), max(float(a.max()) for a in lines)
     channels = 3 if lines[0].shape[-1] >= 3 else 1
     if lines[0].dtype == np.uint8 and high >= 64:

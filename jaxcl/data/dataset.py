@@ -1,4 +1,4 @@
-"""A labelled data set, and where one comes from."""
+"""A labelled data set, and the files that one is read from."""
 
 import dataclasses
 import functools
@@ -15,13 +15,13 @@ from jaxcl.errors import InputError
 
 
 class Split(NamedTuple):
-    """All but `x` are [rows] int32, counted from 0."""
+    """The training or the test set. All fields but `x` are [examples] int32, counted from 0."""
 
     x: Inputs
     y: np.ndarray
-    group: np.ndarray | None = None  # Rows of one group stay on one side of every split.
+    group: np.ndarray | None = None  # Examples of one group stay on one side of every split.
     domain: np.ndarray | None = None
-    # [rows, runs] where the data is published in several orders, with -1 for a run that is missing.
+    # [examples, runs] if the data is published in several orders, with -1 for a missing run.
     task: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Split":
@@ -30,7 +30,7 @@ class Split(NamedTuple):
 
 
 def rank_in_class(y: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have its label."""
+    """For each example, how many earlier ones have its label."""
     order = np.argsort(y, kind="stable")
     rank = np.empty(len(y), int)
     rank[order] = np.arange(len(y)) - np.searchsorted(y[order], y[order])
@@ -43,7 +43,7 @@ class Dataset:
     test: Split
     class_names: tuple[str, ...]
     domain_names: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()  # What was done to the data that its owner should hear of.
+    notes: tuple[str, ...] = ()  # Warnings about what was done to the data.
     feature_names: tuple[str, ...] = ()  # If the inputs came as a table.
 
     @property
@@ -67,7 +67,7 @@ class Dataset:
         return "images" if self.has_images else "rows"
 
     def in_words(self) -> str:
-        """With a few names, which show at once if a folder's layout was misread."""
+        """Its sizes, and a few class names, which show at once if a folder's layout was misread."""
         train, test = len(self.train.y), len(self.test.y)
         some = ", ".join(map(repr, self.class_names[:3])) + (", ..." if self.classes > 3 else "")
         names = "" if self.class_names[0] == "0" else f" ({some})"
@@ -75,7 +75,7 @@ class Dataset:
 
     @functools.cached_property
     def summary(self) -> Summary:
-        """Takes a pass over all the data, unless `summarised` has supplied it."""
+        """Takes a pass over all the data, unless `with_summary` has supplied it."""
         ids = {
             f"{field}_{name}": array
             for name, split in (("train", self.train), ("test", self.test))
@@ -92,8 +92,8 @@ class Dataset:
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return self.summary.mean, self.summary.std
 
-    def summarised(self, summary: Summary) -> Self:
-        """A copy whose summary is known. No `dataclasses.replace` of it inherits that."""
+    def with_summary(self, summary: Summary) -> Self:
+        """A copy with this summary. `dataclasses.replace` of the copy computes its own again."""
         copy = dataclasses.replace(self)
         vars(copy)["summary"] = summary
         return copy
@@ -106,7 +106,7 @@ class Dataset:
         return dataclasses.replace(self, train=train, test=test)
 
     def subset(self, classes: int | None, train_per_class: int | None) -> Self:
-        """The first classes, and the first training rows of each. None keeps all."""
+        """Keep the first classes, and the first training examples of each. None keeps all."""
         if classes is None and train_per_class is None:
             return self
         if classes is not None and classes > self.classes:
@@ -146,17 +146,17 @@ class Dataset:
                 raise InputError(f"In {source}, class {empty!r} has no {name} {self.noun}.")
 
 
-Notes = Mapping[str, Sequence[Path]]  # Each with the unused files that it accounts for.
+Notes = Mapping[str, Sequence[Path]]  # Warnings, each with the unused files that it explains.
 
 
 class Origin(NamedTuple):
     """A data set that has been found, but not yet read."""
 
     place: Path  # The file or folder, for messages.
-    files: Sequence[Path]  # All that it is read from. While they are unchanged, the cache holds.
+    files: Sequence[Path]  # All that it is read from. The cache is valid until one changes.
     read: Callable[[], Dataset]
-    mapped: bool = False  # Its inputs are used where they lie, and are not copied to the cache.
-    # Of the layout. They are not cached, since they may be of files that are not read.
+    mapped: bool = False  # Its inputs are memory-mapped in place, not copied to the cache.
+    # About the layout. They are not cached, since they may be about files that are not read.
     notes: Notes = MappingProxyType({})
 
     def with_notes(self, notes: Notes) -> "Origin":

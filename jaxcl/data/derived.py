@@ -1,4 +1,4 @@
-"""Arrays computed from a data set, such as latents, stored once beside the decoded data."""
+"""Cache arrays that are computed from a data set, such as latents, beside the decoded data."""
 
 import contextlib
 import functools
@@ -24,10 +24,10 @@ def load(
     waiting: Callable[[], None],
     check_all: bool = False,
 ) -> Mapping[str, Inputs]:
-    """`arrays`, which depend on `key` alone and are slow to read, from the cache.
+    """Return cached copies of `arrays`, which are slow to read and depend on `key` alone.
 
     One process writes them. The others call `waiting` until it is done. Unless `check_all`, large
-    ones are checked as they are read.
+    ones are checked only as they are read.
     """
     root = paths.cache() / "decoded"
     folder = root / f"{kind}-{cache.key_of(key)}"
@@ -64,7 +64,7 @@ def load(
 
 @contextlib.contextmanager
 def _exclusive(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
-    """Gives False on a file system without locks, where work may be done twice."""
+    """Hold a file lock. Yields False on a file system without locks, where work may be repeated."""
     lock = filelock.FileLock(path)
     try:
         while not lock.is_locked:

@@ -1,4 +1,4 @@
-"""Fetching a benchmark's files. Each appears under its name only once its checksum is right."""
+"""Download a benchmark's files. Each appears under its name only once its checksum is right."""
 
 import importlib.util
 import logging
@@ -24,7 +24,7 @@ def offline() -> bool:
 
 
 def fetch(download: Download, folder: Path, shown: bool) -> None:
-    """The files that `folder` lacks. One that it has is never replaced."""
+    """Download the files that `folder` lacks. One that it has is never replaced."""
     mirror = os.environ.get("JAXCL_MIRROR", "").rstrip("/")
     hosts = [f"{mirror}/{folder.name}/"] if mirror else download.hosts
     for name in (name for name in download.sha256 if not (folder / name).exists()):
@@ -40,7 +40,7 @@ def fetch(download: Download, folder: Path, shown: bool) -> None:
 
 
 def _attempt(host: str, name: str, sha256: str, folder: Path, shown: bool) -> str | None:
-    """Why it failed, if it did."""
+    """Try one host. Returns the reason for a failure, or None."""
     import pooch
     import requests
 

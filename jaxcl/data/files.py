@@ -1,4 +1,4 @@
-"""Finding a data set's files, naming the one that is damaged, and distrusting its sizes."""
+"""List and open a data set's files, with errors that name the one that is damaged or too large."""
 
 import contextlib
 import gzip
@@ -21,7 +21,7 @@ def first(folder: Path, *names: str) -> Path | None:
 
 
 def listing(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Its folders and its files, less what operating systems leave lying about."""
+    """Its folders and its files, without hidden ones and the likes of Thumbs.db."""
     if not os.path.isdir(folder):
         return [], []
     with reading(folder), os.scandir(folder) as scan:
@@ -36,7 +36,7 @@ def listing(folder: Path) -> tuple[list[Path], list[Path]]:
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Decoders raise all kinds of errors on a damaged file. Users get one, with the file's name."""
+    """Turn whatever a decoder raises on a damaged file into an `InputError` that names the file."""
     try:
         yield
     except InputError:
@@ -52,7 +52,7 @@ def reading(path: Path | str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_unzipped(path: Path) -> Iterator[IO[bytes]]:
-    """The content, gzipped or not. Browsers may unpack a file and keep its name."""
+    """Open a file, gzipped or not, whatever its name: browsers may unpack one and keep the name."""
     with reading(path), path.open("rb") as file:
         is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
         yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file

@@ -1,10 +1,10 @@
-"""Choosing the rows to hold out of each stratum, for a test set or a probe."""
+"""Choose examples to hold out of each stratum, for a test set or a validation set (the probe)."""
 
 import numpy as np
 
 
 def members(strata: np.ndarray, count: int) -> list[np.ndarray]:
-    """The rows of each of `count` strata, ascending."""
+    """The indices of the examples in each of `count` strata, ascending."""
     ends = np.cumsum(np.bincount(strata, minlength=count))
     return np.split(np.argsort(strata, kind="stable"), ends[:-1])
 
@@ -12,10 +12,10 @@ def members(strata: np.ndarray, count: int) -> list[np.ndarray]:
 def whole_groups(
     strata: np.ndarray, group: np.ndarray, wanted: np.ndarray, keep: int
 ) -> np.ndarray:
-    """[rows] True for groups that together hold about `wanted[s]` rows of each stratum s.
+    """[examples] Mark whole groups that together have about `wanted[s]` examples of stratum s.
 
-    A stratum is left with at least `keep` groups, and so may get nothing. The choice is random,
-    but always the same.
+    A stratum is left with at least `keep` groups, and so may get nothing. The choice is random, but
+    always the same.
     """
     pairs, sizes = np.unique(group.astype(np.int64) * len(wanted) + strata, return_counts=True)
     pair_group, pair_stratum = np.divmod(pairs, len(wanted))

@@ -1,4 +1,4 @@
-"""Inputs that are read, decoded or converted only when some of their rows are asked for."""
+"""Inputs that are read, decoded or converted only when they are indexed. A row is one example."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ _BLOCK_BYTES = 2**24
 class Lazy:
     """As much of an array as a data set needs: a shape, a type, and indexing by row."""
 
-    read: Callable[[np.ndarray], np.ndarray]  # Given numbers from `rows`.
+    read: Callable[[np.ndarray], np.ndarray]  # Gets some of the numbers in `rows`.
     rows: np.ndarray
     row_shape: tuple[int, ...]
     dtype: np.dtype

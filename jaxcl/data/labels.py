@@ -1,4 +1,4 @@
-"""Labels and ids as people have them, turned into names and numbers from 0."""
+"""Turn labels and ids of any type into names, and numbers from 0."""
 
 import datetime
 import math
@@ -12,12 +12,13 @@ import numpy as np
 from jaxcl.errors import InputError
 
 
-def numbered(
+def encode(
     columns: Mapping[str, np.ndarray], whole: bool = False
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
-    """The names that occur in any of the columns, in order, and each column as places among them.
+    """Return the sorted names in all columns together, and each column as indices into them.
 
-    A column's key says where it is from. `whole` refuses fractions, which no class is named by.
+    A column's key says where it is from, for messages. `whole` refuses fractions, which cannot name
+    a class.
     """
     found = [_distinct(where, _flat(where, column), whole) for where, column in columns.items()]
     every = {name for distinct, _ in found for name in distinct}
@@ -29,7 +30,7 @@ def numbered(
 
 
 def sort_names(names: Iterable[str]) -> list[str]:
-    """Numbers by value, also within text: "day2" comes before "day10"."""
+    """Sort numbers by value, also within text: "day2" comes before "day10"."""
     listed = sorted(names)
     if all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) for name in listed):
         return sorted(listed, key=float)
@@ -79,7 +80,7 @@ def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], n
 
 
 def _name(value: Any, whole: bool) -> str:
-    """Empty for a value that can name nothing."""
+    """The value as a name, or "" if it cannot be one."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float):
         if value.is_integer():

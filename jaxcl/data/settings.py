@@ -11,7 +11,7 @@ from jaxcl.utils.bounds import PositiveCount
 
 
 class Arrays:
-    """A source that was passed from Python. Compared by identity, so that a config stays cheap."""
+    """A dict of arrays as `data.source`. Compared by identity, so comparing configs stays cheap."""
 
     def __init__(self, arrays: Mapping[str, Any]):
         self.arrays = dict(arrays)
@@ -37,7 +37,7 @@ _LEVELS = "class", "domain", "group", "task", "*"
 
 
 def as_layout(value: Any) -> str:
-    """Splits are known by their names at any level, so that word may be left out."""
+    """Check a `data.layout`. A level `split` is dropped, since splits are found by name."""
     given = value.lower().strip("/").split("/") if isinstance(value, str) else []
     levels = [level for level in given if level != "split"]
     named = [level for level in levels if level != "*"]
@@ -62,11 +62,31 @@ Patterns = Annotated[str | Sequence[str], PlainValidator(as_patterns)]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Data:
+    """Which data set to read, and how: the `data` section of a config.
+
+    The classes, the input shape and the normalisation follow from the data.
+
+    Attributes:
+        source: A benchmark's name such as `"cifar10"`, `"tfds:NAME"`, a path or a bucket's URL,
+            or a dict of arrays such as `{"x_train": x, "y_train": y}`. `x` is
+            `[examples, height, width, channels]` or `[examples, features]`, and `y` `[examples]`.
+        train_per_class: Keep the first so many training examples of each class, taking from its
+            domains and tasks in turn. The probe (the validation set) comes out of these.
+        classes: Keep the first so many classes.
+        image_size: Resize images to a square with this side, in pixels.
+        channels: `"first"` or `"last"`: the channel axis of arrays whose shape does not tell.
+        layout: What each level of image folders is, as in `"domain/class"`. The levels are
+            `class`, `domain`, `group`, `task`, and `*` for one that means nothing.
+        label_column: The column that has the classes, in a table or a list of images.
+        exclude: Folders, files and columns that are not to be read, as a list or as in
+            `"masks,*.bmp"`.
+    """
+
     source: Source = "digits"
-    train_per_class: PositiveCount | None = None  # Keep the first so many of each class.
-    classes: Annotated[int, Field(ge=2)] | None = None  # Keep the first so many classes.
-    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None  # The side of a square.
-    channels: Literal["first", "last"] | None = None  # Of arrays whose shape does not tell.
-    layout: Layout | None = None  # What each level of folders is, as in domain/class.
-    label_column: str | None = None  # Of a table or a list.
-    exclude: Patterns | None = None  # Folders, files and columns that are not to be read.
+    train_per_class: PositiveCount | None = None
+    classes: Annotated[int, Field(ge=2)] | None = None
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    channels: Literal["first", "last"] | None = None
+    layout: Layout | None = None
+    label_column: str | None = None
+    exclude: Patterns | None = None

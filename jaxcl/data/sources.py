@@ -1,4 +1,4 @@
-"""From `data.source` to a data set that is checked, cut down as the config says, and cached."""
+"""Load `data.source`: find it, cut it down as the config says, check it and cache it."""
 
 import dataclasses
 import os
@@ -45,14 +45,14 @@ def load(
             lambda: print(f"Reading {place}, once", file=sys.stderr) if shown else None,
         )
         notes = *origin.notes, *dataset.notes
-        dataset = dataclasses.replace(dataset, notes=notes).summarised(dataset.summary)
+        dataset = dataclasses.replace(dataset, notes=notes).with_summary(dataset.summary)
     for note in (*dataset.notes, *_findings(dataset, place, strict=source in NAMES)):
         warnings.warn(note, stacklevel=1)
     return dataset
 
 
 def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
-    """Downloads or prepares what is missing, where that can be done."""
+    """Find the source's files, downloading or preparing them where that is possible."""
     source, root = str(data.source), paths.data(data_dir)
     bucket = paths.data_bucket(data_dir)
     if "://" in source:
@@ -92,7 +92,10 @@ def _prepare(dataset: Dataset, data: Data, place: str) -> Dataset:
 
 
 def _findings(dataset: Dataset, place: str, strict: bool) -> list[str]:
-    """Published sets hold a few duplicates, and a table of coarse features may hold many."""
+    """Warn of duplicates and of unlike scales. With `strict`, many duplicates are an error.
+
+    Published data sets hold a few duplicates, and a table of coarse features may hold many.
+    """
     summary, notes = dataset.summary, []
     for count, name, split in (
         (summary.repeats_in_train, "training", dataset.train),

@@ -1,4 +1,4 @@
-"""All that takes a pass over a data set's inputs, from one pass in bounded memory."""
+"""A data set's fingerprint, normalisation and duplicates, from one pass in bounded memory."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -13,9 +13,9 @@ class Summary(NamedTuple):
     fingerprint: str  # A hash of the arrays, whatever files they came in.
     mean: tuple[float, ...]  # Of each channel or feature of the training inputs.
     std: tuple[float, ...]
-    repeats_in_train: int  # Rows that equal another training row. These leak into the probe.
+    repeats_in_train: int  # Copies of another training example, which leak into the probe.
     repeats_in_test: int
-    scales_differ: bool  # The test inputs' are far from the training inputs'.
+    scales_differ: bool  # The test inputs' mean or deviation is far from the training inputs'.
 
 
 def summarise(
@@ -34,7 +34,7 @@ def summarise(
             pass
 
     def scan(array: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A hash of each row, and the mean and deviation of each channel."""
+        """A hash of each example, and the mean and deviation of each channel."""
         rows, sums = [], _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
         for block in hash_blocks(array):
             rows.append(np.array([hash(row.tobytes()) for row in block], np.int64))

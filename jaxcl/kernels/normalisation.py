@@ -136,7 +136,8 @@ def _backward(lanes: int, epsilon: float, relu: bool, saved: Any, of_y: Array) -
         g = of_y * ((unit * scale + bias if y is None else y) > 0) if relu else of_y
         of_scale, of_bias = (g * unit).sum((0, 1, 2)), g.sum((0, 1, 2))
         through_moments = valid[:, None, None, None] * (of_bias + unit * of_scale) / count(x, valid)
-        return [scale * inverse * (g - through_moments), of_scale, of_bias, *[g] * (y is not None)]
+        of_x = scale * inverse * (g - through_moments)
+        return [of_x, of_scale, of_bias] if y is None else [of_x, of_scale, of_bias, g]
 
     of_x, of_scale, of_bias, *rest = _either(lanes, kernel, plain)
     none = jnp.zeros_like(mean)  # The gradient of x has the moments' share.

@@ -48,8 +48,8 @@ def _equations(program: core.Jaxpr) -> list[core.JaxprEqn]:
                 _by_kernel, equation, operands, results, lanes, names, results[0].aval
             )
         elif form := sliding.convolve if convolves else _product_form(equation, avals):
-            own = equation.primitive, form
-            replaced[number] = _call(_on_cpu, equation, operands, equation.outvars, *own)
+            static = equation.primitive, form
+            replaced[number] = _call(_on_cpu, equation, operands, equation.outvars, *static)
         else:
             replaced[number] = equation.replace(params={k: rewrite(v) for k, v in params.items()})
     return [replaced[number] for number in sorted(replaced) if replaced[number] is not None]

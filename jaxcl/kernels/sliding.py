@@ -84,7 +84,7 @@ def _tiled(
         last = (size[axis] // tile[axis] - 1) * strides[-1] + inputs[-1]
         padding.append((-int(inputs[0]), int(last) + 1 - x.shape[1 + axis]))
     kernel = kernel.transpose(0, 2, 4, 1, 3, 5)  # The window, the input, the tile, the output.
-    own = {"window_strides": tuple(strides), "padding": tuple(padding), "lhs_dilation": (1, 1)}
-    tiles = _native(x, kernel.reshape(*kernel.shape[:3], -1), **params | own)
+    tiled = {"window_strides": tuple(strides), "padding": tuple(padding), "lhs_dilation": (1, 1)}
+    tiles = _native(x, kernel.reshape(*kernel.shape[:3], -1), **params | tiled)
     tiles = tiles.reshape(*tiles.shape[:3], *tile, -1).swapaxes(2, 3)
     return tiles.reshape(len(x), *size, -1)

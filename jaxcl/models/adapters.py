@@ -36,7 +36,7 @@ def adapter_for(
     names = [parameter.name for parameter in named]
     for p in named:
         needed = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        if needed and p.name not in ("shape", "classes", "rngs", *["width"] * bool(width)):
+        if needed and p.name not in ("shape", "classes", "rngs", "width" if width else None):
             raise InputError(
                 f"model.network needs the argument {p.name!r}, and can be given only shape, "
                 "classes, rngs and, if model.width is set, width. Rename it, or give it a default."
@@ -106,8 +106,8 @@ class Nnx:
         def fresh(number: int, like: jax.ShapeDtypeStruct) -> Array:
             if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
                 return jnp.zeros(like.shape, like.dtype)
-            own = jax.random.fold_in(jax.random.key(0) if key is None else key, number)
-            return jax.random.split(own, like.shape)
+            folded = jax.random.fold_in(jax.random.key(0) if key is None else key, number)
+            return jax.random.split(folded, like.shape)
 
         return jax.tree.unflatten(structure, [fresh(*each) for each in enumerate(leaves)])
 

@@ -107,8 +107,10 @@ class Network:
     def _call(
         self, weights: Weights, x: Array, valid: Array | None, key: Array | None
     ) -> tuple[Output, Tree]:
-        own = {name: layer for name, layer in weights.params.items() if name not in (HEAD, PARTS)}
-        cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), own))
+        layers = {
+            name: layer for name, layer in weights.params.items() if name not in (HEAD, PARTS)
+        }
+        cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), layers))
         mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
         x = ((x.astype(jnp.float32) - mean) / std).astype(self.dtype)
         with jax.default_matmul_precision(self.precision), code_version.scope(self.version):

@@ -47,9 +47,9 @@ def _timm_mobilenet(layer: int, _: str) -> tuple[str, str]:
 
 def _pytorchcv_mobilenet(layer: int, _: str) -> tuple[str, str]:
     stage, unit = _UNITS[(layer - 1) // 2]
-    own = f"stage{stage + 1}.unit{unit + 1}.{'dw' if layer % 2 else 'pw'}_conv"
-    own = own if layer else "init_block"
-    return f"features.{own}.conv", f"features.{own}.bn"
+    block = f"stage{stage + 1}.unit{unit + 1}.{'dw' if layer % 2 else 'pw'}_conv"
+    block = block if layer else "init_block"
+    return f"features.{block}.conv", f"features.{block}.bn"
 
 
 class _Publisher(NamedTuple):
@@ -78,11 +78,11 @@ class Pretrained:
     def weights(self, part: Any) -> Weights:
         """Those of a `Backbone` that has some of the layers."""
         wanted = range(part.first, part.last + 1)
-        own = [
+        trees = [
             {key: layer for key, layer in tree.items() if int(key) in wanted}
             for tree in (self.layers.params, self.layers.statistics)
         ]
-        return Weights(*({"layers": layers} if layers else {} for layers in own))
+        return Weights(*({"layers": layers} if layers else {} for layers in trees))
 
 
 def load(model: str, source: str, data_dir: Path) -> Pretrained:
@@ -116,7 +116,7 @@ def load(model: str, source: str, data_dir: Path) -> Pretrained:
     for name in sorted(tensors):
         if not name.startswith(publisher.classifier) and not name.endswith("num_batches_tracked"):
             raise InputError(f"{where} has the tensor {name}, which {model} has not. {remedy}")
-    mean, std = (tuple(255 * v for v in own) for own in _preprocessing(config, publisher))
+    mean, std = (tuple(255 * v for v in values) for values in _preprocessing(config, publisher))
     digest = hashlib.sha256(json.dumps([model, mean, std, publisher.cap]).encode())
     for array in jax.tree.leaves(layers):
         digest.update(array.data)
@@ -132,7 +132,11 @@ def check_images(x: Inputs) -> None:
 
 
 def _publisher(model: str, tensors: Mapping[str, Any], where: str) -> _Publisher:
-    found = [own for own in _PUBLISHERS if f"{own.names(1, 'first')[0]}.weight" in tensors]
+    found = [
+        publisher
+        for publisher in _PUBLISHERS
+        if f"{publisher.names(1, 'first')[0]}.weight" in tensors
+    ]
     if not found:
         raise InputError(
             f"{where} has tensors such as {min(tensors, default='none')}, which are not named as "

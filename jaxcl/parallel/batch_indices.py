@@ -40,10 +40,10 @@ class BatchIndices:
         if (task := self.task(steps[0])) not in self._latest:
             self._latest = {task: self.batch_plan.batches(task)}
         batches = self._latest[task]
-        own = steps - (self.end(steps[0]) - len(batches.valid))
-        slot = None if batches.slot is None else batches.slot[own]
-        position = positions(self.batch_plan.run, own, len(batches.valid))
-        rows = Rows(batches.index[own], batches.valid[own], np.True_, slot, position)
+        in_task = steps - (self.end(steps[0]) - len(batches.valid))
+        slot = None if batches.slot is None else batches.slot[in_task]
+        position = positions(self.batch_plan.run, in_task, len(batches.valid))
+        rows = Rows(batches.index[in_task], batches.valid[in_task], np.True_, slot, position)
         if self._slots is None:
             return rows
         place = self._slots + np.searchsorted(self.stream.rows(task), rows.index)
@@ -76,8 +76,8 @@ class BatchIndices:
 
     def focus(self, task: int) -> Focus:
         cells, shape = self.stream.task_cells[task], (-1, self._network.classes)
-        own, started = (a.reshape(shape).any(0) for a in (cells, self.stream.started[task]))
-        return Focus(cells, np.stack([started & ~own, own]))
+        current, started = (a.reshape(shape).any(0) for a in (cells, self.stream.started[task]))
+        return Focus(cells, np.stack([started & ~current, current]))
 
     def _blocks(self, rows: np.ndarray) -> np.ndarray:
         # An accelerator gains more from few passes than it loses on the tasks still to come.

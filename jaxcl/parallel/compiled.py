@@ -76,7 +76,7 @@ def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights
 @functools.partial(jax.jit, static_argnums=0)
 def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) -> State:
     one_device = jax.vmap(
-        lambda own, example: engine.init(own[0], own[1], example), in_axes=(0, None)
+        lambda pair, example: engine.init(pair[0], pair[1], example), in_axes=(0, None)
     )
     return layout.shard(one_device)((runs, weights), example)
 
@@ -164,8 +164,8 @@ def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) 
     def one_run(
         data: Examples, needed: Array, _: None, run: Run, state: State, rows: Rows
     ) -> tuple[None, Output]:
-        def one_block(own: tuple[Array, Array, Array]) -> Output | None:
-            index, valid, slot = own
+        def one_block(block: tuple[Array, Array, Array]) -> Output | None:
+            index, valid, slot = block
             x = _gather(run, data, index, valid).x
             if state.memory is not None:
                 stored = run.quantization.unpack(
@@ -258,8 +258,8 @@ def test(
     ) -> tuple[None, Array]:
         return None, count_correct(network, scoring, weights, seen, data, index, needed * count)
 
-    own = scoring, weights, seen, rows.index
-    return layout.map(one_run, (data,), (count,), None, rows.live, *own)[1]
+    by_run = scoring, weights, seen, rows.index
+    return layout.map(one_run, (data,), (count,), None, rows.live, *by_run)[1]
 
 
 @functools.partial(Program, static_argnums=(0, 1))
@@ -275,9 +275,9 @@ def histogram(
     """[runs, old and new, bins] The logits of the same examples."""
 
     def one_run(
-        data: Examples, count: Array, needed: Array, _: None, *own: Any
+        data: Examples, count: Array, needed: Array, _: None, *by_run: Any
     ) -> tuple[None, Array]:
-        weights, focus, index = own
+        weights, focus, index = by_run
         return None, count_logits(network, weights, focus, data, index, needed * count)
 
     return layout.map(one_run, (data,), (count,), None, rows.live, weights, focus, rows.index)[1]

@@ -1,7 +1,7 @@
-"""How examples reach the devices: all at once, or from the host as they are needed.
+"""Put examples on the devices: all at once, or streamed from the host as they are needed.
 
-Either way a program gets a table of examples for each device and row numbers into it, so it
-computes the same. A table's rows are flat, since a TPU would pad an image's short last axes.
+Either way a program gets a table of examples for each device and indices into it, so it computes
+the same. Each example is flattened, since a TPU would pad an image's short last axes.
 """
 
 import dataclasses
@@ -25,14 +25,14 @@ LONGEST_CHUNK = 256
 class DeviceData:
     cells: Cells
     layout: Layout
-    piece_bytes: int | None = None  # For a device at a time. With None, it holds all the data.
+    piece_bytes: int | None = None  # Streamed to a device at a time. None puts all data there.
 
     @property
     def streamed(self) -> bool:
         return self.piece_bytes is not None
 
     def lines(self, rows: int, most: int) -> int:
-        """How many lines of `rows` examples a run is given at a time."""
+        """How many batches of `rows` examples a run is given at a time, up to `most`."""
         if self.piece_bytes is None:
             return most
         line = self.layout.per_device * rows * inputs.row_bytes(self.cells.dataset.train.x)
@@ -44,7 +44,7 @@ class DeviceData:
         return min(rows, self.layout.per_device * math.prod(shape)) if self.streamed else rows
 
     def place(self, which: Which, index: np.ndarray) -> tuple[Examples, np.ndarray]:
-        """Tables with the rows that `index[width, ...]` names, and where those lie in them."""
+        """Put the examples `index[width, ...]` on the devices. Returns tables, and indices."""
         if not self.streamed:
             return self._whole[which], index
         x, y = self._split(which)
@@ -59,7 +59,7 @@ class DeviceData:
 
     @functools.cached_property
     def numbers(self) -> Examples:
-        """The training rows, each with its number in place of its input."""
+        """The training set, with each example's index in place of its input."""
         table = np.arange(len(self.cells.train), dtype=np.int32), self.cells.train
         return self.layout.deal([table] * len(self.layout.devices))
 

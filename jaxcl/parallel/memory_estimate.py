@@ -21,10 +21,10 @@ from jaxcl.utils.pytree import Tree, size_in_bytes
 
 
 def peak_bytes(
-    experiment: Experiment, feed: DeviceData, method: str, run: Run, state: State
+    experiment: Experiment, device_data: DeviceData, method: str, run: Run, state: State
 ) -> int:
     """On each device, for runs like `run` with states shaped like `state`. Allocates nothing."""
-    plan = _Plan(experiment, feed, method, run, state)
+    plan = _Plan(experiment, device_data, method, run, state)
     with ThreadPoolExecutor(1) as compiler:  # It works on one program while the next is traced.
         compiled = [compiler.submit(program.compile) for program in plan.lowered()]
     reports = [each.result().memory_analysis() for each in compiled]
@@ -32,25 +32,27 @@ def peak_bytes(
         r.temp_size_in_bytes + r.output_size_in_bytes - r.alias_size_in_bytes if r else 0
         for r in reports
     )
-    resident = feed.layout.per_device * size_in_bytes((state, plan.rows))
-    return resident + size_in_bytes(plan.tables) // len(feed.layout.devices) + scratch
+    resident = device_data.layout.per_device * size_in_bytes((state, plan.rows))
+    return resident + size_in_bytes(plan.tables) // len(device_data.layout.devices) + scratch
 
 
 class _Plan:
     """A wave's calls, with shapes for arguments. Lowering them lists the `tables` they need."""
 
     def __init__(
-        self, experiment: Experiment, feed: DeviceData, method: str, run: Run, state: State
+        self, experiment: Experiment, device_data: DeviceData, method: str, run: Run, state: State
     ):
-        self._feed, self._run, self._example = feed, run, experiment.example.ravel()
-        self._shapes = shapes = _Shapes(feed.layout)
-        self._shortcuts = shortcuts.of(run, experiment.stream, feed.layout)
-        self._cursor = BatchIndices(experiment, method, 0, self._shortcuts.tabulate_teacher)
+        self._device_data, self._run, self._example = device_data, run, experiment.example.ravel()
+        self._shapes = shapes = _Shapes(device_data.layout)
+        self._shortcuts = shortcuts.choose(run, experiment.stream, device_data.layout)
+        self._indices = BatchIndices(experiment, method, 0, self._shortcuts.tabulate_teacher)
         self._runs, self._states = shapes.stacked(run), shapes.stacked(state)
-        self._steps = np.zeros(feed.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32)
-        self.rows = self._cursor.batches(self._steps)
+        self._steps = np.zeros(
+            device_data.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32
+        )
+        self.rows = self._indices.batches(self._steps)
         self._window = self._table("train", self.rows.index)
-        self.tables = [self._window] * (2 if feed.streamed else 1)
+        self.tables = [self._window] * (2 if device_data.streamed else 1)
 
     def lowered(self) -> Iterator[Lowered]:
         yield from self._training()
@@ -59,19 +61,24 @@ class _Plan:
             yield from self._boundary()
 
     def _training(self) -> Iterator[Lowered]:
-        feed, shapes, steps, outputs_kept = self._feed, self._shapes, self._steps, None
-        wave = feed.layout, self._runs, self._states
+        device_data, shapes, steps, outputs_kept = (
+            self._device_data,
+            self._shapes,
+            self._steps,
+            None,
+        )
+        wave = device_data.layout, self._runs, self._states
         if self._shortcuts.tabulate_teacher:
-            piece = teacher_tables.pieces(feed, whole := self._cursor.tabulated(0))[0]
+            piece = teacher_tables.pieces(device_data, whole := self._indices.tabulated(0))[0]
             data, outputs = self._table("train", piece.index), self._run.network.output_shapes
             yield compiled.teach.lower(*wave, data, shapes.stacked(piece))
             one_row = jax.tree.map(lambda a: np.zeros(a.shape[1], a.dtype), outputs)
             outputs_kept = _abstract(
-                one_row, (feed.layout.width, whole.index.size), feed.layout.sharding()
+                one_row, (device_data.layout.width, whole.index.size), device_data.layout.sharding()
             )
-            self.tables += [outputs_kept, data] if feed.streamed else [outputs_kept]
-        held = self._table(feed.cells.probe_split, probe := self._cursor.probe())
-        self.tables += [held] if feed.streamed else []
+            self.tables += [outputs_kept, data] if device_data.streamed else [outputs_kept]
+        held = self._table(device_data.cells.probe_split, probe := self._indices.probe())
+        self.tables += [held] if device_data.streamed else []
         schedule = shapes.shared(Schedule(np.int32(0), steps > 0, steps))
         training = self._window, shapes.stacked(self.rows), held, shapes.stacked(probe), schedule
         yield compiled.chunk.lower(
@@ -79,32 +86,36 @@ class _Plan:
         )
 
     def _testing(self) -> Lowered:
-        layout, shapes, (rows, _) = self._feed.layout, self._shapes, self._cursor.test(0)
+        layout, shapes, (rows, _) = self._device_data.layout, self._shapes, self._indices.test(0)
         blocks, block = rows.index.shape
-        rows = rows.replace(index=rows.index[: self._feed.lines(block, blocks)])
+        rows = rows.replace(index=rows.index[: self._device_data.lines(block, blocks)])
         self.tables.append(test := self._table("test", rows.index))
         evaluated = functools.partial(compiled.evaluated, layout)
         model = jax.eval_shape(evaluated, self._runs, self._states, shapes.stacked(np.True_))[0]
-        own = self._runs.scoring, _abstract(model, (), layout.sharding()), self._states.seen
+        by_run = self._runs.scoring, _abstract(model, (), layout.sharding()), self._states.seen
         testing = test, shapes.stacked(rows), shapes.shared(np.int32(0))
-        return compiled.test.lower(layout, self._run.network, *own, *testing)
+        return compiled.test.lower(layout, self._run.network, *by_run, *testing)
 
     def _boundary(self) -> Iterator[Lowered]:
-        feed, shapes, run, states = self._feed, self._shapes, self._run, self._states
+        device_data, shapes, run, states = self._device_data, self._shapes, self._run, self._states
         offered = (
-            shapes.table(len(feed.cells.train), np.int32(0)) if feed.streamed else self._window
+            shapes.table(len(device_data.cells.train), np.int32(0))
+            if device_data.streamed
+            else self._window
         )
-        if feed.streamed and states.memory is not None and not run.stores_each_step:
+        if device_data.streamed and states.memory is not None and not run.stores_each_step:
             slots = np.zeros(run.memory_size, np.int32)
             filling = self._table("train", slots), shapes.stacked(Rows(slots, slots > 0, np.True_))
             self.tables += [offered, filling[0]]
-            yield compiled.fill.lower(feed.layout, self._runs, states.memory.rows["x"], *filling)
+            yield compiled.fill.lower(
+                device_data.layout, self._runs, states.memory.rows["x"], *filling
+            )
             states = compiled.with_stored_inputs(states, shapes.stacked(slots))
-        task = shapes.stacked(self._cursor.task_rows(0))
-        yield compiled.end_task.lower(feed.layout, self._runs, states, offered, task)
+        task = shapes.stacked(self._indices.task_rows(0))
+        yield compiled.end_task.lower(device_data.layout, self._runs, states, offered, task)
 
     def _table(self, which: Which, index: np.ndarray) -> Tree:
-        return self._shapes.table(self._feed.table_rows(which, index.shape), self._example)
+        return self._shapes.table(self._device_data.table_rows(which, index.shape), self._example)
 
 
 @dataclasses.dataclass(frozen=True)

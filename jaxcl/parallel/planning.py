@@ -90,7 +90,7 @@ def waves(records: Iterable[Record], width: int) -> list[list[Record]]:
     for record in records:
         by_step.setdefault(len(record.loss), []).append(record)
     lists = [by_step[step] for step in sorted(by_step, reverse=True)]
-    return [own[i : i + width] for own in lists for i in range(0, len(own), width)]
+    return [alike[i : i + width] for alike in lists for i in range(0, len(alike), width)]
 
 
 def device_bytes(gigabytes: float | None) -> float:
@@ -140,9 +140,11 @@ def fit(
         count = max(1, min(len(devices), runs, int(copies)))
     while True:
         shares = count if sharing else 1
-        feed, needed = _fitted(group, runs, devices[:count], piece, budget / shares, vectorised)
+        device_data, needed = _fitted(
+            group, runs, devices[:count], piece, budget / shares, vectorised
+        )
         if needed * shares <= budget:
-            return feed, needed * shares
+            return device_data, needed * shares
         if shares == 1:
             raise _too_large(group, needed, budget)
         count //= 2
@@ -170,9 +172,9 @@ def _fitted(
     most = max(1, min(most, int(budget // state)))
     while True:
         layout = _balanced(runs, devices, most, block, least_block)
-        feed = DeviceData(group.experiment.stream.cells, layout, piece)
-        if (needed := _peak_bytes(group, feed)) <= budget or layout.per_device == 1:
-            return feed, needed
+        device_data = DeviceData(group.experiment.stream.cells, layout, piece)
+        if (needed := _peak_bytes(group, device_data)) <= budget or layout.per_device == 1:
+            return device_data, needed
         most = max(1, min(layout.per_device * 7 // 8, int(layout.per_device * budget / needed)))
 
 
@@ -204,15 +206,15 @@ def _balanced(runs: int, devices: Sequence[Any], most: int, block: int, least_bl
     return Layout(tuple(devices), min(blocks, most // block), block)
 
 
-def _peak_bytes(group: Group, feed: DeviceData) -> int:
+def _peak_bytes(group: Group, device_data: DeviceData) -> int:
     if debugging():  # The analysis would show the user's code tracers.
         return 0
     try:
         run = group.run(group.runs[0])
-        return peak_bytes(group.experiment, feed, group.method, run, group.state_shapes)
+        return peak_bytes(group.experiment, device_data, group.method, run, group.state_shapes)
     except jax.errors.JaxRuntimeError as error:
         # A TPU's compiler refuses a program that is too large, and gives no report.
-        if "RESOURCE_EXHAUSTED" not in str(error) or feed.layout.per_device == 1:
+        if "RESOURCE_EXHAUSTED" not in str(error) or device_data.layout.per_device == 1:
             raise
         return int(2 * device_bytes(None))
 

@@ -1,4 +1,4 @@
-"""Which host and which of its devices train each run, so that few of them stand idle."""
+"""Assign runs to hosts and devices, so that few devices stand idle."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +17,8 @@ class Share(NamedTuple):
     """Some or all of a group's runs. Shares on different devices train at the same time."""
 
     group: Group
-    records: Sequence[Record]  # Of those of its runs that have steps left.
-    devices: range  # Of this host's.
+    records: Sequence[Record]  # Of the runs that have steps left.
+    devices: range  # Indices among this host's devices.
     vectorised: int | None  # Runs on each device. With None, the planner's rule decides.
 
     def fit(self, budget: float) -> tuple[DeviceData, int]:
@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
     devices: range
 
 
-def of_host(groups: Sequence[Group], host: int, hosts: int, devices: int) -> list[RunId]:
+def runs_of_host(groups: Sequence[Group], host: int, hosts: int, devices: int) -> list[RunId]:
     """One host's runs, where each host has so many devices.
 
     The hosts take equal parts of a large group, since groups differ in cost. What would not fill
@@ -53,7 +53,7 @@ def shares(
     remaining: Mapping[RunId, Record],
     vectorised: Callable[[Group, int], int | None],
 ) -> list[Share]:
-    """In the order in which they start. `groups` has all the runs of this host.
+    """Divide `groups`, which has all this host's runs, into shares, in the order of their start.
 
     `vectorised(group, runs)` is told how many runs a device would have if all had equally many.
     """

@@ -1,4 +1,4 @@
-"""How the runs of a wave lie on the devices: sharded, then looped over in vectorised blocks."""
+"""Lay out a wave's runs on the devices: sharded, then looped over in vectorised blocks."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ class Layout:
         return device * self.per_device + slot
 
     def arrange(self, runs: Sequence[Tree], padding: Tree = None) -> Tree:
-        """One pytree per run, stacked in NumPy. By default the first run is the padding."""
+        """Stack one pytree per run, in NumPy. By default the first run is the padding."""
         padded = [runs[0] if padding is None else padding] * self.width
         for row, run in zip(self.rows(len(runs)), runs, strict=True):
             padded[row] = run
@@ -65,7 +65,7 @@ class Layout:
         return self.put(self.arrange(runs, padding))
 
     def deal(self, tables: Sequence[Tree]) -> Tree:
-        """One pytree per device, all of one shape. Within `map`, a device sees only its own."""
+        """Put a pytree on each device, all of one shape. In `map`, a device sees only its own."""
 
         def join(*parts: np.ndarray) -> Array:
             shape = len(parts) * len(parts[0]), *parts[0].shape[1:]
@@ -75,7 +75,7 @@ class Layout:
         return jax.tree.map(join, *tables)
 
     def unstack(self, stacked: Tree, runs: int) -> Tree:
-        """In NumPy, with one row per run and no padding."""
+        """Fetch the arrays to NumPy, with one row per run and no padding."""
         return jax.tree.map(lambda a: a[self.rows(runs)], jax.device_get(stacked))
 
     def replicate(self, shared: Tree) -> Tree:

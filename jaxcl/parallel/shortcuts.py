@@ -24,7 +24,7 @@ class Shortcuts(NamedTuple):
     tabulate_teacher: bool  # Pass it once over a task and the memory, and keep its outputs.
 
 
-def of(run: Run, stream: Stream, layout: Layout) -> Shortcuts:
+def choose(run: Run, stream: Stream, layout: Layout) -> Shortcuts:
     # Vectorised runs would take both sides of a branch, and could not make their tables in turn.
     if run.stores_each_step or run.traits.plans_tasks or layout.block > 1:
         return Shortcuts(False, False)

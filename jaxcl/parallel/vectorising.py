@@ -1,4 +1,4 @@
-"""Whether convolutional runs gain from sharing an accelerator, by timing a few steps.
+"""Time a few steps, to decide whether convolutional runs gain from sharing an accelerator.
 
 `vmap` makes their convolutions grouped ones, whose speed depends on the device and the shapes.
 """
@@ -41,7 +41,7 @@ def is_faster(group: Group, runs: int, budget: float) -> bool:
 def make_chooser(
     budget: float, before_timing: Callable[[Group], object]
 ) -> Callable[[Group, int], int | None]:
-    """For `scheduling.shares`. Timing takes two compilations, so methods share a verdict."""
+    """Make `scheduling.shares`' callback. Timing takes two compilations, so methods share one."""
     verdicts: dict[object, bool] = {}
 
     def choose(group: Group, runs: int) -> int | None:
@@ -57,7 +57,7 @@ def make_chooser(
 
 
 def _seconds(group: Group, runs: int, budget: float) -> float:
-    """For a step of one run, among up to `runs` on one device. Nothing is saved."""
+    """Time a step per run, with up to `runs` on one device. Nothing is saved."""
     group = Group(group.sweep, group.runs[:runs])
     data, _ = planning.fit(group, runs, budget, jax.local_devices()[:1], runs)
     timed, experiment = group.runs[: data.layout.width], group.experiment
@@ -65,7 +65,7 @@ def _seconds(group: Group, runs: int, budget: float) -> float:
     start = functools.partial(Wave, experiment, data, [group.run(run) for run in timed], records)
     states = _as_in_a_later_task(start().states())
     wave = start([jax.tree.map(lambda a, i=i: a[i], states) for i in range(len(timed))])
-    least = math.inf  # Which leaves out the calls that compile.
+    least = math.inf  # The minimum leaves out the calls that compile.
     for _ in range(1 + _REPEATS):
         if wave.live:
             step, began = wave.step, perf_counter()

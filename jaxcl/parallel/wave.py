@@ -36,26 +36,26 @@ class Wave:
     def __init__(
         self,
         experiment: Experiment,
-        feed: DeviceData,
+        device_data: DeviceData,
         runs: Sequence[Run],
         records: Sequence[Record],
         states: Sequence[State] = (),
     ):
         self.records, self.step = list(records), len(records[0].loss)
-        self._feed, self._layout = feed, (layout := feed.layout)
+        self._device_data, self._layout = device_data, (layout := device_data.layout)
         self._runs = layout.stack(runs)
-        self._shortcuts = shortcuts.of(runs[0], experiment.stream, layout)
-        self._cursors = [
+        self._shortcuts = shortcuts.choose(runs[0], experiment.stream, layout)
+        self._indices = [
             BatchIndices(experiment, r.method, r.seed, self._shortcuts.tabulate_teacher)
             for r in records
         ]
-        self._tables = TeacherTables(feed) if self._shortcuts.tabulate_teacher else None
-        self._lines = feed.lines(experiment.stream.batch_size, LONGEST_CHUNK)
+        self._tables = TeacherTables(device_data) if self._shortcuts.tabulate_teacher else None
+        self._lines = device_data.lines(experiment.stream.batch_size, LONGEST_CHUNK)
         self._windows = [self._window(self.step)]  # The present one, and maybe the next.
         self._tested, self._histograms = experiment.tested, experiment.config.evaluation.logits
         self._traits = runs[0].traits
-        probes = layout.arrange([cursor.probe() for cursor in self._cursors])
-        data, probe = feed.place(feed.cells.probe_split, probes)
+        probes = layout.arrange([indices.probe() for indices in self._indices])
+        data, probe = device_data.place(device_data.cells.probe_split, probes)
         self._probe = data, layout.put(probe)
         if states:
             self._states = layout.stack(states)
@@ -76,47 +76,47 @@ class Wave:
 
     def advance(self, steps: int) -> None:
         """One compiled call of at most `steps` steps, and then the ends of tasks that have come."""
-        start, cursors = self.step, {i: self._cursors[i] for i in self.live}
+        start, by_run = self.step, {i: self._indices[i] for i in self.live}
         self._windows = [window for window in self._windows if window.end > start]
         window = self._windows[0]
-        log = self._dispatch(window, end := min(start + steps, window.end), cursors)
+        log = self._dispatch(window, end := min(start + steps, window.end), by_run)
         # The devices are at work now, which hides the reading of the next window.
-        if len(self._windows) == 1 and any(c.steps > window.end for c in cursors.values()):
+        if len(self._windows) == 1 and any(c.steps > window.end for c in by_run.values()):
             self._windows.append(self._window(window.end))
         log, self.step = self._layout.unstack(log, len(self.records)), end
-        for i, cursor in cursors.items():
+        for i, indices in by_run.items():
             # Weights count only at a task's end: where else a chunk ends depends on the clock.
-            finite = log.finite[i] or end < cursor.end(start)
+            finite = log.finite[i] or end < indices.end(start)
             # A wave evaluates a run's later tasks too, if other runs have reached theirs.
-            correct = log.correct[i, : end - start] * cursor.stream.started[cursor.task(start)]
+            correct = log.correct[i, : end - start] * indices.stream.started[indices.task(start)]
             scalars = {name: values[i, : end - start] for name, values in log.scalars.items()}
-            own = Log(log.loss[i, : end - start], correct, finite, scalars)
-            self.records[i] = _extended(self.records[i], own, cursor.probe_rows[start:end] > 0)
-        if ending := {i: cursors[i].task(start) for i in self.live if cursors[i].end(start) == end}:
+            its_log = Log(log.loss[i, : end - start], correct, finite, scalars)
+            self.records[i] = _extended(self.records[i], its_log, indices.probe_rows[start:end] > 0)
+        if ending := {i: by_run[i].task(start) for i in self.live if by_run[i].end(start) == end}:
             self._boundary(ending)
 
     def _window(self, start: int) -> _Window:
-        cursors = {i: self._cursors[i] for i in self.live if self._cursors[i].steps > start}
-        end = min(start + self._lines, *(cursor.end(start) for cursor in cursors.values()))
-        rows = self._arranged({i: c.batches(self._padded(start, end)) for i, c in cursors.items()})
-        data, index = self._feed.place("train", rows.index)
+        by_run = {i: self._indices[i] for i in self.live if self._indices[i].steps > start}
+        end = min(start + self._lines, *(indices.end(start) for indices in by_run.values()))
+        rows = self._arranged({i: c.batches(self._padded(start, end)) for i, c in by_run.items()})
+        data, index = self._device_data.place("train", rows.index)
         return _Window(start, end, data, rows.replace(index=index))
 
     def _padded(self, start: int, end: int) -> np.ndarray:
         """Lines past the last step are never read. They only give every call the same shapes."""
         return np.minimum(np.arange(start, start + self._lines), end - 1)
 
-    def _dispatch(self, window: _Window, end: int, cursors: Mapping[int, BatchIndices]) -> Log:
+    def _dispatch(self, window: _Window, end: int, by_run: Mapping[int, BatchIndices]) -> Log:
         layout, steps = self._layout, self._padded(self.step, end)
-        live = layout.arrange([i in cursors for i in range(len(self.records))], False)
+        live = layout.arrange([i in by_run for i in range(len(self.records))], False)
         rows = jax.tree.map(lambda a: a[:, steps - window.start], window.rows.replace(live=None))
-        due = [self._due(cursor, steps) for cursor in cursors.values()]
+        due = [self._due(indices, steps) for indices in by_run.values()]
         schedule = Schedule(
             np.int32(end - self.step),
-            self._cursors[0].last_pass(steps),
+            self._indices[0].last_pass(steps),
             np.max(due, axis=0),
         )
-        tables = self._tables and self._tables.at(self.step, cursors, self._runs, self._states)
+        tables = self._tables and self._tables.at(self.step, by_run, self._runs, self._states)
         self._states, log = compiled.chunk(
             layout,
             self._runs,
@@ -130,16 +130,18 @@ class Wave:
         )
         return log
 
-    def _due(self, cursor: BatchIndices, steps: np.ndarray) -> np.ndarray:
+    def _due(self, indices: BatchIndices, steps: np.ndarray) -> np.ndarray:
         """Rows of the probe. A model that its task's end may change is evaluated after that."""
-        later = self._traits.changes_at_task_end & (steps + 1 == cursor.end(steps[0]))
-        return np.where(later, 0, cursor.probe_rows[steps])
+        later = self._traits.changes_at_task_end & (steps + 1 == indices.end(steps[0]))
+        return np.where(later, 0, indices.probe_rows[steps])
 
     def _boundary(self, tasks: Mapping[int, int]) -> None:
         """`tasks` has the runs whose task has ended, with its number."""
         if not self._runs.online:
-            rows = self._arranged({i: self._cursors[i].task_rows(t) for i, t in tasks.items()})
-            self._states = self._cross_by_number(rows) if self._feed.streamed else self._cross(rows)
+            rows = self._arranged({i: self._indices[i].task_rows(t) for i, t in tasks.items()})
+            self._states = (
+                self._cross_by_number(rows) if self._device_data.streamed else self._cross(rows)
+            )
         live = self._layout.stack([i in tasks for i in range(len(self.records))], False)
         models = compiled.evaluated(self._layout, self._runs, self._states, live)
         if self._traits.changes_at_task_end:
@@ -152,39 +154,39 @@ class Wave:
             self.records[i] = record.replace(
                 test_correct=_appended(record.test_correct, tested.get(i, -1)),
                 logit_counts=_appended(logits, counted.get(i, 0)) if self._histograms else logits,
-                status="done" if self._cursors[i].steps == self.step else "unfinished",
+                status="done" if self._indices[i].steps == self.step else "unfinished",
             )
         self._start_tasks({i: task + 1 for i, task in tasks.items() if i in self.live})
 
     def _start_tasks(self, tasks: Mapping[int, int]) -> None:
         if not (tasks and self._traits.starts_tasks):
             return
-        counts = {i: self._cursors[i].batch_plan.counts(task) for i, task in tasks.items()}
+        counts = {i: self._indices[i].batch_plan.counts(task) for i, task in tasks.items()}
         idle = next(iter(counts.values())), False
-        own = [(counts[i], True) if i in counts else idle for i in range(len(self.records))]
-        arguments = self._layout.stack(own, idle)
+        by_run = [(counts[i], True) if i in counts else idle for i in range(len(self.records))]
+        arguments = self._layout.stack(by_run, idle)
         self._states = compiled.start_task(self._layout, self._runs, self._states, *arguments)
 
     def _probe_anew(self, models: list[Weights], tasks: Mapping[int, int], live: Array) -> None:
-        count = max(self._cursors[i].probe_rows[self.step - 1] for i in tasks)
+        count = max(self._indices[i].probe_rows[self.step - 1] for i in tasks)
         rows, count = Rows(self._probe[1], None, live), self._layout.replicate(np.int32(count))
         correct = self._count(models, self._probe[0], rows, count)
         for i, task in tasks.items():
-            own = correct[i, None] * self._cursors[i].stream.started[task]
+            line = correct[i, None] * self._indices[i].stream.started[task]
             earlier = self.records[i].probe_correct[:-1]
-            self.records[i] = self.records[i].replace(probe_correct=joined(earlier, own))
+            self.records[i] = self.records[i].replace(probe_correct=joined(earlier, line))
 
     def _test(self, models: list[Weights], tasks: Mapping[int, int]) -> dict[int, np.ndarray]:
         """[models, cells] for each of these runs."""
         correct = np.asarray(sum(self._count(models, *piece) for piece in self._test_set(tasks)))
-        return {i: correct[i] * self._cursors[i].stream.started[task] for i, task in tasks.items()}
+        return {i: correct[i] * self._indices[i].stream.started[task] for i, task in tasks.items()}
 
     def _count_logits(
         self, models: list[Weights], tasks: Mapping[int, int]
     ) -> dict[int, np.ndarray]:
         """[models, old and new, bins] for each of these runs."""
         layout, network, counts = self._layout, self._runs.network, 0
-        focus = layout.stack([c.focus(tasks.get(i, 0)) for i, c in enumerate(self._cursors)])
+        focus = layout.stack([c.focus(tasks.get(i, 0)) for i, c in enumerate(self._indices)])
         for piece in self._test_set(tasks):
             by_model = [compiled.histogram(layout, network, w, focus, *piece) for w in models]
             counts += np.stack(layout.unstack(by_model, len(self.records)), axis=1)
@@ -192,14 +194,14 @@ class Wave:
 
     def _test_set(self, tasks: Mapping[int, int]) -> Iterator[tuple[Examples, Rows, Array]]:
         """In pieces that fit the devices, each with the number of its rows that count."""
-        tests, counts = zip(*(self._cursors[i].test(t) for i, t in tasks.items()), strict=True)
+        tests, counts = zip(*(self._indices[i].test(t) for i, t in tasks.items()), strict=True)
         layout, rows = self._layout, self._arranged(dict(zip(tasks, tests, strict=True)))
         _, blocks, block = rows.index.shape
-        lines = self._feed.lines(block, blocks)
+        lines = self._device_data.lines(block, blocks)
         for first in range(0, -(-max(counts) // block), lines):
             piece = rows.index[:, np.minimum(np.arange(first, first + lines), blocks - 1)]
             count = np.int32(min(max(counts) - first * block, lines * block))
-            data, index = self._feed.place("test", piece)
+            data, index = self._device_data.place("test", piece)
             yield data, layout.put(rows.replace(index=index)), layout.replicate(count)
 
     def _count(self, models: list[Weights], data: Examples, rows: Rows, count: Array) -> np.ndarray:
@@ -212,23 +214,25 @@ class Wave:
         return np.stack(layout.unstack(by_model, len(self.records)), axis=1)
 
     def _cross(self, rows: Rows) -> State:
-        data, _ = self._feed.place("train", rows.index)
+        data, _ = self._device_data.place("train", rows.index)
         return compiled.end_task(
             self._layout, self._runs, self._states, data, self._layout.put(rows)
         )
 
     def _cross_by_number(self, rows: Rows) -> State:
         """Only the inputs that the memory admits are read."""
-        layout, feed, states = self._layout, self._feed, self._states
+        layout, device_data, states = self._layout, self._device_data, self._states
         if (memory := None if self._runs.stores_each_step else states.memory) is not None:
             states = compiled.with_stored_inputs(
                 states, layout.put(np.full(memory.group.shape, -1, np.int32))
             )
-        states = compiled.end_task(layout, self._runs, states, feed.numbers, layout.put(rows))
+        states = compiled.end_task(
+            layout, self._runs, states, device_data.numbers, layout.put(rows)
+        )
         if memory is None or states.memory is None:
             return states
         numbers = jax.device_get(states.memory.rows["x"])
-        data, index = feed.place("train", numbers.clip(0))
+        data, index = device_data.place("train", numbers.clip(0))
         admitted = layout.put(Rows(index, numbers >= 0, rows.live))
         x = compiled.fill(layout, self._runs, memory.rows["x"], data, admitted)
         return compiled.with_stored_inputs(states, x)

@@ -43,7 +43,7 @@ class Experiment:
     _memory_bytes: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(
+    def build(
         cls,
         config: Config,
         stream: Stream,
@@ -109,12 +109,12 @@ class Experiment:
         return jax.eval_shape(engine.init, run, self.network.weight_shapes, self.example)
 
     def empty_record(self, run: RunId) -> Record:
-        own, plan = self.run(run.method, run.seed), self.batch_plan(run.method, run.seed)
-        stream, models = plan.stream, own.models
+        spec, plan = self.run(run.method, run.seed), self.batch_plan(run.method, run.seed)
+        stream, models = plan.stream, spec.models
         no_counts = np.zeros((0, len(models), stream.cells.count), np.int32)
         bins = (len(LOGIT_EDGES) - 1) * self.config.evaluation.logits
         if run.method not in self._memory_bytes:
-            memory = jax.eval_shape(replay.empty_memory, own, self.example)
+            memory = jax.eval_shape(replay.empty_memory, spec, self.example)
             self._memory_bytes[run.method] = size_in_bytes(memory and memory.rows)
         return Record(
             **run._asdict(),

@@ -46,7 +46,7 @@ class Latents:
             for split in ("train", "test")
         )
         summary = images.summary._replace(mean=(0.0,), std=(1.0,))
-        self.dataset = dataclasses.replace(images, train=train, test=test).summarised(summary)
+        self.dataset = dataclasses.replace(images, train=train, test=test).with_summary(summary)
 
     def compute(self, report: Callable[[float], None] = lambda share: None) -> None:
         """Unless the cache has them. `report` is told the share that is done, and may raise."""
@@ -58,9 +58,9 @@ class Latents:
 
         def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
             done = []
-            for own in np.resize(rows, (-(-len(rows) // block), block)):
-                report((before + own[0]) / (len(train.y) + len(test.y)))
-                done.append(np.asarray(encode(self._network, weights, x[own])))
+            for index in np.resize(rows, (-(-len(rows) // block), block)):
+                report((before + index[0]) / (len(train.y) + len(test.y)))
+                done.append(np.asarray(encode(self._network, weights, x[index])))
             return np.concatenate(done)[: len(rows)]
 
         splits = {

@@ -38,7 +38,7 @@ def in_words(computes: Iterable[Compute]) -> str:
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
     precisions = [
-        each.dtype + f" at precision {each.matmul_precision}" * (platform != "cpu")
+        each.dtype if platform == "cpu" else f"{each.dtype} at precision {each.matmul_precision}"
         for each in computes
     ]
     line = f"Devices: {devices}, in {' and '.join(dict.fromkeys(precisions))}"

@@ -54,10 +54,10 @@ def trace_user_code(
     `config` has one method, and `task_rows` is what a boundary is given. `version` must be new
     whenever the code may be. Raises `InputError` if a step or a boundary cannot be compiled.
     """
-    (name,), own = config.methods, own_code(config)
-    if debugging() or not (own or _needed(config, name)):
+    (name,), users = config.methods, own_code(config)
+    if debugging() or not (users or _needed(config, name)):
         return {}
-    run = with_code_versions(run, dict.fromkeys(own, version))
+    run = with_code_versions(run, dict.fromkeys(users, version))
     batch, task = (_rows(count, example) for count in (config.stream.batch_size, task_rows))
     with _naming_the_line("The network"):
         featureless = run.network.output_shapes.features is None
@@ -68,11 +68,13 @@ def trace_user_code(
         hint += " If it reads the teacher, give its Method teacher=Snapshot()."
     with _naming_the_line(name, hint), code_version.scope(run.version), portable():
         traces = {f"recipes.{name}": _task.trace(name, run, batch, task)}
-        traces |= {path: _TRACERS[path].trace(run, batch) for path in own if path in _TRACERS}
-    hashes = {path: jaxpr_hash.of(traced) for path, traced in traces.items() if path in own}
+        traces |= {path: _TRACERS[path].trace(run, batch) for path in users if path in _TRACERS}
+    hashes = {
+        path: jaxpr_hash.hash_trace(traced) for path, traced in traces.items() if path in users
+    }
     on_the_host = [*parts_with(run.method, "task_rows"), *parts_with(run.method, "task_batches")]
-    if on_the_host and f"recipes.{name}" in own:
-        hashes[f"recipes.{name}"] += source_hash.of(on_the_host).reached
+    if on_the_host and f"recipes.{name}" in users:
+        hashes[f"recipes.{name}"] += source_hash.hash_source(on_the_host).reached
     return hashes
 
 
@@ -171,8 +173,8 @@ def _naming_the_line(subject: str, hint: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not f.filename.startswith((*_NOT_THE_USERS, "<"))]
-        where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        users = [f for f in frames if not f.filename.startswith((*_NOT_THE_USERS, "<"))]
+        where = f" at {users[-1].filename}, line {users[-1].lineno}" if users else ""
         reason = str(error).partition("\n")[0].rstrip(".")
         hint = hint if "None" in reason else ""
         if isinstance(error, jax.errors.JAXTypeError) or "traced" in reason.lower():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcl.config import axes, sizes
-from jaxcl.config.checks import check_backbone, checked
+from jaxcl.config.checks import check_backbone, validate
 from jaxcl.config.fields import as_dict, for_method, is_traced, value_at
 from jaxcl.config.restoring import fingerprints
 from jaxcl.config.schema import Config, Data, method_named
@@ -49,7 +49,7 @@ class Sweep:
         self, config: Config, data_dir: str | os.PathLike[str] | None = None, shown: bool = False
     ):
         """Raises `InputError` if the config or the data is wrong at any point of the grid."""
-        self.config = config = checked(config)
+        self.config = config = validate(config)
         self.datasets: dict[Data, Dataset] = {}
         self.runs: list[RunId] = []
         self._load = functools.partial(sources.load, data_dir=data_dir, shown=shown)
@@ -62,7 +62,7 @@ class Sweep:
         for method in config.methods:
             for setting in axes.settings(config, method):
                 changes = {path: v for path, v in setting.items() if v != value_at(config, path)}
-                run = RunId.of(method, changes, 0)
+                run = RunId.from_changes(method, changes, 0)
                 self._experiments[run[:2]] = self._prepare(method, setting)
                 self.runs += [run._replace(seed=seed) for seed in config.seeds]
 
@@ -110,9 +110,9 @@ class Sweep:
 
     def _prepare(self, method: str, setting: axes.Setting) -> Experiment:
         try:
-            # The seeds have been checked, and may be many.
+            # The seeds have been validate, and may be many.
             alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
-            config = checked(axes.applied(alone, setting))
+            config = validate(axes.applied(alone, setting))
             config = dataclasses.replace(for_method(config, method), seeds=self.config.seeds)
             check_backbone(config)
             model, evaluation = config.model, config.evaluation
@@ -127,7 +127,7 @@ class Sweep:
                 pretrained.check_images(stream.dataset.train.x)
             if weights and model.latent_layer is not None:
                 stream, latents = self._encoded(stream, weights, model.latent_layer)
-            return Experiment.of(config, stream, weights, latents, self._version)
+            return Experiment.build(config, stream, weights, latents, self._version)
         except InputError as error:
             if not setting:
                 raise
@@ -138,7 +138,7 @@ class Sweep:
         if data not in self.datasets:
             self.datasets[data] = self._load(data)
         dataset = self.datasets[data]
-        return Stream.of(
+        return Stream.build(
             dataset, _fitted(chosen, dataset) if sources.is_own(data) else chosen, probe
         )
 
@@ -167,7 +167,7 @@ class Sweep:
         for method, setting in self._experiments:
             grids.setdefault(method, []).append(json.loads(setting))
         seeds = list(self.config.seeds)
-        return [{"method": m, "settings": own, "seeds": seeds} for m, own in grids.items()]
+        return [{"method": m, "settings": grid, "seeds": seeds} for m, grid in grids.items()]
 
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")

@@ -1,4 +1,4 @@
-"""A table whose cells keep their numbers, and the forms in which it is written."""
+"""A table whose cells keep their numbers, and its output as text, CSV, Markdown and LaTeX."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from jaxcl.utils.text import aligned, csv_text
 
 
 class Estimate(NamedTuple):
-    """Over seeds, as fractions. They are shown in %."""
+    """A mean and standard deviation over seeds, as fractions. They are shown in %."""
 
     mean: float
     std: float
@@ -47,7 +47,7 @@ class Interval(NamedTuple):
 
 
 class Shown(NamedTuple):
-    """A value that people read in other words than programs do."""
+    """A value for the CSV file, with another text for people."""
 
     value: Any
     text: str
@@ -61,7 +61,7 @@ ABSENT = Shown(math.nan, "-")
 
 class Table(NamedTuple):
     columns: dict[str, str]  # Each one's title, by its key in the rows.
-    rows: list[dict[str, Any]]  # They may have more keys, which only programs get.
+    rows: list[dict[str, Any]]  # Keys that are not in `columns` go only to the CSV file.
     notes: list[str]
     caveats: Sequence[str] = ()  # The summary's, for a file that is read without it.
 
@@ -73,7 +73,7 @@ class Table(NamedTuple):
 
     @property
     def records(self) -> list[dict[str, Any]]:
-        """With one plain value in each cell."""
+        """The rows, with one plain value in each cell."""
         return [dict(pair for item in row.items() for pair in _plain(*item)) for row in self.rows]
 
 

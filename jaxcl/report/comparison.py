@@ -1,4 +1,4 @@
-"""The runs of one or more directories, as series that differ only in their seeds."""
+"""Group the runs of one or more work directories into series that differ only in their seeds."""
 
 import collections
 import dataclasses
@@ -19,7 +19,7 @@ from jaxcl.storage.trace import Record
 
 DIRECTORY = "directory"  # A field, where nothing else tells two directories' methods apart.
 
-# What decides the examples that an accuracy is of. The rest is how a learner was trained.
+# The fields that decide which examples are scored. The others are about training.
 _SCORED = (
     *("data.classes", "data.train_per_class", "evaluation.probe", "evaluation.task_incremental"),
     *("stream.scenario", "stream.tasks", "stream.first_task_classes", "stream.classes_per_task"),
@@ -34,7 +34,7 @@ class Run(NamedTuple):
     record: Record
 
     def value(self, path: str) -> Any:
-        """NaN for another method's setting."""
+        """A config field's value in this run. Another method's hyperparameter is NaN."""
         if path == DIRECTORY:
             return str(self.results.workdir)
         return self.results._value(self.record, path)
@@ -54,12 +54,12 @@ class Series:
 
     @property
     def circumstances(self) -> str:
-        """Its setting, less the method's own."""
+        """Its setting, without the method's own hyperparameters."""
         return str({p: v for p, v in self.setting.items() if not p.startswith("recipes.")})
 
     @property
     def problem(self) -> str:
-        """The part of its setting that says what the accuracies are of."""
+        """The part of its setting that decides which examples are scored."""
         return str({p: v for p, v in self.setting.items() if p in (*_SCORED, "data.source")})
 
     @property
@@ -70,7 +70,7 @@ class Series:
         return [run for run in self.runs if run.record.status == status]
 
     def values(self, metric: str) -> dict[int, float]:
-        """By seed, of the finished runs."""
+        """The metric of each finished run, by seed."""
         return {r.seed: results._metrics(r, self.model)[metric] for results, r in self.done}
 
     def estimate(self, metric: str) -> Estimate:
@@ -78,13 +78,13 @@ class Series:
 
     @functools.cached_property
     def score(self) -> float:
-        """To choose among a method's settings: on the probe, and last if any run is left out."""
+        """To rank a method's settings: validation accuracy, but last if a run has not finished."""
         final = list(self.values("val_acc").values())
         return float(np.mean(final)) - (len(final) < len(self.runs)) if final else -2.0
 
 
 class Comparison:
-    """Raises `InputError` if the directories' accuracies are not of the same thing."""
+    """All the series. Raises `InputError` if the directories' accuracies are not comparable."""
 
     def __init__(self, loaded: Sequence[Results]):
         self.loaded = loaded
@@ -101,7 +101,7 @@ class Comparison:
 
     @functools.cached_property
     def shown(self) -> list[Series]:
-        """Those to draw: the reruns of a selection, and of many settings only the best."""
+        """The series to draw: the reruns of a selection, and of many settings only the best."""
         shown = []
         for kept in self._by_method.values():
             kept = [series for series in kept if series.stage == "selected"] or kept
@@ -113,7 +113,7 @@ class Comparison:
         return shown
 
     def settings(self, series: Series, among: Sequence[Series]) -> list[str]:
-        """Those of its own that a reader could not take for granted."""
+        """As text, its fields that differ from those of `among` or its method's other series."""
         others = [*among, *self._by_method[series.method]]
         return [
             f"{_short(path)}={value}"
@@ -167,7 +167,7 @@ class Comparison:
 
 
 def _short(path: str) -> str:
-    """A field's name, less the sections that it is clear without."""
+    """A field's name, without the sections that it is clear without."""
     keys = path.split(".")
     if keys[0] == "recipes":
         return ".".join(keys[2:])

@@ -9,7 +9,7 @@ from jaxcl.storage.trace import Record
 
 
 class Band(NamedTuple):
-    """Over seeds. Time is counted in tasks: task i lasts from i to i + 1, however many steps."""
+    """A mean and deviation over seeds. Time is in tasks: task i lasts from i to i + 1."""
 
     time: np.ndarray  # [points]
     mean: np.ndarray  # [points, ...]
@@ -35,8 +35,10 @@ def band(
     values: Callable[[Record], np.ndarray],
     steps: Callable[[Record], np.ndarray] = lambda record: record.step,
 ) -> Band:
-    """The seeds' tasks may differ in length. Each task is then stretched to the longest, so that
-    the switches coincide and no seed loses a point.
+    """Average `values` over the seeds.
+
+    The seeds' tasks may differ in length. Each task is then stretched to the longest, so that the
+    switches coincide and no seed loses a point.
     """
     times = [in_tasks(steps(record), record.task_end) for record in records]
     time = _finest(times, end=min(run_time[-1] if len(run_time) else 0 for run_time in times))
@@ -70,13 +72,13 @@ def worst_case(accuracy: np.ndarray, task: np.ndarray) -> np.ndarray:
 
 
 def mean_so_far(accuracy: np.ndarray) -> np.ndarray:
-    """[evaluations] Over the columns that have started, and NaN before any has."""
+    """[evaluations] The mean of the columns that have started, and NaN before any has."""
     count = np.count_nonzero(accuracy == accuracy, axis=1)
     return np.nansum(accuracy, axis=1) / np.where(count, count, np.nan)
 
 
 def thin(curve: Band, points: int) -> Band:
-    """About so many points, among them the lowest and the highest of each stretch."""
+    """Keep about so many points, among them the lowest and the highest of each stretch."""
     if len(curve.time) <= points:
         return curve
     width = -(-len(curve.time) * 3 // points)

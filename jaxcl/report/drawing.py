@@ -1,4 +1,4 @@
-"""The strokes that all figures share. They use no pyplot, and change none of its settings."""
+"""Drawing helpers that all figures share. They use no pyplot, and change none of its settings."""
 
 import io
 import math
@@ -24,7 +24,7 @@ _MOST_TASKS = 40
 
 
 def text(words: str, width: int = 200) -> str:
-    """Users' words are never formulas."""
+    """Wrap text, and keep matplotlib from reading a user's $ as the start of a formula."""
     lines = textwrap.wrap(words, width, max_lines=4, break_on_hyphens=False)
     return "\n".join(lines).replace("$", r"\$")
 
@@ -32,7 +32,7 @@ def text(words: str, width: int = 200) -> str:
 def sheet(
     rows: int, columns: int, height: float, **shared: bool | str
 ) -> tuple[Figure, np.ndarray]:
-    """`height` is a row's."""
+    """A figure with a grid of axes. `height` is that of one row, in inches."""
     figure = Figure(figsize=(WIDTH, 0.8 + rows * height), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **shared)  # type: ignore[call-overload]
     for ax in axes.flat:
@@ -42,7 +42,7 @@ def sheet(
 
 
 def panels(labels: Sequence[str], columns: int, height: float) -> tuple[Figure, list[Axes]]:
-    """One for each label, on common scales."""
+    """A figure with a panel for each label, on common scales."""
     columns = min(columns, len(labels))
     rows = math.ceil(len(labels) / columns)
     figure, grid = sheet(rows, columns, height, sharex=True, sharey=True)
@@ -85,7 +85,7 @@ def over_time(
 
 
 def caption(plot: PlotData, thin: str = "lowest") -> list[str]:
-    """Of a figure over time."""
+    """The caption of a figure over time."""
     remark = f"Each task's mean, and thin, its {thin}."
     return [*plot.caption, remark] if _is_crowded(plot) else plot.caption
 
@@ -111,7 +111,7 @@ def mark_time(ax: Axes, plot: PlotData, across: bool = True) -> None:
 
 
 def legend(figure: Figure, entries: Sequence[tuple[str, str, str]]) -> None:
-    """To the right, of labels, colours and dashes."""
+    """Add a legend on the right. Each entry is a label, a colour and a dash."""
     handles = [Line2D([], [], color=c, linestyle=style.DASHES[dash]) for _, c, dash in entries]
     labels = [text(label, 28) for label, *_ in entries]
     needed = 1.0 + sum(0.06 + 0.14 * len(label.splitlines()) for label in labels)
@@ -120,7 +120,10 @@ def legend(figure: Figure, entries: Sequence[tuple[str, str, str]]) -> None:
 
 
 def render(figure: Figure) -> dict[str, bytes]:
-    """By suffix. Publishers refuse Type 3 fonts, and a date would make each file differ."""
+    """The PNG and the PDF, by suffix.
+
+    Publishers refuse Type 3 fonts, and a date would make each file differ.
+    """
     contents = {}
     with warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
         warnings.filterwarnings("ignore", "Glyph .* missing")

@@ -1,4 +1,4 @@
-"""Each figure. One is None if the runs have recorded nothing for it."""
+"""The figures over time. Each function returns None if the runs have recorded nothing for it."""
 
 from collections.abc import Callable, Mapping
 
@@ -156,7 +156,7 @@ def _logit_counts(line: Line, plot: PlotData) -> dict[int, np.ndarray]:
 def _compare(
     found: Mapping[Line, Band | None], draw: Callable[[Axes, Line, Band], None]
 ) -> Figure | None:
-    """Accuracies, on one pair of axes or on one each."""
+    """Draw accuracies on one pair of axes or, if they would hide one another, on one each."""
     if not (drawn := {line: curve for line, curve in found.items() if curve is not None}):
         return None
     if len(drawn) > min(_MOST_OVERLAID, len({line.colour for line in drawn})):

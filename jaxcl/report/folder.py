@@ -1,4 +1,4 @@
-"""Putting a report's files in a folder that may also hold the user's own."""
+"""Write a report's files to a folder that may also hold the user's own."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What a reader of the tables must know: how they were measured, and what is left out."""
+"""The notes below the tables: how they were measured, and which runs are left out."""
 
 import collections
 import itertools

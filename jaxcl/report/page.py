@@ -1,4 +1,4 @@
-"""report.html: one file, with Plotly and every picture inside."""
+"""Render report.html: one file, with Plotly and every picture inside."""
 
 import base64
 import importlib.resources

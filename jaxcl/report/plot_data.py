@@ -74,7 +74,10 @@ class Line:
 
 
 class PlotData:
-    """Raises `InputError` if the runs do not have the task, the classes or the span of tasks."""
+    """The lines to draw, and the task, classes and span of tasks that they show.
+
+    Raises `InputError` if the runs do not have those.
+    """
 
     def __init__(
         self,
@@ -196,7 +199,7 @@ def _records_to_draw(series: Series) -> list[Record]:
 
 
 def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> str:
-    """What is drawn and what is not come before the settings, which may be cut short."""
+    """The legend's text. Counts of runs come before the settings, which may be cut short."""
     drawn = _records_to_draw(series)
     rest = collections.Counter(record.status for _, record in series.runs if record not in drawn)
     words = [] if series.done else [f"{len(drawn)} {drawn[0].status}"]
@@ -206,7 +209,7 @@ def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> s
 
 
 def provenance(results: Results) -> dict[str, Any]:
-    """Empty if it is missing or damaged: a report needs only the traces."""
+    """Read provenance.json. Empty if it is missing or damaged: a report needs only the traces."""
     try:
         stored = json.loads(files.read(results.workdir / "provenance.json") or "{}")
     except ValueError:
@@ -215,7 +218,7 @@ def provenance(results: Results) -> dict[str, Any]:
 
 
 def _resolve_classes(classes: Sequence[Any], comparison: Comparison) -> dict[int, str]:
-    """A name counts before a number, as in `stream.class_order`."""
+    """Map the classes' numbers to names. A name counts before a number, as in `class_order`."""
     records = [record for series in comparison.series for _, record in series.runs]
     count = min((len(record.probe_size) // record.domains for record in records), default=0)
     names = provenance(comparison.loaded[0]).get("data", {}).get("class_names", [])[:count]

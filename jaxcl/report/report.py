@@ -36,16 +36,20 @@ _NEEDS = {
 class Report:
     """Tables and figures from the traces of work directories, finished or not.
 
+    `print(report)` gives the tables as a terminal shows them.
+
     Args:
-        sources: Work directories, or their `Results`.
+        *sources: Work directories, or their `Results`. Several must have the same data, tasks
+            and kind of probe (validation set).
         baseline: The method that the others are paired with. By default `er`, or the first.
         task: The task, from 0, whose accuracy is followed. By default the first.
         classes: Names or numbers of classes to follow in its place.
         span: The first and the last task that the figures over time show.
-        metrics: Those to draw against each swept field.
+        metrics: The metrics that the figure `sweep` draws against each swept field.
 
     Raises:
-        InputError: If one is no work directory, or their runs cannot be compared.
+        InputError: If a source is no work directory, their runs cannot be compared, or an
+            argument names a method, task, class or metric that they do not have.
     """
 
     def __init__(
@@ -69,7 +73,19 @@ class Report:
         self._plot = PlotData(self._comparison, _task(task), chosen, _span(span))
 
     def table(self, name: str = "summary") -> "DataFrame":
-        """`summary`, `differences`, `dips` or `switches`, with the columns of its CSV file."""
+        """Build one of the report's tables.
+
+        Args:
+            name: `"summary"` for each metric's mean and deviation over seeds, `"differences"` for
+                paired differences from the baseline, `"switches"` for the old tasks' dip in
+                accuracy at each task switch, or `"dips"` for the same over all switches.
+
+        Returns:
+            A pandas `DataFrame` with the columns of the table's CSV file. Metrics are fractions.
+
+        Raises:
+            InputError: If there is no table of that name.
+        """
         import pandas
 
         if name not in self._tables:
@@ -77,7 +93,18 @@ class Report:
         return pandas.DataFrame(self._tables[name].records)
 
     def figure(self, name: str = "accuracy") -> "Figure":
-        """A new matplotlib figure, as the file of this name under `figures/` has it."""
+        """Draw one of the report's figures.
+
+        Args:
+            name: `"accuracy"`, `"worst_case"`, `"switches"`, `"heat_map"`, `"gradients"`,
+                `"logits"` or `"sweep"`.
+
+        Returns:
+            A new matplotlib figure, as the file of this name under `figures/` has it.
+
+        Raises:
+            InputError: If there is no such figure, or the runs have not recorded what it needs.
+        """
         if name not in _NEEDS:
             raise unknown("figure", name, _NEEDS)
         if (figure := self._figure(name)) is None:
@@ -85,7 +112,17 @@ class Report:
         return figure
 
     def write(self, folder: str | os.PathLike[str]) -> AnyPath:
-        """Replace `report.html`, `figures/` and `tables/` there. Returns the page's path."""
+        """Write `report.html`, `figures/` and `tables/`, replacing only an earlier report's files.
+
+        Args:
+            folder: A path or a bucket's URL. It is created if need be.
+
+        Returns:
+            The path of `report.html`.
+
+        Raises:
+            InputError: If another file would be replaced, or the folder cannot be written.
+        """
         import matplotlib  # It takes a second.
 
         from jaxcl.report import drawing, page
@@ -134,7 +171,7 @@ class Report:
 
 
 def summary(results: Results) -> str:
-    """The table that closes a run."""
+    """The table that `jaxcl run` prints at its end."""
     return tables.closing_text(Comparison([results]))
 
 

@@ -22,9 +22,11 @@ def commands(results: Results) -> list[str]:
     flags += [f"--sweep={path}={_typed(values)}" for path, values in axes.items()]
     flags += {f"--select={choice['metric']}" for choice in config["selected"].values()}
     beyond = [*coded, *(f"the sweep of {path}" for path in joint)]
-    beyond += ["your data, unless data.source is its path"] * config["own_data"]
-    note = [f"# It lacks what no flag can say: {', '.join(dict.fromkeys(beyond))}."] * bool(beyond)
-    return [*note, shlex.join(["jaxcl", "run", "--config", _BASE, *flags])]
+    if config["own_data"]:
+        beyond.append("your data, unless data.source is its path")
+    note = f"# It lacks what no flag can say: {', '.join(dict.fromkeys(beyond))}."
+    command = shlex.join(["jaxcl", "run", "--config", _BASE, *flags])
+    return [note, command] if beyond else [command]
 
 
 def _fields(config: Description) -> tuple[dict[str, Any], list[str]]:

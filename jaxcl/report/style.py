@@ -13,12 +13,12 @@ _USUAL = {
     **{"stable": 0, "er_ed": 1, "er": 2, "finetune": 3, "er_mt_ed": 4, "er_lwf": 5},
     **{"er_clip": 7, "joint": 8, "ar1_class_weight": 0, "ar1_undersample": 1, "ar1": 2},
 }
-# By Plotly's names, matplotlib's.
+# From Plotly's names to matplotlib's.
 DASHES: dict[str, Any] = {"solid": "-", "dash": "--", "dot": ":", "dashdot": "-."}
 
 
 def colours(methods: Sequence[str]) -> dict[str, str]:
-    """They repeat only beyond ten methods."""
+    """Each method's colour. They repeat only beyond ten methods."""
     places = {_USUAL[method]: method for method in reversed(methods) if method in _USUAL}
     chosen = {method: _COLOURS[place] for place, method in places.items()}
     others = [method for method in methods if method not in chosen]
@@ -27,6 +27,6 @@ def colours(methods: Sequence[str]) -> dict[str, str]:
 
 
 def dashes(line_colours: Sequence[str]) -> list[str]:
-    """Lines of one colour differ in these."""
+    """A dash for each line, so that lines of one colour differ."""
     names = list(DASHES)
     return [names[line_colours[:i].count(c) % len(names)] for i, c in enumerate(line_colours)]

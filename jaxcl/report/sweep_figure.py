@@ -1,4 +1,4 @@
-"""Metrics against each field that varies."""
+"""The figure of metrics against each swept hyperparameter."""
 
 import numbers
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def _axes(comparison: Comparison) -> list[tuple[str, ...]]:
 
 
 def _slices(swept: Sequence[Series], axis: Sequence[str]) -> list[list[Series]]:
-    """For each method and model, series that differ in `axis` alone: those with its best."""
+    """For each method and model, the series that differ from its best one in `axis` alone."""
     found: dict[str, dict[str, list[Series]]] = {}
     for series in (series for series in swept if axis[0] in series.setting):
         rest = str({path: value for path, value in series.setting.items() if path not in axis})
@@ -64,7 +64,7 @@ def _slices(swept: Sequence[Series], axis: Sequence[str]) -> list[list[Series]]:
 
 
 def _scale(ax: Axes, values: Sequence[Any]) -> dict[str, float]:
-    """Sets the ticks, and says where each value lies."""
+    """Set the ticks, and return each value's position."""
     if all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values):
         values = sorted(set(values))
         place = {str(value): float(value) for value in values}

@@ -1,4 +1,4 @@
-"""What happens to the old tasks when a new one starts."""
+"""Measure the stability gap: the dip in the old tasks' accuracy when a new task starts."""
 
 import itertools
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Switches(NamedTuple):
 
 
 def measure(record: Record, accuracy: np.ndarray) -> Switches:
-    """For the tasks that the run has finished. `accuracy` is [evaluations, tasks]."""
+    """Measure the switch into each finished task. `accuracy` is [evaluations, tasks]."""
     step, rows, close_up = record.step, [], []
     ends = record.task_end[record.task_end <= step.max(initial=0)]
     for old, (start, end) in enumerate(itertools.pairwise(ends), 1):

@@ -1,1 +1,1 @@
-"""Reading a work directory: traces, and the metrics that follow from them."""
+"""Read a work directory's traces, and compute metrics from them."""

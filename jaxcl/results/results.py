@@ -1,4 +1,4 @@
-"""Reading a work directory, finished or not. Every metric is computed from the stored traces."""
+"""Read a work directory, finished or not. Every metric is computed from the stored traces."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from jaxcl.errors import InputError, unknown
 from jaxcl.results import metrics
 from jaxcl.storage import files
-from jaxcl.storage.description import swept_fields
+from jaxcl.storage.description import overrides_in, swept_fields
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.trace import Record, RunId, Trace, seeds_by_method
 from jaxcl.storage.workdir import Workdir
@@ -22,18 +22,28 @@ if TYPE_CHECKING:
 
 
 class Results:
-    """The runs of a work directory, as they were when `jaxcl.load` or `jaxcl.run` returned."""
+    """The runs of a work directory, as they were when `jaxcl.load` or `jaxcl.run` returned.
+
+    Attributes:
+        workdir: The directory's path.
+        config: The content of its `config.json`, in the present format.
+    """
 
     def __init__(self, workdir: AnyPath, config: dict[str, Any], records: list[Record]):
         self.workdir = workdir
-        self.config = config  # The content of config.json.
+        self.config = config
         self._swept, self._seeds = swept_fields(config), set(config["seeds"])
         self._records = sorted(records, key=self._order)
         self._computed: dict[tuple[Record, str], dict[str, float]] = {}
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """The rows of `results.csv`: one per finished run and model. What is undefined is NaN."""
+        """The rows of `results.csv`: a dict for each evaluated model of each run that has ended.
+
+        The keys are `method`, `seed`, `model`, each swept field, `status` (`"done"` or
+        `"diverged"`), the metrics as fractions, `memory_bytes` and, after `select`, `stage`.
+        A value that is undefined is NaN.
+        """
         rows = []
         for record in self._records:
             for model in record.models if record.status != "unfinished" else ():
@@ -45,7 +55,7 @@ class Results:
         return rows
 
     def to_pandas(self) -> "DataFrame":
-        """`rows` as a table."""
+        """Return `rows` as a pandas `DataFrame`, with the columns of `results.csv`."""
         import pandas
 
         return pandas.DataFrame(self.rows, columns=self._columns)
@@ -57,10 +67,22 @@ class Results:
         model: str | None = None,
         where: Mapping[str, Any] | None = None,
     ) -> Trace:
-        """The trace of one run. `where` picks values of swept fields: `{"memory.size": 500}`.
+        """Look up one run's accuracies and loss over time.
 
-        Whatever is not needed to leave exactly one run may be left out. The model is by default
-        the student, or the one that a method such as `stable` serves.
+        Arguments that are not needed to single out one run may be left out.
+
+        Args:
+            method: The method's name.
+            seed: The run's seed.
+            model: `"student"`, or `"ema"` for the exponential moving average of its weights.
+                By default the student, or the model that a method such as `stable` serves.
+            where: Values of swept fields, as in `{"memory.size": 500}`.
+
+        Returns:
+            The run's `Trace`, as far as it has come.
+
+        Raises:
+            InputError: If not exactly one run matches, or that model was not evaluated.
         """
         record = self._find(method, seed, where)
         return record.trace(record.model(model))
@@ -95,10 +117,18 @@ class Results:
         return self._computed.get((record, model), {})
 
     def _value(self, record: Record, path: str) -> Any:
-        """What a field was in this run. Another method's own setting is NaN."""
+        """A config field's value in this run. Another method's hyperparameter is NaN."""
         if path.startswith("recipes.") and path.split(".")[1] != record.method:
             return math.nan
-        value = record.id.changes.get(path, _at(self.config, path))
+        # A method may override a field that the others share.
+        prefix, changes = f"recipes.{record.method}.", record.id.changes
+        shared = path.removeprefix(prefix)
+        overrides = overrides_in(self.config["recipes"].get(record.method, {}))
+        value = changes.get(shared, _at(self.config, shared))
+        value = overrides.get(shared, value)
+        if path != shared and not isinstance(stored := _at(self.config, path), dict):
+            value = stored
+        value = changes.get(prefix + shared, value)
         return math.nan if isinstance(value, dict) else value
 
     def _setting(self, record: Record) -> dict[str, Any]:
@@ -112,17 +142,17 @@ class Results:
 
     @functools.cached_property
     def _reruns(self) -> list[RunId]:
-        """Those of each method's latest `--select`."""
+        """The runs that each method's latest `--select` has asked for."""
         reruns = []
         for method, choice in self.config["selected"].items():
             changes = {p: v for p, v in choice["setting"].items() if v != _at(self.config, p)}
-            reruns += [RunId.of(method, changes, seed) for seed in choice["seeds"]]
+            reruns += [RunId.from_changes(method, changes, seed) for seed in choice["seeds"]]
         return reruns
 
     def _not_started(self) -> list[RunId]:
         """The runs that some command has asked for, and that have no trace."""
         planned = [
-            RunId.of(grid["method"], changes, seed)
+            RunId.from_changes(grid["method"], changes, seed)
             for grid in self.config["planned"]
             for changes in grid["settings"]
             for seed in grid["seeds"]
@@ -147,7 +177,19 @@ class Results:
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:
-    """Read a work directory, also while it is being filled. Unfinished runs have no rows."""
+    """Read a work directory, also while it is being filled.
+
+    This needs neither the data nor the experiment file.
+
+    Args:
+        workdir: A path or a bucket's URL, as given to `jaxcl.run`.
+
+    Returns:
+        Its runs. Unfinished ones have traces, but are not among the `rows`.
+
+    Raises:
+        InputError: If it is no work directory, is damaged, or has a newer format.
+    """
     return Reader(Workdir(workdir)).read()
 
 
@@ -185,7 +227,7 @@ def _csv(results: Results) -> str:
 
 
 def _at(config: dict[str, Any], path: str) -> Any:
-    """A dict, if there is no such field."""
+    """The value at a dotted path, or a dict if there is no such field."""
     node: Any = config
     for key in str(path).split("."):
         node = node.get(key, {}) if isinstance(node, dict) else {}

@@ -1,4 +1,4 @@
-"""A wave's way to the work directory and back: traces, checkpoints, and falling back."""
+"""Save and restore checkpoints and traces."""
 
 import collections
 import concurrent.futures
@@ -24,7 +24,7 @@ class Saver:
         self._written: dict[RunId, Record] = {}
 
     def write_traces(self, records: Sequence[Record]) -> None:
-        """They may run ahead of their checkpoints, except for a run that is done."""
+        """Write those that changed. They may be ahead of their checkpoints, unless done."""
         self._lock.check()
         changed = [record for record in records if self._written.get(record.id) is not record]
         # Each write waits for a disk or a bucket, and a wave may have a thousand runs.
@@ -53,7 +53,7 @@ class Saver:
                 files.remove(self._workdir.checkpoint(method, name))
 
     def restore(self, records: Sequence[Record], like: State) -> tuple[list[State], list[Record]]:
-        """The state of each run, or else the records as they stand after a damaged checkpoint.
+        """Return `(states, [])`, or `([], records)` with those of a damaged checkpoint moved back.
 
         New runs have no states.
         """

@@ -1,4 +1,4 @@
-"""Keeping several devices at work from one thread.
+"""Keep several devices at work from one thread.
 
 A task is a generator. It yields each call that waits for its devices, and is sent the result. Only
 those calls go to other threads, so files, signals and the user's callbacks need no locks.
@@ -13,7 +13,7 @@ import jax
 
 Calls = Generator[Callable[[], Any], Any, None]
 
-# What a `with` block of the caller's may have set, for its own thread alone.
+# Thread-local settings of JAX, which the caller may have changed in a `with` block.
 _PER_THREAD = jax.enable_x64, jax.debug_nans, jax.debug_infs, jax.threefry_partitionable
 
 
@@ -23,7 +23,7 @@ class Task(NamedTuple):
 
 
 def carry_out(tasks: Sequence[Task], failed: Callable[[Exception], object]) -> None:
-    """Each starts once the earlier ones on its devices have ended. `failed` gets their errors."""
+    """Start each task once the earlier ones on its devices have ended. `failed` gets any errors."""
     waiting, running = list(tasks), dict[Future[Any], Task]()
     one_by_one = all(0 in task.devices for task in tasks)
 

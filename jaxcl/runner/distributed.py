@@ -1,4 +1,4 @@
-"""The processes of one command under `jax.distributed`, or a process on its own.
+"""Coordinate the processes of one command under `jax.distributed`.
 
 Runs never communicate. So each host trains its share on its own devices, and the runtime serves
 only to tell it which share that is, to wait for the others, and to stop together.
@@ -25,6 +25,8 @@ class Stopped(Exception):
 
 
 class Hosts:
+    """This process's link to the others. With no `client`, it is alone."""
+
     def __init__(self, client: Any = None, index: int = 0, count: int = 1):
         self.index, self.count = index, count
         self._client, self._meetings = client, itertools.count()
@@ -62,7 +64,7 @@ class Hosts:
             return
         self._left = True
         if error is not None:
-            self._post("stop", f"Process {self.index} has failed: {error or repr(error)}")
+            self._post("stop", f"Process {self.index} has failed: {str(error) or repr(error)}")
         self._post("left", "-")
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline:
@@ -85,7 +87,7 @@ class Hosts:
 def connect(
     distributed: bool, coordinator: str | None = None, process: tuple[int, int] | None = None
 ) -> Iterator[Hosts]:
-    """Without `distributed`, nothing looks for a cluster."""
+    """Join the other hosts. Without `distributed`, nothing looks for a cluster."""
     if not distributed:
         yield Hosts()
         return

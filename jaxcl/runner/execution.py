@@ -1,4 +1,4 @@
-"""From a config to results: claiming a share of the runs, training it, and selecting."""
+"""`jaxcl.run`: claim this process's runs, train them, select hyperparameters and report."""
 
 import contextlib
 import hashlib
@@ -46,27 +46,33 @@ def run(
     tensorboard: str | os.PathLike[str] | None = None,
     callback: Tracker | None = None,
 ) -> Results:
-    """Train the config's methods × settings × seeds, and return all that `workdir` holds.
+    """Train and evaluate each of the config's methods, on each swept setting and seed.
 
-    Runs that `workdir` already has are kept if finished, and continued if not.
+    Runs that `workdir` already has are kept if finished, and resumed if not.
 
     Args:
+        config: The experiment, from `jaxcl.load_config` or `jaxcl.config.Config`.
         workdir: A path or a bucket's URL. By default under `runs/`, named from config and data.
         data_dir: Holds one folder per data set. By default `$JAXCL_DATA_DIR`, or the user's cache.
         stop_after: Stop once each run has made this many steps in all.
         redo: Methods whose earlier runs are set aside, to be run again.
         accept_edits: Go on although your own code has been edited, and record that.
-        select: A probe metric. Each method's best setting by it is rerun on fresh seeds.
+        select: A metric on the probe (the validation set), such as `"val_acc"`. Each method's best
+            hyperparameters by it are rerun on fresh seeds.
         shard: `(i, n)` does the i-th of n disjoint parts of the runs, from 0.
         distributed: Share the runs among the processes of `jax.distributed`, which is started
             unless it has been. Each process makes the same call.
-        device_memory: The GB that a wave may take of each accelerator, or of the host.
-            By default 80%.
+        device_memory: The GB that a wave (the runs that train together) may take of each
+            accelerator, or of the host. By default 80%.
         runs_per_device: Vectorise up to so many runs on each device, in place of jaxcl's choice.
         progress: Whether to report on standard error.
         report: Whether to end by writing `report.html`, `figures/` and `tables/`.
-        tensorboard: A folder for live scalars.
-        callback: Gets each run's `Chunk` of new steps, every 1 to 10 seconds.
+        tensorboard: A local folder for TensorBoard's live scalars.
+        callback: Called with each run's `Chunk` of new steps, every 1 to 10 seconds. If it raises,
+            the runs are saved first.
+
+    Returns:
+        All the runs that `workdir` holds, including those of earlier calls.
 
     Raises:
         InputError: Before any training, if the config, the data or the directory is wrong, or
@@ -93,7 +99,7 @@ def run(
 
 
 class Execution:
-    """A job as one process carries it out."""
+    """Carries out one process's share of a job."""
 
     def __init__(self, job: Job, hosts: Hosts):
         self.runs = job.runs  # With any reruns, once they are known.
@@ -121,7 +127,7 @@ class Execution:
         return results
 
     def _report(self, results: Results) -> None:
-        """Of several shards, the one that ends last writes it."""
+        """Write the report. Of several shards, the one that ends last does."""
         job = self._job
         over = {record.id for record in results._records if not job.has_steps_left(record)}
         if job.shard[1] > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
@@ -232,7 +238,7 @@ class Execution:
         return results
 
     def _share(self, runs: Sequence[RunId]) -> Sequence[RunId]:
-        return self._job.of_host(runs, self._hosts.index, self._hosts.count)
+        return self._job.runs_of_host(runs, self._hosts.index, self._hosts.count)
 
     def _stopping(self) -> bool:
         return self._hosts.stopping(self._signal())

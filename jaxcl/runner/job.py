@@ -1,11 +1,10 @@
-"""One command: a sweep, its directory, and the options that choose what to do of it now."""
+"""One command's sweep, work directory and options, and which of its runs remain."""
 
 import math
 import operator
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, Self
 
 import jax
 
@@ -69,34 +68,30 @@ class Job:
         for group in planning.groups(self.sweep, self.runs):
             planning.check_fit(group, self.budget)
 
-    @classmethod
-    def prepare(cls, *args: Any, **options: Any) -> Self:
-        return cls(*args, **options)
-
     @property
     def runs(self) -> list[RunId]:
-        """This shard's. Dealing them out in turn gives each shard its part of the costly ones."""
+        """This shard's runs. Dealing them out in turn spreads the costly ones over the shards."""
         return self.sweep.runs[self.shard[0] :: self.shard[1]]
 
     def remaining(self, runs: Sequence[RunId], stored: Results | None) -> dict[RunId, Record]:
         """Those of `runs` with steps still to make, each as it was at its checkpoint."""
         known = {record.id: record for record in stored._records} if stored else {}
         records = [known.get(run) or self.sweep.experiment(run).empty_record(run) for run in runs]
-        records = [record.rewound() for record in records if record.status == "unfinished"]
+        records = [record.at_checkpoint() for record in records if record.status == "unfinished"]
         return {record.id: record for record in records if self.has_steps_left(record)}
 
     def has_steps_left(self, record: Record) -> bool:
         return record.status == "unfinished" and len(record.loss) < (self.stop or math.inf)
 
-    def of_host(self, runs: Sequence[RunId], host: int, hosts: int) -> Sequence[RunId]:
+    def runs_of_host(self, runs: Sequence[RunId], host: int, hosts: int) -> Sequence[RunId]:
         if hosts == 1:
             return runs
         devices = jax.device_count() // jax.process_count()  # The same on every host.
-        return scheduling.of_host(planning.groups(self.sweep, runs), host, hosts, devices)
+        return scheduling.runs_of_host(planning.groups(self.sweep, runs), host, hosts, devices)
 
 
 def parse_part(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
-    """I and N, from "I/N" or a pair."""
+    """Return I and N, from "I/N" or a pair."""
     text = "/".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
     if not match or int(match[1]) >= int(match[2]):

@@ -1,4 +1,8 @@
-"""The host loop: shares of groups, each in waves, each in chunks, with saving in between."""
+"""The training loop on the host, with checkpoints and progress reports.
+
+A share of the runs trains in waves, each as many runs as fit on its devices. A wave advances in
+chunks of steps, and is saved between them.
+"""
 
 import contextlib
 import functools

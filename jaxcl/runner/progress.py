@@ -1,4 +1,4 @@
-"""A bar with the time left and the live accuracy, or plain lines where there is no terminal."""
+"""A progress bar with the time left and the live accuracy, or plain lines without a terminal."""
 
 import contextlib
 import datetime
@@ -45,7 +45,7 @@ class Progress:
             self._bar.stop()
 
     def note(self, text: str) -> None:
-        """A line that stays."""
+        """Print a line that stays above the bar."""
         if self._shown:
             note(text)
 

@@ -1,4 +1,4 @@
-"""What ran, where and on which data: one entry for each command that trained."""
+"""Write provenance.json: what ran, where and on which data, for each command that trained."""
 
 import datetime
 import importlib.metadata
@@ -54,7 +54,7 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
 
 
 def _kernels(job: Job, runs: Sequence[RunId]) -> str:
-    """The two paths round differently. A small dense network has no use for the kernels."""
+    """Whether XLA or the C++ kernels ran, as they round differently. A small MLP uses none."""
     least = products.LEAST_INPUTS * products.LEAST_OUTPUTS
     used = any(
         each.latents or each.network.convolutional or each.network.parameters >= least

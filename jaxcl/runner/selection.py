@@ -1,7 +1,7 @@
-"""`--select`: each method's best setting by a probe metric, and the seeds to rerun it on.
+"""`--select`: choose each method's hyperparameters on the probe (the validation set).
 
-The best of many settings is partly the luckiest. Seeds that took no part in the choice have no
-such bias.
+The best of many settings is partly the luckiest, so it is rerun on fresh seeds, which have no such
+bias.
 """
 
 import itertools
@@ -53,7 +53,7 @@ def check(sweep: Sweep, metric: str) -> None:
 
 
 def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | None:
-    """By the first model's mean over the sweep's seeds. None until every run has ended.
+    """Each method's best setting, by its first model's mean over seeds. None until all have ended.
 
     A setting that diverged on any seed is out. A tie goes to the earlier in the grid.
     """

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until the state is safe on disk."""
+"""Hold back Ctrl-C and SIGTERM until the state is safe on disk."""
 
 import contextlib
 import signal
@@ -12,9 +12,10 @@ _ECHO_SECONDS = 0.5
 
 @contextlib.contextmanager
 def defer() -> Iterator[Callable[[], int]]:
-    """Yields "which signal has come?", 0 for none. It takes its course on leaving; a second, now.
+    """Hold a signal back until the block ends. A second signal takes effect at once.
 
-    Being interrupted within a chunk would lose the state, which that call has been given to reuse.
+    Yields a function that gives the pending signal's number, or 0. Being interrupted within a chunk
+    would lose the state, which has been donated to that call.
     """
     pending: list[tuple[int, float]] = []
     in_main_thread = threading.current_thread() is threading.main_thread()

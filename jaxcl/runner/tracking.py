@@ -1,4 +1,4 @@
-"""What a run has just recorded, for TensorBoard and for any other tracker."""
+"""Pass each run's latest scalars to TensorBoard or to a callback."""
 
 import dataclasses
 import hashlib
@@ -18,20 +18,31 @@ from jaxcl.storage.trace import Record
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """One run's latest steps: 1 to 10 seconds' worth."""
+    """One run's latest steps, as the `callback` of `jaxcl.run` gets them every 1 to 10 seconds.
+
+    After a kill, the steps since the last checkpoint come again.
+
+    Attributes:
+        method: The method's name.
+        seed: The run's seed.
+        setting: The run's values of the swept fields, by dotted path.
+        status: `"unfinished"`, and in the run's last chunk `"done"` or `"diverged"`.
+        scalars: By step, from 1, and then by name: `loss`, what the method's parts log, and at
+            evaluations accuracies such as `student_probe/average` and `student_test/task_0`.
+    """
 
     method: str
     seed: int
-    setting: Mapping[str, Any]  # Its values of the swept fields.
-    status: str  # "unfinished", and in its last chunk "done" or "diverged".
-    scalars: Mapping[int, Mapping[str, float]]  # By step, from 1, and then by name.
+    setting: Mapping[str, Any]
+    status: str
+    scalars: Mapping[int, Mapping[str, float]]
 
 
 Tracker = Callable[[Chunk], object]
 
 
 def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
-    """What came after step `since`."""
+    """Collect what a run has recorded after step `since`."""
     steps = range(since + 1, len(record.loss) + 1)
     scalars = {step: {"loss": float(record.loss[step - 1])} for step in steps}
     for step, name, value in _measurements(record, since):

@@ -33,7 +33,7 @@ class Blueprint:
     relu_cap: float | None = None  # As a backbone's pretrained weights have it.
 
     @classmethod
-    def of(cls, stored: dict[str, Any], network: Callable[..., Any] | None) -> Self:
+    def from_json(cls, stored: dict[str, Any], network: Callable[..., Any] | None) -> Self:
         """From `as_json`, and the user's own network if there was one."""
         model = Model(**stored["model"] | {"network": network})
         plain: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
@@ -56,11 +56,11 @@ class Blueprint:
 
     def pretrained(self, weights: Pretrained) -> tuple[Self, Weights | None]:
         """With the preprocessing of these weights, and those of its frozen layers."""
-        own = dataclasses.replace(
+        changed = dataclasses.replace(
             self, dtype="uint8", mean=weights.mean, std=weights.std, relu_cap=weights.backbone.cap
         )
         layer = self.model.latent_layer
-        return own, None if layer is None else weights.weights(weights.backbone.up_to(layer))
+        return changed, None if layer is None else weights.weights(weights.backbone.up_to(layer))
 
     def as_json(self) -> dict[str, Any]:
         return as_dict(self)
@@ -78,9 +78,11 @@ class Blueprint:
         shape, scale = self.shape, (self.mean, self.std)
         if self.frozen:
             shape, scale = self.frozen.output_shapes.logits.shape[1:], ((0.0,), (1.0,))
-        own = build.network(self.model, self.compute, shape, self.classes, scale, self._backbone)
+        network = build.network(
+            self.model, self.compute, shape, self.classes, scale, self._backbone
+        )
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        return dataclasses.replace(own, version=object()) if self.model.network else own
+        return dataclasses.replace(network, version=object()) if self.model.network else network
 
     @property
     def stored_dtype(self) -> str:
@@ -101,11 +103,11 @@ def rows(
     array = arrays.as_array(where, x, may_be_empty=True)
     if not len(array):
         return np.zeros((0, *shape), dtype)
-    array = column_names.matched(array, column_names.of(x), columns, where)
+    array = column_names.reorder(array, column_names.from_table(x), columns, where)
     first = len(shape) == 3 and array.shape[1:] == (shape[2], *shape[:2]) != shape
     inputs = arrays.inputs(where, array, np.dtype(np.float32), "first" if first else "last")
     if inputs.shape[1:] != shape:
-        one = " For a single example, pass x[None]." * (array.shape in (shape, shape[:-1]))
+        one = " For a single example, pass x[None]." if array.shape in (shape, shape[:-1]) else ""
         wanted = ", ".join(map(str, ("rows", *shape)))
         raise InputError(f"{where} has shape {array.shape}, and the model takes ({wanted}).{one}")
     values = inputs[:]

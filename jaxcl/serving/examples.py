@@ -31,7 +31,7 @@ class Labelled(NamedTuple):
     names: tuple[str, ...]
 
     @classmethod
-    def of(
+    def from_batch(
         cls,
         x: Any,
         y: Any,
@@ -46,7 +46,7 @@ class Labelled(NamedTuple):
             raise InputError(
                 f"{whose}y has shape {y.shape}, and needs a label for each of {len(x)} rows."
             )
-        names, (places,) = labels.numbered({f"{whose}y": y}, whole=True)
+        names, (places,) = labels.encode({f"{whose}y": y}, whole=True)
         if blueprint.dtype == "float32" and not whose:
             _refuse_outliers(x, blueprint)
         if blueprint.frozen and len(x):

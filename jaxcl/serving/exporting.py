@@ -38,7 +38,7 @@ def export(
         raise InputError(f"{place} is a file. A model is exported to a folder.")
     if files.exists(place / _WEIGHTS):
         raise _taken(place / _WEIGHTS)
-    params = {name: own for name, own in trained.weights.params.items() if name != PARTS}
+    params = {name: layer for name, layer in trained.weights.params.items() if name != PARTS}
     trained = trained.replace(weights=trained.weights.replace(params=params))
     about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
     with jax.enable_x64(False), _without_locations():
@@ -83,12 +83,12 @@ def load_model(
     place = files.locate(path)
     place = place / _WEIGHTS if files.is_folder(place) else place
     about, arrays = bundles.read(place, "model")
-    own = about["blueprint"]["model"]["network"]
-    blueprint = Blueprint.of(about["blueprint"], network if own else None)
+    users = about["blueprint"]["model"]["network"]
+    blueprint = Blueprint.from_json(about["blueprint"], network if users else None)
     names, columns = about["class_names"], about.get("columns")
-    if about.get("head") or (own and network is None):
+    if about.get("head") or (users and network is None):
         function = _deserialised(
-            place.parent / _PROGRAM, about.get("head") or own, about.get("program_sha256")
+            place.parent / _PROGRAM, about.get("head") or users, about.get("program_sha256")
         )
         return Predictor(function, blueprint.shape, blueprint.dtype, names, columns=columns)
     with jax.enable_x64(False):

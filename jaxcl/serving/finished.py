@@ -117,10 +117,12 @@ def _last_state(workdir: Workdir, record: Record) -> dict[str, np.ndarray]:
 def _data(workdir: Workdir, stored: Description, record: Record) -> dict[str, Any]:
     """What provenance.json says of this run's data."""
     changes = record.id.changes
-    own = {
+    swept = {
         f"data.{key}": changes[f"data.{key}"] for key in stored["data"] if f"data.{key}" in changes
     }
-    wanted = stored["swept_data_fingerprints"][in_words(own)] if own else stored["data_fingerprint"]
+    wanted = (
+        stored["swept_data_fingerprints"][in_words(swept)] if swept else stored["data_fingerprint"]
+    )
     file = workdir.path / "provenance.json"
     try:
         content = json.loads(files.read(file) or b"{}")

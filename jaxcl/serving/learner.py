@@ -82,7 +82,10 @@ class Learner:
     ):
         self._setup, given = Standalone.for_sample(sample, classes, method, config, seed)
         self._begin(
-            steps.init(self._run, self._setup.example, given), (), column_names.of(sample), probe
+            steps.init(self._run, self._setup.example, given),
+            (),
+            column_names.from_table(sample),
+            probe,
         )
 
     @classmethod
@@ -129,7 +132,9 @@ class Learner:
         stored = upgraded(about["config"])
         (method,), (seed,) = stored["methods"], stored["seeds"]
         config = single_run(restored(stored, method, {}, config, _REMEDY), method, seed)
-        blueprint = Blueprint.of(about["blueprint"], for_method(config, method).model.network)
+        blueprint = Blueprint.from_json(
+            about["blueprint"], for_method(config, method).model.network
+        )
         self = cls.__new__(cls)
         like = {"frozen": blueprint.frozen.weight_shapes if blueprint.frozen else None}
         self._setup = Standalone(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
@@ -230,10 +235,10 @@ class Learner:
     ) -> None:
         if probe is not None and not (isinstance(probe, tuple | list) and len(probe) == 2):
             raise InputError("probe must be a pair (x, y).")
-        rows = probe and Labelled.of(
+        rows = probe and Labelled.from_batch(
             *probe, self._setup.blueprint, self._setup.frozen, columns, "the probe's "
         )
-        columns = columns or column_names.of(probe and probe[0])
+        columns = columns or column_names.from_table(probe and probe[0])
         self._probe = Probe(rows, self._run) if rows and len(rows.y) else None
         state, self._lock = jax.device_put(state), threading.Lock()
         weights, active, _ = steps.outcome(self._run, state, False)
@@ -248,7 +253,9 @@ class Learner:
     @_in_float32
     def _learn(self, run: Run, x: Any, y: Any) -> Observed:
         with self._lock:
-            rows = Labelled.of(x, y, self._setup.blueprint, self._setup.frozen, self._now.columns)
+            rows = Labelled.from_batch(
+                x, y, self._setup.blueprint, self._setup.frozen, self._now.columns
+            )
             names = named_so_far(self._now.class_names, rows, y, self._setup.blueprint.classes)
             if not len(rows.y):
                 return Observed(np.zeros(0), {}, np.zeros(0), np.zeros((0, len(names))))
@@ -263,7 +270,7 @@ class Learner:
                 score,
             )
             trained = Trained(self._setup.blueprint, self._setup.frozen, weights, active)
-            self._now = _Now(state, names, self._now.columns or column_names.of(x), trained)
+            self._now = _Now(state, names, self._now.columns or column_names.from_table(x), trained)
         return observed
 
 

@@ -91,6 +91,6 @@ def in_fixed_blocks(function: Callable[[np.ndarray], Any], x: np.ndarray, block:
     singly = len(x) % block * (len(x) % block <= _SINGLY)
     whole = np.resize(np.arange(len(x) - singly), (-(-(len(x) - singly) // block), block))
     with jax.enable_x64(False):
-        done = [function(x[own]) for own in whole]
+        done = [function(x[index]) for index in whole]
         done += [function(row[None]) for row in x[len(x) - singly :]]
     return np.concatenate(done)[: len(x)]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl import engine
-from jaxcl.config.checks import check_backbone, checked
+from jaxcl.config.checks import check_backbone, validate
 from jaxcl.config.fields import for_method, override
 from jaxcl.config.restoring import fingerprints, own_code
 from jaxcl.config.schema import Config, Data, Stream, method_named
@@ -93,7 +93,7 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     config = dataclasses.replace(
         config, data=data, methods=(method,), seeds=(seed,), recipes=recipes, sweep=()
     )
-    config = checked(override(config, "stream.online", False))
+    config = validate(override(config, "stream.online", False))
     check_backbone(for_method(config, method))
     if traits_of(config.recipes[method]).needs_all_data:
         raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")

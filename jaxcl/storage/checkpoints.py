@@ -1,4 +1,4 @@
-"""States on disk, as Orbax checkpoints of named arrays with one row per run. Nothing is pickled.
+"""Save and restore states as Orbax checkpoints: named arrays, with one row per run, not pickled.
 
 Orbax is imported late, since that takes seconds and reading results does not need it.
 """
@@ -64,7 +64,7 @@ def restore(path: AnyPath, like: Tree, rows: Sequence[int]) -> list[Tree]:
 
 
 def read(path: AnyPath) -> dict[str, np.ndarray]:
-    """Only proven damage raises `Damaged`, since falling back discards steps."""
+    """Read all arrays. Only proven damage raises `Damaged`, since falling back discards steps."""
     try:
         with _within_reach(path) as local:
             if local != path:

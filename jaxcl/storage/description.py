@@ -70,7 +70,7 @@ def upgraded(stored: Description) -> Description:
     for version in range(int(stored["format_version"]) + 1, FORMAT_VERSION + 1):
         stored = stored | {key: stored.get(key, {}) | new for key, new in _ADDED[version].items()}
         new = _ADDED_TO_RECIPES.get(version, {})
-        stored |= {"recipes": {name: own | new for name, own in stored["recipes"].items()}}
+        stored |= {"recipes": {name: recipe | new for name, recipe in stored["recipes"].items()}}
     return {
         **stored,
         "format_version": FORMAT_VERSION,
@@ -155,9 +155,11 @@ def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         wanted |= {"accepted_edits": [{"time": now, "code": accepted}]}
     stored = stored | {
-        "source_fingerprints": {path: own for path, own in hashes.items() if path not in replaced},
+        "source_fingerprints": {
+            path: entry for path, entry in hashes.items() if path not in replaced
+        },
         "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],
-        "selected": {name: own for name, own in stored["selected"].items() if name not in redo},
+        "selected": {name: entry for name, entry in stored["selected"].items() if name not in redo},
     }
     return {
         **wanted,
@@ -195,7 +197,7 @@ def _named_fingerprints(description: Description) -> dict[str, str]:
     swept = description["swept_data_fingerprints"].items()
     named = {f"data_fingerprint with {setting}": value for setting, value in swept}
     for setting, value in description["name_fingerprints"].items():
-        named[f"the hash of class and domain names{f' with {setting}' * bool(setting)}"] = value
+        named[f"the hash of class and domain names{setting and f' with {setting}'}"] = value
     for source, value in description["weight_fingerprints"].items():
         named[f"the hash of the weights {source}"] = value
     named["data_fingerprint"] = description["data_fingerprint"]

@@ -1,4 +1,4 @@
-"""File operations that mean the same on a disk and in a bucket."""
+"""File operations that work alike on a disk and in a bucket."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ def is_folder(path: AnyPath) -> bool:
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:
-    """A bucket has no empty folders, so a missing one is empty. Never a glob: paths are text."""
+    """List a folder. A missing one is empty, as in a bucket. The path is never a glob pattern."""
     try:
         if isinstance(folder, Path):
             return [folder / name for name in sorted(os.listdir(folder))]
@@ -58,7 +58,7 @@ def read(path: AnyPath) -> bytes | None:
 
 
 def write(path: AnyPath, content: bytes) -> None:
-    """Readers see the old content or the new, whenever the process dies."""
+    """Write atomically: readers see the old content or the new, whenever the process dies."""
     with writing(path):
         if not isinstance(path, Path):
             _in_bucket("pipe_file", path, content)  # An object appears only once it is whole.
@@ -76,7 +76,7 @@ def write(path: AnyPath, content: bytes) -> None:
 
 
 def remove(path: AnyPath) -> None:
-    """A file or a folder, which another process may be removing too."""
+    """Remove a file or a folder, which another process may be removing too."""
     with contextlib.suppress(FileNotFoundError):
         if not is_folder(path):
             path.unlink() if isinstance(path, Path) else _in_bucket("rm_file", path)
@@ -88,7 +88,7 @@ def remove(path: AnyPath) -> None:
 
 
 def copy(source: AnyPath, target: AnyPath) -> None:
-    """A folder, between any two places."""
+    """Copy a folder between any two places."""
     for entry in entries(source):
         if is_folder(entry):
             copy(entry, target / entry.name)
@@ -97,7 +97,7 @@ def copy(source: AnyPath, target: AnyPath) -> None:
 
 
 def move(source: AnyPath, target: AnyPath) -> None:
-    """A folder. In a bucket, nothing is removed until all has been copied."""
+    """Move a folder. In a bucket, nothing is removed until all has been copied."""
     with writing(target):
         if isinstance(source, Path):
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +109,7 @@ def move(source: AnyPath, target: AnyPath) -> None:
 
 @contextlib.contextmanager
 def writing(path: AnyPath) -> Iterator[None]:
-    """Name a failure to write. Orbax and the buckets' clients do not raise `OSError`."""
+    """Turn a failure to write into an `InputError`. Orbax and buckets do not raise `OSError`."""
     try:
         yield
     except (InputError, MemoryError):

@@ -67,7 +67,7 @@ class Lock:
             files.remove(self._file)
 
     def narrow(self, keys: Iterable[str]) -> None:
-        """Keep only these."""
+        """Keep only these keys."""
         self._keys = sorted(keys)
         self._renew()
 
@@ -196,7 +196,7 @@ def _process_lives(holder: dict[str, Any]) -> bool | None:
 
 
 def _machine() -> str:
-    """The same for processes whose numbers mean the same: containers may share a host's name."""
+    """An id shared by processes that see the same pids. Containers may share a host's name."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"

@@ -1,4 +1,4 @@
-"""What a run records: counts as they are stored, and accuracies as users read them."""
+"""What a run records: `Record` has the stored counts, and `Trace` the accuracies for users."""
 
 import dataclasses
 import hashlib
@@ -16,30 +16,50 @@ LOGIT_EDGES = np.linspace(-64, 64, 513)  # A logit beyond them counts in the out
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
-    """One model of one run, over time. Accuracies are fractions, and NaN before a task starts."""
+    """The accuracies and the loss of one model of one run, over time. See `Results.trace`.
 
-    step: np.ndarray  # [evaluations] Updates made so far.
-    task: np.ndarray  # [evaluations] The task that the latest update belonged to, from 0.
-    accuracy: np.ndarray  # [evaluations, tasks] On the probe.
-    class_accuracy: np.ndarray  # [evaluations, classes]
-    loss: np.ndarray  # [steps]
-    test_accuracy: np.ndarray  # [finished tasks, tasks] On the test set, at task ends.
-    test_class_accuracy: np.ndarray  # [finished tasks, classes]
-    task_end: np.ndarray  # [tasks] The number of each task's last update.
-    # [steps] What the method logs, and the diagnostics of `evaluation.gradients`.
+    Accuracies are fractions, and NaN for a task or class that has not started. The probe is the
+    validation set, which by default is evaluated after every step. A diverged run's `loss` ends
+    with the step that failed, and its evaluations just before it.
+
+    Attributes:
+        step: `[evaluations]` The updates made before each evaluation, from 1.
+        task: `[evaluations]` The task that the latest update belonged to, from 0.
+        accuracy: `[evaluations, tasks]` Each task's accuracy on the probe.
+        class_accuracy: `[evaluations, classes]` The same by class, over the domains so far.
+        loss: `[steps]` The student's training loss, before each update.
+        test_accuracy: `[finished tasks, tasks]` Each task's accuracy on the test set, at each
+            task's end. NaN where `evaluation.test_every` skips it.
+        test_class_accuracy: `[finished tasks, classes]` The same by class.
+        task_end: `[tasks]` The number of each task's last update.
+        scalars: By name, `[steps]` arrays of what the method's parts log, and of the diagnostics
+            of `evaluation.gradients`.
+        logit_counts: `[finished tasks, 2, bins]` Histograms of the old and of the new classes'
+            logits at each task's end. None without `evaluation.logits`.
+        logit_edges: `[bins + 1]` The edges of those bins, or None likewise.
+    """
+
+    step: np.ndarray
+    task: np.ndarray
+    accuracy: np.ndarray
+    class_accuracy: np.ndarray
+    loss: np.ndarray
+    test_accuracy: np.ndarray
+    test_class_accuracy: np.ndarray
+    task_end: np.ndarray
     scalars: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    # [finished tasks, old and new, bins] With `evaluation.logits`, and their [bins + 1] edges.
     logit_counts: np.ndarray | None = None
     logit_edges: np.ndarray | None = None
 
 
-_ROOMS = weakref.WeakValueDictionary[int, np.ndarray]()  # Those that `joined` has made, by id.
+_ROOMS = weakref.WeakValueDictionary[int, np.ndarray]()  # `joined`'s buffers, by id.
 
 
 def joined(table: np.ndarray, lines: np.ndarray) -> np.ndarray:
-    """Both, with room kept for more: copying a trace at every task would outgrow the training.
+    """Append `lines` to `table`, in a buffer with room for more.
 
-    Whatever followed `table` in an earlier result is overwritten.
+    Copying a trace at every task would take longer than the training. Whatever followed `table` in
+    an earlier result is overwritten.
     """
     room, size = _ROOMS.get(id(table.base)), len(table) + len(lines)
     if room is None or len(room) < size:
@@ -55,7 +75,7 @@ class RunId(NamedTuple):
     seed: int
 
     @classmethod
-    def of(cls, method: str, changes: Mapping[str, Any], seed: int) -> Self:
+    def from_changes(cls, method: str, changes: Mapping[str, Any], seed: int) -> Self:
         return cls(method, json.dumps(changes, sort_keys=True), seed)
 
     @property
@@ -103,7 +123,7 @@ class Record:
     previous_checkpoint_row: int = 0
     setting: str = "{}"
     domains: int = 1
-    memory_bytes: int = -1  # Of its rows and labels, when full. Formats 1 to 3 do not say.
+    memory_bytes: int = -1  # Of the full replay buffer. Formats 1 to 3 do not say.
     scalar_names: tuple[str, ...] = ()
     scalars: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0), np.float32))
     # [finished tasks, models, old and new, bins] It has no bins unless they are asked for.
@@ -122,7 +142,7 @@ class Record:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def rewound(self) -> Self:
+    def at_checkpoint(self) -> Self:
         """An unfinished run as it was at its checkpoint. Traces are written more often."""
         step = int(self.checkpoint.split("-")[1]) if self.checkpoint else 0
         tasks = np.count_nonzero(self.task_end <= step)
@@ -136,7 +156,7 @@ class Record:
         )
 
     def with_checkpoint(self, name: str, row: int) -> Self:
-        """A finished run keeps only its last."""
+        """Point to a new checkpoint. An unfinished run also keeps the one before."""
         keep = self.status == "unfinished"
         return self.replace(
             checkpoint=name,
@@ -152,10 +172,10 @@ class Record:
             checkpoint_row=self.previous_checkpoint_row,
             previous_checkpoint="",
             previous_checkpoint_row=0,
-        ).rewound()
+        ).at_checkpoint()
 
     def model(self, name: str | None) -> str:
-        """One of those that were evaluated, by default the first."""
+        """Check that this model was evaluated. By default, give the first that was."""
         if name not in (None, *self.models):
             remedy = 'evaluation.ema=true adds "ema".' if "student" in self.models else ""
             raise InputError(
@@ -181,7 +201,7 @@ class Record:
 
     @property
     def task(self) -> np.ndarray:
-        """[evaluations]"""
+        """[evaluations] The task that each evaluation falls in."""
         return np.searchsorted(self.task_end, self.step)
 
     def task_accuracy(self, model: str) -> np.ndarray:

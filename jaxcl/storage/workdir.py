@@ -1,6 +1,6 @@
-"""The files of a work directory.
+"""Read and write the files of a work directory.
 
-Each file is replaced atomically. A run's trace names the checkpoints that it can go on from and is
+Each file is replaced atomically. A run's trace names the checkpoints that it can resume from and is
 written after them, so the two agree whenever the process dies.
 """
 
@@ -73,11 +73,11 @@ class Workdir:
             self.write_json("config.json", description.merged(stored, wanted, redo))
 
     def claim(self, keys: Iterable[str]) -> Lock:
-        """The right to train these runs."""
+        """The lock for training these runs."""
         return Lock(self.path / "locks", "runs", keys)
 
     def edit_lock(self) -> Lock:
-        """A turn at reading and rewriting the files that all processes share."""
+        """The lock for reading and rewriting the files that all processes share."""
         return Lock(self.path / "locks", "edit", ["json"], patient=True)
 
     def holders(self) -> set[str]:
@@ -93,7 +93,7 @@ class Workdir:
         return [name[:-4] for name in names if re.search(r"/seed-\d+\.npz$", name)]
 
     def record(self, path: str) -> Record | None:
-        """None if there is no trace of this run."""
+        """Read a run's trace. None if it has none."""
         file = self.path / "traces" / f"{path}.npz"
         if (content := files.read(file)) is None:
             return None

@@ -1,1 +1,1 @@
-"""From a data set to tasks, and from tasks to tables of row numbers."""
+"""Divide a data set into tasks, and tasks into batches of example indices."""

@@ -1,4 +1,4 @@
-"""The units in which rows are held out, dealt to tasks and scored.
+"""Cells: the units in which examples are held out, dealt to tasks and scored.
 
 A cell is a class or, where tasks are domains, one class in one domain: domain × classes + class.
 """
@@ -20,12 +20,14 @@ ProbeSource = Literal["held_out", "test", "last_group"]
 
 
 class Probe(NamedTuple):
+    """Where the probe comes from: the validation set that is evaluated between steps."""
+
     source: ProbeSource = "held_out"
     per_class: int | None = None
 
 
 class Cells:
-    """All that no seed changes."""
+    """Each example's cell, and each cell's sizes and probe. The same for all seeds."""
 
     def __init__(self, dataset: Dataset, by_domain: bool, probe: Probe):
         self.dataset, self.domains = dataset, len(dataset.domain_names) if by_domain else 1
@@ -48,7 +50,7 @@ class Cells:
         self.members = holdout.members(self.train, self.count)
         self.size = np.bincount(self.train, minlength=self.count)
         self.test_size = np.bincount(self.test, minlength=self.count)
-        # 5% of a cell, or 20 rows if that is more, but never over a fifth.
+        # 5% of a cell, or 20 examples if that is more, but never over a fifth.
         wanted = np.maximum(self.size // 20, 20) if probe.per_class is None else probe.per_class
         self.probe_wanted = np.minimum(wanted, self.size // 5)
         self.probe_source, self._per_class = probe
@@ -61,16 +63,16 @@ class Cells:
 
     @functools.cached_property
     def probe_size(self) -> np.ndarray:
-        """[cells] The same with every seed."""
+        """[cells] The probe's examples, as many with every seed."""
         return self.probe_wanted if self._fixed is None else np.array(list(map(len, self._fixed)))
 
     @functools.cached_property
     def trained_size(self) -> np.ndarray:
-        """[cells] The rows that are left to train on."""
+        """[cells] The examples that are left to train on."""
         return self.size - np.bincount(self.train[self.withheld_rows(0)], None, self.count)
 
     def withheld_rows(self, seed: int) -> np.ndarray:
-        """The training rows that the probe keeps from being trained on."""
+        """The indices of the training examples that are held out for the probe."""
         if self.probe_source == "held_out":
             return np.concatenate(self.probe(seed))
         if self.probe_source == "test" or (group := self.dataset.train.group) is None:
@@ -78,7 +80,7 @@ class Cells:
         return np.flatnonzero(group == group.max())
 
     def probe(self, seed: int) -> list[np.ndarray]:
-        """Its rows of each cell, in `probe_split`."""
+        """The indices of the probe's examples of each cell, in `probe_split`."""
         if self._fixed is not None:
             return self._fixed
         chosen = []
@@ -91,7 +93,7 @@ class Cells:
 
     @functools.cached_property
     def _fixed(self) -> list[np.ndarray] | None:
-        """One that all seeds share. Other groups would differ in size, and need other programs."""
+        """The probe, if all seeds share it. Other groups would differ in size, and so recompile."""
         if self.probe_source == "test":
             return self._thin(np.arange(len(self.test)), self.test)
         if self.probe_source == "last_group":

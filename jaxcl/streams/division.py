@@ -1,4 +1,4 @@
-"""How the training rows fall into tasks: dealt by a plan, or as the data says."""
+"""Assign the training examples to tasks: by a plan, or as the data says."""
 
 import functools
 
@@ -31,7 +31,7 @@ class PlannedDivision:
                 f"{visits[short][0]} visits."
             )
         self._part = rows // visits + (rank_in_class(cell) < rows % visits)
-        # What one part cannot move of a row, the next makes up for.
+        # Rounding is carried over from each part to the next.
         moved = np.diff(np.floor(blur * np.cumsum(self._part) + 1e-9), prepend=0).astype(int)
         self._moved = moved.clip(0, (self._part - 1).clip(0))
         self._most_moved = np.ceil(blur * self._part).astype(int)
@@ -51,7 +51,7 @@ class PlannedDivision:
         return int(np.sort(self._part)[-self._longest :].sum() + visitors.sum())
 
     def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:
-        """[rows] -1 for those that are not trained on."""
+        """[examples] Each one's task, or -1 if it is not trained on."""
         cells, counts = self._cells, self._counts()
         random, group = generator(seed, Purpose.DEALING), cells.dataset.train.group
         task = np.zeros(len(cells.train), np.min_scalar_type(-len(counts)))
@@ -67,11 +67,11 @@ class PlannedDivision:
         return task
 
     def _counts(self) -> np.ndarray:
-        """[tasks, cells]"""
+        """[tasks, cells] How many examples of each cell each task gets."""
         counts, others, turn = np.zeros(self.task_cells.shape, int), len(self.task_cells) - 1, 0
         np.add.at(counts, (self._task, self._cell), self._part - self._moved)
         for i in np.flatnonzero(self._moved):
-            # The odd rows go round, so that no task always gets them.
+            # The remainder goes round, so that no task always gets them.
             shares = np.bincount((turn + np.arange(self._moved[i])) % others, minlength=others)
             counts[:, self._cell[i]] += np.insert(shares, self._task[i], 0)
             turn += self._moved[i]
@@ -79,7 +79,7 @@ class PlannedDivision:
 
 
 class GivenDivision:
-    """By the data's task ids or, with none, in equal stretches. It is the same for every seed."""
+    """Tasks by the data's ids or, with none, in equal stretches. The same for every seed."""
 
     recurring = True  # For all that is known.
 

@@ -1,4 +1,4 @@
-"""Domains made from one data set, by rotating its images or permuting its pixels."""
+"""Make domains from one data set, by rotating its images or permuting its pixels."""
 
 import dataclasses
 import math
@@ -48,24 +48,26 @@ def make_domains(dataset: Dataset, stream: settings.Stream) -> Dataset:
     train, test = (_copies(split, maps) for split in (dataset.train, dataset.test))
     names = tuple(map(str, domains))
     copied = dataclasses.replace(dataset, train=train, test=test, domain_names=names)
-    return copied.summarised(dataset.summary)
+    return copied.with_summary(dataset.summary)
 
 
 def identity(dataset: Dataset, stream: settings.Stream) -> list[Any]:
-    """What tells the inputs that `make_domains` has given from any others."""
+    """A cache key for the inputs that `make_domains` gives."""
     if stream.scenario in ("rotated", "permuted"):
         return [dataset.fingerprint, stream.scenario, stream.tasks, stream.rotation]
     return [dataset.fingerprint]
 
 
 def _standardise(dataset: Dataset) -> Dataset:
-    """Each feature has its own mean and deviation, which must not stay behind when it moves."""
+    """Normalise first, as a feature's mean and deviation would not move with it when permuted."""
     mean, std = np.array(dataset.normalisation, np.float32)
 
     def scale(x: Inputs) -> Lazy:
         return Lazy(lambda rows: (x[rows] - mean) / std, np.arange(len(x)), x.shape[1:], mean.dtype)
 
-    return dataset.with_inputs(scale).summarised(dataset.summary._replace(mean=(0.0,), std=(1.0,)))
+    return dataset.with_inputs(scale).with_summary(
+        dataset.summary._replace(mean=(0.0,), std=(1.0,))
+    )
 
 
 def _rotation(height: int, width: int, degrees: float) -> np.ndarray:

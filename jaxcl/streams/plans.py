@@ -1,4 +1,4 @@
-"""Which cells each task visits, as the config says."""
+"""Plan which cells (classes, or classes in a domain) each task visits, as the config says."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -41,7 +41,7 @@ def _order(kind: str, order: settings.Order, names: Sequence[str], seed: int) ->
 
 
 def _numbers(kind: str, given: Iterable[str | int], names: Sequence[str]) -> np.ndarray:
-    """By name or, unless some name is itself a number, by place."""
+    """Look classes or domains up by name or, unless some name is itself a number, by index."""
     places = {name: place for place, name in enumerate(names)}
     if not any(name.isdecimal() for name in names):
         places |= {str(place): place for place in range(len(names))}

@@ -1,4 +1,4 @@
-"""Each random choice of a stream has a generator of its own, so that adding one moves no other."""
+"""A random generator for each choice that a stream makes, so that adding one changes no other."""
 
 import enum
 

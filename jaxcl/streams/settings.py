@@ -55,33 +55,62 @@ Scenario = Literal["classes", "domains", "rotated", "permuted", "task_ids", "arr
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stream:
+    """How the data is divided into tasks and mini-batches: the `stream` section of a config.
+
+    A field that the scenario does not use is refused, except `tasks`, which lists and the data's
+    own ids overrule. All methods get the same tasks for one seed.
+
+    Attributes:
+        tasks: The number of tasks.
+        epochs: Epochs per task or, if `online`, passes over each mini-batch.
+        first_task_epochs: Epochs of the first task, if they differ from `epochs`.
+        batch_size: New examples per step. For AR1*, new and replayed examples together.
+        online: Whether the stream is task-free: the learner is told nothing about tasks.
+        scenario: What sets one task apart from the next. `"classes"` is class-incremental.
+            `"domains"` (the data's own), `"rotated"` and `"permuted"` are domain-incremental.
+            `"task_ids"` follows the data's task ids, and `"arrival"` the order of its examples.
+        class_order: `"natural"`, `"shuffled"` (each seed has its own), or a list of classes.
+        first_task_classes: The number of classes in a larger first task.
+        classes_per_task: The number of classes in each task, as in `(4, 3, 3)`, or one number for
+            all. With `first_task_classes`, in the tasks after the first.
+        task_classes: The classes of every task, as in `[[0, 1], [2, 3]]` or `"0,1/2,3"`. It takes
+            the place of `class_order`, `first_task_classes`, `classes_per_task` and `visits`.
+        visits: The number of equal parts in which each class arrives.
+        domain_order: `"natural"`, `"shuffled"` or a list of domains.
+        rotation: Degrees, anticlockwise, from one `"rotated"` task to the next.
+        blur: The share of each task's examples that arrive in the other tasks instead.
+        run: Which order of tasks to use, of data that is published in several. CORe50 has ten.
+    """
+
     tasks: Annotated[int, Field(ge=1, le=limits.TASKS)] = 5
-    epochs: Steps = 10  # Per task; online, passes over each mini-batch.
-    first_task_epochs: Steps | None = None  # None is `epochs`.
-    batch_size: PositiveCount = 128  # New rows per step.
-    online: bool = False  # Boundary-free: the learner is told nothing about tasks.
-    scenario: Scenario = "classes"  # What sets one task apart from the next.
-    class_order: Order = "natural"  # Shuffled: each seed has its own.
+    epochs: Steps = 10
+    first_task_epochs: Steps | None = None
+    batch_size: PositiveCount = 128
+    online: bool = False
+    scenario: Scenario = "classes"
+    class_order: Order = "natural"
     first_task_classes: PositiveCount | None = None
-    classes_per_task: Counts | None = None  # For each task, or one for all; after any first.
-    task_classes: Lists | None = None  # Each task's classes, in place of all the above.
-    visits: Annotated[int, Field(ge=1, le=10_000)] = 1  # Parts in which each class arrives.
+    classes_per_task: Counts | None = None
+    task_classes: Lists | None = None
+    visits: Annotated[int, Field(ge=1, le=10_000)] = 1
     domain_order: Order = "natural"
-    rotation: Annotated[float, Field(ge=-1e6, le=1e6)] = 9.0  # Degrees from task to task.
-    blur: Fraction = 0.0  # The share of each task's rows that arrive in the other tasks.
-    run: Count = 0  # Of data that is published in several orders, as CORe50 is in ten.
+    rotation: Annotated[float, Field(ge=-1e6, le=1e6)] = 9.0
+    blur: Fraction = 0.0
+    run: Count = 0
 
     @property
     def by_domain(self) -> bool:
+        """Whether each task is a domain."""
         return self.scenario in ("domains", "rotated", "permuted")
 
     @property
     def given(self) -> bool:
-        """Whether the data says which task each row is in."""
+        """Whether the data itself says which task each example is in."""
         return self.scenario in ("task_ids", "arrival")
 
     @property
     def shuffled(self) -> bool:
+        """Whether each seed has its own order of classes or domains."""
         return "shuffled" in (self.class_order, self.domain_order)
 
 

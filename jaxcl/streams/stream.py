@@ -1,4 +1,4 @@
-"""One seed's stream, as tables of row numbers."""
+"""One seed's stream: its tasks, batches, probe and test set, as indices of examples (rows)."""
 
 import copy
 import dataclasses
@@ -57,9 +57,10 @@ def passes(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
-    """The probe and the test set list their cells in order of arrival.
+    """The tasks of one seed.
 
-    So the tasks that have started are always the first so many rows of each.
+    The probe (the validation set) and the test set list their cells in order of arrival. So the
+    tasks that have started are always the first so many examples of each.
     """
 
     settings: Settings
@@ -68,8 +69,8 @@ class Stream:
     seed: int = 0
 
     @classmethod
-    def of(cls, dataset: Dataset, stream: Settings, probe: Probe) -> Self:
-        """Raises `InputError` if the settings do not suit the data."""
+    def build(cls, dataset: Dataset, stream: Settings, probe: Probe) -> Self:
+        """Build the stream of seed 0. Raises `InputError` if the settings do not suit the data."""
         cells = Cells(domains.make_domains(dataset, stream), stream.by_domain, probe)
         if stream.given:
             built = cls(stream, cells, GivenDivision(cells, stream, cells.withheld_rows(0)))
@@ -94,7 +95,7 @@ class Stream:
 
     @property
     def batch_size(self) -> int:
-        """Room beyond the size of the data would only hold padding."""
+        """At most the size of the data, since more would only be padding."""
         return min(self.settings.batch_size, len(self.cells.train))
 
     @property
@@ -108,12 +109,12 @@ class Stream:
 
     @property
     def task_size(self) -> np.ndarray:
-        """[tasks] Rows that are trained on."""
+        """[tasks] The examples that are trained on."""
         return self.division.task_size
 
     @property
     def largest_task(self) -> int:
-        """The most rows that a task trains on, with any seed."""
+        """The most examples that a task trains on, with any seed."""
         if self.settings.shuffled and isinstance(self.division, PlannedDivision):
             return self.division.largest_in_any_order()
         return int(self.task_size.max())
@@ -134,7 +135,7 @@ class Stream:
 
     @property
     def probe_size(self) -> np.ndarray:
-        """[cells]"""
+        """[cells] The probe's examples, or 0 for a cell that is in no task."""
         return self.cells.probe_size * self.started[-1]
 
     @property
@@ -143,7 +144,7 @@ class Stream:
 
     @functools.cached_property
     def probe(self) -> np.ndarray:
-        """Its rows, in the split that `cells.probe_split` names."""
+        """The indices of its examples, in the split that `cells.probe_split` names."""
         by_cell = self.cells.probe(self._probe_seed)
         return np.concatenate([by_cell[cell] for cell in self.division.arrival])
 
@@ -165,7 +166,7 @@ class Stream:
         return passes(rows, self.batch_size, self.epochs(task), self.settings.online, random)
 
     def with_dataset(self, dataset: Dataset) -> Self:
-        """The same rows, with other inputs."""
+        """The same stream over other inputs, such as latents."""
         cells = copy.copy(self.cells)
         cells.dataset = dataset
         return dataclasses.replace(self, cells=cells)
@@ -201,7 +202,7 @@ class Stream:
             yield f"The groups allow a probe of only {size:,} rows."
 
     def _check(self) -> None:
-        """Each class and each domain that is trained on needs rows to be scored on."""
+        """Each class and each domain that is trained on needs examples to be scored on."""
         dataset, shape = self.dataset, (self.cells.domains, -1)
         size = (self.cells.size * self.started[-1]).reshape(shape)
         probe, test = self.probe_size.reshape(shape), self.test_size.reshape(shape)

@@ -1,4 +1,4 @@
-"""Reaching gs://, s3:// and az:// through fsspec, and keeping local copies of data from there."""
+"""Reach gs://, s3:// and az:// through fsspec, and keep local copies of data from there."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""JAX's compiled programs: keeping them on disk, and letting go of those in memory."""
+"""Cache JAX's compiled programs on disk, and free those in memory."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ def _most_mappings() -> int:
 
 
 def _mend_or_show(folder: Path, show: Callable[..., None], message: object, *args: object) -> None:
-    """JAX warns of an entry that a kill or a full disk has cut short, but never replaces it."""
+    """Delete a cache entry that a kill or a full disk has cut short. JAX only warns of it."""
     pattern = r"Error reading persistent compilation cache entry for '(\w+)'"
     if not (damaged := re.match(pattern, str(message))):
         return show(message, *args)

@@ -1,4 +1,4 @@
-"""The most that a config may ask for. docs/configuration.md lists them."""
+"""Upper limits on what a config may ask for. docs/configuration.md lists them."""
 
 from rich.filesize import decimal
 

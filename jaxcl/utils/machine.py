@@ -1,4 +1,4 @@
-"""What this process has of its machine: cores, each a device with runs of its own, and memory."""
+"""The CPU cores and the memory that this process may use."""
 
 import contextlib
 import os
@@ -10,14 +10,14 @@ _MOST = 8  # A container may see many cores that it cannot use.
 
 
 def as_devices() -> None:
-    """Call before JAX is imported. JAX's own settings, where set, prevail."""
+    """Make each core a JAX device. Call before JAX is imported. JAX's own settings prevail."""
     if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores or 1, _MOST)))
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """The machine's, or less where a container, a batch job or `ulimit` has a limit."""
+    """The machine's memory, or less where a container, a batch job or `ulimit` has a limit."""
     limits, lines = [psutil.virtual_memory().total], []
     if hasattr(psutil, "RLIMIT_AS"):
         caps = (psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA))

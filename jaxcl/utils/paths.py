@@ -1,4 +1,4 @@
-"""Where jaxcl keeps what is not in a work directory."""
+"""The folders for caches and data sets."""
 
 import contextlib
 import hashlib
@@ -12,12 +12,12 @@ PACKAGE = Path(__file__).parents[1]  # The folder of jaxcl itself.
 
 
 def cache() -> Path:
-    """For what can be made again: decoded data and compiled programs."""
+    """The folder for what can be made again: decoded data and compiled programs."""
     return _absolute(os.environ.get("JAXCL_CACHE_DIR") or platformdirs.user_cache_dir("jaxcl"))
 
 
 def for_processor(name: str) -> Path:
-    """For machine code. A cluster's nodes may share a home folder but not an instruction set."""
+    """A cache for machine code. A cluster's nodes may share a home but not an instruction set."""
     lines = [platform.machine()]
     with contextlib.suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
@@ -26,7 +26,7 @@ def for_processor(name: str) -> Path:
 
 
 def data(given: str | os.PathLike[str] | None = None) -> Path:
-    """Has a folder for each data set. For a bucket, this is where copies of them go."""
+    """The folder that has one for each data set. For a bucket, where its local copies go."""
     if url := data_bucket(given):
         return cache() / "buckets" / hashlib.sha256(url.rstrip("/").encode()).hexdigest()[:12]
     chosen = given or os.environ.get("JAXCL_DATA_DIR")

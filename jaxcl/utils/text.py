@@ -1,4 +1,4 @@
-"""Values as text: in a terminal's columns, in a sentence and in a CSV file."""
+"""Format values for a terminal's columns, a sentence or a CSV file."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 
 def aligned(lines: list[list[str]]) -> list[str]:
-    """The first column to the left, and the others to the right."""
+    """Align the first column to the left, and the others to the right."""
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def pad(column: int, text: str) -> str:

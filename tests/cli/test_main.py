@@ -111,7 +111,7 @@ def test_traces_are_live_and_sigterm_saves_and_exits_143_even_if_nobody_reads_th
         process.send_signal(signal.SIGTERM)  # Twice, as `timeout` does.
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 143
-    saved = jaxcl.load("w")._records[0].rewound().loss
+    saved = jaxcl.load("w")._records[0].at_checkpoint().loss
     assert 0 < len(live) <= len(saved) and (saved[: len(live)] == live).all()
     assert not os.listdir("w/locks")
 

@@ -102,7 +102,7 @@ def hashed(monkeypatch):
         helpers, main = (text.replace(old, new) for text in texts)
         module("helpers", helpers, helpers)
         own = module("own", main, saved(main))
-        return code_hash.of((own.Mine(), own.Net, own.Small, *own.MADE))
+        return code_hash.hash_code((own.Mine(), own.Net, own.Small, *own.MADE))
 
     return of
 
@@ -147,7 +147,7 @@ def test_what_cannot_change_a_result_does_not(hashed, old, new):
 
 
 def test_jaxcls_own_code_has_none():
-    assert code_hash.of((methods.er_ed(), resnet32, optax.adam)) is None
+    assert code_hash.hash_code((methods.er_ed(), resnet32, optax.adam)) is None
 
 
 def test_an_installed_package_is_not_followed(hashed, monkeypatch):

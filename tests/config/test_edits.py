@@ -215,7 +215,7 @@ def test_a_function_on_the_host_counts_by_its_source():
         def on_the_host(x):
             return jax.pure_callback(lambda a: a * factor, x, x)
 
-        return jaxpr_hash.of(jax.jit(on_the_host).trace(np.float32(1)))
+        return jaxpr_hash.hash_trace(jax.jit(on_the_host).trace(np.float32(1)))
 
     assert hashed(2) == hashed(2) != hashed(3)
 

@@ -77,7 +77,7 @@ def assert_refused_cheaply(call, message):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_absurd_run_is_refused(changes, message):
-    assert_refused_cheaply(lambda: Job.prepare(tiny(changes)), message)
+    assert_refused_cheaply(lambda: Job(tiny(changes)), message)
 
 
 @pytest.mark.parametrize(

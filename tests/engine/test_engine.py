@@ -67,7 +67,7 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
             own = [real.for_seed(self.seed).batches(t) for t in range(3)]
             return Batches(np.vstack([b.index for b in own]), np.vstack([b.valid for b in own]))
 
-    stream = Hidden.of(real.dataset, dataclasses.replace(real.settings, tasks=1), Probe())
+    stream = Hidden.build(real.dataset, dataclasses.replace(real.settings, tasks=1), Probe())
     blind = finish(start(dataclasses.replace(experiment, stream=stream)))
     assert blind.step == told.step == 18
     assert_same(blind._states, told._states)
@@ -82,7 +82,7 @@ def test_only_the_memory_reaches_the_past_and_nothing_trains_on_the_probe():
         wave, pixels = start(experiment), np.asarray(x)
         for rows in poisoned_from_start, poisoned_after_first_task:
             pixels[rows] = 255
-            data = wave._feed._whole["train"] = pixels.copy(), y
+            data = wave._device_data._whole["train"] = pixels.copy(), y
             wave._windows = [window._replace(data=data) for window in wave._windows]
             wave.advance(6)
         return finish(wave)._states

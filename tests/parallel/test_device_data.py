@@ -48,9 +48,9 @@ def test_the_next_window_is_read_before_the_present_one_is_waited_for(monkeypatc
 def test_a_command_streams_what_is_too_large_and_resumes_it(monkeypatch, compilations):
     config = tiny({"methods": "er_ed"})
     expected = traces(run(config, "held"))
-    assert "streamed" not in dry_run.describe(Job.prepare(config, "plan"))
+    assert "streamed" not in dry_run.describe(Job(config, "plan"))
     monkeypatch.setattr(planning, "_CPU_DATA_BYTES", 10_000)
-    assert "streamed from the host" in dry_run.describe(Job.prepare(config, "plan"))
+    assert "streamed from the host" in dry_run.describe(Job(config, "plan"))
     compilations.clear()
     run(config, stop_after=8)
     assert_same(traces(run(config)), expected)
@@ -62,7 +62,7 @@ def test_data_larger_than_the_device_is_streamed_not_refused():
     x, y = noise(6000, 32, 32), np.arange(6000) % 6
     config = tiny({"data.source": {"x": x, "y": y}, "data.train_per_class": None})
     with pytest.warns(UserWarning, match="no test set"):
-        job = Job.prepare(config, device_memory=0.003)
+        job = Job(config, device_memory=0.003)
     feed, needed = planning.fit(planning.groups(job.sweep, job.runs)[0], 2, job.budget)
     assert feed.streamed and needed < 3e6 < x.nbytes
 

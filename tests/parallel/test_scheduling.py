@@ -59,7 +59,7 @@ def test_core50s_sweep_leaves_few_chips_idle(monkeypatch):
         monkeypatch.setattr(jax, "local_device_count", lambda chips=chips: chips)
         trained, waves = [], []
         for host in range(hosts):
-            own = scheduling.of_host(groups, host, hosts, chips)
+            own = scheduling.runs_of_host(groups, host, hosts, chips)
             shares = scheduling.shares(
                 planning.groups(sweep, own), {r: r for r in own}, lambda *_: None
             )
@@ -86,7 +86,7 @@ def test_hosts_take_equal_parts_of_a_large_group_and_whole_small_ones():
     groups = planning.groups(sweep, sweep.runs)
 
     def methods(host, devices):
-        return [each.method for each in scheduling.of_host(groups, host, 2, devices)]
+        return [each.method for each in scheduling.runs_of_host(groups, host, 2, devices)]
 
     assert methods(0, 4) == methods(1, 4) == ["er"] * 4 + ["mir"] * 4
     assert (methods(0, 8), methods(1, 8)) == (["er"] * 8, ["mir"] * 8)

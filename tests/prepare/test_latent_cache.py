@@ -43,7 +43,7 @@ def encoded(monkeypatch):
 @pytest.mark.slow
 def test_each_image_is_encoded_once_for_all_runs_and_commands(tensors, encoded):
     config = tiny(FROZEN | {"sweep": {"optimizer.learning_rate": [0.001, 0.002]}})
-    assert "latents of 1 × 1 × 1024" in dry_run.describe(Job.prepare(config)) and not encoded
+    assert "latents of 1 × 1 × 1024" in dry_run.describe(Job(config)) and not encoded
     run(config, stop_after=8)
     assert encoded == [128] * 4  # 150 training and 215 test images.
     encoded.clear()

@@ -20,7 +20,9 @@ def test_a_worked_dip():
     """Task 0 stands at 0.9, falls to 0.4 and comes back. Then the mean of two falls for good."""
     first = [0.5, 0.9, 0.6, 0.4, 0.84, 0.86, 0.8, 0.6, 0.5]
     second = [np.nan, np.nan, 0, 0, 0, 0, 1.0, 0.8, 0.9]
-    record = made_up(RunId.of("er", {}, 0), 0, 9, 3, 3).replace(task_end=np.array([2, 7, 9]))
+    record = made_up(RunId.from_changes("er", {}, 0), 0, 9, 3, 3).replace(
+        task_end=np.array([2, 7, 9])
+    )
     found = switches.measure(record, np.transpose([first, second, np.zeros(9)]))
     np.testing.assert_allclose(found[:3], [[0.5, 0.2], [0.1, 0.2], [4, np.nan]])
     np.testing.assert_array_equal(found.close_up[0], [np.nan] * 8 + first[:7])
@@ -37,7 +39,7 @@ def test_a_worked_dip():
 
 def test_what_was_not_measured_is_not_drawn(tmp_path):
     fill(tmp_path, 1, 0, [], **SIZES)
-    record = made_up(RunId.of("finetune", {}, 0), 0, **SIZES)
+    record = made_up(RunId.from_changes("finetune", {}, 0), 0, **SIZES)
     ends = record.replace(step=record.task_end, probe_correct=record.probe_correct[19::20])
     Workdir(tmp_path).write_record(ends)
     with pytest.raises(jaxcl.InputError, match="with evaluations within it"):
@@ -75,7 +77,7 @@ def test_the_curves_are_the_mean_of_the_traces_and_end_at_the_metrics(tmp_path):
 
 
 def test_seeds_whose_tasks_differ_in_length_meet_at_the_switches():
-    one = made_up(RunId.of("er", {}, 0), 0, 6, 2, 2)
+    one = made_up(RunId.from_changes("er", {}, 0), 0, 6, 2, 2)
     records = [one.replace(task_end=np.array([end, 6])) for end in (2, 4)]
     band = curves.band(records, lambda record: record.step)
     np.testing.assert_allclose(band.time, np.arange(1, 9) / 4)
@@ -105,7 +107,7 @@ def test_thinning_keeps_every_dip(length, points, data):
 def test_differences_are_paired_by_seed_and_setting_and_leave_failed_runs_out(tmp_path):
     fill(tmp_path, 2, 5, [0.01, 0.2], **SIZES)
     for seed, status in (1, "diverged"), (3, "unfinished"):
-        record = made_up(RunId.of("er", {RATE: 0.2}, seed), 0, **SIZES)
+        record = made_up(RunId.from_changes("er", {RATE: 0.2}, seed), 0, **SIZES)
         Workdir(tmp_path).write_record(record.replace(status=status))
     report, runs = jaxcl.Report(tmp_path, baseline="finetune"), jaxcl.load(tmp_path).to_pandas()
     wc_acc = runs[runs[RATE] == 0.2].pivot(index="seed", columns="method", values="wc_acc").dropna()

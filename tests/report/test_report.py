@@ -141,7 +141,7 @@ def test_a_field_whose_values_are_of_several_types_is_sorted():
     fill(Path("a"), 1, 0, [], **SIZES)
     edited("a", lambda config: config["sweep"].append({"values": {"optimizer.reset": []}}))
     for value in "once", False:
-        record = made_up(RunId.of("finetune", {"optimizer.reset": value}, 0), 0, **SIZES)
+        record = made_up(RunId.from_changes("finetune", {"optimizer.reset": value}, 0), 0, **SIZES)
         Workdir("a").write_record(record)
     assert jaxcl.Report("a").table()["optimizer.reset"].tolist() == [False, "once"]
 

@@ -22,7 +22,7 @@ from tests.support import MODULE, TINY_FLAGS, posix, run, tiny, wait_until
 
 pytestmark = posix
 RATE = "optimizer.learning_rate"
-LAST = RunId.of("er", {RATE: 0.002}, 1)
+LAST = RunId.from_changes("er", {RATE: 0.002}, 1)
 
 
 def assert_close(results, expected):
@@ -141,7 +141,7 @@ def ended(processes):
 def saved_step(last=LAST):
     """Of the last run, which is process 1's."""
     records = jaxcl.load("work")._records if Path("work/config.json").exists() else []
-    return max((len(r.rewound().loss) for r in records if r.id == last), default=0)
+    return max((len(r.at_checkpoint().loss) for r in records if r.id == last), default=0)
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ def test_methods_side_by_side_on_two_hosts_give_one_devices_rows_after_a_kill():
     changes = {"stream.epochs": 600, "evaluation.every": 50, "optimizer.learning_rate": 0.002}
     changes |= {"methods": "er,er_ed,finetune,er_ace", "seeds": "0,1"}
     flags = [*TINY_FLAGS, *(f"--config.{k}={v}" for k, v in changes.items()), "--workdir=work"]
-    second_hosts = RunId.of("er_ed", {}, 1), RunId.of("er_ace", {}, 1)
+    second_hosts = RunId.from_changes("er_ed", {}, 1), RunId.from_changes("er_ace", {}, 1)
     with two_hosts([*flags, "--config.checkpoint.every_seconds=0.001"], devices=4) as processes:
         wait_until(lambda: all(map(saved_step, second_hosts)), processes)
         processes[1].kill()
@@ -223,7 +223,7 @@ def test_a_failure_on_one_device_saves_and_stops_the_others():
     assert b"raised" in subprocess.check_output([sys.executable, "-c", ONE_FAILS], env=environment)
     records = jaxcl.load("work")._records
     assert [record.status for record in records] == ["unfinished"] * 2
-    assert all(0 < len(record.rewound().loss) == len(record.loss) for record in records)
+    assert all(0 < len(record.at_checkpoint().loss) == len(record.loss) for record in records)
 
 
 @pytest.mark.parametrize(

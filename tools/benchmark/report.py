@@ -60,7 +60,9 @@ def fill(folder: Path, methods: int, seeds: int, rates: list[float], **sizes: in
     for number, name in enumerate(names):
         for changes in [{RATE: rate} for rate in rates] or [{}]:
             for seed in range(seeds):
-                workdir.write_record(made_up(RunId.of(name, changes, seed), number, **sizes))
+                workdir.write_record(
+                    made_up(RunId.from_changes(name, changes, seed), number, **sizes)
+                )
 
 
 def run(folder: Path, **sizes: Any) -> None:

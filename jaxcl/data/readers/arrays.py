@@ -1,4 +1,4 @@
-"""A data set from named arrays, whether they lie in files or were passed from Python."""
+"""Read a data set from named arrays, in files or passed from Python."""
 
 import dataclasses
 import re
@@ -28,7 +28,7 @@ def load(
     channels: str | None,
     where: Callable[[str], str] | None = None,
 ) -> Dataset:
-    """`get` fetches one of `names`, and is not asked for those that are of no use."""
+    """`get` fetches the array of one of `names`. It is called only for those that are used."""
     names = list(names)
     keys = _keys(source, names)
 
@@ -37,9 +37,9 @@ def load(
 
     values = {key: get(name) for key, name in keys.items()}
     arrays = {key: as_array(place(key), value) for key, value in values.items()}
-    features = column_names.of(values["x_train"])
-    if tested := column_names.of(values.get("x_test")):
-        arrays["x_test"] = column_names.matched(arrays["x_test"], tested, features, place("x_test"))
+    features = column_names.from_table(values["x_train"])
+    if tested := column_names.from_table(values.get("x_test")):
+        arrays["x_test"] = column_names.reorder(arrays["x_test"], tested, features, place("x_test"))
     given = {key[2:]: array for key, array in arrays.items() if key.startswith("x_")}
     if len({array.dtype.kind == "f" for array in given.values()}) > 1:
         raise InputError(
@@ -65,7 +65,7 @@ def meaning(name: str) -> tuple[str, str] | None:
 
 
 def _keys(source: str, names: list[str]) -> dict[str, str]:
-    """From "x_train" and the like to the names that the arrays really have."""
+    """Map "x_train" and the like to the names that the arrays really have."""
     found: dict[tuple[str, str], str] = {}
     for name in names:
         if (key := meaning(str(name))) and found.setdefault(key, name) != name:
@@ -81,14 +81,16 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
                 "It needs x_train and y_train, and may have x_test with y_test."
             )
     keys = {f"{f}_{splits[s]}": name for (f, s), name in found.items() if s in splits}
-    return {key: name for key, name in keys.items() if key != "task_test"}  # Tasks are of training.
+    return {
+        key: name for key, name in keys.items() if key != "task_test"
+    }  # Only training has tasks.
 
 
 def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype.kind == "U" and isinstance(value, list | tuple):
-            array = np.array(value, object)  # Or a NaN among names would become one.
+            array = np.array(value, object)  # Or a NaN among names would become the name "nan".
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{where} is not an array: {error}") from error
     if np.ma.is_masked(value):
@@ -101,7 +103,7 @@ def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
 
 
 def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
-    """With channels last. Rows are converted and checked as they are read."""
+    """Put channels last. Examples are converted and checked as they are read."""
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         remedy = " Convert it with .astype(float)." if array.dtype == object else ""
         raise InputError(
@@ -127,7 +129,7 @@ def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None)
 
 
 def _channels(where: str, shape: tuple[int, ...]) -> str:
-    """Two hints: an axis as short as a pixel, and a square. They must not disagree."""
+    """Tell "first" or "last" by an axis of 1, 3 or 4 and by square sides, which must agree."""
     _, a, b, c = shape
     hints = [(a in (1, 3, 4), c in (1, 3, 4)), (b == c, a == b)]
     votes = {"first" if first else "last" for first, last in hints if first != last}

@@ -1,4 +1,4 @@
-"""A user's inputs with their labels and ids, checked and made into a data set with a test set."""
+"""Check a user's inputs, labels and ids, and make them a data set with a test set."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -38,7 +38,7 @@ def assemble(
     for field in Split._fields[1:]:
         keys = {split: key for split in x if (key := f"{field}_{split}") in columns}
         given = {where(key): columns[key] for key in keys.values()}
-        names[field], numbers = labels.numbered(given, whole=field == "y")
+        names[field], numbers = labels.encode(given, whole=field == "y")
         for (split, key), column in zip(keys.items(), numbers, strict=True):
             if len(column) != len(x[split]):
                 raise InputError(
@@ -63,7 +63,7 @@ def assemble(
 
 
 def _split_off(dataset: Dataset, source: str) -> Dataset:
-    """A fifth of each class, and where that can be done, of each class in each domain."""
+    """Hold out a test set: a fifth of each class and, if possible, of each class in each domain."""
     whole, classes = dataset.train, dataset.classes
     sizes = np.bincount(whole.y)
     if sizes.min() < 6:

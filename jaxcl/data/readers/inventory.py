@@ -1,4 +1,4 @@
-"""The files under a source, and an account of those that its reader does not use."""
+"""List the files under a source, and warn of those that its reader does not use."""
 
 import collections
 import fnmatch
@@ -39,7 +39,7 @@ def relative_name(root: Path, path: Path) -> str:
 
 
 def note_unused(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
-    """`origin` with a note on each of `files` that it neither reads nor has a note on."""
+    """Add a note on those of `files` that `origin` neither reads nor has a note on."""
     known = {*origin.files, *(file for noted in origin.notes.values() for file in noted)}
     if not (left := [file for file in files if file not in known]):
         return origin

@@ -1,4 +1,4 @@
-"""Telling which layout a path of the user's has."""
+"""Detect the layout of a user's path, and choose its reader."""
 
 import contextlib
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _LAYOUTS = (
 
 
 def locate(path: Path, data: Data) -> Origin:
-    """Whatever the reader, each file under a folder is read or is in a note."""
+    """Whatever the reader, each file under a folder is either read or named in a note."""
     # CORe50's frames are of no use without the lists beside them.
     frames = path.name in ("core50_128x128", "core50_128x128.zip", "core50_imgs.npz")
     place = path.parent if frames and not core50.lists.locate(path) else path
@@ -75,7 +75,7 @@ def _folder(folder: Path, files: Sequence[Path], data: Data) -> Origin:
 
 
 def _tables_or_images(folder: Path, files: Sequence[Path], data: Data) -> Origin:
-    """Of two readings, the one that has the user's split wins."""
+    """Where both could be the data, choose the one that has the user's split."""
     reading, failure = None, None
     if picture := next(filter(decoding.is_image, files), None):
         try:

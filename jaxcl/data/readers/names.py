@@ -1,4 +1,4 @@
-"""What the name of a folder or a file says about its content."""
+"""Tell from the name of a folder or a file whether it holds a split, masks or images."""
 
 import re
 
@@ -17,7 +17,7 @@ _SPLIT = re.compile(rf"({'|'.join((*TRAIN_NAMES, *TEST_NAMES))})(val|set|data|li
 
 
 def words(name: str) -> list[str]:
-    """Of TrainImages_2, they are train, images and 2."""
+    """Split a name into words: TrainImages_2 gives train, images and 2."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
@@ -35,7 +35,7 @@ def without_split(name: str) -> list[str]:
 
 
 def is_split(name: str) -> bool:
-    """Whether it says no more than that: test_images does, and "test tube" does not."""
+    """Whether the name says only which split it is: test_images does, and "test tube" does not."""
     return bool(split_of(name)) and not without_split(name)
 
 
@@ -60,7 +60,7 @@ def is_vague(name: str) -> bool:
 
 
 def suggests_masks(name: str) -> bool:
-    """Or other pictures that are made from the images."""
+    """Whether it has a word for masks, or for other pictures that are made from the images."""
     return bool(_MASKS.intersection(words(name)))
 
 

@@ -1,4 +1,4 @@
-"""An .npz file, or a folder of .npy files, whose inputs are memory-mapped."""
+"""Read an .npz file, or a folder of .npy files, whose inputs are memory-mapped."""
 
 import math
 import zipfile
@@ -65,5 +65,5 @@ def read_header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...],
 
 
 def _objects(name: str, file: IO[bytes], size: int) -> np.ndarray | None:
-    """An array of objects, as pandas gives, is a pickle."""
+    """Unpickle an array of objects, as pandas gives. None for any other array."""
     return np.asarray(pickles.load(file)) if read_header(name, file, size)[2].hasobject else None

@@ -1,4 +1,4 @@
-"""Unpickling that builds NumPy arrays and built-in values, and calls nothing else."""
+"""Unpickle safely: build NumPy arrays and built-in values, and call nothing else."""
 
 import collections
 import math

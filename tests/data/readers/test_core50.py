@@ -156,7 +156,7 @@ def test_the_probe_is_every_20th_test_frame_and_cannot_be_selected_on():
     assert pixels(own.dataset.test.x[own.probe]) == pixels(map(core50_pixels, test[::20]))
     assert own.task_size.sum() == 2 * 8 * 140
     with pytest.raises(InputError, match="would choose on the test set"):
-        Job.prepare(jaxcl.load_config("core50", PLAIN), select="val_acc")
+        Job(jaxcl.load_config("core50", PLAIN), select="val_acc")
     with pytest.raises(InputError, match=r"stream\.run is 1, .* only for run 0"):
         stream({"stream.run": 1})
 
@@ -171,7 +171,7 @@ def test_for_tuning_the_last_session_is_the_probe_and_is_not_trained_on(lists):
 
 
 def test_the_experiment_is_the_papers_table(lists):
-    sweep = Job.prepare(jaxcl.load_config("core50", PLAIN)).sweep
+    sweep = Job(jaxcl.load_config("core50", PLAIN)).sweep
     configs = [sweep.experiment(run).config for run in sweep.runs]
     assert len(configs) == 45 and len({c.methods for c in configs}) == 3
     pairs = {(c.memory.size, c.stream.batch_size) for c in configs}

@@ -1,1 +1,1 @@
-"""The data sets that have a name, in the forms in which they are published."""
+"""Readers for the named benchmarks, in the formats in which they are published."""

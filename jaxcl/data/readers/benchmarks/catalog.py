@@ -1,4 +1,4 @@
-"""The data sets that `data.source` knows by name: where they may lie, and where to get them."""
+"""The benchmarks that `data.source` knows by name: where to look for them, and to download them."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -103,7 +103,7 @@ def on_disk(name: str, root: Path, side: int | None = None) -> Origin | None:
 
 
 def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
-    """A local copy, or else a download."""
+    """Find a local copy, or else download one."""
     download, folder, failure = BENCHMARKS[name].download, root / name, ""
     found = on_disk(name, root, side)
     if not found and download and not downloads.offline():

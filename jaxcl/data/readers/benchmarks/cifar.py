@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100 from their Python batches, loose or in their archive."""
+"""Read CIFAR-10 and CIFAR-100 from their Python batches, unpacked or in their archive."""
 
 import io
 import tarfile

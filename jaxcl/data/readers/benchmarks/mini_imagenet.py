@@ -1,6 +1,6 @@
-"""Mini-ImageNet in its four published forms. Each gives the classes in the order of their names.
+"""Mini-ImageNet in its four published formats. Each gives the classes in the order of their names.
 
-Its few-shot splits are merged and split anew, which must never befall a user's own split. So a
+Its few-shot splits are merged and split anew, which must never happen to a user's own split. So a
 path is read here only if it has the benchmark's name or its classes.
 """
 
@@ -34,7 +34,7 @@ Classes = dict[str, list[Path]]
 
 
 def locate(folder: Path, side: int | None) -> Origin | None:
-    """For `data.source=mini_imagenet`."""
+    """Find it for `data.source=mini_imagenet`."""
     files, shape = list(inventory.walk(folder)), _shape(side)
     found = _from_lists(folder, shape) or _from_pickles(folder) or _from_parquet(folder, shape)
     found = found or _from_class_folders(folder, files, shape)
@@ -42,7 +42,7 @@ def locate(folder: Path, side: int | None) -> Origin | None:
 
 
 def recognise(folder: Path, files: Sequence[Path], data: Data) -> Origin | None:
-    """For a path, which may hold anything."""
+    """Tell whether a user's path, which may hold anything, is Mini-ImageNet."""
     shape = _shape(data.image_size)
     named = "miniimagenet" in re.sub(r"[\W_]", "", folder.name.lower())
     if _are_few_shot(_listed_classes(folder), named):
@@ -56,7 +56,7 @@ def recognise(folder: Path, files: Sequence[Path], data: Data) -> Origin | None:
 
 
 def _are_few_shot(splits: Sequence[set[str]], named: bool) -> bool:
-    """Given each split's classes."""
+    """Whether splits with these classes are the benchmark's three few-shot splits."""
     proved = named or _are_its_classes(set().union(*splits))
     return len(splits) == 3 and all(splits) and _are_disjoint(splits) and proved
 
@@ -82,7 +82,7 @@ def _lists(folder: Path) -> dict[Path, str]:
 
 
 def _listed_classes(folder: Path) -> list[set[str]]:
-    with contextlib.suppress(InputError):  # Its own reader has the say on any other table.
+    with contextlib.suppress(InputError):  # Any other table is left to the general reader.
         lists = (read_rows(path, "filename", "label") for path in _lists(folder))
         return [{row.cells["label"] for row in rows} for rows in lists]
     return []
@@ -115,7 +115,7 @@ def _from_lists(folder: Path, shape: Shape) -> Origin | None:
 
 
 def _listed_files(folder: Path, label: str, rows: list[Row]) -> list[Path]:
-    """In one flat folder, in folders by class, or among all of that class in ImageNet's train/."""
+    """Find a class's images: in one flat folder, in folders by class, or in ImageNet's train/."""
     names = sorted(row.cells["filename"] for row in rows)
     places = [folder / inner for inner in ("images", "")]
     places += [split / label for split in (folder / "images", *_split_folders(folder), folder)]
@@ -207,7 +207,7 @@ def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
 
 
 def _shards(folder: Path) -> list[list[Path]]:
-    """Those of train and of validation, if there are both."""
+    """The Parquet files of train and of validation, if there are both."""
     files = [*listing(folder)[1], *listing(folder / "data")[1]]
     found = [
         [path for path in files if re.fullmatch(rf"{split}-\d+-of-\d+(-\w+)?\.parquet", path.name)]
@@ -251,7 +251,11 @@ def _last_sixth(x: Inputs, sizes: Mapping[str, int]) -> Dataset:
 
 
 def _irregular(subject: str, by_class: Mapping[str, Sized]) -> list[str]:
-    """A list that was cut short still parses. One that was reduced on purpose stays regular."""
+    """Check the classes' sizes, and return any warning.
+
+    A list that was cut short still parses, but has uneven classes. One that was reduced on purpose
+    does not.
+    """
     sizes = {name: len(images) for name, images in by_class.items()}
     rarest, most = min(sizes, key=sizes.__getitem__), max(sizes.values())
     even, whole = sizes[rarest] == most, len(sizes) == 100

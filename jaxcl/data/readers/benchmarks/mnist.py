@@ -1,4 +1,4 @@
-"""MNIST, and the data sets that copy its IDX files, under its names or their own."""
+"""Read MNIST, and other data sets in its IDX format, under its file names or their own."""
 
 import math
 import re
@@ -34,7 +34,7 @@ Files = dict[tuple[str, str], Path]  # By split and kind.
 
 
 def locate(folder: Path, class_names: tuple[str, ...] | None = None) -> Origin | None:
-    """Under MNIST's own names. With no `class_names`, any labels will do."""
+    """Find files with MNIST's own names. With no `class_names`, any labels will do."""
     # Some unpackers restore the name that is inside the archive, which has a dot.
     found = [first(folder, f"{name}.gz", name, name.replace("-idx", ".idx")) for name in _NAMES]
     if len(paths := [path for path in found if path]) < len(found):
@@ -65,7 +65,7 @@ def locate_by_file(path: Path) -> Origin | None:
 
 
 def _sets(files: Sequence[Path]) -> dict[tuple[Path, tuple[str, ...]], Files]:
-    """By their folder, and by what their names say besides a split and a kind."""
+    """Group IDX files by their folder, and by what their names say besides a split and a kind."""
     found: dict[tuple[Path, tuple[str, ...]], Files] = {}
     for file in files:
         name = file.name.lower().replace("t10k", "test")

@@ -1,4 +1,4 @@
-"""An image-classification set of TensorFlow Datasets. Only preparing one needs TensorFlow."""
+"""Read an image-classification set of TensorFlow Datasets. Only preparing one needs TensorFlow."""
 
 import dataclasses
 import functools
@@ -44,7 +44,7 @@ def locate(name: str, data_dir: str | os.PathLike[str] | None, side: int | None)
 
 
 def _find_prepared(name: str, root: Path) -> Path | None:
-    """The newest version. TFDS's own search would go online."""
+    """Find the newest prepared version. TFDS's own search would go online."""
     path, _, version = name.partition(":")
     parent = root / path
     if about := first(parent, ".config/metadata.json"):

@@ -1,4 +1,4 @@
-"""Image files of any size and colour mode, decoded into rows of one shape."""
+"""Decode image files of any size and colour mode into arrays of one shape."""
 
 import contextlib
 import io
@@ -58,7 +58,7 @@ def is_image(path: Path) -> bool:
 
 
 def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[str]]:
-    """From the headers: the shape that all are to get, and notes on what that loses."""
+    """From the files' headers, choose one shape for all, with notes on what that loses."""
     headers = np.array(_map_in_threads(_header, files))
     sizes, channels, notes = headers[:, :2], int(headers[:, 2].max()), []
     if deep := [file for file, header in zip(files, headers, strict=True) if header[3]]:
@@ -88,7 +88,7 @@ def decode_lazily(files: Sequence[File], shape: Shape, as_seen: bool = True) -> 
 
 
 def resize(x: Inputs, side: int) -> Inputs:
-    """For `data.image_size`, where the inputs are arrays already."""
+    """Apply `data.image_size` to inputs that are arrays already."""
     if x.shape[1:-1] == (side, side):
         return x
     if x.dtype != np.uint8 or len(x.shape) != 4 or x.shape[-1] not in (1, 3):
@@ -117,13 +117,13 @@ def _lazy(read: Callable[[np.ndarray], list[np.ndarray]], count: int, shape: Sha
 
 
 def _map_in_threads(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """Pillow releases the GIL while it decodes. One small file is too little work for a task."""
+    """Pillow releases the GIL while it decodes. Files go in batches, as one is too little work."""
 
     def several(start: int) -> list[T]:
         return [function(file) for file in files[start : start + 32]]
 
     with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        warnings.filterwarnings("ignore", module=r"PIL\.")  # Of odd metadata, naming no file.
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # On odd metadata; they name no file.
         return [each for chunk in pool.map(several, range(0, len(files), 32)) for each in chunk]
 
 

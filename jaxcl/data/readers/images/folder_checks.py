@@ -1,4 +1,4 @@
-"""Signs that the folders which were taken for classes are something else."""
+"""Check that the folders which were taken for classes are not something else."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from jaxcl.errors import InputError
 
 
 def check_one_reading(root: Path, places: Sequence[Place]) -> None:
-    """Where the folders of two classes have the same names, those could be the classes."""
+    """Refuse classes whose subfolders share their names, since those could be the classes."""
     inside = collections.defaultdict(set)
     for place in places:
         if len(place.levels) > 1:
@@ -68,7 +68,7 @@ def check_class_folders(
 def doubts(
     places: Sequence[Place], layout: Sequence[str], stated: bool, odd_classes: set[str]
 ) -> Iterator[str]:
-    """Of what was read as images of a class, and may be masks or another level."""
+    """Warn of what was read as images of a class, but may be masks or another level."""
     level, owners = layout.index("class"), collections.defaultdict(set)
     for place in places:
         for folder in place.levels[len(layout) :]:

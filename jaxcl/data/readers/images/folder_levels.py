@@ -1,4 +1,4 @@
-"""What each folder above an image is: a split, a wrapper, masks, or a level of `data.layout`."""
+"""Tell what each folder above an image is: a split, a wrapper, masks or a `data.layout` level."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ class Place(NamedTuple):
     """The images of one folder."""
 
     images: list[Path]
-    levels: tuple[Folder, ...]  # From the top, less splits and wrappers.
+    levels: tuple[Folder, ...]  # From the top, without splits and wrappers.
     split: Folder | None
 
     @property
@@ -26,9 +26,10 @@ class Place(NamedTuple):
 def places(
     root: Path, images: Sequence[Path], layout: str | None
 ) -> tuple[list[Place], Notes, set[str]]:
-    """With notes, and the classes whose names are those of masks or of a folder of images.
+    """Group the images by folder.
 
-    Raises `InputError` where a folder could be two things, and `layout` does not say which.
+    Also returns notes, and the classes that are named like masks or like a folder of images. Raises
+    `InputError` where a folder could be two things, and `layout` does not say which.
     """
     survey = _Survey(tree(root, images), layout)
     found = list(survey.descend(survey.top, (), None))
@@ -96,7 +97,7 @@ class _Survey:
         return inner
 
     def _is_odd_class(self, folder: Folder, parent: Folder) -> bool:
-        """Remembers those that are."""
+        """Whether it is a class despite its name. Those that are go into `odd_classes`."""
         if found := masks.is_class(folder, parent, folder.name in self._in_both_splits):
             self.odd_classes.add(folder.name)
         return found
@@ -104,7 +105,11 @@ class _Survey:
     def _splits_above_classes(
         self, folder: Folder, inner: list[Folder], missing: int, outermost: bool
     ) -> list[Folder]:
-        """A class may be named train, beside bus. A split has classes in it, or no such company."""
+        """The folders in `inner` that are splits.
+
+        A class may be named train, beside bus. So a split must have classes in it, or no siblings
+        that look like classes.
+        """
         named = [each for each in inner if names.split_of(each.name)]
         strays = [each for each in inner if each not in named]
         if not _are_splits(named, strays):
@@ -163,7 +168,7 @@ def _wraps(folder: Folder, missing: int) -> bool:
 
 
 def _says_nothing(lone: Folder, parent: Folder, levels: tuple[Folder, ...], missing: int) -> bool:
-    """Further down, a lone folder may be the one class of its domain."""
+    """Whether a lone subfolder is no level. Further down, it may be its domain's one class."""
     repeats = not levels or lone.name == parent.name
     return names.is_container(lone.name) or (repeats and lone.height >= missing > 0)
 
@@ -188,7 +193,7 @@ def _holds_splits(folder: Folder) -> bool:
 
 
 def _are_splits(named: list[Folder], others: list[Folder]) -> bool:
-    """Not so "bullet train" and "freight train", nor a valid/ that lacks the others' classes."""
+    """False of "bullet train" and "freight train", and of a valid/ without the others' classes."""
     if all(names.is_loose(each.name) for each in named):
         return bool({f.name for each in named for f in each.inner} & {f.name for f in others})
     both = len({names.split_of(each.name) == "train" for each in named}) == 2

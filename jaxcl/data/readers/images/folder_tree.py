@@ -21,7 +21,7 @@ class Folder:
 
     @functools.cached_property
     def height(self) -> int:
-        """The levels of folders below it, less those such as images/ and masks/."""
+        """The levels of folders below it, without those such as images/ and masks/."""
         inner = (folder for folder in self.inner if not names.is_masks(folder.name))
         return max((f.height + (not names.is_container(f.name)) for f in inner), default=0)
 

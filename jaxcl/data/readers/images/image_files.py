@@ -1,4 +1,4 @@
-"""From image files with their labels and ids to a data set."""
+"""Make a data set from image files with their labels and ids."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ def dataset(
     columns: Mapping[str, np.ndarray],
     side: int | None,
 ) -> Dataset:
-    """Given each split's files, and the columns that `assemble` takes."""
+    """`files` has each split's images, and `columns` is as `assemble` takes it."""
     shape, notes = decoding.common_shape([f for images in files.values() for f in images], side)
     x = {split: decoding.decode_lazily(images, shape) for split, images in files.items()}
     return assemble(str(place), x, columns).with_notes(*notes)

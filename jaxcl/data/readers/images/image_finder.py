@@ -1,4 +1,4 @@
-"""The file that a list means by a name, which may lack its folders or its extension."""
+"""Find the image that a list names, though the name may lack its folders or its extension."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ class Finder:
         self._root, self._files = root, files
 
     def ending_in(self, name: str) -> list[Path]:
-        """The images whose paths end so."""
+        """The images whose paths end in `name`."""
         name = posixpath.normpath(labels.normalise_accents(name.replace("\\", "/")))
         if not decoding.is_image(path := Path(name)):
             return self._by_ending.get(name, [])
@@ -29,7 +29,7 @@ class Finder:
         return [file for file in found if file.suffix == path.suffix]
 
     def find(self, where: str, folder: Path, name: str, label: str, split: str) -> Path:
-        """For a list in `folder`, which may come from a system with other slashes or accents."""
+        """Find a file of a list in `folder`, which may spell slashes and accents differently."""
         forward = name.replace("\\", "/")
         spellings = name, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))
         if file := first(folder, *spellings, f"images/{forward}"):

@@ -1,4 +1,4 @@
-"""Images whose folders give their classes, and maybe their split, domain, group and task."""
+"""Read images whose folders give their classes, and maybe their split, domain, group and task."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -100,7 +100,7 @@ def _test_set(
     layout: Sequence[str],
     lists: lists_beside.Lists,
 ) -> tuple[Labelled, Notes]:
-    """From the first split in `TEST_NAMES` that has labels. A competition's test has none."""
+    """Use the first split in `TEST_NAMES` that has labels. A competition's test set has none."""
     by_split: dict[Folder, list[Place]] = {}
     for place in held_out:
         by_split.setdefault(place.split or Folder(root), []).append(place)

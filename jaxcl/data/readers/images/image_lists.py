@@ -1,4 +1,4 @@
-"""Text files that list images with their labels, and maybe a split, group, domain and task."""
+"""Read text files that list images with their labels, and maybe a split, group, domain and task."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ _PAIR = re.compile(rf"\"?({PATH})\"?[\s,;|]+(.+?)[\s,;|]*")
 
 
 def is_list(path: Path, data: Data) -> bool:
-    """As opposed to a table of features, or any other text."""
+    """Whether the file lists images, as opposed to a table of features or any other text."""
     if csv_files.is_parquet(path):
         return False
     if header := csv_files.find_header(path, table_columns.label_names(data)):
@@ -37,7 +37,7 @@ def is_list(path: Path, data: Data) -> bool:
 
 
 def rows(path: Path, data: Data) -> list[Row]:
-    """With the cells filename and label, whatever the list calls them."""
+    """Read a list. Its rows get the cells filename and label, whatever it calls them."""
     header = csv_files.find_header(path, table_columns.label_names(data))
     if header is None or (column := _file_column(header, data)) is None:
         if (other := csv_files.find_header(path, _FILE_COLUMNS)) and other.delimiter != " ":
@@ -51,7 +51,7 @@ def rows(path: Path, data: Data) -> list[Row]:
 
 
 def rows_beside(path: Path, data: Data) -> list[Row]:
-    """Of a list beside folders of classes, which needs no labels. None of any other file."""
+    """Read a list beside folders of classes, which needs no labels. Any other file has no rows."""
     if csv_files.is_parquet(path):
         if not (column := parquet_file_column(path, data)):
             return []
@@ -78,7 +78,7 @@ def parquet_file_column(path: Path, data: Data) -> str | None:
 
 
 def with_split(path: Path, listed: list[Row]) -> list[Row]:
-    """With the cell split, if a column of another name holds it."""
+    """Rename a column that holds the split under another name to split."""
     if not listed or "split" in listed[0].cells:
         return listed
     others = [name for name in listed[0].cells if name not in ("filename", "label")]
@@ -102,7 +102,7 @@ def check_listed_once(seen: dict[Any, Row], image: Path | str, row: Row, name: s
 
 
 def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -> Origin:
-    """`lists` has the split of each."""
+    """`lists` maps each list's path to its split."""
     read = {path: rows(path, data) for path in lists}
     if set(lists.values()) == {"train"}:
         read = {path: with_split(path, table) for path, table in read.items()}
@@ -133,7 +133,7 @@ def locate(place: Path, lists: Mapping[Path, str], data: Data, finder: Finder) -
 
 
 def notes_on_unlisted(origin: Origin) -> list[str]:
-    """A list that was cut short still parses, but leaves images beside those that it names."""
+    """Warn of images beside the listed ones, since a list that was cut short still parses."""
     used = set(origin.files)
     folders = sorted({file.parent for file in used if decoding.is_image(file)})
     beside = (file for folder in folders for file in listing(folder)[1])
@@ -143,7 +143,7 @@ def notes_on_unlisted(origin: Origin) -> list[str]:
 
 
 def other_reading(path: Path, data: Data) -> str:
-    """For a message: a table of features may say which image each row is from."""
+    """A hint for a message: the file may be a table of features that names each row's image."""
     header = csv_files.find_header(path, table_columns.label_names(data))
     if not header or sum(map(csv_files.is_number, header.first_row)) < 3:
         return ""

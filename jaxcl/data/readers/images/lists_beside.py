@@ -1,4 +1,4 @@
-"""What the lists that lie beside folders of classes add to them, or say against them."""
+"""Take test labels and splits from lists beside folders of classes, and check that they agree."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ from jaxcl.errors import InputError
 
 
 class Contradiction(InputError):
-    """Folders and lists each give a whole data set with its split, so neither may stand in."""
+    """The folders and the lists each give a whole data set with a split, so neither wins."""
 
 
 class _List(NamedTuple):
@@ -47,7 +47,7 @@ class Lists:
         self.used: list[Path] = []
 
     def advice(self) -> str:
-        """For a message on folders that give no classes."""
+        """A remedy for a message about folders that give no classes."""
         found = [f for f in self._on_top if f.suffix.lower() != ".txt" or self._is_list(f)]
         found = [file for file in found if "submission" not in file.name.lower()]
         found.sort(key=lambda file: (names.split_of(file.stem) != "train", not self._is_list(file)))
@@ -56,7 +56,7 @@ class Lists:
         return "A CSV file with the columns filename and label can be the source instead."
 
     def labels_in(self, heap: Folder, classes: set[str]) -> dict[Path, str]:
-        """From a list in that folder, or one beside it that is named for the same split."""
+        """Label a flat folder from a list within it, or one beside it named for the same split."""
         split, inside = names.split_of(heap.name) or "test", set(heap.every_image())
         for path in self._texts:
             beside = path.parent == heap.path.parent and names.split_of(path.stem) == split
@@ -73,7 +73,7 @@ class Lists:
         return {}
 
     def check_agreement(self, classes: Mapping[Path, str], own_test_set: bool) -> None:
-        """Folders may only be shards of a download, whose labels are in a list."""
+        """Refuse lists with other classes: the folders may be only the shards of a download."""
         for path, rows, files, _ in self._lists:
             both = ((files[row.where], row.cells["label"]) for row in rows if row.where in files)
             pairs = {(classes[file], label) for file, label in both if label and file in classes}
@@ -89,7 +89,7 @@ class Lists:
                 raise Contradiction(str(error)) if is_open else error
 
     def check_none_tested(self, train: Mapping[Path, object]) -> None:
-        """For folders that have a test set of their own."""
+        """Where the folders have a test set, refuse a test list that names training images."""
         for path in (path for path in self._texts if names.split_of(path.stem) == "test"):
             for _, _, files in self._named_in(path):
                 if files and all(file in train for file in files):
@@ -190,7 +190,7 @@ class Lists:
 
     @functools.cached_property
     def _lists(self) -> list[_List]:
-        """Less those of other images, of which hardly a row fits."""
+        """The lists of these images. A list of which hardly a row fits is of other images."""
         paths = (p for p in (*self._on_top, *self._parquets) if "submission" not in p.name.lower())
         return [found for path in paths if (found := self._list(path))]
 
@@ -212,7 +212,7 @@ class Lists:
         return _List(path, rows, files, next(iter(errors), None))
 
     def _is_broken_list(self, path: Path) -> bool:
-        """Not so lines of a path and a bounding box, with neither a header nor a split."""
+        """False of lines of a path and a bounding box, with neither a header nor a split."""
         if not self._is_list(path):
             return False
         text = csv_files.text_of(path)

@@ -1,4 +1,4 @@
-"""Telling masks, and other pictures made from the images, by their names and their partners."""
+"""Recognise masks and other derived pictures, by their names and the images that they pair with."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from jaxcl.data.readers.images.folder_tree import Folder
 
 
 def among_files(images: Sequence[Path]) -> list[Path]:
-    """Such as 7_mask.png, in a folder that has 7.png."""
+    """The masks among these files, such as 7_mask.png beside 7.png."""
     if not (suspects := [file for file in images if names.suggests_masks(file.stem)]):
         return []
     stems = _stems(set(images).difference(suspects))
@@ -21,12 +21,15 @@ def among_files(images: Sequence[Path]) -> list[Path]:
 
 
 def among_folders(parent: Folder) -> list[Folder]:
-    """Those that are named like masks, and have images to belong to."""
+    """The subfolders that are named like masks, and have images to belong to."""
     return [f for f in parent.inner if names.suggests_masks(f.name) and _has_partners(f, parent)]
 
 
 def is_class(folder: Folder, parent: Folder, in_both_splits: bool) -> bool:
-    """Despite its name. Where several classes have a 7.png, that name pairs no mask with one."""
+    """Whether a folder is a class despite its name.
+
+    Where several classes have a 7.png, that file name pairs no mask with an image.
+    """
     others = [other for other in parent.inner if other is not folder]
     if not any(names.without_masks(other.name) for other in others):  # As images/ and masks/ are.
         return False
@@ -50,7 +53,7 @@ def _stems(files: Iterable[Path]) -> set[tuple[str, ...]]:
 
 
 def _twins(folder: Folder, parent: Folder) -> list[Folder]:
-    """As images/ is to masks/, and cat/ to cat_masks/."""
+    """The folders that this may hold the masks of: images/ for masks/, and cat/ for cat_masks/."""
     key = names.without_masks(folder.name)
     others = (f for f in parent.inner if not names.suggests_masks(f.name))
     return [other for other in others if names.without_masks(other.name) == key]

@@ -1,4 +1,4 @@
-"""Finding the header and the rows of a CSV file, as editors and spreadsheets save it."""
+"""Find the header and the rows of a CSV file, as editors and spreadsheets save it."""
 
 import codecs
 import csv
@@ -63,7 +63,7 @@ def find_header(path: Path, wanted: Collection[str]) -> Header | None:
 
 
 def any_header(path: Path, wanted: Collection[str]) -> Header | None:
-    """That with one of these columns, or else the one that there is."""
+    """The header with one of these columns, or else the file's widest line."""
     return find_header(path, wanted) or find_header(path, [c.lower() for c in widest_line(path)])
 
 
@@ -75,7 +75,7 @@ def widest_line(path: Path) -> list[str]:
 
 
 def rows_under(path: Path, header: Header, *columns: str) -> list[Row]:
-    """Each needs a value in all of `columns`."""
+    """Read the rows below the header. Each needs a value in all of `columns`."""
     check_distinct(path, header)
     with reading(path):
         return [
@@ -102,7 +102,7 @@ def head(path: Path) -> list[str]:
 
 
 def text_of(path: Path) -> str:
-    """With every kind of line ending made one."""
+    """Read and decode the file, with all line endings as in Unix."""
     with reading(path):
         check_memory(path, 4 * path.stat().st_size, "Save it as Parquet, or as .npy files.")
         try:
@@ -122,7 +122,7 @@ def decode(content: bytes) -> str:
 
 
 def _is_header(cells: list[str], earlier: list[tuple[int, list[str]]], delimiter: str) -> bool:
-    """Not so a row whose label happens to be y or target."""
+    """False of a row whose label happens to be y or target."""
     if sum(map(bool, cells)) < 2 or any(cell.lower().endswith(decoding.SUFFIXES) for cell in cells):
         return False
     if delimiter == " " and set(_DELIMITERS) & set("".join(cells)):

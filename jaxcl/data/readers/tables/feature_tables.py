@@ -1,4 +1,4 @@
-"""The numbers in a table's columns, as rows of features."""
+"""Read a table's numeric columns as feature vectors."""
 
 import io
 import re
@@ -18,12 +18,12 @@ _ROW_NUMBERS = re.compile(r"|id|idx|index|row|unnamed: \d+|__index_level_\d+__|.
 
 
 def numbers_rows(column: str) -> bool:
-    """Such a column would give the labels away wherever the rows are sorted by them."""
+    """Whether it is an index or id, which would leak the labels of rows that are sorted by them."""
     return bool(_ROW_NUMBERS.fullmatch(column))
 
 
 def read_text(path: Path, header: csv_files.Header, texts: Sequence[str]) -> Frame:
-    """Indexed by line. The columns `texts` stay as they are written: NA and 007 are labels."""
+    """Read a CSV file, indexed by line. Columns in `texts` stay text: NA and 007 are labels."""
     import pandas
 
     check_memory(path, 8 * path.stat().st_size, "Save it as Parquet, or as .npy files.")

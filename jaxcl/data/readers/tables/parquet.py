@@ -63,7 +63,7 @@ def read_frame(path: Path, columns: Sequence[str]) -> Any:
 
 
 def first_row(path: Path) -> dict[str, Any]:
-    """By its columns' names in lower case."""
+    """The first row's cells, by their columns' names in lower case."""
     with open_file(path) as file:
         rows: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(1)), [])
     return {name.strip().lower(): cell for row in rows for name, cell in row.items()}

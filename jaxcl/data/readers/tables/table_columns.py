@@ -1,4 +1,4 @@
-"""What the columns of a table or a list mean."""
+"""Tell which columns of a table or a list hold the labels, the split and the ids."""
 
 import collections
 import re
@@ -20,7 +20,7 @@ _MOST_FOLDS = 20
 
 
 def label_names(data: Data) -> tuple[str, ...]:
-    """In lower case, as all columns' names are held."""
+    """The names that the label column may have, in lower case like all column names."""
     return (data.label_column.strip().lower(),) if data.label_column else _LABELS
 
 
@@ -51,7 +51,7 @@ def no_label(path: Path, columns: Sequence[str], data: Data) -> InputError:
 
 
 def repeats_label(frame: Any, column: str, label: str) -> bool:
-    """As class_idx does beside class. As a feature it would give the labels away."""
+    """Whether it is the label again, as class_idx is beside class. That would leak the labels."""
     if set(_LABELS[:-1]).isdisjoint(names.words(column)):
         return False
     pairs = frame[[column, label]].astype(str).drop_duplicates()
@@ -59,18 +59,18 @@ def repeats_label(frame: Any, column: str, label: str) -> bool:
 
 
 def fields(split: str) -> Mapping[str, str]:
-    """From a column to its field in a `Split`. Tasks are of training."""
+    """Map each column to its field of a `Split`. Only the training set has tasks."""
     return {"label": "y"} | {name: name for name in IDS if (name, split) != ("task", "test")}
 
 
 def names_split(column: str) -> bool:
-    """As is_test and fold do."""
+    """Whether the column's name suggests a split, as is_test and fold do."""
     has_word = names.split_of(column) or _SPLIT_WORDS.intersection(names.words(column))
     return bool(has_word) or column == "set"
 
 
 def split_column(path: Path, columns: Mapping[str, Sequence[str]]) -> str | None:
-    """The one that holds the split under another name. One that only may is refused."""
+    """Find the column that holds the split under another name. Refuse one that is in doubt."""
     counts = {name: collections.Counter(cells) for name, cells in columns.items()}
     found = [name for name in counts if name != "split" and _may_be_split(name, counts[name])]
     if not found:
@@ -93,7 +93,7 @@ def parse_split(where: str, name: str) -> str:
 
 
 def _may_be_split(column: str, counts: collections.Counter[str]) -> bool:
-    """Not so a test_score of many values, valid and invalid, or bus and train."""
+    """False of a test_score with many values, of valid and invalid, and of bus and train."""
     if not 0 < len(counts) <= _MOST_FOLDS:
         return False
     if names_split(column) and 2 * len(counts) <= counts.total():

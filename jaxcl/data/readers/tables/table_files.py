@@ -1,4 +1,4 @@
-"""Which tables or lists make a data set: one that is named, or one for each split in a folder."""
+"""Choose a data set's tables or lists: one that is named, or one for each split in a folder."""
 
 import collections
 import re
@@ -68,7 +68,7 @@ def check_training_table(root: Path, files: Sequence[Path], data: Data) -> None:
 
 
 def names_images(path: Path, data: Data) -> bool:
-    """Such a Parquet file describes the images beside it, and is no data set itself."""
+    """Whether it is a Parquet file that describes the images beside it, and so is no data set."""
     return csv_files.is_parquet(path) and bool(image_lists.parquet_file_column(path, data))
 
 
@@ -112,7 +112,10 @@ def _split(root: Path, path: Path) -> str | None:
 
 
 def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
-    """A download may hold several data sets, and numbers may be those of folds or tasks."""
+    """The split's files, if they are shards of one table.
+
+    A download may hold several data sets, and numbers in names may be those of folds or tasks.
+    """
     paths = splits[split]
     kinds = {(p.parent, _SHARD.sub(r"\1#", p.stem.lower())): p for p in paths}
     is_parquet = csv_files.is_parquet(paths[0])

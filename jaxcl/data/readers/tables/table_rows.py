@@ -1,4 +1,4 @@
-"""Tables that hold the examples themselves: features in CSV or Parquet, or images in Parquet."""
+"""Read tables that hold the examples themselves: features in CSV or Parquet, images in Parquet."""
 
 import collections
 import dataclasses
@@ -27,7 +27,7 @@ class _Table(NamedTuple):
 
 
 def locate(place: Path, files: Mapping[Path, str], data: Data) -> Origin:
-    """`files` has the split of each."""
+    """`files` maps each table's path to its split."""
     return Origin(place, list(files), lambda: _dataset(place, files, data))
 
 
@@ -125,7 +125,7 @@ def _table(path: Path, data: Data, is_split: bool) -> _Table:
 
 
 def _texts(column: feature_tables.Frame) -> list[str]:
-    """None of a column that cannot hold a split, since a table may have thousands of numbers."""
+    """The cells as text, only if they could be a split: a table may have thousands of columns."""
     if column.dtype.kind != "O" and not table_columns.names_split(column.name):
         return []
     if column.empty or isinstance(column.iloc[0], np.ndarray | dict):
@@ -192,7 +192,7 @@ def _check_alike(path: Path, first: _Table, other: Path, table: _Table) -> None:
 
 
 def _with_names(dataset: Dataset, names: list[str] | None) -> Dataset:
-    """The classes keep their published order. ImageNet has two that are named crane."""
+    """Name the classes, in published order. A repeated name, as ImageNet's crane, gets a number."""
     if names is None:
         return dataset
     counts = collections.Counter(names)

@@ -1,6 +1,6 @@
 """CORe50 (Lomonaco and Maltoni, 2017), with the tasks of NICv2-391.
 
-Rows are sorted, so that every form of the frames and of the lists gives the same arrays.
+Frames are sorted, so that every format of the images and of the lists gives the same arrays.
 """
 
 from pathlib import Path
@@ -57,7 +57,7 @@ def _dataset(folder: Path, runs: dict[int, Run], found: Frames) -> Dataset:
 
 
 def in_official_order(test: np.ndarray) -> np.ndarray:
-    """Every 20th frame of it makes the reduced test set. Objects go o1, o10, o11 and so on."""
+    """Sort the test set, with objects as o1, o10, o11. Its every 20th frame is the reduced set."""
     return test[np.lexsort((test, object_of(test).astype(str), session_of(test)))]
 
 

@@ -1,4 +1,7 @@
-"""CORe50's images, in a folder, a zip file or an .npz. A frame is known by the number SSOOFFF."""
+"""CORe50's images, in a folder, a zip file or an .npz.
+
+A frame is known by a number with the digits SSOOFFF: its session, object and frame.
+"""
 
 import functools
 import re
@@ -118,7 +121,7 @@ def _from_zip(path: Path, side: int | None) -> Frames:
 
 
 def _from_npz(path: Path, names: Path) -> Frames:
-    """Its 8 GB are compressed and unsorted, so they are unpacked to a file that has no name."""
+    """Its 8 GB are compressed and unsorted, so they are unpacked to a temporary file."""
     numbers = read_paths(names)
     with reading(path), zipfile.ZipFile(path) as archive, archive.open("x.npy") as packed:
         shape, fortran, dtype = read_header("x", packed, archive.getinfo("x.npy").file_size)

@@ -95,7 +95,7 @@ def _parse_list(where: str, read: Callable[[], bytes], parse: Callable[[str], in
 
 
 def _frame(line: str) -> int:
-    """0 for a blank line or a comment."""
+    """The frame that a line names, or 0 for a blank line or a comment."""
     if not (words := line.strip("\x1a").split()) or words[0].startswith("#"):
         return 0
     if len(words) != 2 or not (frame := number_of(words[0])):
@@ -136,7 +136,7 @@ def _check_labels(labels: Path, paths: Path, runs: Mapping[int, Run]) -> None:
 
 
 def _scenario(path: Path) -> dict[int, Any]:
-    """Copies from before July 2019 lack it."""
+    """The runs of NICv2-391, which copies from before July 2019 lack."""
     with open_to_load(path) as file:
         (runs,) = pickles.entries(file, "nicv2_391")
     runs = dict(runs if isinstance(runs, dict) else enumerate(runs))
