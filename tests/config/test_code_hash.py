@@ -14,7 +14,7 @@ SOURCE = '''
 import dataclasses, functools, hypothesis, jax, helpers, optax, types, numpy as np
 from flax import linen, nnx
 from jaxcl.methods.base import Part
-from jaxcl.pytree import Node, static
+from jaxcl.utils.pytree import Node, static
 
 SCALE, TABLE, UNUSED = 2.0, np.array([1, 2]), 7
 KEY, SPACE = jax.random.key(21), types.SimpleNamespace(k=23)

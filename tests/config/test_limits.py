@@ -119,7 +119,7 @@ def test_seeds_without_end_are_refused():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
 def test_ulimit_counts_as_the_memory_there_is():
-    script = "from jaxcl import cores; print(cores.memory_bytes())"
+    script = "from jaxcl.utils import machine; print(machine.memory_bytes())"
     command = ["sh", "-c", 'ulimit -v 900000; exec "$@"', "-", sys.executable, "-c", script]
     assert int(subprocess.check_output(command)) == 900_000 * 1024
 

@@ -9,7 +9,7 @@ import pytest
 import jaxcl
 from jaxcl import engine, methods
 from jaxcl.core.state import Batch
-from jaxcl.methods.base import Method, Part, Terms
+from jaxcl.methods import Method, Part, Terms
 from jaxcl.methods.parts.cross_entropy import CrossEntropy
 from jaxcl.parallel import compiled
 from jaxcl.streams.cells import Probe
