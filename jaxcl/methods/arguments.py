@@ -18,7 +18,7 @@ from jaxcl.utils.pytree import Node, Tree, static
 
 
 class Setup(NamedTuple):
-    """A run that starts.
+    """What `params` and `init` are given, as a run starts.
 
     Attributes:
         student: Its first weights.
@@ -41,6 +41,8 @@ class Setup(NamedTuple):
 
 class Context(Node):
     """The learner as it stands. Passes that a hook makes through it change nothing.
+
+    `network` and `memory` are not public. Reach them through the methods below.
 
     Attributes:
         student: The weights that are trained.
@@ -78,7 +80,7 @@ class Context(Node):
         return self.network.infer(weights, x)
 
     def apply(self, weights: Weights, x: Array, valid: Array) -> Output:
-        """The same in training mode, where the `valid` rows give the batch's statistics."""
+        """As `predict` in training mode, where the `valid` rows give the batch's statistics."""
         return self.network.train(weights, x, valid, self._renorm, self.key)[0]
 
     def layer_inputs(self, weights: Weights, x: Array) -> dict[str, Array]:
@@ -202,7 +204,7 @@ class Forward(Node):
         return jnp.where(rows, values, 0).sum() / jnp.maximum(rows.sum(), 1)
 
     def weighted_mean(self, values: Array, where: Array | bool = True) -> Array:
-        """The same with each row's `weight`, as the supervised losses take it."""
+        """As `mean` with each row's `weight`, as the supervised losses take it."""
         if self.weight is None:
             return self.mean(values, where)
         total = self.mean(self.weight, where)

@@ -39,11 +39,12 @@ class Needs(Node, kw_only=True):
 
 
 class Part(Node):
-    """One idea. Its fields are its hyperparameters, and it overrides only the hooks it needs.
+    """One component of a method, such as a loss term. It overrides only the hooks that it needs.
 
-    A subclass is a frozen dataclass: annotate each field, and write no `__init__`. The hooks stand
-    here in the order of their calls. The first three run on the host, and the others are pure JAX
-    functions. `own` is the part's state, whose shapes and types must stay as `init` made them.
+    A subclass is a frozen dataclass of hyperparameters: annotate each, and write no `__init__`. The
+    hooks stand here in the order of their calls. The first three run on the host, and the others
+    are pure JAX functions. `own` is the part's state, whose shapes and types must stay as `init`
+    made them.
 
     Attributes:
         name: Its place in a config, recipes.<method>.<name>.<field>. By default that of the part

@@ -26,7 +26,7 @@ class Ema(Node):
     warmup_steps: Count = 100
 
     def update(self, average: Weights, student: Weights, step: Array) -> Weights:
-        """`step` counts the updates before this one."""
+        """The new average. `step` counts the updates before this one."""
         momentum = jnp.where(step < self.warmup_steps, self.warmup_momentum, self.momentum)
         moved = optax.incremental_update(student, average, 1 - momentum)
         # A user's network may keep a counter, which has no average.
@@ -37,9 +37,11 @@ class Teacher(Node):
     """No teacher. Subclasses say where the weights are, and keep `State.known` in step."""
 
     def init(self, state: State) -> State:
+        """The run's first state, with the teacher's weights in it."""
         return state
 
     def weights(self, state: State) -> Weights | None:
+        """The teacher's weights, or None."""
         return None
 
     def after_step(self, state: State, last_pass: Array, online: bool) -> State:
@@ -47,6 +49,7 @@ class Teacher(Node):
         return state
 
     def end_task(self, state: State) -> State:
+        """The state after a task boundary."""
         return state
 
 
@@ -56,12 +59,15 @@ class Snapshot(Teacher):
     is_fixed_within_a_task = True  # So its outputs can be kept. A subclass must say so anew.
 
     def init(self, state: State) -> State:
+        """Start as a copy of the student."""
         return state.replace(snapshot=state.student)
 
     def weights(self, state: State) -> Weights | None:
+        """The latest copy."""
         return state.snapshot
 
     def after_step(self, state: State, last_pass: Array, online: bool) -> State:
+        """Online, copy the student after the last pass over a mini-batch."""
         if not online:
             return state
         snapshot, known = jax.tree.map(
@@ -72,6 +78,7 @@ class Snapshot(Teacher):
         return state.replace(snapshot=snapshot, known=known)
 
     def end_task(self, state: State) -> State:
+        """Copy the student, and know the classes that it has seen."""
         return state.replace(snapshot=state.student, known=state.seen)
 
 
@@ -79,10 +86,13 @@ class MeanTeacher(Teacher):
     """The moving average of the student. It knows the classes of earlier mini-batches."""
 
     def init(self, state: State) -> State:
+        """Start the average at the student."""
         return state.replace(ema=state.student)
 
     def weights(self, state: State) -> Weights | None:
+        """The average, which `Method.ema` updates."""
         return state.ema
 
     def after_step(self, state: State, last_pass: Array, online: bool) -> State:
+        """After the last pass over a mini-batch, know its classes too."""
         return state.replace(known=jnp.where(last_pass, state.seen, state.known))

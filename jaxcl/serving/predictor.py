@@ -44,7 +44,11 @@ def _logits(version: Hashable, trained: Trained, x: Array) -> Array:
 
 
 class Predictor:
-    """What `jaxcl.load_model` returns. It never changes, so threads may share it."""
+    """What `jaxcl.load_model` returns. It never changes, so threads may share it.
+
+    Attributes:
+        class_names: The classes, as text and in the order of `logits`.
+    """
 
     def __init__(
         self,

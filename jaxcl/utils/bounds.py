@@ -1,4 +1,14 @@
-"""The ranges that a setting may declare. `config.fields` holds each value to its annotation."""
+"""Ranges to annotate a setting with, as in `weight: bounds.Positive = 1.0`. A config checks them.
+
+Attributes:
+    Count: A whole number from 0, below 2³¹.
+    PositiveCount: The same from 1.
+    Steps: A whole number from 1, up to the most steps that a run may have.
+    Ceiling: A finite number above 0.
+    Positive: A number above 0, within the range of float32.
+    NonNegative: The same, or 0.
+    Fraction: A number from 0, below 1.
+"""
 
 from typing import Annotated
 

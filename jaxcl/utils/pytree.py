@@ -48,6 +48,7 @@ class Node:
         _register(dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls))
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 

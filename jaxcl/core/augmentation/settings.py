@@ -46,7 +46,7 @@ class Augmentation:
 
     @classmethod
     def suiting(cls, shape: tuple[int, ...]) -> Self:
-        """For images that nothing else is known of. A mirror could change their class."""
+        """A shift of up to a sixteenth of the side. It has no flip, which could change a class."""
         return cls(crop_padding=min(shape[:2]) // 16)
 
     def apply(self, key: Array, x: Array) -> Array:

@@ -13,6 +13,7 @@ class Projection(Part):
     """g ← g − (min(0, g·r) / r·r) r, where g is the plasticity and r the stability gradient."""
 
     def gradients(self, gradients: Terms, own: None) -> Terms:
+        """The projected g, with r left out of the step."""
         g, r = gradients.plasticity, gradients.stability
         square = optax.tree.vdot(r, r)
         conflict = jnp.minimum(optax.tree.vdot(g, r), 0)

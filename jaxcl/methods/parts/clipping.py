@@ -21,6 +21,7 @@ class PlasticityClipping(Part):
     max_norm: bounds.Positive = 0.3
 
     def gradients(self, gradients: Terms, own: None) -> Terms:
+        """Clip the plasticity gradient, and leave the other as it is."""
         norm = optax.tree.norm(gradients.plasticity)
         factor = self.max_norm / jnp.maximum(norm, self.max_norm)
         return gradients.replace(plasticity=optax.tree.scale(factor, gradients.plasticity))

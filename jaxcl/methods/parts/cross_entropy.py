@@ -32,6 +32,7 @@ class CrossEntropy(Part):
     """CE(z, y) over the classes seen, as one mean over new and replayed rows."""
 
     def loss(self, forward: Forward, own: Any) -> Terms:
+        """The new and the replayed examples' shares of that mean."""
         return _one_mean(forward, cross_entropy(forward.logits, forward.y, forward.seen))
 
 
@@ -46,6 +47,7 @@ class SeparateCrossEntropy(Part):
     replay_weight: bounds.NonNegative = 1.0
 
     def loss(self, forward: Forward, own: Any) -> Terms:
+        """The first term as plasticity, and the second as stability."""
         losses = cross_entropy(forward.logits, forward.y, forward.seen)
         return Terms(
             plasticity=forward.weighted_mean(losses, ~forward.replayed),
@@ -62,6 +64,7 @@ class AsymmetricCrossEntropy(Part):
     name = "cross_entropy"
 
     def loss(self, forward: Forward, own: Any) -> Terms:
+        """The first term as plasticity, and the second as stability."""
         new, old = forward.valid & ~forward.replayed, forward.valid & forward.replayed
         present = jnp.zeros_like(forward.seen).at[forward.y].max(new)
         classes = jnp.where(forward.replayed[:, None], forward.seen, present)

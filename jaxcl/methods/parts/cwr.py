@@ -48,6 +48,7 @@ class CopyWeights(Part):
     serve_consolidated: bool = static(default=False)
 
     def init(self, setup: Setup) -> Consolidated:
+        """The consolidated head and the classes' counts, at zero."""
         if "head" not in layer_matrices(setup.student.params):
             raise InputError("CWR* needs a network whose last layer is a dense one named head.")
         cw = jnp.zeros_like(_head(setup.student))
@@ -55,6 +56,7 @@ class CopyWeights(Part):
         return Consolidated(cw, none, none, none)
 
     def start_task(self, context: Context, counts: Array, own: Consolidated) -> WithStudent:
+        """Reset the live head: to cw for classes in the task or the memory, and else to zero."""
         stored = context.stored_counts
         cur = counts + stored
         k = stored + (counts > 0) if self.rule == "repeated" else jnp.minimum(cur, 1)
@@ -62,10 +64,12 @@ class CopyWeights(Part):
         return WithStudent(own._replace(cur=cur, k=k), student)
 
     def eval_weights(self, context: Context, weights: Weights, own: Consolidated) -> Weights:
+        """With `serve_consolidated`, the student with the consolidated head."""
         live = context.model == "student" and not context.task_ended
         return _with_head(weights, own.cw) if self.serve_consolidated and live else weights
 
     def end_task(self, context: Context, rows: Batch, own: Consolidated) -> WithStudent:
+        """Update cw, and copy it into the student."""
         w = _head(context.student)
         g = jnp.average(w.mean(0), weights=own.k)
         rho = jnp.sqrt(own.past / jnp.maximum(own.cur, 1))

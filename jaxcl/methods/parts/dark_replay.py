@@ -22,9 +22,11 @@ class DarkReplay(Part):
     weight: bounds.NonNegative = 0.1
 
     def note(self, output: Output) -> Array:
+        """The logits, to store as z_stored."""
         return output.logits
 
     def loss(self, forward: Forward, own: None) -> Terms:
+        """The penalty, as stability. It is zero without a memory."""
         if forward.note is None:  # There is no memory.
             return Terms()
         error = jnp.square(forward.logits - forward.note).mean(-1)

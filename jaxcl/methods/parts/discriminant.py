@@ -48,11 +48,13 @@ class Discriminant(Part):
     momentum: bounds.Fraction = 0.95
 
     def init(self, setup: Setup) -> Moments:
+        """The class means, their counts and Σ, at zero."""
         classes, size = setup.classes, setup.feature_count("stable's head")
         return Moments(jnp.zeros((classes, size)), jnp.zeros(classes), jnp.zeros((size, size)))
 
     @jax.default_matmul_precision("highest")
     def after_step(self, update: Update, own: Moments) -> Moments:
+        """Update the means and Σ from the step's features."""
         forward = update.forward
         assert update.features is not None
         f = jnp.where(forward.valid[:, None], unit(update.features), 0)
@@ -70,6 +72,7 @@ class Discriminant(Part):
 
     @jax.default_matmul_precision("highest")
     def eval_weights(self, context: Context, weights: Weights, own: Moments) -> Weights:
+        """Solve for the head, over the classes that have a mean."""
         present, size = own.counts > 0, len(own.covariance)
         centre = own.means.sum(0) / jnp.maximum(present.sum(), 1)
         d = (own.means - centre).T

@@ -35,6 +35,7 @@ class Distillation(Part):
         return forward.known
 
     def loss(self, forward: Forward, own: Any) -> Terms:
+        """The distillation loss, as stability. The method must have a teacher."""
         if forward.teacher_logits is None:
             raise InputError("Distillation needs a teacher, as in Method(..., teacher=Snapshot()).")
         z, u = forward.logits / self.temperature, forward.teacher_logits / self.temperature
@@ -51,4 +52,5 @@ class ElasticDistillation(Distillation):
     """
 
     def support(self, forward: Forward) -> Array:
+        """S: all the classes seen so far."""
         return forward.seen

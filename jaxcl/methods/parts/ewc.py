@@ -42,14 +42,17 @@ class FisherPenalty(Part):
     rows: bounds.PositiveCount = 1000
 
     def init(self, setup: Setup) -> Importance:
+        """The first weights as θ*, and F = 0."""
         return Importance(setup.student.params, optax.tree.zeros_like(setup.student.params))
 
     def loss(self, forward: Forward, own: Importance) -> Terms:
+        """The penalty, as stability."""
         moved = optax.tree.sub(forward.params, own.anchor)
         penalty = jax.tree.map(lambda f, d: f * d * d, own.fisher, moved)
         return Terms(stability=self.weight * optax.tree.sum(penalty))
 
     def end_task(self, context: Context, rows: Batch, own: Importance) -> Importance:
+        """Update F, and take the student's weights as θ*."""
         student, count = context.student, jnp.minimum(rows.valid.sum(), self.rows)
         order = jnp.lexsort((jax.random.bits(context.key, rows.valid.shape), ~rows.valid))
 

@@ -23,10 +23,12 @@ class AllData(Part):
     at_once: bool = static(default=False)
 
     def task_rows(self, task: Task, rows: np.ndarray) -> np.ndarray:
+        """The rows of the tasks so far or, with `at_once`, of all tasks."""
         last = np.inf if self.at_once else task.number
         return np.flatnonzero((task.task_of_row >= 0) & (task.task_of_row <= last))
 
     def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
+        """The usual epochs or, with `at_once`, this task's stretch of the passes."""
         if not self.at_once:
             return task.epochs_over(rows)
         size = np.bincount(task.task_of_row[task.task_of_row >= 0]) * task.stream.epochs

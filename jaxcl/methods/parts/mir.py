@@ -27,6 +27,7 @@ class Interference(Part):
     candidates: bounds.PositiveCount = static(default=5)
 
     def choose(self, context: Context, new: Batch, count: int, own: None) -> tuple[Array, Array]:
+        """Draw `candidates` × `count` slots, and keep the `count` whose loss rises most."""
         slots, valid = context.draw(min(self.candidates * count, context.capacity))
         old, params = context.stored(slots, valid), context.student.params
 

@@ -30,13 +30,17 @@ class NearestMean(Part):
     needs = Needs(state_per_model=True, memory_pass=True)
 
     def init(self, setup: Setup) -> Array:
+        """[classes, features] The means to fall back on, at zero."""
         return jnp.zeros((setup.classes, setup.feature_count("nearest_mean")), jnp.float32)
 
     def after_step(self, update: Update, own: Array) -> Array:
+        """Replace those of the classes in this step."""
         forward = update.forward
         return _or(_sums(update.features, forward.y, forward.valid, len(own)), own)
 
     def eval_weights(self, context: Context, weights: Weights, own: Array) -> Weights:
+        """Run the network on the whole memory, and make a head of the class means."""
+
         def add(sums: Array, rows: Batch) -> Array:
             features = context.predict(weights, rows.x).features
             return sums + _sums(features, rows.y, rows.valid, len(own))

@@ -20,6 +20,7 @@ class RandomReplacement(Part):
     needs = Needs(boundaries=True, inputs=False)
 
     def warnings_for(self, task_sizes: np.ndarray, batch_size: int, memory_size: int) -> list[str]:
+        """Warn if h is 0 for some tasks."""
         if not 0 < memory_size < len(task_sizes) - 1:
             return []
         return [
@@ -28,6 +29,7 @@ class RandomReplacement(Part):
         ]
 
     def admit(self, context: Context, rows: Batch, own: None) -> Admission:
+        """Give h random examples the free slots, and then random ones."""
         (row_key, slot_key), used = jax.random.split(context.key), context.used
         order = jnp.lexsort((jax.random.bits(row_key, rows.valid.shape), ~rows.valid))
         slots = jnp.lexsort((jnp.where(used, jax.random.bits(slot_key, used.shape), 0), used))

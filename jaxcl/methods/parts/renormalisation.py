@@ -39,16 +39,20 @@ class BatchRenormalisation(Part):
     rate: bounds.Fraction = 5e-5
 
     def init(self, setup: Setup) -> Renorm:
+        """Limits that allow no correction, and `first_rate`."""
         return Renorm(*jnp.array([1, 0, self.first_rate], jnp.float32))
 
     def start_task(self, context: Context, counts: Array, own: Renorm) -> Renorm:
+        """After the first task, the final limits and `rate`."""
         later = Renorm(*jnp.array([self.r_max, self.d_max, self.rate], jnp.float32))
         return jax.tree.map(lambda *a: jnp.where(context.task > 0, *a), later, own)
 
     def transform_batch(self, context: Context, batch: Batch, own: Renorm) -> Batch:
+        """Have the network renormalise this batch."""
         return batch.replace(renorm=own)
 
     def after_step(self, update: Update, own: Renorm) -> Renorm:
+        """Widen the limits by `growth` for each example."""
         # As in the authors' code, a limit's last step may overshoot.
         step = self.growth * update.forward.valid.sum()
         return own.replace(

@@ -25,6 +25,7 @@ class SharedBatches(Part):
     rule: Rule = static(default="proportional")
 
     def warnings_for(self, task_sizes: np.ndarray, batch_size: int, memory_size: int) -> list[str]:
+        """Warn if rounding the proportions leaves over half of the memory unused."""
         stored = np.minimum(np.cumsum(task_sizes)[:-1], memory_size)
         sizes = zip(task_sizes[1:], stored, strict=True)
         used = sum((_proportional(n, slots, batch_size) >= n).sum() for n, slots in sizes)
@@ -36,6 +37,7 @@ class SharedBatches(Part):
         ]
 
     def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
+        """Batches that mix the task's rows with the memory's slots, by `rule`."""
         # Here the n rows are numbered from 0, and the slots from n on. -1 is padding.
         size, n, stored = task.batch_size, len(rows), len(task.stored)
         random = task.generator("order")

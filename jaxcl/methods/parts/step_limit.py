@@ -36,6 +36,7 @@ class StepLimit(Part):
     momentum: bounds.Fraction = 0.9
 
     def transform_gradient(self, gradient: Any, forward: Forward, own: None) -> tuple[Any, None]:
+        """g, shortened if the limit applies. The method must have a teacher."""
         if forward.teacher_logits is None:
             raise InputError("StepLimit needs a teacher, as in Method(..., teacher=MeanTeacher()).")
         right = masked(forward.teacher_logits, forward.known).argmax(-1) == forward.y

@@ -44,16 +44,19 @@ class SynapticIntelligence(Part):
     max_importance: bounds.Ceiling = 0.001
 
     def init(self, setup: Setup) -> Paths | None:
+        """θ*, the path integral ω and Ω, at zero."""
         if self.weight is None:
             return None
         return Paths(*[optax.tree.zeros_like(_kernels(setup.student.params))] * 3)
 
     def start_task(self, context: Context, counts: Array, own: Paths | None) -> Paths | None:
+        """Take the student's kernels as θ*, and clear ω."""
         if own is None:
             return None
         return Paths(_kernels(context.student.params), optax.tree.zeros_like(own.omega), own.total)
 
     def loss(self, forward: Forward, own: Paths | None) -> Terms:
+        """The penalty, as stability."""
         if own is None or self.weight is None:
             return Terms()
         penalty = sum(
@@ -65,6 +68,7 @@ class SynapticIntelligence(Part):
         return Terms(stability=self.weight / 2 * penalty)
 
     def after_step(self, update: Update, own: Paths | None) -> Paths | None:
+        """ω ← ω + gradient · step."""
         if own is None:
             return None
         moved = map(_kernels, (update.gradient, update.after, update.forward.params))
@@ -73,6 +77,7 @@ class SynapticIntelligence(Part):
         )
 
     def end_task(self, context: Context, rows: Batch, own: Paths | None) -> Paths | None:
+        """Ω ← Ω + ω / ((θ − θ*)² + 1e-7)."""
         if own is None:
             return None
         distance = optax.tree.sub(_kernels(context.student.params), own.anchor)
