@@ -14,6 +14,9 @@ class Constraints(Part):
     margin: float = 0.5
     tasks: int = static(default=20)  # At most.
 
+    def warnings_for(self, task_sizes, batch_size, memory_size):
+        return [f"protects only {self.tasks} tasks."] if len(task_sizes) > self.tasks + 1 else []
+
     def transform_gradient(self, gradient, forward, own):
         context, (g, unravel) = forward.context, ravel_pytree(gradient)
         stored = context.stored(jnp.arange(context.capacity), context.used)

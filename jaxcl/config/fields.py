@@ -20,7 +20,7 @@ from jaxcl.methods.method import Method
 from jaxcl.utils import limits
 from jaxcl.utils.pytree import Node
 
-METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory"  # What a method may override.
+METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory", "stream"  # It may override these.
 
 
 def override(config: Config, path: str, value: Any) -> Config:
@@ -93,9 +93,8 @@ def as_dict(node: Any) -> Any:
     if isinstance(node, Method):
         for key, piece in [("teacher", node.teacher), *((p.name, p) for p in node.parts)]:
             plain[key] = {"kind": type(piece).__name__, **plain[key]}
-        for path, value in node.overrides:
-            section, field = path.split(".")
-            plain.setdefault(section, {})[field] = as_dict(value)
+        if node.overrides:  # As pairs, so that one which sets None differs from none at all.
+            plain["overrides"] = as_dict(node.overrides)
     return plain
 
 

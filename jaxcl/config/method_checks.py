@@ -19,12 +19,14 @@ from jaxcl.methods.traits import (
     calls,
     has_hook,
     inherits_hook,
+    is_method,
     needs_of,
     parts_with,
     traits_of,
 )
 from jaxcl.utils.pytree import named
 
+_STREAM_FIELDS = "epochs", "first_task_epochs", "batch_size"
 _EXCLUSIVE = {  # What each hook decides, in which a second part could have no say.
     "choose": "choose what is replayed",
     "task_batches": "compose the batches",
@@ -34,6 +36,7 @@ _SYNONYMS = {  # What a hook is likely to be called by mistake.
     **dict.fromkeys(("head", "served"), "eval_weights"),
     **dict.fromkeys(("weigh", "renorm"), "transform_batch"),
     **{"keep": "task_rows", "batches": "task_batches", "consolidate": "end_task"},
+    "doubts": "warnings_for",
 }
 
 
@@ -93,16 +96,21 @@ def check_method(name: str, method: Method, config: Config) -> None:
 
 
 def _overrides(name: str, method: Method) -> tuple[tuple[str, Any], ...]:
-    sections = [each for each in METHOD_SECTIONS if all(p.name != each for p in method.parts)]
-    pattern = rf"({'|'.join(sections)})\.\w+"
-    if not isinstance(method.overrides, tuple) or not all(
-        isinstance(pair, tuple) and re.fullmatch(pattern, str(pair[0])) for pair in method.overrides
+    def is_allowed(path: str) -> bool:
+        section, *field = path.split(".")
+        free = section in METHOD_SECTIONS and all(part.name != section for part in method.parts)
+        # The tasks must be the same for all methods.
+        return free and len(field) == 1 and (section != "stream" or field[0] in _STREAM_FIELDS)
+
+    pairs = method.overrides
+    if not isinstance(pairs, tuple) or not all(
+        isinstance(p, tuple) and is_allowed(str(p[0])) for p in pairs
     ):
         raise InputError(
-            f"The overrides of {name} must be a dict of fields of {', '.join(sections)}, such as "
-            f'{{"optimizer.learning_rate": 0.01}}, not {method.overrides!r}.'
+            f"The overrides of {name} must be a dict of fields of model, optimizer, augmentation "
+            f"and memory, or the stream's {', '.join(_STREAM_FIELDS)}, not {pairs!r}."
         )
-    return method.overrides
+    return pairs
 
 
 def _check_parts(name: str, parts: Any) -> None:
@@ -133,7 +141,7 @@ def _check_hooks(kind: type) -> None:
     for hook in (hook for hook in absent if inherits_hook(kind, hook)):
         raise InputError(f"{kind.__name__}.{hook} hides a hook of its base class. Rename it.")
     for key, member in vars(kind).items():
-        if inspect.isfunction(member) and not calls(kind, key):
+        if is_method(member) and not calls(kind, key):
             for hook in difflib.get_close_matches(_SYNONYMS.get(key, key), absent, 1, 0.88):
                 wanted = ", ".join(inspect.signature(getattr(Part, hook)).parameters)
                 if key not in HOOKS or key == hook:

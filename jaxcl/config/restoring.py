@@ -64,16 +64,20 @@ def restored(
         config = override(config, field, value_at(code, field))
     if path not in needed:
         config = override(config, path, _shipped(stored["recipes"][method]))
-    for field, value in overrides.items():
-        if field not in CODE_FIELDS or not (
-            value and callable(value_at(config, f"{path}.{field}"))
-        ):
-            config = override(config, f"{path}.{field}", value)
+    recipe = config.recipes[method]
+    functions = {field: value for field, value in recipe.overrides if callable(value)}
+    for field in (
+        field for field in overrides.keys() - functions if is_code(field, overrides[field])
+    ):
+        raise InputError(f"{path}.{field} was code of your own, which is not stored. {remedy}")
+    config = override(config, path, recipe.replace(overrides=overrides | functions))
     now = as_dict(config)
     for section in (*_SECTIONS, path):
         for field, ours, theirs in differences(_at(now, section), _at(stored, section), section):
             other_parts = (
-                field.endswith(".kind") or isinstance(ours, dict) or isinstance(theirs, dict)
+                field.endswith((".kind", ".overrides"))
+                or isinstance(ours, dict)
+                or isinstance(theirs, dict)
             )
             if other_parts or callable(value_at(config, field)):
                 raise InputError(f"{field} was {theirs}, and in your code it is {ours}. {remedy}")

@@ -31,7 +31,7 @@ class Quantization:
         return {"levels": levels.clip(0, 255).astype(jnp.uint8), "low": low, "step": step}
 
     def unpack(self, packed: Tree) -> Array:
-        if self.dtype == "float32":
+        if self.dtype == "float32" or packed is None:
             return packed
         if self.dtype == "bfloat16":
             x = packed.astype(jnp.float32)

@@ -4,7 +4,6 @@ A method may choose by the labels in its memory. No weight affects those, so the
 through with labels alone, and every step is known before the first is made.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -22,8 +21,9 @@ _store = jax.jit(replay.store)
 
 def trained_rows(run: Run, task: Task, rows: np.ndarray) -> np.ndarray:
     """Those that a task trains on, given its own."""
-    parts = parts_with(run.method, "task_rows")
-    return functools.reduce(lambda rows, part: part.task_rows(task, rows), parts, rows)
+    for part in parts_with(run.method, "task_rows"):
+        rows = hook_checks.rows(part, part.task_rows(task, rows), task)
+    return rows
 
 
 def task_batches(run: Run, task: Task, rows: np.ndarray, shuffle: bool) -> Batches:

@@ -70,6 +70,14 @@ def admission(part: Part, value: Any, rows: int) -> Admission:
     return value
 
 
+def rows(part: Part, value: Any, task: Task) -> np.ndarray:
+    given = np.asarray(value)
+    is_list = given.ndim == 1 and given.size and given.dtype.kind in "iu"
+    if not (is_list and 0 <= given.min() <= given.max() < len(task.y)):
+        raise _wrong(part, "task_rows", "the numbers of one or more rows of the data", value)
+    return given
+
+
 def batches(part: Part, value: Any, task: Task) -> Batches:
     """A device would silently take the nearest row or slot for one that does not exist."""
     if isinstance(value, Batches):

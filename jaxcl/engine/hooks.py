@@ -31,6 +31,12 @@ def context(run: Run, state: State, purpose: Purpose, position: Array | None = N
     )
 
 
+def without_inputs(context: Context, rows: Batch) -> tuple[Context, Batch]:
+    """For a part that needs none. Where data stays on the host, they are only row numbers."""
+    memory = context.memory and context.memory.replace(rows=context.memory.rows | {"x": None})
+    return context.replace(memory=memory), rows.replace(x=None)
+
+
 def forward(
     context: Context,
     known: Array,

@@ -1,6 +1,6 @@
 """All of a run but its steps: its first state, a task's two ends, and the weights to evaluate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxcl.core.state import PARTS, Batch, State, Weights, overlaid
 from jaxcl.engine import hook_checks, hooks, replay
 from jaxcl.engine.rng import Purpose, key_for, key_of
 from jaxcl.engine.spec import Run, in_its_code_version
-from jaxcl.methods.arguments import Setup, WithStudent
+from jaxcl.methods.arguments import Context, Setup, WithStudent
 from jaxcl.methods.base import Part
 from jaxcl.methods.traits import needs_of, parts_with
 from jaxcl.models.network import Network
@@ -61,7 +61,7 @@ def start_task(run: Run, state: State, counts: Array) -> State:
     for part in parts_with(run.method, "start_task"):
         context = hooks.context(run, state, Purpose.HOOKS)
         context = context.replace(key=key_of(part, context.key))
-        state = _updated(state, part, part.start_task(context, counts, state.parts[part.name]))
+        state = _at_boundary(run, state, part, part.start_task, context, counts)
     return state
 
 
@@ -70,9 +70,9 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
     """A boundary, with the training rows of the task that ends. An online stream has none."""
     # Those that run the network on the task see the student as the others have left it.
     for part in sorted(parts_with(run.method, "end_task"), key=lambda p: needs_of(p).inputs):
-        context = hooks.context(run, state, Purpose.HOOKS)
-        given = rows if needs_of(part).inputs else rows.replace(x=None)
-        state = _updated(state, part, part.end_task(context, given, state.parts[part.name]))
+        given = hooks.context(run, state, Purpose.HOOKS), rows
+        given = given if needs_of(part).inputs else hooks.without_inputs(*given)
+        state = _at_boundary(run, state, part, part.end_task, *given)
     state = run.method.teacher.end_task(state)
     state = state if run.stores_each_step else replay.store(run, state, rows)
     cleared = optimizer.build(run.optimizer).init(state.student.params)
@@ -89,6 +89,7 @@ def evaluated(
     run: Run, state: State, task_ended: bool, models: Sequence[str] = ()
 ) -> list[Weights]:
     """The weights to score and to serve, for each of `models` or else of `run.models`."""
+    task_ended = task_ended and run.traits.needs_boundaries  # No other method is told of them.
 
     def one_model(model: str) -> Weights:
         weights = getattr(state, model)
@@ -104,8 +105,15 @@ def evaluated(
     return list(map(one_model, models or run.models))
 
 
-def _updated(state: State, part: Part, result: Tree) -> State:
-    if isinstance(result, WithStudent):
-        student = hook_checks.weights(part, "WithStudent", result.student, state.student)
-        result, state = result.own, state.replace(student=student)
-    return state.replace(parts=state.parts | {part.name: result})
+def _at_boundary(
+    run: Run, state: State, part: Part, hook: Callable[..., Tree], context: Context, task: Tree
+) -> State:
+    for model, key in hooks.state_keys(run, part).items():
+        own = hook(
+            context.replace(student=getattr(state, model), model=model), task, state.parts[key]
+        )
+        if isinstance(own, WithStudent):
+            weights = hook_checks.weights(part, "WithStudent", own.student, state.student)
+            own, state = own.own, state.replace(**{model: weights})
+        state = state.replace(parts=state.parts | {key: own})
+    return state

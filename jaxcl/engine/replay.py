@@ -100,11 +100,8 @@ def _admission(run: Run, state: State, part: Part, batch: Batch) -> Tree:
     if not run.stores_each_step:  # So that methods with steps of their own store the same rows.
         context = context.replace(key=key_for(run.seed, Purpose.OFFER, state.task))
     if not needs_of(part).inputs:  # The host plans with such a rule, before there are any weights.
-        context, batch, own = (
-            context.replace(student=None, teacher=None),
-            batch.replace(x=None),
-            None,
-        )
+        context, batch = hooks.without_inputs(context, batch)
+        context, own = context.replace(student=None, teacher=None, seen=None), None
     return hook_checks.admission(part, part.admit(context, batch, own), len(batch.y))
 
 

@@ -89,7 +89,8 @@ class Context(Node):
         Returns:
             [rows, positions, inputs] by the names of `layer_matrices`, such that a layer's output
             is its inputs times its matrix. A convolution has a patch for each position, and a
-            layer with a bias has a 1 appended. Grouped convolutions are left out.
+            layer with a bias has a 1 appended. Grouped convolutions are left out, and so are
+            layers within `jit`, `remat` or `scan`.
         """
         return layer_inputs(self.network, weights, x)
 
@@ -106,7 +107,7 @@ class Context(Node):
     @property
     def stored_counts(self) -> Array:
         """[classes] The examples of each in the memory."""
-        none = jnp.zeros(len(self.seen), jnp.int32)
+        none = jnp.zeros(self.network.classes, jnp.int32)
         return none if self.memory is None else none.at[self.memory.rows["y"]].add(self.used)
 
     def draw(self, count: int) -> tuple[Array, Array]:
@@ -258,7 +259,9 @@ class Admission(NamedTuple):
     Attributes:
         rank: [rows] The memory keeps the examples of lowest rank, old and new, within the shares
             that `memory.policy` gives the classes.
-        slots: [rows] The slot that each example is to take, or -1.
+        slots: [rows] The stored example that each is to replace, or -1. The memory fills from its
+            first slot on, so any slot that is not `Context.used` stands for the next free one.
+            For a ring buffer of each class, give newer examples a lower `rank` instead.
     """
 
     rank: Array | None = None

@@ -23,10 +23,11 @@ class Needs(Node, kw_only=True):
             `end_task`, `task_rows`, `task_batches` and `task_ids`.
         task_ids: It reads `Context.task`, or the task of a stored example.
         inputs: Its `end_task` or `admit` reads `rows.x`, so all data must fit on the device.
-            With False that is None, and `admit` gets neither weights nor state.
+            With False that is None, as stored inputs are, and `admit` gets no weights, `seen` or
+            state.
         all_data: It trains on examples of other tasks, by `Task.task_of_row`.
-        state_per_model: It fits a head, so `init`, `after_step` and `eval_weights` have one state
-            for the student and another for the moving average.
+        state_per_model: It fits a head, so it has one state for the student and another for the
+            moving average. `start_task` and `end_task` get each in turn as `context.student`.
         memory_pass: Its `eval_weights` runs the network on the whole memory. For the estimates.
     """
 
@@ -93,7 +94,8 @@ class Part(Node):
         """The step's new and replayed rows after `augmentation`, changed, mixed or weighted.
 
         Their number must stay. `context.key` is the `Forward.key` of this step, so a loss can
-        repeat a random choice. The memory is offered the rows as they were.
+        repeat a random choice. The memory is offered the rows as they were, while `note` gets
+        the output for the changed ones.
         """
         return batch
 

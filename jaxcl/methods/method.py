@@ -23,8 +23,8 @@ class Method(Node):
         augment: Shift images by up to a sixteenth of their side, if the config has no augmentation.
         repeats: Updates for each of the stream's steps.
         store_early: Offer rows to the memory after each step, also where tasks have ends.
-        overrides: Fields of `model`, `optimizer`, `augmentation` and `memory` that this method
-            sets for itself, as in `{"optimizer.transform": optax.adam}`.
+        overrides: Fields of `model`, `optimizer`, `augmentation` and `memory`, and the stream's
+            epochs and batch size, that it sets for itself: `{"optimizer.transform": "adam"}`.
     """
 
     parts: tuple[Part, ...]

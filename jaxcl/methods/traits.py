@@ -87,7 +87,7 @@ def has_hook(kind: Any, name: str) -> bool:
     if getattr(kind, name, None) is vars(Part)[name] or name in kind.__dataclass_fields__:
         return False
     member = inspect.getattr_static(kind, name)
-    return name in _RESERVED or (inspect.isfunction(member) and _is_hook(kind, name, member))
+    return name in _RESERVED or (is_method(member) and _is_hook(kind, name, member))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,6 +99,13 @@ def _is_hook(kind: type, name: str, member: Any) -> bool:
     except TypeError:
         return False
     return list(given.parameters) == wanted or inherits_hook(kind, name) or not calls(kind, name)
+
+
+def is_method(member: Any) -> bool:
+    """A plain function, or a wrapper of one such as `jax.jit` makes."""
+    return not isinstance(member, staticmethod | classmethod) and inspect.isfunction(
+        inspect.unwrap(member)
+    )
 
 
 def inherits_hook(kind: type, name: str) -> bool:

@@ -30,7 +30,6 @@ from jaxcl.storage.description import CODE_FIELDS
 from jaxcl.utils import code_version, paths
 from jaxcl.utils.pytree import Tree
 
-_POSITION: Tree = np.array([1, 2], np.int32)
 _NOT_THE_USERS = tuple(
     os.path.join(folder, "")
     for folder in (str(paths.PACKAGE), *map(sysconfig.get_path, ("stdlib", "purelib")))
@@ -98,13 +97,21 @@ def _task(name: str, run: Run, batch: Batch, task: Batch) -> Tree:
     first = state = engine.init(run, run.network.init(jax.random.key(0)), batch.x[0])
     if run.traits.starts_tasks:
         state = engine.start_task(run, state, jnp.ones(run.network.classes, jnp.int32))
-    state, info = engine.step(run, state, batch, jnp.array(True), None if run.online else _POSITION)
+    state, info = engine.step(
+        run, state, batch, jnp.array(True), None if run.online else _position(batch)
+    )
     _check_unchanged(name, first, state)
     _check_storable(name, state)
     served = engine.evaluated(run, state, task_ended=False)
     if not run.online:
         _check_unchanged(name, first, state := engine.end_task(run, state, task))
-    return state, info, served, engine.evaluated(run, state, task_ended=True)
+    served += engine.evaluated(run, state, task_ended=True)
+    return state, info, [run.network.predict(weights, batch.x) for weights in served]
+
+
+def _position(batch: Batch) -> jax.Array:
+    """Any two traced numbers. What is computed from constants would not show in the trace."""
+    return batch.y[0] + jnp.arange(2)
 
 
 def _network(run: Run, batch: Batch) -> Tree:
@@ -127,7 +134,7 @@ def _optimizer(run: Run, batch: Batch) -> Tree:
 
 
 def _schedule(run: Run, batch: Batch) -> Tree:
-    return optimizer.learning_rate(run.optimizer, None, batch.y[jnp.zeros(2, int)])
+    return optimizer.learning_rate(run.optimizer, None, _position(batch))
 
 
 def _augmentation(run: Run, batch: Batch) -> Tree:

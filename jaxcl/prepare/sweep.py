@@ -110,7 +110,7 @@ class Sweep:
 
     def _prepare(self, method: str, setting: axes.Setting) -> Experiment:
         try:
-            # The seeds have been validate, and may be many.
+            # The seeds have been checked, and may be many.
             alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
             config = validate(axes.applied(alone, setting))
             config = dataclasses.replace(for_method(config, method), seeds=self.config.seeds)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxcl.evaluation import schedule
 from jaxcl.report.comparison import Comparison, Run
 from jaxcl.results.results import Results
+from jaxcl.storage.description import overrides_in
 from jaxcl.storage.trace import Record
 from jaxcl.utils.text import in_words
 
@@ -42,6 +43,11 @@ def on_caveats(comparison: Comparison) -> list[str]:
         notes.append("With evaluation.probe=test, that probe is a part of the test set.")
     for method in sorted({run.record.method for run in done if _at_once(run)}):
         notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
+    recipes = [pair for results in comparison.loaded for pair in results.config["recipes"].items()]
+    overridden = (
+        f"{name} has its own {in_words(overrides_in(r))}." for name, r in recipes if overrides_in(r)
+    )
+    notes += dict.fromkeys(overridden)
     accepted = (edit for results in comparison.loaded for edit in results.config["accepted_edits"])
     if edited := sorted({path for edit in accepted for path in edit["code"]}):
         notes.append(f"With --accept-edits, runs went on after edits to {', '.join(edited)}.")

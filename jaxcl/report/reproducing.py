@@ -43,8 +43,17 @@ def _fields(config: Description) -> tuple[dict[str, Any], list[str]]:
     coded = list(config["source_fingerprints"])
     for name, recipe in config["recipes"].items():
         shipped = as_dict(BUILT_IN[name]()) if name in BUILT_IN else {}
-        shipped = {path.split(".")[0]: {} for path in overrides_in(recipe)} | shipped
-        changes = list(differences(shipped, recipe, f"recipes.{name}"))
+        overrides = overrides_in(recipe).items()
+        fields |= {
+            f"recipes.{name}.{p}": v
+            for p, v in overrides
+            if (p, v) not in overrides_in(shipped).items()
+        }
+        changes = list(
+            differences(
+                shipped, recipe | {"overrides": shipped.get("overrides")}, f"recipes.{name}"
+            )
+        )
         if any(path.endswith(".kind") or dict in map(type, values) for path, *values in changes):
             coded.append(f"recipes.{name}")
         else:

@@ -120,16 +120,16 @@ class Results:
         """A config field's value in this run. Another method's hyperparameter is NaN."""
         if path.startswith("recipes.") and path.split(".")[1] != record.method:
             return math.nan
-        # A method may override a field that the others share.
-        prefix, changes = f"recipes.{record.method}.", record.id.changes
-        shared = path.removeprefix(prefix)
-        overrides = overrides_in(self.config["recipes"].get(record.method, {}))
-        value = changes.get(shared, _at(self.config, shared))
-        value = overrides.get(shared, value)
-        if path != shared and not isinstance(stored := _at(self.config, path), dict):
-            value = stored
-        value = changes.get(prefix + shared, value)
+        changes, prefix = record.id.changes, f"recipes.{record.method}."
+        field = path.removeprefix(prefix)
+        value = changes.get(prefix + field, changes.get(field, self._unswept(record.method, path)))
         return math.nan if isinstance(value, dict) else value
+
+    def _unswept(self, method: str, path: str) -> Any:
+        """A method may override what the others share. A dict, if there is no such field."""
+        field = path.removeprefix(f"recipes.{method}.")
+        shared = _at(self.config, field if isinstance(_at(self.config, path), dict) else path)
+        return overrides_in(self.config["recipes"].get(method, {})).get(field, shared)
 
     def _setting(self, record: Record) -> dict[str, Any]:
         values = {path: self._value(record, path) for path in self._swept}
@@ -145,7 +145,7 @@ class Results:
         """The runs that each method's latest `--select` has asked for."""
         reruns = []
         for method, choice in self.config["selected"].items():
-            changes = {p: v for p, v in choice["setting"].items() if v != _at(self.config, p)}
+            changes = {p: v for p, v in choice["setting"].items() if v != self._unswept(method, p)}
             reruns += [RunId.from_changes(method, changes, seed) for seed in choice["seeds"]]
         return reruns
 

@@ -97,7 +97,7 @@ class Algorithm:
         )
 
         def update(learnt: State, turn: Array) -> tuple[State, Info]:
-            place = position and jnp.array([position[0] * repeats + turn, position[1] * repeats])
+            place = None if position is None else (jnp.array(position) * repeats).at[0].add(turn)
             return tuned(engine.step)(run, learnt, batch, (turn == repeats - 1) & last_pass, place)
 
         learnt, infos = lax.scan(update, state.learnt, jnp.arange(repeats))

@@ -87,9 +87,7 @@ def load_model(
     blueprint = Blueprint.from_json(about["blueprint"], network if users else None)
     names, columns = about["class_names"], about.get("columns")
     if about.get("head") or (users and network is None):
-        function = _deserialised(
-            place.parent / _PROGRAM, about.get("head") or users, about.get("program_sha256")
-        )
+        function = _deserialised(place.parent / _PROGRAM, about)
         return Predictor(function, blueprint.shape, blueprint.dtype, names, columns=columns)
     with jax.enable_x64(False):
         weights = blueprint.network.weight_shapes
@@ -135,17 +133,17 @@ def _program(trained: Trained, classes: int) -> bytes:
         return bytes(lowered(jax.jit(row_by_row))(x).serialize())
 
 
-def _deserialised(path: AnyPath, network: str, sha256: str | None) -> Callable[..., Any]:
-    """Older exports have no `sha256`."""
+def _deserialised(path: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
+    code = about.get("head") or about["blueprint"]["model"]["network"]
+    remedy = "Replace it with a fresh copy."
+    if not about.get("head"):
+        remedy += f" Or pass the network, as in load_model(path, network={code})."
     if (content := files.read(path)) is None:
-        raise InputError(
-            f"The model's network is your own {network}, and {path} is missing. "
-            "Pass the network, as in load_model(path, network=MyNetwork)."
-        )
-    if sha256 not in (None, hashlib.sha256(content).hexdigest()):
+        raise InputError(f"The model has your own {code} in it, and {path} is missing. {remedy}")
+    if about.get("program_sha256") not in (None, hashlib.sha256(content).hexdigest()):
         raise InputError(
             f"{path} is damaged, or is another model's: it does not match the checksum in "
-            f"{_WEIGHTS}. Replace it with a fresh copy, or pass your {network} as network=."
+            f"{_WEIGHTS}. {remedy}"
         )
     with reading(str(path)):
         return jax.jit(jax.export.deserialize(bytearray(content)).call)

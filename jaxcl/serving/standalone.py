@@ -37,7 +37,7 @@ class Standalone:
         self.blueprint, self.frozen = blueprint, jax.device_put(frozen)
         build.check_inputs(self.config, network.shape, blueprint.stored_dtype)
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        version, rows = object() if own_code(config) else None, config.stream.batch_size
+        version, rows = object() if own_code(config) else None, self.config.stream.batch_size
         self.run = build.run(self.config, self.name, seed, network).replace(version=version)
         self.example = np.zeros(network.shape, blueprint.stored_dtype)
         hashes = preflight.trace_user_code(self.config, self.run, self.example, rows, version)

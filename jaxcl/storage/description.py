@@ -19,6 +19,7 @@ _MAPS = (
 )
 # Like recipes, they may hold the user's code.
 CODE_FIELDS = "model.network", "optimizer.transform", "optimizer.schedule", "augmentation.transform"
+_BUILT_IN_CODE = {"optimizer.transform": "adam", "optimizer.schedule": "cosine"}
 
 # The fields that each format added, with the values that older runs had in effect.
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
@@ -88,15 +89,13 @@ def identity(description: Mapping[str, Any]) -> Description:
 
 
 def overrides_in(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """What a stored method sets for itself, by path. Its parts differ in having a kind."""
-    sections = {k: v for k, v in recipe.items() if isinstance(v, dict) and "kind" not in v}
-    sections.pop("ema", None)
-    return {f"{k}.{field}": v for k, fields in sections.items() for field, v in fields.items()}
+    """What a stored method sets for itself, by path. An older one may have a part of that name."""
+    return dict(pairs) if isinstance(pairs := recipe.get("overrides"), list) else {}
 
 
 def is_code(path: str, stored: Any) -> bool:
     """Whether a stored value only names a function, which must be given again."""
-    return path in CODE_FIELDS and stored not in (None, "cosine")
+    return path in CODE_FIELDS and stored not in (None, _BUILT_IN_CODE.get(path))
 
 
 def swept_fields(description: Mapping[str, Any]) -> list[str]:

@@ -15,6 +15,7 @@ from jaxcl.models import full_resnet18, slim_resnet18
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.report import reproducing
+from jaxcl.report.report import summary
 from jaxcl.storage.description import conflict
 from tests.support import assert_same, run, tiny
 
@@ -26,7 +27,7 @@ def noisy(key, x):
 
 
 def test_a_method_with_overrides_is_the_run_of_a_config_with_them():
-    overrides = {"model.width": 5, "optimizer.transform": optax.adam, RATE: 0.01}
+    overrides = {"model.width": 5, "optimizer.transform": "adam", RATE: 0.01}
     overrides |= {"augmentation.transform": noisy, "memory.size": 9}
     config = tiny({"recipes.mine": er().replace(overrides=overrides), "methods": "er,mine"})
     together, alone = run(config), run(tiny(overrides), "alone")
@@ -45,16 +46,26 @@ def test_a_method_with_overrides_is_the_run_of_a_config_with_them():
 
 def test_overrides_are_fields_to_set_sweep_export_and_repeat():
     path = f"recipes.er.{RATE}"
-    results = run(tiny({"recipes.er.model.width": "4", "sweep": {path: [0.05, 0.2]}, "seeds": "0"}))
+    config = tiny({"recipes.er.model.width": "4", "sweep": {path: [0.05, 0.2]}, "seeds": "0"})
+    results = run(config)
     assert [row[path] for row in results.rows] == [0.05, 0.2]
+    assert "er has its own model.width=4" in summary(results)
     expected = run(tiny({"model.width": 4, RATE: 0.2, "seeds": "0"}), "plain").trace().loss
     np.testing.assert_allclose(results.trace(where={path: 0.2}).loss, expected, rtol=1e-5)
     assert "--config.recipes.er.model.width=4" in reproducing.commands(results)[0]
     assert main(["export", "work", f"--where={path}=0.2", "--out=model"]) == 0
-    with pytest.raises(
-        jaxcl.InputError, match=r"runs of another er: model\.width is 4 there and 5"
-    ):
+    with pytest.raises(jaxcl.InputError, match=r"runs of another er: overrides is .*4.* there"):
         run(tiny({"recipes.er.model.width": 5}))
+
+
+def test_an_override_to_none_counts():
+    unset, none = (Sweep(tiny(c)).description for c in ({}, {"recipes.er.model.width": None}))
+    assert "overrides is null there" in conflict(unset, none, ())
+
+
+def test_selecting_the_shared_value_of_an_overridden_field_reruns_it():
+    config = tiny({"sweep": {f"recipes.er.{RATE}": [0.05, 1e-6]}})
+    assert [row["stage"] for row in run(config, select="val_acc").rows].count("selected") == 2
 
 
 @pytest.mark.parametrize(
@@ -114,12 +125,19 @@ def test_a_schedule_follows_each_tasks_own_length():
     ("path", "before", "after"),
     [
         ("optimizer.schedule", lambda step, steps: step / steps, lambda step, steps: step / 6),
+        (
+            "recipes.er.optimizer.schedule",
+            lambda t, _: 0.1 ** (t // 3),
+            lambda t, _: 0.9 ** (t // 3),
+        ),
         ("augmentation.transform", lambda key, x: x + 1, lambda key, x: x + 2),
     ],
 )
 def test_an_edited_function_is_noticed(path, before, after):
     old, same, new = (Sweep(tiny({path: f})).description for f in (before, before, after))
-    assert conflict(old, same, ()) is None and f"source code of {path}" in conflict(old, new, ())
+    assert conflict(old, same, ()) is None and "from before the source code of" in conflict(
+        old, new, ()
+    )
 
 
 class Wrapped(nnx.Module):

@@ -9,6 +9,7 @@ import pytest
 import jaxcl
 from jaxcl import engine, methods
 from jaxcl.core.state import Batch
+from jaxcl.engine.batch_plan import BatchPlan
 from jaxcl.methods import Method, Part, Terms
 from jaxcl.methods.parts.cross_entropy import CrossEntropy
 from jaxcl.parallel import compiled
@@ -54,19 +55,18 @@ def test_whole_runs_match_numpy(method, changes):
 
 
 @pytest.mark.parametrize("method", ["er_ed", "stable"])
-def test_online_run_is_unchanged_when_task_identities_are_hidden(method):
+def test_online_run_is_unchanged_when_task_identities_are_hidden(method, monkeypatch):
     experiment = prepare(tiny(ONLINE | {"methods": method}))
     real, told = experiment.stream, finish(start(experiment))
 
     class Hidden(Stream):
-        """The same mini-batches as one long task."""
-
         task_end = real.task_end[-1:]
 
-        def batches(self, task, rows):
-            own = [real.for_seed(self.seed).batches(t) for t in range(3)]
-            return Batches(np.vstack([b.index for b in own]), np.vstack([b.valid for b in own]))
+    def as_one_long_task(plan, task):
+        tasks = [real.for_seed(plan.stream.seed).batches(t) for t in range(3)]
+        return Batches(np.vstack([b.index for b in tasks]), np.vstack([b.valid for b in tasks]))
 
+    monkeypatch.setattr(BatchPlan, "batches", as_one_long_task)
     stream = Hidden.build(real.dataset, dataclasses.replace(real.settings, tasks=1), Probe())
     blind = finish(start(dataclasses.replace(experiment, stream=stream)))
     assert blind.step == told.step == 18

@@ -161,8 +161,9 @@ def test_other_code_of_the_same_name_is_not_mixed_in():
     for stored, wanted in (theirs, own), (own, theirs):
         assert "source code of optimizer.transform" in conflict(stored, wanted, ())
         assert conflict(merged(stored, wanted, ["er"]), wanted, ()) is None
-    with pytest.raises(jaxcl.InputError, match="was adam, and in your code it is lamb"):
-        restored(theirs, "er", {}, tiny({"optimizer.transform": optax.lamb}), "")
+    with pytest.raises(jaxcl.InputError, match="was lion, and in your code it is lamb"):
+        stored = Sweep(tiny({"optimizer.transform": optax.lion})).description
+        restored(stored, "er", {}, tiny({"optimizer.transform": optax.lamb}), "")
 
 
 class Misspelt(Part):

@@ -28,6 +28,8 @@ from jaxcl.methods import (
 from jaxcl.methods.traits import HOOKS, parts_with
 from jaxcl.models.layer_matrices import layer_inputs
 from jaxcl.models.network import Network
+from jaxcl.prepare.sweep import Sweep
+from jaxcl.storage.description import conflict
 from tests.support import SMALL_RESNET, assert_same, finish, prepare, run, start, tiny
 
 
@@ -103,6 +105,8 @@ def test_a_hook_may_name_its_parameters_freely():
     plan = prepare(config(CrossEntropy(), Few())).batch_plan("mine", 0)
     assert plan.task_end.tolist() == [2, 4, 6]
     assert parts_with(Method([Gentler()]), "eval_weights")
+    jitted = with_hook("transform_gradient", jax.jit(lambda self, g, forward, own: (g, own)))
+    assert parts_with(Method([jitted]), "transform_gradient")
 
 
 @pytest.mark.parametrize(
@@ -154,6 +158,7 @@ ONE = np.ones((1, 16), int)
         (with_hook("admit", lambda s, c, r, o: Admission(r.y, r.y)), r"Admission\(rank=\)"),
         (with_hook("task_batches", lambda s, t, r: Batches(ONE, ONE, ONE)), "slots in use"),
         (with_hook("task_batches", lambda s, t, r: Batches(999 * ONE, ONE)), "rows of the data"),
+        (with_hook("task_rows", lambda s, t, rows: rows > 3), "the numbers of one or more rows"),
         (type("Twin", (Discriminant,), {"name": "twin"})(), "Only one part of a method can fit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -252,3 +257,25 @@ def test_a_head_of_ones_own_is_evaluated_and_exported():
     learner.export("model")
     assert learner.logits(x).max() < 0
     np.testing.assert_allclose(jaxcl.load_model("model").logits(x), learner.logits(x), rtol=1e-5)
+
+
+def test_an_edit_to_a_head_is_noticed(monkeypatch):
+    before = Sweep(config(CrossEntropy(), Prototypes())).description
+    monkeypatch.setattr(Distance, "logits", lambda self, features: features @ self.kernel)
+    assert conflict(before, Sweep(config(CrossEntropy(), Prototypes())).description, ())
+
+
+class Sums(Part):
+    needs = Needs(state_per_model=True)
+
+    def init(self, setup):
+        return 0.0
+
+    def end_task(self, context, rows, own):
+        return context.student.params["head"]["bias"].sum()
+
+
+def test_each_model_has_its_own_state_at_a_boundary():
+    state = finish(start(config(CrossEntropy(), Sums(), **{"evaluation.ema": True}))).states()
+    for key, weights in ("sums", state.student), ("sums.ema", state.ema):
+        np.testing.assert_allclose(state.parts[key], weights.params["head"]["bias"].sum(), 1e-5)

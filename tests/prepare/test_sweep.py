@@ -15,6 +15,7 @@ from jaxcl.parallel.wave import Wave
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.report.report import summary
 from jaxcl.results import metrics
+from jaxcl.utils.pytree import size_in_bytes
 from tests.support import (
     TINY_FLAGS,
     assert_matches_numpy,
@@ -134,7 +135,7 @@ def test_waves_shrink_to_what_the_compiler_says_will_fit(capsys, waves):
     (group,) = planning.groups(sweep, sweep.runs)
     whole, needed = planning.fit(group, 8, 1e12)
     assert whole.layout.width == 8
-    assert needed > 2 * 8 * jaxcl.pytree.size_in_bytes(group.state_shapes)
+    assert needed > 2 * 8 * size_in_bytes(group.state_shapes)
     budget = 0.6 * needed
     feed, fitted = planning.fit(group, 8, budget)
     assert feed.layout.width == 4 and fitted <= budget

@@ -34,8 +34,8 @@ def assert_close(results, expected):
 
 ON_FOUR_DEVICES = """
 import json, sys, jax, jaxcl
-from jaxcl import planning
-from jaxcl.wave import Wave
+from jaxcl.parallel import planning
+from jaxcl.parallel.wave import Wave
 from tests.support import run, tiny
 
 def advance(wave, steps, real=Wave.advance):

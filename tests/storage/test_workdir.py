@@ -112,7 +112,7 @@ def test_one_changed_pixel_is_refused(monkeypatch, sweep):
 
 OWN_METHOD = """
     import dataclasses, jaxcl, optax
-    from jaxcl.methods.base import Part, Terms
+    from jaxcl.methods import Part, Terms
 
     class Shrink(Part):
         name = "shrink"
