@@ -53,6 +53,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "evaluation": {"gradients": False, "logits": False, "dense_steps": None},
     },
     6: {
+        "stream": {"disjoint": 0.5},
         "optimizer": {"schedule": None},
         "augmentation": {
             **{"resized_crop": None, "color_jitter": 0.0, "grayscale": 0.0},

@@ -51,20 +51,7 @@ class PlannedDivision:
         return int(np.sort(self._part)[-self._longest :].sum() + visitors.sum())
 
     def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:
-        """[examples] Each one's task, or -1 if it is not trained on."""
-        cells, counts = self._cells, self._counts()
-        random, group = generator(seed, Purpose.DEALING), cells.dataset.train.group
-        task = np.zeros(len(cells.train), np.min_scalar_type(-len(counts)))
-        task[withheld] = -1
-        # A visit brings new instances, so it takes whole groups as far as their sizes allow.
-        turn = None if group is None else random.permutation(group.max() + 1)[group]
-        for cell, rows in enumerate(cells.members):
-            rows, tasks = rows[task[rows] == 0], np.repeat(np.arange(len(counts)), counts[:, cell])
-            if len(tasks) and tasks[0] != tasks[-1]:
-                rows = random.permutation(rows)
-                rows = rows if turn is None else rows[np.argsort(turn[rows], kind="stable")]
-            task[rows] = tasks if len(tasks) else -1
-        return task
+        return deal_rows(self._cells, self._counts(), seed, withheld)
 
     def _counts(self) -> np.ndarray:
         """[tasks, cells] How many examples of each cell each task gets."""
@@ -115,6 +102,22 @@ class GivenDivision:
 
     def task_of_rows(self, seed: int, withheld: np.ndarray) -> np.ndarray:
         return self._task
+
+
+def deal_rows(cells: Cells, counts: np.ndarray, seed: int, withheld: np.ndarray) -> np.ndarray:
+    """[examples] Each one's task, or -1 if it is not trained on. `counts` is [tasks, cells]."""
+    random, group = generator(seed, Purpose.DEALING), cells.dataset.train.group
+    task = np.zeros(len(cells.train), np.min_scalar_type(-len(counts)))
+    task[withheld] = -1
+    # A visit brings new instances, so it takes whole groups as far as their sizes allow.
+    turn = None if group is None else random.permutation(group.max() + 1)[group]
+    for cell, rows in enumerate(cells.members):
+        rows, tasks = rows[task[rows] == 0], np.repeat(np.arange(len(counts)), counts[:, cell])
+        if len(tasks) and tasks[0] != tasks[-1]:
+            rows = random.permutation(rows)
+            rows = rows if turn is None else rows[np.argsort(turn[rows], kind="stable")]
+        task[rows] = tasks if len(tasks) else -1
+    return task
 
 
 def _task_ids_of_run(ids: np.ndarray | None, run: int) -> np.ndarray | None:

@@ -13,6 +13,8 @@ class Purpose(enum.IntEnum):
     DEALING = 4
     PIXELS = 5
     KEPT = 6
+    CUTS = 7
+    POOL = 8
 
 
 def generator(seed: int, purpose: Purpose, *more: int) -> np.random.Generator:

@@ -50,7 +50,7 @@ def _tasks(value: Any) -> tuple[tuple[str, ...], ...]:
 Order = Annotated[str | Sequence[str | int], PlainValidator(_order)]
 Lists = Annotated[str | Sequence[Sequence[str | int]], PlainValidator(_tasks)]
 Counts = Annotated[tuple[PositiveCount, ...], BeforeValidator(_counts)]
-Scenario = Literal["classes", "domains", "rotated", "permuted", "task_ids", "arrival"]
+Scenario = Literal["classes", "si_blurry", "domains", "rotated", "permuted", "task_ids", "arrival"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,7 @@ class Stream:
         batch_size: New examples per step. For AR1*, new and replayed examples together.
         online: Whether the stream is task-free: the learner is told nothing about tasks.
         scenario: What sets one task apart from the next. `"classes"` is class-incremental.
+            `"si_blurry"` is too, with blurry tasks of random sizes (Moon et al., 2023).
             `"domains"` (the data's own), `"rotated"` and `"permuted"` are domain-incremental.
             `"task_ids"` follows the data's task ids, and `"arrival"` the order of its examples.
         class_order: `"natural"`, `"shuffled"` (each seed has its own), or a list of classes.
@@ -78,7 +79,11 @@ class Stream:
         visits: The number of equal parts in which each class arrives.
         domain_order: `"natural"`, `"shuffled"` or a list of domains.
         rotation: Degrees, anticlockwise, from one `"rotated"` task to the next.
-        blur: The share of each task's examples that arrive in the other tasks instead.
+        blur: The share of each task's examples that arrive in the other tasks instead. In
+            `"si_blurry"`, the share of the blurry classes' examples that is pooled and dealt back
+            to all tasks. It must be set there, and the published value is 0.1.
+        disjoint: The share of the classes that `"si_blurry"` keeps within one task each. The
+            others are blurry.
         run: Which order of tasks to use, of data that is published in several. CORe50 has ten.
     """
 
@@ -96,6 +101,7 @@ class Stream:
     domain_order: Order = "natural"
     rotation: Annotated[float, Field(ge=-1e6, le=1e6)] = 9.0
     blur: Fraction = 0.0
+    disjoint: Annotated[float, Field(ge=0, le=1)] = 0.5
     run: Count = 0
 
     @property
@@ -111,7 +117,7 @@ class Stream:
     @property
     def shuffled(self) -> bool:
         """Whether each seed has its own order of classes or domains."""
-        return "shuffled" in (self.class_order, self.domain_order)
+        return self.scenario == "si_blurry" or "shuffled" in (self.class_order, self.domain_order)
 
 
 _CUTS = "class_order", "first_task_classes", "classes_per_task", "visits"
@@ -120,7 +126,8 @@ _USED_BY = {
     "domain_order": ("domains", "rotated", "permuted"),
     "rotation": ("rotated",),
     "run": ("task_ids",),
-    "blur": ("classes", "domains", "rotated", "permuted"),
+    "blur": ("classes", "si_blurry", "domains", "rotated", "permuted"),
+    "disjoint": ("si_blurry",),
 }
 
 

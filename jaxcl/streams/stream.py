@@ -16,6 +16,7 @@ from jaxcl.streams.cells import Cells, Probe
 from jaxcl.streams.division import GivenDivision, PlannedDivision
 from jaxcl.streams.purposes import Purpose, generator
 from jaxcl.streams.settings import Stream as Settings
+from jaxcl.streams.si_blurry import SiBlurryDivision
 
 
 def in_blocks(rows: np.ndarray, block: int) -> np.ndarray:
@@ -55,6 +56,13 @@ def passes(
     return Batches(np.concatenate([epoch() for _ in range(epochs)]), np.tile(valid, (epochs, 1)))
 
 
+def _divide(cells: Cells, stream: Settings, seed: int) -> PlannedDivision | SiBlurryDivision:
+    """One seed's division, where the data does not give the tasks."""
+    if stream.scenario == "si_blurry":
+        return SiBlurryDivision(cells, stream, seed)
+    return PlannedDivision(cells, plans.plan(stream, cells, seed), stream.blur)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
     """The tasks of one seed.
@@ -65,7 +73,7 @@ class Stream:
 
     settings: Settings
     cells: Cells
-    division: PlannedDivision | GivenDivision
+    division: PlannedDivision | SiBlurryDivision | GivenDivision
     seed: int = 0
 
     @classmethod
@@ -75,8 +83,7 @@ class Stream:
         if stream.given:
             built = cls(stream, cells, GivenDivision(cells, stream, cells.withheld_rows(0)))
         else:
-            plan = plans.plan(stream, cells, 0)
-            built = cls(stream, cells, PlannedDivision(cells, plan, stream.blur))
+            built = cls(stream, cells, _divide(cells, stream, 0))
         built._check()
         for note in built._notes():
             warnings.warn(note, stacklevel=1)
@@ -85,8 +92,7 @@ class Stream:
     def for_seed(self, seed: int) -> Self:
         if not self.settings.shuffled:
             return dataclasses.replace(self, seed=seed)
-        plan = plans.plan(self.settings, self.cells, seed)
-        division = PlannedDivision(self.cells, plan, self.settings.blur)
+        division = _divide(self.cells, self.settings, seed)
         return dataclasses.replace(self, seed=seed, division=division)
 
     @property
@@ -115,7 +121,7 @@ class Stream:
     @property
     def largest_task(self) -> int:
         """The most examples that a task trains on, with any seed."""
-        if self.settings.shuffled and isinstance(self.division, PlannedDivision):
+        if self.settings.shuffled and not isinstance(self.division, GivenDivision):
             return self.division.largest_in_any_order()
         return int(self.task_size.max())
 
