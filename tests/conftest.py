@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jaxcl.errors import InputError
-from jaxcl.models import hub
+from jaxcl.models.pretrained import hub
 from jaxcl.utils.compilation_cache import make_room
 from tests.models import peers
 
@@ -60,15 +60,26 @@ def real_data():
 
 
 @pytest.fixture
-def real_weights(monkeypatch):
-    """The one download of the tests: 47 MB, which stay in Hugging Face's cache."""
-    with monkeypatch.context() as online:
-        online.delenv("JAXCL_OFFLINE")
-        try:
-            hub.locate(peers.REAL, Path())
-        except InputError as error:
-            pytest.skip(str(error))
-    return peers.REAL
+def downloaded(monkeypatch):
+    """The only downloads of the tests, which stay in Hugging Face's cache."""
+
+    def download(name):
+        with monkeypatch.context() as online:
+            online.delenv("JAXCL_OFFLINE")
+            try:
+                _, beside = hub.locate(name, Path())
+                if not name.startswith("timm/"):
+                    beside("preprocessor_config.json")
+            except InputError as error:
+                pytest.skip(str(error))
+        return name
+
+    return download
+
+
+@pytest.fixture
+def real_weights(downloaded):
+    return downloaded(peers.REAL)
 
 
 @pytest.fixture

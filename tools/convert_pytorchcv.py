@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from safetensors.numpy import save
 
+from jaxcl.config import Model
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.models import pretrained
@@ -59,7 +60,7 @@ def convert(source: Path, target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (trial := Path(scratch, "trial.safetensors")).write_bytes(content)
         try:
-            pretrained.load("mobilenet_v1", str(trial), Path(scratch))
+            pretrained.load(Model(name="mobilenet_v1", weights=str(trial)), (), Path(scratch))
         except InputError as error:
             cause = str(error).replace(str(trial), str(source)).partition(" Set model.")[0]
             raise InputError(f"{cause} {_REMEDY}") from error

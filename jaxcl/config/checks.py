@@ -7,10 +7,8 @@ from jaxcl.config.axes import check_runs, validate_axes
 from jaxcl.config.fields import converted, for_method
 from jaxcl.config.method_checks import check_method, validate_recipes
 from jaxcl.config.schema import Config, Model, method_named
-from jaxcl.core.augmentation import Augmentation
 from jaxcl.errors import InputError, unknown
-from jaxcl.models.backbones import BACKBONES
-from jaxcl.models.network import ARCHITECTURES
+from jaxcl.models.network import NAMES
 
 
 def validate(config: Config) -> Config:
@@ -38,38 +36,10 @@ def validate(config: Config) -> Config:
     return config
 
 
-def check_backbone(config: Config) -> None:
-    """For one point of a grid, since these fields may be swept together."""
-    model, backbone = config.model, BACKBONES.get(config.model.name)
-    if backbone is None:
-        if model.weights is not None or model.latent_layer is not None:
-            raise InputError(
-                f"model.weights and model.latent_layer are for {' and '.join(BACKBONES)}, and "
-                f"model.name is {model.name}. Set them to None."
-            )
-        return
-    if model.width is not None:
-        raise InputError(f"{model.name} has its own width. Set model.width=None.")
-    if model.latent_layer is None:
-        return
-    if model.latent_layer > backbone.last:
-        raise InputError(
-            f"model.latent_layer is {model.latent_layer}, and {model.name} has the layers 0 to "
-            f"{backbone.last}."
-        )
-    if model.weights is None:
-        raise InputError("model.latent_layer freezes layers, so it needs model.weights for them.")
-    if config.augmentation != Augmentation():
-        raise InputError(
-            "augmentation changes images, and with model.latent_layer each is encoded only once. "
-            "Use one or the other."
-        )
-
-
 def _check_settings(config: Config) -> None:
     """With the overrides of one method."""
-    if config.model.name not in ARCHITECTURES:
-        raise unknown("model.name", config.model.name, ARCHITECTURES)
+    if config.model.name not in NAMES:
+        raise unknown("model.name", config.model.name, NAMES)
     if config.model.network is not None and config.model.name != Model().name:
         raise InputError(
             f"model.network takes the place of model.name, which is {config.model.name}. "

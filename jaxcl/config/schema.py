@@ -1,11 +1,8 @@
 """The typed experiment. The annotations carry the bounds that `checks` holds each value to."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal
-
-from pydantic import BeforeValidator, Field
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import Optimizer
@@ -13,34 +10,10 @@ from jaxcl.data.settings import Data
 from jaxcl.errors import unknown
 from jaxcl.methods.method import Method
 from jaxcl.methods.recipes import BUILT_IN
+from jaxcl.models.settings import Model
 from jaxcl.streams.cells import ProbeSource
 from jaxcl.streams.settings import Stream
 from jaxcl.utils.bounds import Ceiling, Count, PositiveCount
-
-
-def _path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Model:
-    """The network.
-
-    Attributes:
-        name: A built-in one.
-        width: Its hidden units, or its first stage's channels. None is the network's own.
-        mask_unseen: Leave classes not yet trained on out of the softmax and of predictions.
-        weights: A backbone's pretrained weights: a name on Hugging Face, or a path.
-        latent_layer: The last frozen layer, whose output is cached and replayed.
-        network: What builds a Flax module of your own, in place of `name`.
-    """
-
-    name: str = "mlp"
-    width: Annotated[int, Field(ge=1, le=2**16)] | None = None
-    mask_unseen: bool = True
-    weights: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
-    latent_layer: Count | None = None
-    network: Callable[..., Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

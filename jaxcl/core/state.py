@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxcl.core.replay_buffer import ReplayBuffer
 from jaxcl.errors import InputError
-from jaxcl.utils.pytree import Node, Tree
+from jaxcl.utils.pytree import Node, Tree, merged
 
 # Entries of `Weights.params` that are not the module's.
 PARTS = "_parts"  # What the method's parts train, by their names.
@@ -42,16 +42,24 @@ class Head(Node):
         return self.replace(bias=jnp.where(classes, self.bias, -1e20))
 
 
+class Shared(Node):
+    """Frozen parameters. A device holds them once, however many runs and models it has."""
+
+    params: Tree
+
+
 class Weights(Node):
     """One model: the student, a teacher or the moving average. `replace` gives a changed copy.
 
     Attributes:
         params: Nested dicts of what is trained, named as the network's layers are.
         statistics: Those of the normalisation layers, which training passes move.
+        frozen: For jaxcl's own use. Parameters that are frozen are not among `params`.
     """
 
     params: Tree
     statistics: Tree
+    frozen: Shared | None = None  # Only while the network is called, and never in a `State`.
 
     def with_head(self, head: Head) -> "Weights":
         """These weights, with `head` classifying their features. For `Part.eval_weights`."""
@@ -61,8 +69,10 @@ class Weights(Node):
 
 
 def overlaid(weights: Weights, given: Weights) -> Weights:
-    """`weights` with the top-level subtrees that `given` has."""
-    return Weights(weights.params | given.params, weights.statistics | given.statistics)
+    """`weights` with the leaves that `given` has."""
+    return Weights(
+        merged(weights.params, given.params), merged(weights.statistics, given.statistics)
+    )
 
 
 class Output(Node):
@@ -71,10 +81,12 @@ class Output(Node):
     Attributes:
         logits: [rows, classes]
         features: [rows, features] The last layer's input, or None if the network gives none.
+        exposed: [rows, size] by name: whatever else the network returns, or None.
     """
 
     logits: Array
     features: Array | None
+    exposed: dict[str, Array] | None = None
 
 
 class Renorm(Node):

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from jaxcl.data import cache, checksums
 from jaxcl.data.files import check_memory
 from jaxcl.data.inputs import Inputs, row_bytes
 from jaxcl.utils import paths
+
+PIECE_ROWS = 128  # The most that a kill loses.
 
 
 def load(
@@ -47,19 +51,54 @@ def load(
         with _exclusive(folder / "lock", waiting) as locked:
             with contextlib.suppress(OSError, ValueError):
                 return open_all()
-            for leftover in folder.glob("partial-*") if locked else ():
-                shutil.rmtree(leftover, ignore_errors=True)
-            cache.check_room(root, size)
-            with cache.scratch_in(folder) as scratch:
-                for name, x in arrays.items():
-                    cache.write_inputs(scratch / f"{name}.npy", x)
+            # Only the lock's holder may take up what a process that was killed has left.
+            kept = contextlib.nullcontext(folder / "unfinished")
+            with kept if locked else cache.scratch_in(folder) as scratch:
+                _write_all(scratch, arrays, size)
                 checksums.move_in(scratch, folder)
+            shutil.rmtree(scratch, ignore_errors=True)
         return open_all()
     except OSError as error:
         reason = f"Cannot cache the {kind} in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
         check_memory(f"The {kind}", size, reason)
         warnings.warn(reason, stacklevel=1)
         return {name: np.asarray(x) for name, x in arrays.items()}
+
+
+def _write_all(folder: Path, arrays: Mapping[str, Inputs], size: int) -> None:
+    folder.mkdir(exist_ok=True)
+    cache.check_room(folder, size - sum(file.stat().st_size for file in folder.iterdir()))
+    for name, x in arrays.items():
+        _write_in_pieces(folder / f"{name}.npy", folder / f"{name}.pieces", x)
+    for other in set(folder.iterdir()) - {folder / f"{name}.npy" for name in arrays}:
+        other.unlink()
+
+
+def _write_in_pieces(path: Path, log: Path, x: Inputs) -> None:
+    """`log` has a checksum of each piece that was written, and those that match are kept."""
+    path.touch()
+    log.touch()
+    with path.open("r+b") as file, log.open("r+b") as crcs:
+        header = {"descr": x.dtype.str, "fortran_order": False, "shape": x.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for start in range(0, len(x), PIECE_ROWS):
+            places, size = (
+                (file.tell(), crcs.tell()),
+                min(PIECE_ROWS, len(x) - start) * row_bytes(x),
+            )
+            if len(found := file.read(size)) < size or _crc(found) != crcs.read(4):
+                piece = np.ascontiguousarray(x[start : start + PIECE_ROWS]).tobytes()
+                for target, place, content in zip(
+                    (file, crcs), places, (piece, _crc(piece)), strict=True
+                ):
+                    target.seek(place)
+                    target.write(content)
+                    target.flush()
+        os.fsync(file.fileno())
+
+
+def _crc(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,9 @@ def context(run: Run, state: State, purpose: Purpose, position: Array | None = N
         run.method.teacher.weights(state),
         state.step,
         state.task,
-        *(() if position is None else position),
+        task_step=None if position is None else position[0],
+        task_steps=None if position is None else position[1],
+        _frozen=run.frozen,
     )
 
 
@@ -53,6 +55,7 @@ def forward(
         params=params,
         logits=output.logits,
         features=output.features,
+        exposed=output.exposed,
         teacher_logits=teacher.logits if teacher else None,
         teacher_features=teacher.features if teacher else None,
         x=rows.x,

@@ -20,7 +20,7 @@ from jaxcl.utils.pytree import Tree
 
 
 def first_weights(network: Network, seed: Array | int, given: Weights) -> Weights:
-    """`given` has the top-level subtrees that are not drawn at random."""
+    """`given` has those that are not drawn at random."""
     return overlaid(network.init(key_for(seed, Purpose.WEIGHTS)), given)
 
 

@@ -9,7 +9,7 @@ from jax import Array
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.quantization import Quantization
-from jaxcl.core.state import State
+from jaxcl.core.state import Shared, State, Weights
 from jaxcl.evaluation.accuracy import Scoring
 from jaxcl.methods.method import Method
 from jaxcl.methods.traits import Traits, traits_of
@@ -38,6 +38,7 @@ class Run(Node):
     augmentation: Augmentation = static(default=Augmentation())
     scoring: Scoring = Scoring()
     quantization: Quantization = static(default=Quantization())
+    frozen: Shared | None = None  # Of `network`. It is set only where the run is trained.
     version: Hashable = static(default=None)  # Of all the user's code in it.
 
     @property
@@ -62,6 +63,10 @@ class Run(Node):
     def models(self) -> tuple[str, ...]:
         """Those that are evaluated."""
         return ("ema",) if self.method.serve_ema else ("student", "ema")[: 1 + self.evaluate_ema]
+
+    def with_frozen(self, weights: Weights) -> Weights:
+        """As the network takes them."""
+        return weights.replace(frozen=self.frozen)
 
     def active_classes(self, state: State) -> Array:
         """The units of the head that take part in training and prediction."""

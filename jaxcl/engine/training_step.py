@@ -87,7 +87,7 @@ def teacher_output(run: Run, state: State, x: Array) -> Output | None:
     shapes = run.network.output_shapes
     return lax.cond(
         state.known.any(),
-        lambda: run.network.infer(teacher, x),
+        lambda: run.network.infer(run.with_frozen(teacher), x),
         lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),
     )
 
@@ -103,7 +103,7 @@ def _differentiate(
     key = key_for(run.seed, Purpose.DROPOUT, state.step)
 
     def losses(params: Tree) -> tuple[Array, Tree]:
-        weights = state.student.replace(params=params)
+        weights = run.with_frozen(state.student.replace(params=params))
         with first_order():
             output, statistics = run.network.train(weights, x, valid, rows.renorm, key)
         if spared := len(rows.y) - passed:  # Not zeros, which a loss may divide by.

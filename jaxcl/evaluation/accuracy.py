@@ -74,7 +74,9 @@ def fold(
 def block_size(network: Network, rows_per_task: int) -> int:
     """Rows per forward pass: few enough for a CPU's cache, and about a divisor of a task."""
     limit = 1024
-    if jax.default_backend() == "cpu" and network.convolutional:
-        *size, channels = network.shape  # Latents have hundreds, and cost far more a position.
+    if jax.default_backend() == "cpu" and network.spatial:
+        *size, channels = (
+            network.input_shape
+        )  # Latents have hundreds, and cost far more a position.
         limit = min(256, max(8, 50 * 32 * 32 // (math.prod(size) * max(1, channels // 5))))
     return math.ceil(rows_per_task / math.ceil(rows_per_task / limit))

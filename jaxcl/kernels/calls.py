@@ -52,8 +52,17 @@ def window_gradient(
 
 def sparse_product(lanes: int, x: Array, w: Array) -> Array:
     """x @ w, fast where most of each row of x is its least number."""
+    return _product("sparse_product", lanes, x, w)
+
+
+def dense_product(lanes: int, x: Array, w: Array) -> Array:
+    """x @ w, fast where x has thousands of rows. w's columns must fill whole vectors."""
+    return _product("dense_product", lanes, x, w)
+
+
+def _product(handler: str, lanes: int, x: Array, w: Array) -> Array:
     arrays, shape = [x[:, None, None], w[None, None]], (len(x), 1, 1, w.shape[1])
-    return call("sparse_product", lanes, arrays, [shape], [])[0].reshape(len(x), -1)
+    return call(handler, lanes, arrays, [shape], [])[0].reshape(len(x), -1)
 
 
 def moments(lanes: int, x: Array, valid: Array) -> list[Array]:

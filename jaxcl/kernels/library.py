@@ -22,7 +22,7 @@ NARROWEST = 4  # Lanes of a vector.
 
 _ONE_AT_A_TIME = threading.Lock()
 _SOURCES = Path(__file__).parent / "cpp"
-_HANDLERS = ["convolve", "window_gradient", "sparse_product"]
+_HANDLERS = ["convolve", "window_gradient", "sparse_product", "dense_product"]
 _HANDLERS += ["moments", "normalise", "normalise_backward"]
 _FLAGS = "-std=c++17 -O2 -march=native -ffp-contract=fast -fPIC -shared -fvisibility=hidden"
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxcl.kernels import calls, library
 
 LEAST_INPUTS, LEAST_OUTPUTS = 512, 128  # Of a dense layer whose inputs are worth a look.
+_LEAST_TOKENS = 128
 _PLAIN = ((1,), (0,)), ((), ())
 _SAMPLE, _DENSEST = 16, 0.3  # Rows, and the share of their numbers that may stand out.
 
@@ -29,6 +30,24 @@ def narrow(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
     plain = a.reshape(math.prod(rows), -1), b.reshape(-1, math.prod(columns))
     wide = jnp.matmul(*lax.optimization_barrier(plain), preferred_element_type=jnp.float32)
     return wide.astype(lhs.dtype).reshape(*rows, *columns)
+
+
+def is_on_tokens(avals: list[Any], dimension_numbers: Any, **_: Any) -> bool:
+    """Whether it is a transformer's dense layer or its input's gradient, and has a kernel."""
+    (lhs, rhs, result), ((left, _right), (batch, _batch)) = avals, dimension_numbers
+    if batch or tuple(left) != (2,) or (lhs.ndim, rhs.ndim) != (3, 2):
+        return False
+    large = lhs.shape[0] * lhs.shape[1] >= _LEAST_TOKENS and min(rhs.shape) >= LEAST_OUTPUTS
+    suits = large and result.shape[-1] % 16 == 0 and all(a.dtype == "float32" for a in avals)
+    return suits and bool(library.widest())
+
+
+def on_tokens(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
+    """By `cpp/dense.h`."""
+    lanes, (summed,) = library.widest(), dimension_numbers[0][1]
+    assert lanes is not None
+    product = calls.dense_product(lanes, lhs.reshape(-1, lhs.shape[2]), rhs.T if summed else rhs)
+    return product.reshape(*lhs.shape[:2], -1)
 
 
 def may_be_sparse(avals: list[Any], dimension_numbers: Any, **_: Any) -> bool:

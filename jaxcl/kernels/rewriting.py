@@ -60,6 +60,8 @@ def _product_form(equation: core.JaxprEqn, avals: list[Any]) -> Callable[..., Ar
         return None
     if products.is_narrow(avals, **equation.params):
         return products.narrow
+    if products.is_on_tokens(avals, **equation.params):
+        return products.on_tokens
     return products.sparse_or_dense if products.may_be_sparse(avals, **equation.params) else None
 
 

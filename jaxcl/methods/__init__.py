@@ -33,10 +33,17 @@ from jaxcl.methods.parts.ewc import FisherPenalty
 from jaxcl.methods.parts.joint import AllData
 from jaxcl.methods.parts.mir import Interference
 from jaxcl.methods.parts.nearest_mean import NearestMean
+from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
 from jaxcl.methods.parts.random_replacement import RandomReplacement
 from jaxcl.methods.parts.renormalisation import BatchRenormalisation
 from jaxcl.methods.parts.shared_batches import SharedBatches
 from jaxcl.methods.parts.step_limit import StepLimit
+from jaxcl.methods.parts.streaming_heads import (
+    ClassCovariances,
+    RandomRidge,
+    StreamingLDA,
+    StreamingMeans,
+)
 from jaxcl.methods.parts.synaptic_intelligence import SynapticIntelligence
 from jaxcl.methods.recipes import (
     agem,
@@ -53,10 +60,16 @@ from jaxcl.methods.recipes import (
     er_mt_ed,
     er_undersample,
     ewc,
+    fecam,
     finetune,
     joint,
+    l2p,
+    lora,
     mir,
+    ncm,
+    ranpac,
     rar,
+    slda,
     stable,
 )  # fmt: skip
 
@@ -64,13 +77,14 @@ __all__ = [  # noqa: RUF022
     # Methods.
     "finetune", "er", "er_clip", "er_lwf", "er_ed", "er_mt_ed", "stable", "er_ace", "derpp", "agem",
     "ewc", "mir", "rar", "ar1", "ar1_undersample", "ar1_class_weight", "er_undersample",
-    "er_class_weight", "joint",
+    "er_class_weight", "joint", "ncm", "slda", "ranpac", "fecam", "lora", "l2p",
     # Their parts and teachers.
     "CrossEntropy", "SeparateCrossEntropy", "AsymmetricCrossEntropy", "Distillation",
     "ElasticDistillation", "DarkReplay", "FisherPenalty", "SynapticIntelligence", "Projection",
     "PlasticityClipping", "StepLimit", "Interference", "Discriminant", "NearestMean", "CopyWeights",
     "BatchRenormalisation", "ClassWeights", "Undersampling", "SharedBatches", "RandomReplacement",
-    "AllData", "Snapshot", "MeanTeacher", "Ema",
+    "AllData", "StreamingMeans", "StreamingLDA", "RandomRidge", "ClassCovariances",
+    "TaskCrossEntropy", "KeyPull", "Snapshot", "MeanTeacher", "Ema",
     # Writing your own.
     "Method", "Part", "Needs", "static", "bounds", "Setup", "Context", "Forward", "Update", "Task",
     "Batch", "Batches", "Weights", "Output", "Terms", "Head", "Renorm", "WithStudent", "Admission",

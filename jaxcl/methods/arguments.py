@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxcl.core import replay_buffer
 from jaxcl.core.quantization import Quantization
-from jaxcl.core.state import Batch, Output, Renorm, Weights
+from jaxcl.core.state import Batch, Output, Renorm, Shared, Weights
 from jaxcl.errors import InputError
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.models.layer_matrices import layer_inputs
@@ -74,13 +74,15 @@ class Context(Node):
     model: str = static(default="student")
     task_ended: bool = static(default=False)
     _renorm: Renorm | None = None
+    _frozen: Shared | None = None
 
     def predict(self, weights: Weights, x: Array) -> Output:
         """The network's output for the inputs `x[rows, ...]`, in inference mode."""
-        return self.network.infer(weights, x)
+        return self.network.infer(weights.replace(frozen=self._frozen), x)
 
     def apply(self, weights: Weights, x: Array, valid: Array) -> Output:
         """As `predict` in training mode, where the `valid` rows give the batch's statistics."""
+        weights = weights.replace(frozen=self._frozen)
         return self.network.train(weights, x, valid, self._renorm, self.key)[0]
 
     def layer_inputs(self, weights: Weights, x: Array) -> dict[str, Array]:
@@ -92,7 +94,7 @@ class Context(Node):
             layer with a bias has a 1 appended. Grouped convolutions are left out, and so are
             layers within `jit`, `remat` or `scan`.
         """
-        return layer_inputs(self.network, weights, x)
+        return layer_inputs(self.network, weights.replace(frozen=self._frozen), x)
 
     @property
     def capacity(self) -> int:
@@ -157,6 +159,7 @@ class Forward(Node):
         x: [rows, ...] The inputs, augmented and not yet normalised.
         step: The updates made so far.
         context: The rest of the learner. Its student has `params`, so gradients pass through it.
+        exposed: [rows, size] by name: what the network returns after its logits and features.
     """
 
     params: Tree
@@ -176,6 +179,7 @@ class Forward(Node):
     x: Tree = None
     step: Tree = None
     context: Context = None  # type: ignore[assignment]  # Released code may build one without.
+    exposed: Tree = None
 
     def apply(self, x: Array, weights: Tree = None, valid: Array | None = None) -> Output:
         """Run the network again, in training mode and with gradients. Its statistics stay.

@@ -1,6 +1,7 @@
 """The named methods. A config changes their settings as `recipes.<method>.<part>.<field>`."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from jaxcl.methods.base import Part
 from jaxcl.methods.method import Method
@@ -19,8 +20,15 @@ from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
 from jaxcl.methods.parts.ewc import FisherPenalty
 from jaxcl.methods.parts.joint import AllData
 from jaxcl.methods.parts.mir import Interference
+from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
 from jaxcl.methods.parts.random_replacement import RandomReplacement
 from jaxcl.methods.parts.renormalisation import BatchRenormalisation
+from jaxcl.methods.parts.streaming_heads import (
+    ClassCovariances,
+    RandomRidge,
+    StreamingLDA,
+    StreamingMeans,
+)
 from jaxcl.methods.parts.synaptic_intelligence import SynapticIntelligence
 from jaxcl.methods.teachers import Ema, MeanTeacher, Snapshot
 
@@ -153,6 +161,48 @@ def joint(*, at_once: bool = False) -> Method:
     return Method((CrossEntropy(), AllData(at_once)), replay=False)
 
 
+def ncm(*, distance: Literal["cosine", "euclidean"] = "cosine") -> Method:
+    """The nearest class mean of frozen features."""
+    return _on_frozen_features(StreamingMeans(distance))
+
+
+def slda(*, prior: float = 1.0) -> Method:
+    """Streaming linear discriminant analysis of frozen features (Hayes and Kanan, 2020)."""
+    return _on_frozen_features(StreamingLDA(prior))
+
+
+def ranpac(*, size: int = 10_000, ridge: float = 0.3) -> Method:
+    """RanPAC (McDonnell et al., 2023) with no adapter: ridge regression on random features."""
+    return _on_frozen_features(RandomRidge(size, ridge))
+
+
+def fecam(*, shrinkage: float = 1.0) -> Method:
+    """FeCAM (Goswami et al., 2023): a covariance of frozen features for each class."""
+    return _on_frozen_features(ClassCovariances(shrinkage))
+
+
+def lora(method: Method | None = None) -> Method:
+    """`method`, by default `er`, training only a head and LoRA's adapters (Hu et al., 2022)."""
+    method = method or er()
+    return method.replace(overrides=dict(method.overrides) | {"model.tuning": "lora"})
+
+
+def l2p(*, weight: float = 0.1, task_free: bool = False) -> Method:
+    """Learning to prompt (Wang et al., 2022), with no memory.
+
+    With `task_free`, the softmax is over the classes of the batch, and not over the task's.
+    """
+    parts = AsymmetricCrossEntropy() if task_free else TaskCrossEntropy(), KeyPull(weight)
+    adam = {"optimizer.transform": "adam", "optimizer.learning_rate": 0.001875}
+    return Method(parts, replay=False, overrides={"model.tuning": "prompts"} | adam)
+
+
+def _on_frozen_features(head: Part) -> Method:
+    """Each example counts once, so there is one epoch."""
+    once = {"stream.epochs": 1, "stream.first_task_epochs": None}
+    return Method((head,), replay=False, overrides={"model.tuning": "head"} | once)
+
+
 def _adding(method: Method, part: Part) -> Method:
     return method.replace(parts=(*method.parts, part))
 
@@ -160,6 +210,7 @@ def _adding(method: Method, part: Part) -> Method:
 _PAPERS = finetune, er, er_lwf, er_clip, er_ed, er_mt_ed, er_undersample, er_class_weight
 _LATENT_REPLAY = ar1, ar1_undersample, ar1_class_weight
 _OTHERS = joint, er_ace, derpp, agem, ewc, mir, rar, stable
+_PRETRAINED = ncm, slda, ranpac, fecam, lora, l2p
 BUILT_IN: dict[str, Callable[[], Method]] = {
-    recipe.__name__: recipe for recipe in (*_PAPERS, *_LATENT_REPLAY, *_OTHERS)
+    recipe.__name__: recipe for recipe in (*_PAPERS, *_LATENT_REPLAY, *_OTHERS, *_PRETRAINED)
 }

@@ -50,6 +50,35 @@ def _resnet_layer(number: int, inputs: int, rngs: nnx.Rngs) -> tuple[nnx.Module,
     return Block(inputs, outputs, stride, he_fan_out, rngs, conv_general_dilated=convolve), outputs
 
 
+class Bottleneck(nnx.Module):
+    """ResNet-50's block, with the stride in its 3 × 3 convolution."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs):
+        unit = functools.partial(
+            ConvNorm, init=he_fan_out, rngs=rngs, conv_general_dilated=convolve
+        )
+        self.first, self.second = (
+            unit(inputs, outputs // 4, 1, 1),
+            unit(outputs // 4, outputs // 4, 3, stride),
+        )
+        self.third = unit(outputs // 4, outputs, 1, 1)
+        self.shortcut = unit(inputs, outputs, 1, stride) if inputs != outputs else None
+
+    def __call__(self, x: Array, valid: Array | None) -> Array:
+        shortcut = x if self.shortcut is None else self.shortcut(x, valid)
+        x = self.second(self.first(x, valid, relu=True), valid, relu=True)
+        return self.third(x, valid, shortcut, relu=True)
+
+
+def _resnet50_layer(number: int, inputs: int, rngs: nnx.Rngs) -> tuple[nnx.Module, int]:
+    """The stem, and then 16 blocks."""
+    if number == 0:
+        return _resnet_layer(number, inputs, rngs)
+    stride = 2 if number in (4, 8, 14) else 1
+    outputs = 256 if number == 1 else inputs * stride
+    return Bottleneck(inputs, outputs, stride, rngs), outputs
+
+
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     """Builds layers `first` to `last`, and with `head`, a global average and a linear layer."""
@@ -59,6 +88,10 @@ class Backbone:
     first: int = 0
     head: bool = True
     cap: float | None = None
+    pooled: bool = False  # With no head, end in the average all the same.
+
+    def features(self) -> Self:
+        return dataclasses.replace(self, head=False, pooled=True)
 
     def up_to(self, layer: int) -> Self:
         return dataclasses.replace(self, last=layer, head=False)
@@ -78,7 +111,7 @@ class Layers(nnx.Module):
             if isinstance(layer, Unit):
                 layer.cap = backbone.cap
             layers[f"{number:02}"] = layer  # Two digits keep them in order.
-        self.layers = nnx.Dict(layers)
+        self.layers, self.pooled = nnx.Dict(layers), backbone.pooled
         self.head = (
             nnx.Linear(channels, classes, use_bias=False, kernel_init=torch_uniform, rngs=rngs)
             if backbone.head
@@ -91,10 +124,13 @@ class Layers(nnx.Module):
         for number in sorted(self.layers):
             x = self.layers[number](x, valid)
         features = x.mean((1, 2))
-        return x if self.head is None else (self.head(features), features)
+        if self.head is None:
+            return features if self.pooled else x
+        return self.head(features), features
 
 
 BACKBONES = {
     "mobilenet_v1": Backbone(_mobilenet_layer, last=26),
     "resnet18": Backbone(_resnet_layer, last=8),
+    "resnet50": Backbone(_resnet50_layer, last=16),
 }

@@ -1,7 +1,7 @@
 """Dense and convolutional layers as matrices, for methods that work on a layer's inputs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.extend import core
 from jaxcl.core.state import Weights
 from jaxcl.kernels.normalisation import portable
 from jaxcl.models.network import Network
-from jaxcl.utils.pytree import Tree, named
+from jaxcl.utils.pytree import Tree, layers_in, named
 
 
 def layer_matrices(params: Tree) -> dict[str, Array]:
@@ -24,7 +24,7 @@ def layer_matrices(params: Tree) -> dict[str, Array]:
         The matrices by their layers' names, such as "head" or "blocks-0-first-conv".
     """
     matrices = {}
-    for name, layer in _layers(params):
+    for name, layer in layers_in(params):
         kernel = layer["kernel"].reshape(-1, layer["kernel"].shape[-1])
         matrices[name] = jnp.vstack([kernel, layer["bias"]]) if _has_bias(layer) else kernel
     return matrices
@@ -33,7 +33,7 @@ def layer_matrices(params: Tree) -> dict[str, Array]:
 def with_layer_matrices(params: Tree, matrices: Mapping[str, Array]) -> Tree:
     """`params` with some layers replaced by `matrices`, which are as in `layer_matrices`."""
     params = jax.tree.map(lambda leaf: leaf, params)  # Its dicts are then ours to change.
-    layers = dict(_layers(params))
+    layers = dict(layers_in(params))
     for name, matrix in matrices.items():
         if _has_bias(layer := layers[name]):
             matrix, layer["bias"] = matrix[:-1], matrix[-1]
@@ -48,7 +48,7 @@ def layer_inputs(network: Network, weights: Weights, x: Array) -> dict[str, Arra
             weights.params
         )
     leaves = dict(zip(traced.jaxpr.invars, named(weights.params), strict=True))
-    layers, products = dict(_layers(weights.params)), {}
+    layers, products = dict(layers_in(weights.params)), {}
     for equation in traced.eqns:
         kind, operands = equation.primitive.name, equation.invars
         leaf = leaves.get(operands[-1]) if operands and type(operands[-1]) is core.Var else None
@@ -81,11 +81,3 @@ def _is_layer(equation: core.JaxprEqn) -> bool:
 
 def _has_bias(layer: Tree) -> bool:
     return jnp.ndim(layer.get("bias", 0)) == 1
-
-
-def _layers(params: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
-    for key, child in params.items():
-        if isinstance(child, dict) and "kernel" in child:
-            yield f"{prefix}{key}", child
-        elif isinstance(child, dict):
-            yield from _layers(child, f"{prefix}{key}-")

@@ -1,4 +1,4 @@
-"""The multilayer perceptron of Split-MNIST."""
+"""The networks of dense layers: a linear probe, and the MLP of Split-MNIST."""
 
 import math
 
@@ -6,6 +6,17 @@ from flax import nnx
 from jax import Array
 
 from jaxcl.models.layers import linear
+
+
+class Linear(nnx.Module):
+    """A linear classifier, whose features are its inputs. See `MLP` for its arguments."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs):
+        self.head = linear(math.prod(shape), classes, rngs)
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        features = x.reshape(x.shape[0], -1)
+        return self.head(features), features
 
 
 class MLP(nnx.Module):

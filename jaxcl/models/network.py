@@ -11,23 +11,28 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jaxcl.core.state import HEAD, PARTS, Output, Renorm, Weights
+from jaxcl.core.state import HEAD, PARTS, Output, Renorm, Shared, Weights
 from jaxcl.errors import InputError
-from jaxcl.models import adapters
+from jaxcl.models import adapters, freezing
 from jaxcl.models.backbones import BACKBONES
+from jaxcl.models.freezing import Freezing
 from jaxcl.models.layers import renormalising
-from jaxcl.models.mlp import MLP
+from jaxcl.models.mlp import MLP, Linear
+from jaxcl.models.resizing import Resize
 from jaxcl.models.resnet import full_resnet18, resnet32, slim_resnet18
+from jaxcl.models.transformer import Transformer
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Tree
 
 ARCHITECTURES: dict[str, Callable[..., Any]] = {
+    "linear": Linear,
     "mlp": MLP,
     "slim_resnet18": slim_resnet18,
     "full_resnet18": full_resnet18,
     "resnet32": resnet32,
     **BACKBONES,
 }
+NAMES = *ARCHITECTURES, "vit"  # A transformer is built as its checkpoint says.
 NEED_IMAGES = slim_resnet18, full_resnet18, resnet32, *BACKBONES.values()
 
 
@@ -47,10 +52,12 @@ class Network:
     dtype: str = "float32"  # Of the forward and backward passes. What is stored stays float32.
     precision: str = "highest"  # Of matrix products and convolutions.
     version: Hashable = None  # Of `architecture`, if that is the user's.
+    resize: Resize | None = None
+    freezing: Freezing = Freezing()  # What it freezes must come as `Weights.frozen` in each call.
 
     def init(self, key: Array) -> Weights:
         with code_version.scope(self.version):
-            return self._adapter.init(key)
+            return self._trained_part(self._adapter.init(key), key)
 
     def train(
         self,
@@ -71,9 +78,31 @@ class Network:
     def predict(self, weights: Weights, x: Array) -> Array:
         return self.infer(weights, x).logits
 
-    @property
+    def encode(self, weights: Weights, x: Array) -> Array:
+        """What frozen layers hand on: their output or, if they have a head, its input."""
+        output = self.infer(weights, x)
+        return output.features if self.classes and output.features is not None else output.logits
+
+    @functools.cached_property
     def weight_shapes(self) -> Weights:
-        return self._adapter.shapes
+        if not self.freezing.frozen:
+            return self._adapter.shapes
+        return jax.eval_shape(self._trained_part, self._adapter.shapes, jax.random.key(0))
+
+    @property
+    def frozen_shapes(self) -> Shared | None:
+        frozen = self.freezing.frozen_part(self._adapter.shapes.params)
+        return Shared(frozen) if frozen else None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of one example, as the module gets it."""
+        return (self.resize.size, self.resize.size, self.shape[-1]) if self.resize else self.shape
+
+    @property
+    def encoding_shape(self) -> tuple[int, ...]:
+        output = self.output_shapes
+        return (output.features if self.classes and output.features else output.logits).shape[1:]
 
     @property
     def output_shapes(self) -> Output:
@@ -85,9 +114,11 @@ class Network:
         return sum(leaf.size for leaf in jax.tree.leaves(self.weight_shapes.params))
 
     @functools.cached_property
-    def convolutional(self) -> bool:
-        """Read from the program, so that it does not matter which layer convolves."""
-        return "conv_general_dilated" in str(self._traced[0])
+    def spatial(self) -> bool:
+        """Whether it computes at many positions of an image, so that a few rows fill a device."""
+        # Read from the program, so that it does not matter which layer convolves.
+        convolves = "conv_general_dilated" in str(self._traced[0])
+        return convolves or self.resize is not None or isinstance(self.architecture, Transformer)
 
     @functools.cached_property
     def multiplications(self) -> int:
@@ -97,12 +128,18 @@ class Network:
     @functools.cached_property
     def _traced(self) -> tuple[Any, Output]:
         x = jax.ShapeDtypeStruct((1, *self.shape), jnp.float32)
-        return jax.make_jaxpr(self.infer, return_shape=True)(self.weight_shapes, x)
+        weights = self.weight_shapes.replace(frozen=self.frozen_shapes)
+        return jax.make_jaxpr(self.infer, return_shape=True)(weights, x)
 
     @functools.cached_property
     def _adapter(self) -> adapters.Nnx | adapters.Linen:
         with code_version.scope(self.version):
-            return adapters.adapter_for(self.architecture, self.shape, self.classes, self.width)
+            return adapters.adapter_for(
+                self.architecture, self.input_shape, self.classes, self.width
+            )
+
+    def _trained_part(self, weights: Weights, key: Array) -> Weights:
+        return weights.replace(params=self.freezing.trained_part(weights.params, key))
 
     def _call(
         self, weights: Weights, x: Array, valid: Array | None, key: Array | None
@@ -110,9 +147,13 @@ class Network:
         layers = {
             name: layer for name, layer in weights.params.items() if name not in (HEAD, PARTS)
         }
+        if weights.frozen:
+            with jax.default_matmul_precision(self.precision):
+                layers = freezing.whole(layers, weights.frozen.params)
         cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), layers))
         mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
-        x = ((x.astype(jnp.float32) - mean) / std).astype(self.dtype)
+        x = self.resize.apply(x.astype(jnp.float32)) if self.resize else x.astype(jnp.float32)
+        x = ((x - mean) / std).astype(self.dtype)
         with jax.default_matmul_precision(self.precision), code_version.scope(self.version):
             result, statistics = self._adapter.call(cast, x, valid, key)
             output = self._output(result, x.shape[0])
@@ -121,17 +162,16 @@ class Network:
         return output, statistics
 
     def _output(self, result: Any, rows: int) -> Output:
-        logits, features = (
-            result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        )
+        is_tuple = isinstance(result, tuple) and len(result) in (2, 3)
+        logits, features, exposed = (*result, None)[:3] if is_tuple else (result, None, None)
         # The frozen layers of a backbone have no classes, and give latents.
         if self.classes and getattr(logits, "shape", None) != (rows, self.classes):
             raise InputError(
                 f"The network must return logits of shape (rows, {self.classes}), or (logits, "
                 f"features). For {rows} rows it gave {jax.tree.map(jnp.shape, result)}."
             )
-        features = None if features is None else features.reshape(rows, -1).astype(jnp.float32)
-        return Output(logits.astype(jnp.float32), features)
+        flat = jax.tree.map(lambda a: a.reshape(rows, -1).astype(jnp.float32), (features, exposed))
+        return Output(jnp.asarray(logits, jnp.float32), *flat)
 
 
 def _multiplications(program: Any) -> int:

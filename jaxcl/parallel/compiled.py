@@ -56,7 +56,7 @@ class Log(Node):
 
 
 def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None = None) -> State:
-    """`pretrained` has some of the network's top-level subtrees."""
+    """`pretrained` has those weights that are not drawn at random."""
     weights = _init_weights(layout, runs.network, runs.seed, pretrained or Weights({}, {}))
     return _init_states(layout, runs, weights, example)
 
@@ -305,7 +305,9 @@ def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) ->
         seen = run.active_classes(state)
         return jnp.stack(
             [
-                count_correct(run.network, run.scoring, weights, seen, data, probe, due)
+                count_correct(
+                    run.network, run.scoring, run.with_frozen(weights), seen, data, probe, due
+                )
                 for weights in engine.evaluated(run, state, task_ended=False)
             ]
         )

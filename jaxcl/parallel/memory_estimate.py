@@ -33,6 +33,7 @@ def peak_bytes(
         for r in reports
     )
     resident = device_data.layout.per_device * size_in_bytes((state, plan.rows))
+    resident += size_in_bytes(run.network.frozen_shapes)
     return resident + size_in_bytes(plan.tables) // len(device_data.layout.devices) + scratch
 
 
@@ -47,6 +48,7 @@ class _Plan:
         self._shortcuts = shortcuts.choose(run, experiment.stream, device_data.layout)
         self._indices = BatchIndices(experiment, method, 0, self._shortcuts.tabulate_teacher)
         self._runs, self._states = shapes.stacked(run), shapes.stacked(state)
+        self._runs = self._runs.replace(frozen=shapes.shared(run.network.frozen_shapes))
         self._steps = np.zeros(
             device_data.lines(experiment.stream.batch_size, LONGEST_CHUNK), np.int32
         )
@@ -92,7 +94,11 @@ class _Plan:
         self.tables.append(test := self._table("test", rows.index))
         evaluated = functools.partial(compiled.evaluated, layout)
         model = jax.eval_shape(evaluated, self._runs, self._states, shapes.stacked(np.True_))[0]
-        by_run = self._runs.scoring, _abstract(model, (), layout.sharding()), self._states.seen
+        by_run = (
+            self._runs.scoring,
+            self._runs.with_frozen(_abstract(model, (), layout.sharding())),
+            self._states.seen,
+        )
         testing = test, shapes.stacked(rows), shapes.shared(np.int32(0))
         return compiled.test.lower(layout, self._run.network, *by_run, *testing)
 

@@ -104,13 +104,15 @@ def device_bytes(gigabytes: float | None) -> float:
 def check_fit(group: Group, budget: float) -> None:
     """Refuse what cannot fit, as far as that is known without compiling."""
     data = group.data_bytes if _piece_bytes(group, budget) is None else _probe_bytes(group)
-    if (least := size_in_bytes(group.state_shapes) + data) > budget:
+    if (
+        least := size_in_bytes((group.state_shapes, group.experiment.network.frozen_shapes)) + data
+    ) > budget:
         raise _too_large(group, least, budget)
 
 
 def most_runs(group: Group) -> int:
     """In a wave, on each device, unless its memory or the user says otherwise."""
-    if group.experiment.network.convolutional:  # See `vectorising`.
+    if group.experiment.network.spatial:  # See `vectorising`.
         return 1
     if jax.default_backend() != "cpu":
         return _MOST_PER_DEVICE

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxcl.core.state import Shared
 from jaxcl.kernels import tuned
 from jaxcl.utils.pytree import Tree
 
@@ -103,15 +104,20 @@ class Layout:
         """Map `function(*tables, *shared, needed, state, *args) -> (state, output)` over the runs.
 
         `needed` says whether any run of the block is `live`. It is not vmapped, so that it can
-        bound a loop.
+        bound a loop. A `Shared` within `args` is replicated, and the same for all runs.
         """
 
-        def one_device(local: Tree, shared: tuple[Tree, ...]) -> tuple[Tree, Tree]:
-            tables, stacked = local
+        args, frozen = _without_shared(args), _only_shared(args)
+
+        def one_device(local: Tree, replicated: Tree) -> tuple[Tree, Tree]:
+            (tables, stacked), (shared, frozen) = local, replicated
+
+            def one_run(needed: Array, state: Tree, *args: Tree) -> tuple[Tree, Tree]:
+                return function(*tables, *shared, needed, state, *_rejoined(args, frozen))
 
             def one_block(states: Tree, item: tuple[Array, Array, Tree]) -> tuple[Tree, Tree]:
                 i, live, args = item
-                block = functools.partial(function, *tables, *shared, live.any())
+                block = functools.partial(one_run, live.any())
                 block = jax.vmap(block) if self.block > 1 else block
                 state, output = block(jax.tree.map(lambda a: a[i], states), *args)
                 return jax.tree.map(lambda a, new: a.at[i].set(new), states, state), output
@@ -122,4 +128,22 @@ class Layout:
             axes = len(shape)
             return jax.tree.map(lambda a: a.reshape(self.per_device, *a.shape[axes:]), result)
 
-        return self.shard(tuned(one_device))((tables, (states, live, args)), shared)
+        return self.shard(tuned(one_device))((tables, (states, live, args)), (shared, frozen))
+
+
+def _is_shared(node: Any) -> bool:
+    return isinstance(node, Shared)
+
+
+def _only_shared(tree: Tree) -> list[Shared]:
+    return list(filter(_is_shared, jax.tree.leaves(tree, _is_shared)))
+
+
+def _without_shared(tree: Tree) -> Tree:
+    """Empty ones keep their places."""
+    return jax.tree.map(lambda n: Shared(None) if _is_shared(n) else n, tree, is_leaf=_is_shared)
+
+
+def _rejoined(tree: Tree, shared: list[Shared]) -> Tree:
+    in_turn = iter(shared)
+    return jax.tree.map(lambda n: next(in_turn) if _is_shared(n) else n, tree, is_leaf=_is_shared)

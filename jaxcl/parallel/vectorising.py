@@ -25,7 +25,7 @@ _STEPS, _REPEATS = 4, 3
 def may_pay(group: Group, runs: int) -> bool:
     """On a CPU, grouped convolutions have no kernels and are several times as slow."""
     accelerated = jax.default_backend() != "cpu" and not debugging()
-    return accelerated and runs > 1 and group.experiment.network.convolutional
+    return accelerated and runs > 1 and group.experiment.network.spatial
 
 
 def is_faster(group: Group, runs: int, budget: float) -> bool:

@@ -57,12 +57,13 @@ class Wave:
         probes = layout.arrange([indices.probe() for indices in self._indices])
         data, probe = device_data.place(device_data.cells.probe_split, probes)
         self._probe = data, layout.put(probe)
+        given = experiment.model.given
         if states:
             self._states = layout.stack(states)
         else:
-            self._states = compiled.init(
-                layout, self._runs, experiment.example, experiment.initial_weights
-            )
+            self._states = compiled.init(layout, self._runs, experiment.example, given.initial)
+        self._runs = self._runs.replace(frozen=layout.replicate(given.frozen))
+        if not states:
             self._start_tasks(dict.fromkeys(self.live, 0))
 
     @property
@@ -144,6 +145,7 @@ class Wave:
             )
         live = self._layout.stack([i in tasks for i in range(len(self.records))], False)
         models = compiled.evaluated(self._layout, self._runs, self._states, live)
+        models = list(map(self._runs.with_frozen, models))
         if self._traits.changes_at_task_end:
             self._probe_anew(models, tasks, live)
         due = {i: task for i, task in tasks.items() if self._tested[task]}

@@ -1,32 +1,14 @@
-"""From a config to the engine's `Network` and `Run`, wherever the data comes from."""
+"""From a config to the engine's `Run`, wherever the data comes from."""
 
-from jaxcl.config.schema import Compute, Config, Model, method_named
+from jaxcl.config.schema import Config, method_named
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.quantization import Quantization
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.methods import switches
 from jaxcl.methods.traits import traits_of
-from jaxcl.models.backbones import BACKBONES, Backbone
-from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES, Network
-
-Scale = tuple[tuple[float, ...], tuple[float, ...]]  # The mean and the deviation of the inputs.
-
-
-def network(
-    model: Model,
-    compute: Compute,
-    shape: tuple[int, ...],
-    classes: int,
-    scale: Scale,
-    backbone: Backbone | None = None,
-) -> Network:
-    """The layers that are trained. `backbone` is as its pretrained weights have it."""
-    architecture = backbone or model.network or ARCHITECTURES[model.name]
-    if model.latent_layer is not None:
-        architecture = (backbone or BACKBONES[model.name]).above(model.latent_layer)
-    precision = compute.matmul_precision
-    return Network(architecture, shape, classes, model.width, *scale, compute.dtype, precision)
+from jaxcl.models.network import Network
+from jaxcl.models.settings import is_cached
 
 
 def run(config: Config, method: str, seed: int, network: Network, rows: int | None = None) -> Run:
@@ -65,18 +47,13 @@ def run(config: Config, method: str, seed: int, network: Network, rows: int | No
 
 def can_shift(config: Config, shape: tuple[int, ...]) -> bool:
     """Whether the network's inputs are pictures, which a shift leaves what they are."""
-    scrambled = config.stream.scenario == "permuted" or config.model.latent_layer is not None
+    scrambled = config.stream.scenario == "permuted" or is_cached(config.model)
     return len(shape) == 3 and not scrambled
 
 
 def check_inputs(config: Config, shape: tuple[int, ...], dtype: str) -> None:
     """Of what the trained layers are given."""
     config.augmentation.check(shape, dtype)
-    if len(shape) != 3 and ARCHITECTURES[config.model.name] in NEED_IMAGES:
-        raise InputError(
-            f"model.name={config.model.name} needs images, and the data has {shape[0]} features a "
-            "row. Set model.name=mlp."
-        )
     if config.memory.dtype != "float32" and dtype == "uint8":
         raise InputError(
             f"memory.dtype={config.memory.dtype} is for latents and other floats. The inputs are "

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from jaxcl import engine
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Config, Memory
-from jaxcl.core.state import State, Weights
+from jaxcl.core.state import State
 from jaxcl.engine import replay
 from jaxcl.engine.batch_plan import BatchPlan
 from jaxcl.engine.spec import Run
@@ -20,11 +20,9 @@ from jaxcl.errors import InputError
 from jaxcl.evaluation import schedule
 from jaxcl.evaluation.accuracy import Scoring
 from jaxcl.methods.traits import needs_of, parts_with
-from jaxcl.models.backbones import Backbone
 from jaxcl.models.network import Network
-from jaxcl.models.pretrained import Pretrained
 from jaxcl.prepare import build, preflight
-from jaxcl.prepare.latent_cache import Latents
+from jaxcl.prepare.prepared_model import PreparedModel
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.streams.stream import Stream
 from jaxcl.utils.pytree import size_in_bytes
@@ -35,38 +33,19 @@ class Experiment:
     config: Config
     stream: Stream
     network: Network
-    pretrained: Pretrained | None = None
-    latents: Latents | None = None  # If given, they are the inputs of `stream` and `network`.
-    code: Mapping[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # As `trace_user_code` hashes it.
+    model: PreparedModel
+    code: Mapping[str, str]  # As `trace_user_code` hashes it.
     _memory_bytes: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def build(
-        cls,
-        config: Config,
-        stream: Stream,
-        pretrained: Pretrained | None = None,
-        latents: Latents | None = None,
-        version: Hashable = None,
-    ) -> Self:
+    def build(cls, config: Config, model: PreparedModel, version: Hashable = None) -> Self:
         """Raises `InputError` if the config, which has one method, does not suit the data.
 
         Experiments with one `version` share the traces of the user's code.
         """
-        dataset = stream.dataset
+        stream, dataset, network = model.stream, model.stream.dataset, model.network
         build.check_inputs(config, dataset.shape, dataset.train.x.dtype.name)
         _check_scoring(config, stream)
-        scale = (pretrained.mean, pretrained.std) if pretrained and not latents else None
-        network = build.network(
-            config.model,
-            config.compute,
-            dataset.shape,
-            dataset.classes,
-            scale or dataset.normalisation,
-            pretrained.backbone if pretrained else None,
-        )
         (name,), example = config.methods, np.zeros(dataset.shape, dataset.train.x.dtype)
         run = build.run(config, name, 0, network, int(stream.task_size.sum()))
         code = preflight.trace_user_code(
@@ -75,22 +54,14 @@ class Experiment:
         for warning in _warnings(run, config.memory, stream):
             warnings.warn(f"{name} {warning}", stacklevel=1)
         network = preflight.with_code_versions(run, code).network
-        return cls(config, stream, network, pretrained, latents, code)
+        if "model.network" in code:
+            code["model.network"] += model.encoder_code
+        return cls(config, stream, network, model, code)
 
     @property
     def example(self) -> np.ndarray:
         """Shaped like one input."""
         return np.zeros(self.stream.dataset.shape, self.stream.dataset.train.x.dtype)
-
-    @property
-    def initial_weights(self) -> Weights | None:
-        """Those that are not drawn at random."""
-        backbone = self.network.architecture
-        return (
-            self.pretrained.weights(backbone)
-            if self.pretrained and isinstance(backbone, Backbone)
-            else None
-        )
 
     def run(self, method: str, seed: int) -> Run:
         run = build.run(self.config, method, seed, self.network, int(self.stream.task_size.sum()))
@@ -162,17 +133,26 @@ class Experiment:
     def overview(self) -> list[str]:
         """What the config came to on this data."""
         config, stream, frozen = self.config, self.stream, ""
-        if self.latents:
-            frozen = (
-                f" above layer {config.model.latent_layer}, whose latents of "
+        if shapes := self.network.frozen_shapes:
+            frozen = f" beside {size_in_bytes(shapes) // 4:,} frozen ones"
+        if self.model.latents:
+            is_head = config.model.tuning == "head"
+            frozen += (
+                " in a linear head, whose features of "
+                if is_head
+                else f" above layer {config.model.latent_layer}, whose latents of "
+            )
+            frozen += (
                 f"{' × '.join(map(str, self.network.shape))} take "
                 f"{decimal(stream.dataset.input_bytes)} in the cache"
             )
+        name = as_dict(config.model.network) or config.model.name
+        if config.model.tuning == "head" and not self.model.latents:
+            name = "linear"
         return [
             f"Data: {config.data.source}, {stream.dataset.in_words()}",
             f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
-            f"Network: {as_dict(config.model.network) or config.model.name}, "
-            f"{self.network.parameters:,} parameters{frozen}",
+            f"Network: {name}, {self.network.parameters:,} parameters{frozen}",
         ]
 
 

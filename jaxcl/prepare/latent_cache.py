@@ -1,4 +1,4 @@
-"""A data set as a backbone's frozen layers see it. They run once per image, for all runs."""
+"""A data set as a network's frozen layers see it. They run once per image, for all runs."""
 
 import dataclasses
 import functools
@@ -16,7 +16,6 @@ from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
 from jaxcl.models.network import Network
-from jaxcl.models.pretrained import Pretrained
 
 _CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.
 _DEVICE_PIXELS = 2**22
@@ -24,21 +23,17 @@ _DEVICE_PIXELS = 2**22
 
 @functools.partial(Program, static_argnums=0)
 def encode(network: Network, weights: Weights, x: jax.Array) -> jax.Array:
-    return tuned(network.predict)(weights, x)
+    return tuned(network.encode)(weights, x)
 
 
 class Latents:
     """Nothing is computed until `compute` is called, or a row of `dataset` is read."""
 
-    def __init__(self, images: Dataset, identity: list[Any], pretrained: Pretrained, layer: int):
-        """`identity` tells `images` from any others."""
-        lower, shape = pretrained.backbone.up_to(layer), images.shape
-        self._network = Network(lower, shape, 0, None, pretrained.mean, pretrained.std)
-        self._weights, self._images = pretrained.weights(lower), images
-        self._key = [identity, pretrained.fingerprint, layer, jax.default_backend()]
+    def __init__(self, images: Dataset, identity: list[Any], encoder: Network, weights: Weights):
+        """`identity` tells these images and this encoder from any others."""
+        self.encoder, self._weights, self._images = encoder, weights, images
+        self._key, self._shape = [identity, jax.default_backend()], encoder.encoding_shape
         self._splits: Mapping[str, Inputs] = {}
-        one = jax.ShapeDtypeStruct((1, *shape), np.uint8)
-        self._shape = jax.eval_shape(self._network.predict, self._weights, one).shape[1:]
         train, test = (
             getattr(images, split)._replace(
                 x=self._lazy(split, functools.partial(self._read, split))
@@ -54,13 +49,16 @@ class Latents:
             return
         weights, train, test = jax.device_put(self._weights), self._images.train, self._images.test
         pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
-        block = max(1, min(128, pixels // math.prod(self._images.shape[:2])))
+        # A power of two, so that it divides a piece of the cache. Fewer than 8 images would spend
+        # much of their time reading the weights.
+        fitting = pixels // math.prod(self.encoder.input_shape[:2])
+        block = 1 << (max(8, min(derived.PIECE_ROWS, fitting)).bit_length() - 1)
 
         def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
             done = []
             for index in np.resize(rows, (-(-len(rows) // block), block)):
                 report((before + index[0]) / (len(train.y) + len(test.y)))
-                done.append(np.asarray(encode(self._network, weights, x[index])))
+                done.append(np.asarray(encode(self.encoder, weights, x[index])))
             return np.concatenate(done)[: len(rows)]
 
         splits = {

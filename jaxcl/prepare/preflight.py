@@ -19,7 +19,7 @@ from jaxcl.config.fields import value_at
 from jaxcl.config.restoring import own_code
 from jaxcl.config.schema import Config, method_named
 from jaxcl.core import optimizer
-from jaxcl.core.state import Batch, State, Weights
+from jaxcl.core.state import Batch, State
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
@@ -58,14 +58,15 @@ def trace_user_code(
         return {}
     run = with_code_versions(run, dict.fromkeys(users, version))
     batch, task = (_rows(count, example) for count in (config.stream.batch_size, task_rows))
-    with _naming_the_line("The network"):
+    with naming_the_line("The network"):
         featureless = run.network.output_shapes.features is None
     hint = (
         " If it reads features, the network must return (logits, features)." if featureless else ""
     )
+    run = run.replace(frozen=run.network.frozen_shapes)
     if not run.traits.distils:
         hint += " If it reads the teacher, give its Method teacher=Snapshot()."
-    with _naming_the_line(name, hint), code_version.scope(run.version), portable():
+    with naming_the_line(name, hint), code_version.scope(run.version), portable():
         traces = {f"recipes.{name}": _task.trace(name, run, batch, task)}
         traces |= {path: _TRACERS[path].trace(run, batch) for path in users if path in _TRACERS}
     hashes = {
@@ -106,7 +107,11 @@ def _task(name: str, run: Run, batch: Batch, task: Batch) -> Tree:
     if not run.online:
         _check_unchanged(name, first, state := engine.end_task(run, state, task))
     served += engine.evaluated(run, state, task_ended=True)
-    return state, info, [run.network.predict(weights, batch.x) for weights in served]
+    return (
+        state,
+        info,
+        [run.network.predict(run.with_frozen(weights), batch.x) for weights in served],
+    )
 
 
 def _position(batch: Batch) -> jax.Array:
@@ -116,10 +121,10 @@ def _position(batch: Batch) -> jax.Array:
 
 def _network(run: Run, batch: Batch) -> Tree:
     network, key = run.network, jax.random.key(0)
-    weights = network.init(key)
+    weights = run.with_frozen(network.init(key))
 
     def trained(params: Tree) -> Tree:
-        return network.train(Weights(params, weights.statistics), batch.x, batch.valid, None, key)
+        return network.train(weights.replace(params=params), batch.x, batch.valid, None, key)
 
     output, pull_back, statistics = jax.vjp(trained, weights.params, has_aux=True)
     return network.infer(weights, batch.x), statistics, pull_back(output)
@@ -173,7 +178,7 @@ def _check_storable(name: str, state: State) -> None:
 
 
 @contextlib.contextmanager
-def _naming_the_line(subject: str, hint: str = "") -> Iterator[None]:
+def naming_the_line(subject: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcl.config import axes, sizes
-from jaxcl.config.checks import check_backbone, validate
+from jaxcl.config.checks import validate
 from jaxcl.config.fields import as_dict, for_method, is_traced, value_at
 from jaxcl.config.restoring import fingerprints
 from jaxcl.config.schema import Config, Data, method_named
@@ -20,9 +20,11 @@ from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.models import pretrained
 from jaxcl.models.pretrained import Pretrained
+from jaxcl.models.settings import Model
 from jaxcl.prepare import platforms, workdir_name
 from jaxcl.prepare.experiment import Experiment
-from jaxcl.prepare.latent_cache import Latents
+from jaxcl.prepare.model_checks import check_model
+from jaxcl.prepare.prepared_model import prepare_model
 from jaxcl.storage.description import (
     FORMAT_VERSION,
     Description,
@@ -31,7 +33,7 @@ from jaxcl.storage.description import (
     upgraded,
 )
 from jaxcl.storage.trace import RunId
-from jaxcl.streams import domains, settings
+from jaxcl.streams import settings
 from jaxcl.streams.cells import Probe
 from jaxcl.streams.stream import Stream
 from jaxcl.utils import paths
@@ -57,7 +59,8 @@ class Sweep:
         self._pretrained = functools.cache(
             functools.partial(pretrained.load, data_dir=paths.data(data_dir))
         )
-        self._encoded, self._version = functools.cache(_encoded), object()
+        self._model = functools.cache(functools.partial(prepare_model, load=self._load_weights))
+        self._version = object()
         self._experiments: dict[tuple[str, str], Experiment] = {}
         for method in config.methods:
             for setting in axes.settings(config, method):
@@ -96,9 +99,9 @@ class Sweep:
                 "swept_data_fingerprints": data,
                 "name_fingerprints": {self._label(k): _names(d) for k, d in self.datasets.items()},
                 "weight_fingerprints": {
-                    e.config.model.weights: e.pretrained.fingerprint
+                    e.config.model.weights: e.model.fingerprint
                     for e in self._experiments.values()
-                    if e.pretrained
+                    if e.model.fingerprint
                 },
                 "own_data": sources.is_own(config.data),
                 **fingerprints(config, self._traces()),
@@ -114,24 +117,25 @@ class Sweep:
             alone = dataclasses.replace(self.config, methods=(method,), seeds=(0,))
             config = validate(axes.applied(alone, setting))
             config = dataclasses.replace(for_method(config, method), seeds=self.config.seeds)
-            check_backbone(config)
-            model, evaluation = config.model, config.evaluation
-            weights = None if model.weights is None else self._pretrained(model.name, model.weights)
+            check_model(config)
+            evaluation = config.evaluation
             probe = Probe(evaluation.probe, evaluation.probe_per_class)
             stream = self._stream(config.data, config.stream, probe)
             if setting.get("stream.tasks", stream.tasks) != stream.tasks:
                 raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
             sizes.check_run(config, stream)
-            latents = None
-            if weights:
-                pretrained.check_images(stream.dataset.train.x)
-            if weights and model.latent_layer is not None:
-                stream, latents = self._encoded(stream, weights, model.latent_layer)
-            return Experiment.build(config, stream, weights, latents, self._version)
+            model = self._model(config.model, config.compute, stream)
+            return Experiment.build(config, model, self._version)
         except InputError as error:
             if not setting:
                 raise
             raise InputError(f"With {in_words(setting)}: {error}") from error
+
+    def _load_weights(self, model: Model, shape: tuple[int, ...]) -> Pretrained:
+        """Once for all the settings that do not bear on reading them."""
+        if model.network:
+            return self._pretrained(model, shape)
+        return self._pretrained(Model(name=model.name, weights=model.weights), ())
 
     def _new_stream(self, data: Data, chosen: settings.Stream, probe: Probe) -> Stream:
         settings.check(chosen)
@@ -172,13 +176,6 @@ class Sweep:
     def _label(self, data: Data) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
         return in_words({path: value for path, _, value in changes})
-
-
-def _encoded(stream: Stream, weights: Pretrained, layer: int) -> tuple[Stream, Latents]:
-    latents = Latents(
-        stream.dataset, domains.identity(stream.dataset, stream.settings), weights, layer
-    )
-    return stream.with_dataset(latents.dataset), latents
 
 
 def _names(dataset: Dataset) -> str:

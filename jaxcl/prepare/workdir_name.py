@@ -55,6 +55,8 @@ def _shadows_built_in(name: str, recipe: Method | None) -> bool:
     if recipe is None or name in _FIRST_METHODS:
         return False
     ours = BUILT_IN[name]()
+    if ours.overrides and not recipe.overrides:
+        return True
     if name == "rar":  # Its parts are those of `er`.
         return not recipe.augment and recipe.repeats == 1
     return not set(map(type, recipe.parts)) >= set(map(type, ours.parts))

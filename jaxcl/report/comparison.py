@@ -24,7 +24,7 @@ _SCORED = (
     *("data.classes", "data.train_per_class", "evaluation.probe", "evaluation.task_incremental"),
     *("stream.scenario", "stream.tasks", "stream.first_task_classes", "stream.classes_per_task"),
     *("stream.task_classes", "stream.visits", "stream.rotation", "stream.run"),
-    *("stream.class_order", "stream.domain_order"),
+    *("stream.class_order", "stream.domain_order", "stream.disjoint"),
 )
 _MOST_OF_A_METHOD, _MOST_SHOWN = 4, 12  # Series in a figure. There are four kinds of line.
 

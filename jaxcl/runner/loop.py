@@ -70,7 +70,7 @@ class Trainer:
 
     def _begin(self, group: Group, doing: str, progress: Progress) -> None:
         self._stop_if_asked()
-        if latents := group.experiment.latents:
+        if latents := group.experiment.model.latents:
             latents.compute(functools.partial(self._show_encoding, progress))
         progress.show(f"{group.label}  {doing}", milestone=True)
 
@@ -157,7 +157,7 @@ class Trainer:
 
     def _show_encoding(self, progress: Progress, share: float) -> None:
         self._stop_if_asked()
-        progress.show(f"computing latents, once  {share:.0%}")
+        progress.show_apart("computing latents, once", share)
 
     def _stop_if_asked(self) -> None:
         if self._stopping():

@@ -25,6 +25,7 @@ class Progress:
         self._total, self._done, self._shown = work, 0.0, shown
         self._timed_work = self._timed_seconds = 0.0
         self._last_line = time.monotonic()
+        self._apart = 0.0, 0.0  # The first share that `show_apart` was given, and when.
         console = rich.console.Console(stderr=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=None),
@@ -33,7 +34,7 @@ class Progress:
             transient=True,
             disable=not (shown and sys.stderr.isatty() and console.is_interactive),
         )
-        self._task = self._bar.add_task("", total=work)
+        self._task = self._bar.add_task("", total=1)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -57,11 +58,25 @@ class Progress:
             self._timed_seconds += seconds
 
     def show(self, status: str, milestone: bool = False) -> None:
+        self._apart = 0.0, 0.0
         if self._timed_work:
             left = max(self._total - self._done, 0) * self._timed_seconds / self._timed_work
             status += f"  {datetime.timedelta(seconds=round(left))} left"
-        self._bar.update(self._task, completed=self._done, description=status)
+        self._display(max(self._done, 0) / max(self._total, 1), status, milestone)
+
+    def show_apart(self, status: str, share: float) -> None:
+        """Of work that is not in the total. What is reported first may have been done before."""
+        if not self._apart[0]:
+            self._apart = share, time.monotonic()
+        first, began = self._apart
+        if share > first:
+            left = (1 - share) * (time.monotonic() - began) / (share - first)
+            status += f"  {datetime.timedelta(seconds=round(left))} left"
+        self._display(share, status, False)
+
+    def _display(self, share: float, status: str, milestone: bool) -> None:
+        self._bar.update(self._task, completed=share, description=status)
         due = milestone or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
         if self._bar.disable and due:
-            self.note(f"{max(self._done, 0) / max(self._total, 1):4.0%}  {status}")
+            self.note(f"{share:4.0%}  {status}")
             self._last_line = time.monotonic()

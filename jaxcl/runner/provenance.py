@@ -57,7 +57,7 @@ def _kernels(job: Job, runs: Sequence[RunId]) -> str:
     """Whether XLA or the C++ kernels ran, as they round differently. A small MLP uses none."""
     least = products.LEAST_INPUTS * products.LEAST_OUTPUTS
     used = any(
-        each.latents or each.network.convolutional or each.network.parameters >= least
+        each.model.latents or each.network.spatial or each.network.parameters >= least
         for each in map(job.sweep.experiment, runs)
     )
     lanes = library.widest() if used else None

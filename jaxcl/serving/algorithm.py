@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxcl import engine
 from jaxcl.config.schema import Config
-from jaxcl.core.state import Batch, State, Weights
+from jaxcl.core.state import Batch, Shared, State, Weights
 from jaxcl.engine import Info
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
@@ -20,7 +20,8 @@ from jaxcl.serving.standalone import Standalone, first_state
 class AlgorithmState(NamedTuple):
     seed: Array
     learnt: State
-    frozen: Weights | None
+    encoder: Weights | None
+    frozen: Shared | None
 
 
 class Algorithm:
@@ -53,7 +54,7 @@ class Algorithm:
         *,
         boundaries: bool = False,
     ):
-        self._setup, self._pretrained = Standalone.for_sample(sample, classes, method, config, 0)
+        self._setup = Standalone.for_sample(sample, classes, method, config, 0)
         self._run = run = self._setup.run.replace(online=not boundaries)
         if run.traits.plans_tasks:
             raise InputError(f"{method} plans its tasks on the host. Use Learner.observe_task.")
@@ -62,8 +63,10 @@ class Algorithm:
 
     def init(self, seed: Array | int) -> AlgorithmState:
         """The state before the first step. `seed` decides the weights and all later draws."""
-        learnt = first_state(self._run.replace(seed=seed), self._setup.example, self._pretrained)  # type: ignore[arg-type]
-        return AlgorithmState(jnp.asarray(seed, jnp.int32), learnt, self._setup.frozen)
+        learnt = first_state(self._run.replace(seed=seed), self._setup.example, self._setup.initial)  # type: ignore[arg-type]
+        return AlgorithmState(
+            jnp.asarray(seed, jnp.int32), learnt, self._setup.encoder, self._run.frozen
+        )
 
     def step(
         self,
@@ -122,13 +125,13 @@ class Algorithm:
         """[rows, classes] From the served model. A class that was not trained on has -1e30."""
         run, evaluated = self._run_of(state), functools.partial(engine.evaluated, task_ended=False)
         weights = tuned(evaluated)(run, state.learnt)[-1]
-        logits = tuned(run.network.predict)(weights, self._inputs(state, x))
+        logits = tuned(run.network.predict)(run.with_frozen(weights), self._inputs(state, x))
         return masked(logits, run.active_classes(state.learnt))
 
     def _run_of(self, state: AlgorithmState, at_boundary: bool = False) -> Run:
         if at_boundary and self._run.online:
             raise InputError("start_task and end_task need Algorithm(..., boundaries=True).")
-        return self._run.replace(seed=state.seed)
+        return self._run.replace(seed=state.seed, frozen=state.frozen)
 
     def _batch(self, state: AlgorithmState, x: Array, y: Array, valid: Array | None) -> Batch:
         if jnp.shape(y) != (len(x),) or not jnp.issubdtype(jnp.result_type(y), jnp.integer):
@@ -144,4 +147,4 @@ class Algorithm:
             wanted = f"{blueprint.dtype}(rows, {', '.join(map(str, blueprint.shape))})"
             raise InputError(f"x is {x.dtype}{x.shape}, and by the sample it must be {wanted}.")
         x = x.astype(blueprint.dtype)
-        return tuned(blueprint.frozen.predict)(state.frozen, x) if blueprint.frozen else x
+        return tuned(blueprint.encoder.encode)(state.encoder, x) if blueprint.encoder else x

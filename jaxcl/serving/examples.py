@@ -16,9 +16,10 @@ from jaxcl.data.readers import arrays
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation.accuracy import block_size
+from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.latent_cache import encode
 from jaxcl.serving import steps
-from jaxcl.serving.blueprint import Blueprint, rows
+from jaxcl.serving.inputs import rows
 from jaxcl.serving.predictor import are_numbers, in_fixed_blocks
 from jaxcl.streams.stream import in_blocks
 
@@ -49,9 +50,9 @@ class Labelled(NamedTuple):
         names, (places,) = labels.encode({f"{whose}y": y}, whole=True)
         if blueprint.dtype == "float32" and not whose:
             _refuse_outliers(x, blueprint)
-        if blueprint.frozen and len(x):
-            function = functools.partial(encode, blueprint.frozen, frozen)
-            x = in_fixed_blocks(function, x, block_size(blueprint.frozen, 64))
+        if blueprint.encoder and len(x):
+            function = functools.partial(encode, blueprint.encoder, frozen)
+            x = in_fixed_blocks(function, x, block_size(blueprint.encoder, 64))
         return cls(x, places, names)
 
     def units(self, class_names: Sequence[str]) -> np.ndarray:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from types import NoneType
 from typing import Any
 
 import jax
@@ -16,13 +15,18 @@ from jaxcl.core.state import HEAD, PARTS, Head
 from jaxcl.data.column_names import Names
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
+from jaxcl.methods.parts.streaming_heads import LinearHead, MahalanobisHead, RandomHead
+from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.serving import bundles
-from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.predictor import Predictor, Trained, serving
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
 
 _WEIGHTS, _PROGRAM = "model.safetensors", "model.jax"
+# Their names and fields are a stored format.
+_HEADS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Head, LinearHead, RandomHead, MahalanobisHead)
+}
 
 
 def export(
@@ -43,9 +47,8 @@ def export(
     about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
     with jax.enable_x64(False), _without_locations():
         program = _program(jax.device_put(trained), len(class_names))
-    about["head"] = (
-        type(params[HEAD]).__qualname__ if type(params.get(HEAD)) not in (NoneType, Head) else None
-    )
+    kind = type(params[HEAD]) if HEAD in params else Head
+    about["head" if kind in _HEADS.values() else "users_head"] = kind.__qualname__
     about |= {"columns": columns, "program_sha256": hashlib.sha256(program).hexdigest()}
     _write(place, program, bundles.packed("model", about, trained))
     return place
@@ -86,17 +89,15 @@ def load_model(
     users = about["blueprint"]["model"]["network"]
     blueprint = Blueprint.from_json(about["blueprint"], network if users else None)
     names, columns = about["class_names"], about.get("columns")
-    if about.get("head") or (users and network is None):
+    if about.get("users_head") or (users and network is None):
         function = _deserialised(place.parent / _PROGRAM, about)
         return Predictor(function, blueprint.shape, blueprint.dtype, names, columns=columns)
     with jax.enable_x64(False):
-        weights = blueprint.network.weight_shapes
-        if any(name.startswith(f"weights-params-{HEAD}-") for name in arrays):
-            features = blueprint.network.output_shapes.features
-            size = 0 if features is None else features.shape[1]
-            head = Head(jnp.zeros((size, blueprint.classes)), jnp.zeros(blueprint.classes))
-            weights = weights.replace(params=weights.params | {HEAD: head})
-        frozen = blueprint.frozen.weight_shapes if blueprint.frozen else None
+        weights = blueprint.network.weight_shapes.replace(frozen=blueprint.network.frozen_shapes)
+        prefix = f"weights-params-{HEAD}-"
+        if fields := {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}:
+            weights = weights.with_head(_HEADS[about.get("head", "Head")](**fields))
+        frozen = blueprint.encoder.weight_shapes if blueprint.encoder else None
         like = Trained(blueprint, frozen, weights, jnp.zeros(blueprint.classes, bool))
         return serving(jax.device_put(bundles.filled(like, arrays, place)), names, columns)
 
@@ -134,9 +135,9 @@ def _program(trained: Trained, classes: int) -> bytes:
 
 
 def _deserialised(path: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
-    code = about.get("head") or about["blueprint"]["model"]["network"]
+    code = about.get("users_head") or about["blueprint"]["model"]["network"]
     remedy = "Replace it with a fresh copy."
-    if not about.get("head"):
+    if not about.get("users_head"):
         remedy += f" Or pass the network, as in load_model(path, network={code})."
     if (content := files.read(path)) is None:
         raise InputError(f"The model has your own {code} in it, and {path} is missing. {remedy}")

@@ -14,16 +14,16 @@ from jaxcl import engine
 from jaxcl.config.fields import for_method
 from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
 from jaxcl.config.schema import Config
-from jaxcl.core.state import Weights
 from jaxcl.data import checksums
 from jaxcl.data.column_names import Names
 from jaxcl.errors import InputError
 from jaxcl.kernels import tuned
 from jaxcl.models import pretrained
 from jaxcl.prepare import build
+from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights
 from jaxcl.results.results import load
 from jaxcl.serving import bundles
-from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.predictor import Trained
 from jaxcl.storage import checkpoints, files
 from jaxcl.storage.description import Description
@@ -39,7 +39,7 @@ class Finished:
     config: Config
     blueprint: Blueprint
     class_names: tuple[str, ...]
-    frozen: Weights | None
+    given: GivenWeights
     state: Mapping[str, np.ndarray]  # By the checkpoint's names.
     columns: Names
 
@@ -74,21 +74,25 @@ class Finished:
         shape, scale = tuple(data["shape"]), (tuple(data["mean"]), tuple(data["std"]))
         names = tuple(data["class_names"])
         model = for_method(config, record.method).model
-        blueprint = Blueprint(model, config.compute, shape, dtype, *scale, len(names))
-        frozen = None
-        if source := model.weights:
-            weights = pretrained.load(model.name, source, paths.data(data_dir))
-            if weights.fingerprint != stored["weight_fingerprints"][source]:
-                raise InputError(f"{source} no longer has the weights that the run started from.")
-            blueprint, frozen = blueprint.pretrained(weights)
+        loaded = pretrained.load(model, shape, paths.data(data_dir)) if model.weights else None
+        if loaded and loaded.fingerprint != stored["weight_fingerprints"][model.weights]:
+            raise InputError(
+                f"{model.weights} no longer has the weights that the run started from."
+            )
+        dtype = "uint8" if loaded and loaded.normalisation else dtype
+        blueprint = complete(
+            Blueprint(model, config.compute, shape, dtype, *scale, len(names)), loaded
+        )
         columns = tuple(data.get("feature_names", ())) or None
-        return cls(record, config, blueprint, names, frozen, state, columns)
+        return cls(
+            record, config, blueprint, names, given_weights(blueprint, loaded), state, columns
+        )
 
     def trained(self, model: str | None) -> tuple[Trained, str]:
         """As the run's last test evaluated it, and its name."""
         config, record, network = self.config, self.record, self.blueprint.network
         run = build.run(for_method(config, record.method), record.method, record.seed, network)
-        run = run.replace(version=object() if own_code(config) else None)
+        run = run.replace(version=object() if own_code(config) else None, frozen=self.given.frozen)
         if "memory-group" in self.state:
             run = run.replace(memory_size=len(self.state["memory-group"]))
         example = jax.ShapeDtypeStruct(network.shape, self.blueprint.stored_dtype)
@@ -100,7 +104,10 @@ class Finished:
             raise InputError(f"{record.method} kept no moving average without evaluation.ema.")
         evaluated = functools.partial(engine.evaluated, task_ended=True, models=[model])
         (weights,) = jax.jit(tuned(evaluated))(run, state)
-        return Trained(self.blueprint, self.frozen, weights, run.active_classes(state)), model
+        weights = run.with_frozen(weights)
+        return Trained(
+            self.blueprint, self.given.encoder, weights, run.active_classes(state)
+        ), model
 
 
 def _last_state(workdir: Workdir, record: Record) -> dict[str, np.ndarray]:

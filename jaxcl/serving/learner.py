@@ -18,8 +18,9 @@ from jaxcl.data import column_names
 from jaxcl.data.column_names import Names
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
+from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.prepare.given_weights import GivenWeights
 from jaxcl.serving import bundles, exporting, steps
-from jaxcl.serving.blueprint import Blueprint
 from jaxcl.serving.examples import Labelled, Probe, named_so_far
 from jaxcl.serving.finished import Finished
 from jaxcl.serving.predictor import Trained, serving
@@ -80,9 +81,9 @@ class Learner:
         seed: int = 0,
         probe: tuple[Any, Any] | None = None,
     ):
-        self._setup, given = Standalone.for_sample(sample, classes, method, config, seed)
+        self._setup = Standalone.for_sample(sample, classes, method, config, seed)
         self._begin(
-            steps.init(self._run, self._setup.example, given),
+            steps.init(self._run, self._setup.example, self._setup.initial),
             (),
             column_names.from_table(sample),
             probe,
@@ -115,7 +116,7 @@ class Learner:
         wider = dataclasses.replace(run.blueprint, classes=at_least(classes or had, had))
         self = cls.__new__(cls)
         self._setup = Standalone(
-            single_run(run.config, run.record.method, run.record.seed), wider, run.frozen
+            single_run(run.config, run.record.method, run.record.seed), wider, run.given
         )
         fresh = steps.init(self._run, self._setup.example, NO_WEIGHTS)
         stored = {"task": np.int32(len(run.record.task_end)), **run.state}
@@ -136,8 +137,11 @@ class Learner:
             about["blueprint"], for_method(config, method).model.network
         )
         self = cls.__new__(cls)
-        like = {"frozen": blueprint.frozen.weight_shapes if blueprint.frozen else None}
-        self._setup = Standalone(config, blueprint, bundles.filled(like, arrays, path)["frozen"])
+        encoder = blueprint.encoder and blueprint.encoder.weight_shapes
+        fixed = bundles.filled(
+            {"frozen": encoder, "shared": blueprint.network.frozen_shapes}, arrays, path
+        )
+        self._setup = Standalone(config, blueprint, GivenWeights(fixed["frozen"], fixed["shared"]))
         warn_of_edits(stored, self._setup.code)
         like = {"state": jax.eval_shape(first_state, self._run, self._setup.example, NO_WEIGHTS)}
         state, columns = bundles.filled(like, arrays, path)["state"], about.get("columns")
@@ -204,7 +208,8 @@ class Learner:
         }
         arrays = {
             "state": now.state,
-            "frozen": self._setup.frozen,
+            "frozen": self._setup.encoder,
+            "shared": self._run.frozen,
             "probe": probe and tuple(probe[:2]),
         }
         if files.is_folder(place := files.locate(path)):
@@ -236,13 +241,13 @@ class Learner:
         if probe is not None and not (isinstance(probe, tuple | list) and len(probe) == 2):
             raise InputError("probe must be a pair (x, y).")
         rows = probe and Labelled.from_batch(
-            *probe, self._setup.blueprint, self._setup.frozen, columns, "the probe's "
+            *probe, self._setup.blueprint, self._setup.encoder, columns, "the probe's "
         )
         columns = columns or column_names.from_table(probe and probe[0])
         self._probe = Probe(rows, self._run) if rows and len(rows.y) else None
         state, self._lock = jax.device_put(state), threading.Lock()
         weights, active, _ = steps.outcome(self._run, state, False)
-        trained = Trained(self._setup.blueprint, self._setup.frozen, weights, active)
+        trained = self._setup.trained(weights, active)
         self._now = _Now(state, names, columns, trained)
 
     def _ready(self) -> _Now:
@@ -254,7 +259,7 @@ class Learner:
     def _learn(self, run: Run, x: Any, y: Any) -> Observed:
         with self._lock:
             rows = Labelled.from_batch(
-                x, y, self._setup.blueprint, self._setup.frozen, self._now.columns
+                x, y, self._setup.blueprint, self._setup.encoder, self._now.columns
             )
             names = named_so_far(self._now.class_names, rows, y, self._setup.blueprint.classes)
             if not len(rows.y):
@@ -269,7 +274,7 @@ class Learner:
                 len(names),
                 score,
             )
-            trained = Trained(self._setup.blueprint, self._setup.frozen, weights, active)
+            trained = self._setup.trained(weights, active)
             self._now = _Now(state, names, self._now.columns or column_names.from_table(x), trained)
         return observed
 

@@ -14,7 +14,8 @@ from jaxcl.data.column_names import Names
 from jaxcl.evaluation.accuracy import block_size, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
-from jaxcl.serving.blueprint import Blueprint, rows
+from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.serving.inputs import rows
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Node, static
 
@@ -26,13 +27,13 @@ class Trained(Node):
     """The names of its leaves are those of an exported model's tensors."""
 
     blueprint: Blueprint = static()
-    frozen: Weights | None
+    frozen: Weights | None  # Of the blueprint's encoder.
     weights: Weights
     active: Array  # [classes] Those that may be predicted.
 
     def logits(self, x: Array) -> Array:
-        if self.frozen is not None and self.blueprint.frozen is not None:
-            x = self.blueprint.frozen.predict(self.frozen, x)
+        if self.frozen is not None and self.blueprint.encoder is not None:
+            x = self.blueprint.encoder.encode(self.frozen, x)
         return masked(self.blueprint.network.predict(self.weights, x), self.active)
 
 
@@ -81,7 +82,7 @@ class Predictor:
 
 def serving(trained: Trained, class_names: Sequence[str], columns: Names) -> Predictor:
     blueprint = trained.blueprint
-    block = block_size(blueprint.frozen or blueprint.network, _BLOCK)
+    block = block_size(blueprint.encoder or blueprint.network, _BLOCK)
     function = functools.partial(_logits, blueprint.network.version, trained)
     return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block, columns)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl import engine
-from jaxcl.config.checks import check_backbone, validate
+from jaxcl.config.checks import validate
 from jaxcl.config.fields import for_method, override
 from jaxcl.config.restoring import fingerprints, own_code
 from jaxcl.config.schema import Config, Data, Stream, method_named
@@ -21,7 +21,11 @@ from jaxcl.errors import InputError
 from jaxcl.methods.traits import traits_of
 from jaxcl.models import pretrained
 from jaxcl.prepare import build, preflight
-from jaxcl.serving.blueprint import Blueprint
+from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights
+from jaxcl.prepare.model_checks import check_model
+from jaxcl.serving.inputs import blueprint_for
+from jaxcl.serving.predictor import Trained
 from jaxcl.utils import limits, paths
 from jaxcl.utils.pytree import size_in_bytes
 
@@ -30,11 +34,11 @@ _USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(lear
 
 
 class Standalone:
-    def __init__(self, config: Config, blueprint: Blueprint, frozen: Weights | None):
+    def __init__(self, config: Config, blueprint: Blueprint, weights: GivenWeights):
         """`config` is from `single_run`. Raises `InputError` if it does not suit the inputs."""
         (self.name,), (seed,), network = config.methods, config.seeds, blueprint.network
         self.given, self.config = config, for_method(config, self.name)
-        self.blueprint, self.frozen = blueprint, jax.device_put(frozen)
+        self.blueprint, self.encoder = blueprint, jax.device_put(weights.encoder)
         build.check_inputs(self.config, network.shape, blueprint.stored_dtype)
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
         version, rows = object() if own_code(config) else None, self.config.stream.batch_size
@@ -43,23 +47,27 @@ class Standalone:
         hashes = preflight.trace_user_code(self.config, self.run, self.example, rows, version)
         self.code = fingerprints(config, {path: {"{}": trace} for path, trace in hashes.items()})
         self._check_size()
+        self.run, self.initial = (
+            self.run.replace(frozen=jax.device_put(weights.frozen)),
+            weights.initial,
+        )
 
     @classmethod
     def for_sample(
         cls, sample: Any, classes: int, method: str, config: Config | None, seed: int
-    ) -> tuple[Self, Weights]:
-        """For inputs like those of `sample`, and with the pretrained weights that it will train."""
+    ) -> Self:
+        """For inputs like those of `sample`."""
         config = single_run(_USUAL if config is None else config, method, seed)
-        its_config = for_method(config, method)
-        blueprint, model = (
-            Blueprint.fitted(its_config, sample, at_least(classes, 2)),
-            its_config.model,
+        blueprint = blueprint_for(for_method(config, method), sample, at_least(classes, 2))
+        model = blueprint.model
+        loaded = (
+            pretrained.load(model, blueprint.shape, paths.data(None)) if model.weights else None
         )
-        if model.weights is None:
-            return cls(config, blueprint, None), NO_WEIGHTS
-        weights = pretrained.load(model.name, model.weights, paths.data(None))
-        blueprint, frozen = blueprint.pretrained(weights)
-        return cls(config, blueprint, frozen), weights.weights(blueprint.network.architecture)
+        blueprint = complete(blueprint, loaded)
+        return cls(config, blueprint, given_weights(blueprint, loaded))
+
+    def trained(self, weights: Weights, active: Array) -> Trained:
+        return Trained(self.blueprint, self.encoder, self.run.with_frozen(weights), active)
 
     def _check_size(self) -> None:
         """Refuse what cannot fit, as far as that is known without compiling."""
@@ -75,7 +83,7 @@ class Standalone:
 
 
 def first_state(run: Run, example: Array, given: Weights) -> State:
-    """`given` has the top-level subtrees that are not drawn at random."""
+    """`given` has the weights that are not drawn at random."""
     state = engine.init(run, engine.first_weights(run.network, run.seed, given), example)
     return state.replace(task=jnp.zeros((), jnp.int32))  # Any call may be the one with a boundary.
 
@@ -94,7 +102,7 @@ def single_run(config: Config, method: str, seed: int) -> Config:
         config, data=data, methods=(method,), seeds=(seed,), recipes=recipes, sweep=()
     )
     config = validate(override(config, "stream.online", False))
-    check_backbone(for_method(config, method))
+    check_model(for_method(config, method))
     if traits_of(config.recipes[method]).needs_all_data:
         raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")
     return config

@@ -37,4 +37,6 @@ def outcome(run: Run, state: State, within_task: bool) -> tuple[Weights, Array, 
 @Program
 @tuned
 def hits(run: Run, weights: Weights, active: Array, data: Tree, index: Array, rows: Array) -> Array:
-    return count_correct(run.network, run.scoring, weights, active, data, index, rows)
+    return count_correct(
+        run.network, run.scoring, run.with_frozen(weights), active, data, index, rows
+    )

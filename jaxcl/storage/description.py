@@ -55,6 +55,16 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     6: {
         "stream": {"disjoint": 0.5},
         "optimizer": {"schedule": None},
+        "model": {
+            **{
+                "tuning": "all",
+                "lora_rank": 8,
+                "prompts": 10,
+                "prompt_length": 5,
+                "prompts_used": 5,
+            },
+            **dict.fromkeys(("frozen", "image_size", "crop", "mean", "std")),
+        },
         "augmentation": {
             **{"resized_crop": None, "color_jitter": 0.0, "grayscale": 0.0},
             **{"rand_augment": 0, "magnitude": 9, "transform": None},

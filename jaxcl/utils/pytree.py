@@ -1,7 +1,7 @@
 """Frozen dataclasses that JAX can trace."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -20,6 +20,28 @@ def named(tree: Tree) -> dict[str, Any]:
     """The leaves, by the names that they are stored under."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def dotted(tree: Tree) -> dict[str, Any]:
+    """The leaves, by the names that a config and a file of weights give them."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def merged(tree: Tree, other: Tree) -> Tree:
+    """Of nested dicts. Where both have a leaf, `other` wins."""
+    if not (isinstance(tree, dict) and isinstance(other, dict)):
+        return other
+    return tree | {key: merged(tree.get(key), child) for key, child in other.items()}
+
+
+def layers_in(params: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
+    """The dicts that have a kernel, by their stored names."""
+    for key, child in params.items():
+        if isinstance(child, dict) and "kernel" in child:
+            yield f"{prefix}{key}", child
+        elif isinstance(child, dict):
+            yield from layers_in(child, f"{prefix}{key}-")
 
 
 def stored_leaf(arrays: Mapping[str, Any], name: str) -> Any:

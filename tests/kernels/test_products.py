@@ -1,4 +1,4 @@
-"""Dense layers: on inputs that are mostly background, and in bfloat16."""
+"""Dense layers: on inputs that are mostly background, on tokens, and in bfloat16."""
 
 import jax
 import jax.numpy as jnp
@@ -78,3 +78,23 @@ def test_bfloat16_products_and_their_gradients(formula, a, b):
 
     operands = [each.astype(jnp.bfloat16) for each in normal(0, a, b)]
     assert_close(Program(tuned(function))(*operands), function(*operands), tolerance=0.02)
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 300), st.integers(16, 300), st.integers(1, 30))
+@example(2100, 800, 13)  # More than one task's rows, one piece's depth, and one piece's width.
+def test_the_dense_product_is_numpys(rows, inputs, vectors):
+    x, w = normal(0, (rows, inputs), (inputs, 16 * vectors))
+    for lanes in widths():
+        with with_lanes(lanes):
+            assert_close(calls.dense_product(lanes, x, w), (x.astype(float) @ w).astype(np.float32))
+
+
+def test_a_layer_on_tokens_and_its_inputs_gradient_take_the_kernel():
+    def function(x, w):
+        y, pull_back = jax.vjp(jnp.matmul, x, w)
+        return y, pull_back(y)
+
+    operands, ours = normal(0, (4, 37, 144), (144, 192)), Program(tuned(function))
+    assert_close(ours(*operands), function(*operands))
+    assert ours.lower(*operands).as_text().count("jaxcl_dense_product") == 2

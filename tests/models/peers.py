@@ -42,3 +42,42 @@ def write_random(peer, path):
         tensors = random_tensors(json.loads(recorded[f"{peer}_shapes"].item()))
     save_file(tensors, path)
     return tensors
+
+
+FEATURES = Path(__file__).with_name("peers_features.npz")
+TINY_VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+PUBLISHED = {  # Each with its network and two image sizes.
+    TINY_VIT: ("vit", 224, 96),
+    "timm/vit_base_patch16_224.augreg_in21k": ("vit", 224, 96),
+    "google/vit-base-patch16-224": ("vit", 224, 256),
+    "facebook/dinov2-small": ("vit", 224, 112),
+    "timm/resnet50.a1_in1k": ("resnet50", 224, 112),
+}
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_act": "gelu"}
+MINIATURES = {  # In transformers' layout: config.json, and preprocessor_config.json.
+    "vit": (
+        _SMALL | {"model_type": "vit", "intermediate_size": 128, "patch_size": 8, "image_size": 32},
+        {"image_processor_type": "ViTImageProcessor", "size": 32, "resample": 2},
+    ),
+    "dinov2": (
+        _SMALL | {"model_type": "dinov2", "patch_size": 8, "image_size": 56},
+        {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 37}, "resample": 3}
+        | {"do_center_crop": True, "crop_size": {"height": 32, "width": 32}},
+    ),
+}
+
+
+def write_miniature(name, folder, shapes=None):
+    """With random weights, named and shaped as transformers saves them."""
+    if shapes is None:
+        with np.load(FEATURES) as recorded:
+            shapes = json.loads(recorded[f"{name}_shapes"].item())
+    config, processor = MINIATURES[name]
+    processor = processor | {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    tensors = random_tensors(shapes)
+    tensors |= {name: array / 3 for name, array in tensors.items() if array.ndim in (2, 4)}
+    save_file(tensors, Path(folder, "model.safetensors"))
+    return str(folder)

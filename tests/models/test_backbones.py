@@ -14,11 +14,13 @@ import pytest
 from jax import lax
 from safetensors.numpy import load_file, save_file
 
-from jaxcl.core.state import Weights
+from jaxcl.config import Compute, Model
 from jaxcl.errors import InputError
-from jaxcl.models import hub, pretrained
+from jaxcl.models import pretrained
 from jaxcl.models.convolutions import convolve
-from jaxcl.models.network import Network
+from jaxcl.models.pretrained import hub
+from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.prepare.given_weights import complete, given_weights
 from tests.models import peers
 from tests.support import MODULE
 
@@ -26,25 +28,30 @@ CLASSIFIERS = "fc", "classifier", "output"
 
 
 def load(model, source):
-    return pretrained.load(model, str(source), Path("data"))
+    return pretrained.load(Model(name=model, weights=str(source)), (), Path("data"))
 
 
-def logits(weights, tensors, cut):
+def logits(model, source, tensors, cut):
     """Through the frozen layers and then the trained ones, with ImageNet's head on top."""
     (name,) = (name for name in CLASSIFIERS if f"{name}.weight" in tensors)
-    x, lower, upper = peers.images(), weights.backbone.up_to(cut), weights.backbone.above(cut)
-    below = Network(lower, x.shape[1:], 0, None, weights.mean, weights.std)
-    latents = jax.jit(below.predict)(weights.weights(lower), x)
-    own, head = weights.weights(upper), {"head": {"kernel": tensors[f"{name}.weight"].T}}
-    own = Weights(own.params | head, own.statistics)
-    above = Network(upper, latents.shape[1:], 1000)
-    return jax.jit(above.predict)(own, latents) + tensors[f"{name}.bias"]
+    x, loaded = peers.images(), load(model, source)
+    settings = Model(name=model, weights=str(source), latent_layer=cut)
+    blueprint = complete(
+        Blueprint(settings, Compute(), x.shape[1:], "uint8", (0,), (1,), 1000), loaded
+    )
+    given, head = (
+        given_weights(blueprint, loaded),
+        {"head": {"kernel": tensors[f"{name}.weight"].T}},
+    )
+    latents = jax.jit(blueprint.encoder.encode)(given.encoder, x)
+    upper = given.initial.replace(params=given.initial.params | head)
+    return jax.jit(blueprint.network.predict)(upper, latents) + tensors[f"{name}.bias"]
 
 
 @pytest.mark.parametrize(("peer", "cut"), list(zip(peers.MODELS, (8, 19, 22), strict=True)))
 def test_random_weights_give_the_peers_logits(peer, cut):
     tensors = peers.write_random(peer, "w.safetensors")
-    ours = logits(load(peers.MODELS[peer], "w.safetensors"), tensors, cut)
+    ours = logits(peers.MODELS[peer], "w.safetensors", tensors, cut)
     expected = np.load(peers.RECORDED)[peer]
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
     assert abs(expected[0] - expected[1]).max() > 0.1  # The image has reached the output.
@@ -52,7 +59,7 @@ def test_random_weights_give_the_peers_logits(peer, cut):
 
 def test_real_weights_by_name_give_timms_logits(real_weights):
     tensors = load_file(hub.locate(real_weights, Path("data"))[0])
-    ours = logits(load("resnet18", real_weights), tensors, 6)
+    ours = logits("resnet18", real_weights, tensors, 6)
     np.testing.assert_allclose(ours, np.load(peers.RECORDED)["real"], rtol=0, atol=1e-4)
 
 
@@ -85,8 +92,8 @@ def test_a_folder_brings_its_preprocessing_and_half_precision_is_read():
     about = {"pretrained_cfg": {"mean": [0.2, 0.4, 0.6], "std": [1, 1, 0.2]}}
     Path("data/mine/config.json").write_text(json.dumps(about), "utf-8-sig")
     weights, bare = load("mobilenet_v1", "mine"), load("mobilenet_v1", "w.safetensors")
-    np.testing.assert_allclose([weights.mean, weights.std], [(51, 102, 153), (255, 255, 51)])
-    for a, b in zip(*map(jax.tree.leaves, (weights.layers, bare.layers)), strict=True):
+    np.testing.assert_allclose(weights.normalisation, [(51, 102, 153), (255, 255, 51)])
+    for a, b in zip(*map(jax.tree.leaves, (weights.weights, bare.weights)), strict=True):
         np.testing.assert_array_equal(a, b.astype("f2"))
     assert weights.fingerprint != bare.fingerprint
 

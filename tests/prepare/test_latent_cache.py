@@ -64,7 +64,7 @@ def test_the_upper_part_on_latents_is_the_whole_network_on_images(tensors):
     upper = jax.tree.map(lambda a: a[0], start(cut).states().student)
     kernel = tensors["features.stage5.unit2.pw_conv.conv.weight"]
     np.testing.assert_array_equal(upper.params["layers"]["26"]["conv"]["kernel"].T, kernel)
-    weights = whole.initial_weights
+    weights = whole.model.given.initial
     weights = weights.replace(params=weights.params | {"head": upper.params["head"]})
     ours = jax.jit(cut.network.predict)(upper, cut.stream.dataset.test.x[:5])
     grey = whole.stream.dataset.test.x[:5]
@@ -84,7 +84,8 @@ def test_whatever_changes_a_latent_changes_its_place_in_the_cache(tensors):
         *(rotated, rotated | {"stream.rotation": 5}, rotated | {"stream.tasks": 2}),
     ]
     keys = [
-        str(prepare(tiny(FROZEN | own)).latents._key) for own in [*changes, {"stream.tasks": 2}]
+        str(prepare(tiny(FROZEN | own)).model.latents._key)
+        for own in [*changes, {"stream.tasks": 2}]
     ]
     assert len(set(keys)) == len(changes) and keys[-1] == keys[0]
 

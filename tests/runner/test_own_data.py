@@ -73,7 +73,7 @@ def test_cifar10_small_takes_an_image_folder_with_no_other_change():
     with pytest.warns(UserWarning, match="3 tasks"):
         experiment = prepare(jaxcl.load_config("cifar10:small", {"data.source": "pets"}))
     assert (experiment.network.shape, experiment.network.classes) == ((12, 12, 3), 3)
-    assert experiment.network.convolutional and experiment.stream.task_end.tolist() == [5, 10, 15]
+    assert experiment.network.spatial and experiment.stream.task_end.tolist() == [5, 10, 15]
 
 
 def test_a_batch_of_one():

@@ -9,6 +9,7 @@ memory, or if the program has a collective or a host callback. Nothing is tuned 
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import math
 import os
@@ -27,6 +28,7 @@ from jaxcl.parallel import compiled
 from jaxcl.parallel.device_data import LONGEST_CHUNK
 from jaxcl.parallel.sharding import Layout
 from jaxcl.prepare import build
+from jaxcl.prepare.blueprint import Blueprint
 from tools.gpu_check.hlo import Chunk
 
 _H100 = {
@@ -88,7 +90,8 @@ def h100s(count: int) -> tuple[Any, ...]:
 def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, int]]]:
     """The chunk with one run on each device, and the tables that it must not copy."""
     config, scale = jaxcl.load_config(case.config), ((0.5,), (0.25,))
-    network = build.network(config.model, config.compute, case.shape, case.classes, scale)
+    model = dataclasses.replace(config.model, weights=None)  # So `case.shape` is that of latents.
+    network = Blueprint(model, config.compute, case.shape, case.dtype, *scale, case.classes).network
     run, example = build.run(config, case.method, 0, network), np.zeros(case.shape, case.dtype)
     state = jax.eval_shape(engine.init, run, network.weight_shapes, example)
 

@@ -88,7 +88,8 @@ def prepare(work: Work, folder: Path) -> None:
     sweep = Sweep(jaxcl.load_config(work.config, overrides))
     experiment, config = sweep.experiment(sweep.runs[0]), sweep.config
     steps = experiment.batch_plan(work.method, 0)
-    stream, scale = steps.stream, experiment.pretrained or experiment.network
+    stream, latents = steps.stream, experiment.model.latents
+    scale = latents.encoder if latents else experiment.network
     plan = Plan(
         config=work.config,
         overrides=overrides,

@@ -1,6 +1,7 @@
 // What the library exports. `kernels/calls.py` has the other side of each handler.
 #include "call.h"
 #include "convolution.h"
+#include "dense.h"
 #include "normalisation.h"
 #include "patches.h"
 #include "sparse.h"
@@ -50,14 +51,18 @@ void window_gradient(Call& call) {
 }
 
 // The rows are images of one pixel, and the weights a window of one tap.
-void sparse_product(Call& call) {
+template <auto multiply>
+void product(Call& call) {
   const Images x = wide_enough(call.arguments.images()), w = call.arguments.images();
   const Images y = wide_enough(call.results.images());
   require(x.pixels() == 1 && y.pixels() == 1 && w.count * w.height == 1 && x.count == y.count &&
               x.channels == w.width && y.channels == w.channels,
           "jaxcl's kernel was given rows and weights that do not match");
-  sparse::multiply(call.team(), x.data, w.data, y.data, x.count, x.channels, y.channels);
+  multiply(call.team(), x.data, w.data, y.data, x.count, x.channels, y.channels);
 }
+
+void sparse_product(Call& call) { product<sparse::multiply>(call); }
+void dense_product(Call& call) { product<dense::multiply>(call); }
 
 void moments(Call& call) {
   const Images x = wide_enough(call.arguments.images());
@@ -108,6 +113,7 @@ JAXCL_EXPORT int jaxcl_lanes() { return jaxcl::kLanes; }
 JAXCL_HANDLER(convolve)
 JAXCL_HANDLER(window_gradient)
 JAXCL_HANDLER(sparse_product)
+JAXCL_HANDLER(dense_product)
 JAXCL_HANDLER(moments)
 JAXCL_HANDLER(normalise)
 JAXCL_HANDLER(normalise_backward)

@@ -1,19 +1,23 @@
 """Finding the files that `model.weights` names: on disk, or on the Hugging Face Hub."""
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxcl.data.downloads import offline
 from jaxcl.data.files import first
 from jaxcl.errors import InputError
 
+Beside = Callable[[str], Path | None]  # Finds a file by its name.
+
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _PICKLED = ".pth", ".pt", ".bin", ".zip"
 
 
-def locate(source: str, data_dir: Path) -> tuple[Path, Path | None]:
-    """The weights, and timm's config.json if they have one."""
+def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
+    """The weights, and a way to the files that come with them."""
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in _PICKLED:
         raise InputError(
@@ -24,14 +28,18 @@ def locate(source: str, data_dir: Path) -> tuple[Path, Path | None]:
         if os.path.isdir(place) and not os.path.isfile(place := place / _WEIGHTS):
             raise InputError(f"model.weights is the folder {source}, which has no {_WEIGHTS}.")
         if os.path.isfile(place):
-            return place, first(place.parent, _CONFIG) if place.name == _WEIGHTS else None
+            return place, functools.partial(_beside, place)
     if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise InputError(
             f"model.weights is {source}, and there is nothing at {path.absolute()}. Name a "
             ".safetensors file, or a model on Hugging Face such as timm/resnet18.a1_in1k."
         )
-    config = _fetched(source, _CONFIG)
-    return _fetched(source, _WEIGHTS), config
+    _fetched(source, _CONFIG)  # It is small, and every model has one.
+    return _fetched(source, _WEIGHTS), functools.partial(_fetched, source)
+
+
+def _beside(weights: Path, name: str) -> Path | None:
+    return first(weights.parent, name) if weights.name == _WEIGHTS else None
 
 
 def _fetched(repository: str, name: str) -> Path:

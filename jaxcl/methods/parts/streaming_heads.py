@@ -1,0 +1,269 @@
+"""Heads that are fitted in closed form, one batch at a time, with no memory and no boundaries.
+
+On fixed features each equals its solution for all the examples so far, in whatever order and
+batches they came. So nothing is forgotten, and there is no gap.
+"""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jaxcl.methods import Context, Head, Part, Setup, Update, Weights, bounds, static, unit
+
+exactly = jax.default_matmul_precision("highest")  # An accelerator's default would spoil them.
+
+
+class Means(NamedTuple):
+    counts: Array  # [classes]
+    means: Array  # [classes, features]
+
+
+class LinearHead(Head):
+    def logits(self, features: Array) -> Array:
+        return features @ self.kernel + self.bias
+
+
+class StreamingMeans(Part):
+    """The class whose mean feature is nearest.
+
+    Attributes:
+        distance: "cosine", as in SimpleCIL (Zhou et al., 2024), or "euclidean".
+    """
+
+    name = "means"
+    distance: Literal["cosine", "euclidean"] = static(default="cosine")
+
+    def init(self, setup: Setup) -> Means:
+        """No class has a mean."""
+        return _no_means(setup)
+
+    @exactly
+    def after_step(self, update: Update, own: Means) -> Means:
+        """Move the means."""
+        return _added(own, update, _features(update))[0]
+
+    def eval_weights(self, context: Context, weights: Weights, own: Means) -> Weights:
+        """With the means as the head."""
+        head = Head(unit(own.means).T, jnp.zeros(len(own.means)))
+        if self.distance == "euclidean":
+            head = LinearHead(own.means.T, -jnp.square(own.means).sum(1) / 2)
+        return weights.with_head(head.only(own.counts > 0))
+
+
+class Pooled(NamedTuple):
+    classes: Means
+    root: Array  # [features, features] root rootᵀ = (S + λI)⁻¹
+
+
+class StreamingLDA(Part):
+    """Linear discriminant analysis (Hayes and Kanan, 2020), with S the scatter within classes:
+
+        z_c = fᵀ (S + λI)⁻¹ μ_c − ½ μ_cᵀ (S + λI)⁻¹ μ_c        λ = prior · features
+
+    A fixed λ, where the paper's grows with the examples, lets the inverse be updated.
+
+    Attributes:
+        prior: The examples of unit variance, for each feature, that S starts from.
+    """
+
+    name = "lda"
+    prior: bounds.Positive = 1.0
+
+    def init(self, setup: Setup) -> Pooled:
+        """S is zero."""
+        size = setup.feature_count("slda")
+        return Pooled(_no_means(setup), jnp.eye(size) * lax.rsqrt(jnp.float32(self.prior * size)))
+
+    @exactly
+    def after_step(self, update: Update, own: Pooled) -> Pooled:
+        """Move the means, and add the batch to S."""
+        classes, deviations = _added(own.classes, update, _features(update))
+        return Pooled(classes, _with_rows(own.root, deviations)[0])
+
+    @exactly
+    def eval_weights(self, context: Context, weights: Weights, own: Pooled) -> Weights:
+        """With the discriminant as the head, scaled so that its logits are log-probabilities."""
+        counts, means = own.classes
+        # About the overall mean, which shifts all logits alike and spares their digits.
+        centre = counts @ means / jnp.maximum(counts.sum(), 1)
+        kernel = (
+            own.root @ ((means - centre) @ own.root).T * (counts.sum() + self.prior * len(centre))
+        )
+        bias = -((means + centre).T * kernel).sum(0) / 2
+        return weights.with_head(LinearHead(kernel, bias).only(counts > 0))
+
+
+class RandomHead(Head):
+    projection: Array  # [features, size]
+
+    def logits(self, features: Array) -> Array:
+        return _projected(features, self.projection) @ self.kernel + self.bias
+
+
+class Ridge(NamedTuple):
+    projection: Array  # [features, size] R
+    root: Array  # [size, size] root rootᵀ = (HᵀH + λI)⁻¹
+    solution: Array  # [size, classes]
+    counts: Array  # [classes]
+
+
+class RandomRidge(Part):
+    """RanPAC's head (McDonnell et al., 2023): ridge regression on random features.
+
+        h = relu(f R / ‖f‖)        z = h (HᵀH + λI)⁻¹ HᵀY
+
+    R is drawn so that ‖h‖ is about 1. λ then means the same for any features and any number of
+    examples, so it is fixed beforehand, where the paper searches for it after each task.
+
+    Attributes:
+        size: The random features. The state has its square in floats.
+        ridge: λ.
+    """
+
+    name = "ridge"
+    size: bounds.PositiveCount = static(default=10_000)
+    ridge: bounds.Positive = 0.3
+
+    def init(self, setup: Setup) -> Ridge:
+        """Draw R."""
+        shape = setup.feature_count("ranpac"), self.size
+        projection = jax.random.normal(setup.key, shape) * (2 / self.size) ** 0.5
+        root = jnp.eye(self.size) * lax.rsqrt(jnp.float32(self.ridge))
+        return Ridge(
+            projection, root, jnp.zeros((self.size, setup.classes)), jnp.zeros(setup.classes)
+        )
+
+    @exactly
+    def after_step(self, update: Update, own: Ridge) -> Ridge:
+        """One step of recursive least squares."""
+        h, targets = _projected(_features(update), own.projection), _members(update, own.counts)
+        root, gain = _with_rows(own.root, h)
+        solution = own.solution + gain @ (targets - h @ own.solution)
+        return Ridge(own.projection, root, solution, own.counts + targets.sum(0))
+
+    def eval_weights(self, context: Context, weights: Weights, own: Ridge) -> Weights:
+        """With the regression as the head."""
+        head = RandomHead(own.solution, jnp.zeros_like(own.counts), own.projection)
+        return weights.with_head(head.only(own.counts > 0))
+
+
+class MahalanobisHead(Head):
+    """Its kernel is [classes, features, features], and whitens each class."""
+
+    means: Array
+
+    def logits(self, features: Array) -> Array:
+        f = unit(features)
+
+        def distances(c: Array) -> Array:
+            def measured() -> Array:
+                return jnp.square((f - self.means[c]) @ self.kernel[c]).sum(1)
+
+            return lax.cond(self.bias[c] == 0, measured, lambda: jnp.zeros_like(f[:, 0]))
+
+        return self.bias - lax.map(distances, jnp.arange(len(self.bias))).T
+
+
+class Covariances(NamedTuple):
+    classes: Means
+    scatter: Array  # [classes, features, features]
+    whitening: Array  # The same shape: whitening whiteningᵀ = C⁻¹
+
+
+class ClassCovariances(Part):
+    """FeCAM (Goswami et al., 2023): the Mahalanobis distance to each class, of unit features.
+
+        S = Σ_c + γ mean(diag Σ_c) I        C_ij = S_ij / sqrt(S_ii S_jj)
+        z_c = −(f − μ_c)ᵀ C⁻¹ (f − μ_c)
+
+    An example changes all of C, so each step factors it anew for the classes that it has.
+
+    Attributes:
+        shrinkage: γ.
+    """
+
+    name = "covariances"
+    shrinkage: bounds.Positive = 1.0
+
+    def init(self, setup: Setup) -> Covariances:
+        """No class has a covariance."""
+        size = setup.feature_count("fecam")
+        return Covariances(_no_means(setup), *jnp.zeros((2, setup.classes, size, size)))
+
+    @exactly
+    def after_step(self, update: Update, own: Covariances) -> Covariances:
+        """Update the classes of the batch."""
+        classes, deviations = _added(own.classes, update, unit(_features(update)))
+        members, identity = _members(update, classes.counts), jnp.eye(deviations.shape[1])
+        (present,) = jnp.nonzero(members.any(0), size=len(classes.counts))
+
+        def update_class(i: Array, tables: tuple[Array, Array]) -> tuple[Array, Array]:
+            rows = deviations * members[:, present[i], None]
+            scatter = tables[0].at[present[i]].add(rows.T @ rows)
+            s = scatter[present[i]]
+            s += (self.shrinkage * s.diagonal().mean() + 1e-12) * identity
+            scale = lax.rsqrt(s.diagonal())
+            lower = jnp.linalg.cholesky(s * scale * scale[:, None])
+            return scatter, tables[1].at[present[i]].set(
+                solve_triangular(lower, identity, lower=True).T
+            )
+
+        return Covariances(classes, *lax.fori_loop(0, members.any(0).sum(), update_class, own[1:]))
+
+    def eval_weights(self, context: Context, weights: Weights, own: Covariances) -> Weights:
+        """With the distances as the head."""
+        counts, means = own.classes
+        head = MahalanobisHead(own.whitening, jnp.zeros_like(counts), means)
+        return weights.with_head(head.only(counts > 0))
+
+
+def _no_means(setup: Setup) -> Means:
+    size = setup.feature_count("A streaming head")
+    return Means(jnp.zeros(setup.classes), jnp.zeros((setup.classes, size)))
+
+
+def _features(update: Update) -> Array:
+    """Zeros for padding."""
+    assert update.features is not None
+    return jnp.where(update.forward.valid[:, None], update.features, 0)
+
+
+def _members(update: Update, counts: Array) -> Array:
+    """[rows, classes] One-hot labels, and zeros for padding."""
+    return jax.nn.one_hot(update.forward.y, len(counts)) * update.forward.valid[:, None]
+
+
+def _projected(features: Array, projection: Array) -> Array:
+    return jax.nn.relu(unit(features) @ projection)
+
+
+def _added(before: Means, update: Update, features: Array) -> tuple[Means, Array]:
+    """The new means, and rows whose outer products are what the scatter within classes gains.
+
+    This is Welford's update for each example in turn, all at once.
+    """
+    members = _members(update, before.counts)
+    offsets = features - members @ before.means
+    earlier = jnp.tril(members @ members.T, -1)
+    count = (members @ before.counts + earlier.sum(1))[:, None]
+    deviations = (offsets - earlier @ offsets / jnp.maximum(count, 1)) * jnp.sqrt(
+        count / (count + 1)
+    )
+    counts = before.counts + members.sum(0)
+    means = before.means + members.T @ offsets / jnp.maximum(counts, 1)[:, None]
+    return Means(counts, means), deviations
+
+
+def _with_rows(root: Array, rows: Array) -> tuple[Array, Array]:
+    """From a square root of P, one of P′ = (P⁻¹ + rowsᵀ rows)⁻¹, and P′ rowsᵀ.
+
+    This is Woodbury's identity in square-root form (Andrews, 1968). Updating P itself would lose
+    twice the digits, and in float32 its positive definiteness.
+    """
+    f, identity = rows @ root, jnp.eye(len(rows))
+    lower, u = jnp.linalg.cholesky(identity + f @ f.T), root @ f.T
+    inner = solve_triangular(lower.T, solve_triangular(lower + identity, identity, lower=True))
+    return root - u @ (inner @ f), u @ cho_solve((lower, True), identity)

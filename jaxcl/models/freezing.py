@@ -1,0 +1,68 @@
+"""Parameters that stay frozen, and LoRA's low-rank changes to them (Hu et al., 2022)."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcl.models.layers import torch_uniform
+from jaxcl.utils.pytree import Tree, layers_in, merged
+
+LORA = "_lora"  # The entry of `Weights.params` that has the adapters, by their layers' names.
+
+
+@dataclasses.dataclass(frozen=True)
+class Freezing:
+    """A name such as "layers.03" stands for all that lies below it."""
+
+    frozen: tuple[str, ...] = ()
+    lora_rank: int = 0
+    unadapted: tuple[str, ...] = ()  # Frozen layers that get no adapter.
+
+    def frozen_part(self, params: Tree) -> Tree:
+        return partition(params, self.frozen)[0]
+
+    def trained_part(self, params: Tree, key: Array) -> Tree:
+        """With adapters that change nothing yet."""
+        frozen, trained = partition(params, self.frozen) if self.frozen else ({}, params)
+        if not self.lora_rank:
+            return trained
+        layers = dict(layers_in(partition(frozen, self.unadapted)[1]))
+        # In a transformer only these, as in the paper.
+        names = [name for name in layers if name.endswith(("query", "value"))] or list(layers)
+        adapters = {}
+        for name, its_key in zip(names, jax.random.split(key, len(names)), strict=True):
+            *inputs, outputs = layers[name]["kernel"].shape
+            down = torch_uniform(its_key, (math.prod(inputs), self.lora_rank))
+            adapters[name] = {"down": down, "up": jnp.zeros((self.lora_rank, outputs))}
+        return trained | {LORA: adapters}
+
+
+def whole(trained: Tree, frozen: Tree) -> Tree:
+    """The module's parameters, with W + down · up for each kernel that has an adapter."""
+    params = jax.tree.map(lambda leaf: leaf, merged(frozen, trained))  # Its dicts are now ours.
+    adapters = params.pop(LORA, {})
+    for name, layer in layers_in(params):
+        if adapter := adapters.get(name):
+            change = adapter["down"] @ adapter["up"]
+            layer["kernel"] = layer["kernel"] + change.reshape(layer["kernel"].shape)
+    return params
+
+
+def partition(tree: Tree, names: Sequence[str], prefix: str = "") -> tuple[Tree, Tree]:
+    """What lies below these names, and the rest."""
+    named, rest = {}, {}
+    for key, child in tree.items():
+        if f"{prefix}{key}" in names:
+            named[key] = child
+        elif not isinstance(child, dict):
+            rest[key] = child
+        else:
+            for part, subtree in zip(
+                (named, rest), partition(child, names, f"{prefix}{key}."), strict=True
+            ):
+                part |= {key: subtree} if subtree else {}
+    return named, rest

@@ -1,0 +1,95 @@
+"""A .safetensors file of weights, and what is made of it."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jaxcl.core.state import Weights
+from jaxcl.data.files import check_memory, reading
+from jaxcl.errors import InputError
+from jaxcl.models.resizing import Resize
+from jaxcl.models.transformer import Dimensions
+
+Channels = tuple[float, ...]
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+INCEPTION = (0.5,) * 3, (0.5,) * 3
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pretrained:
+    weights: Weights  # Of the whole network but its head.
+    fingerprint: str
+    normalisation: tuple[Channels, Channels] | None = None  # The mean and deviation, of RGB bytes.
+    relu_cap: float | None = None
+    transformer: Dimensions | None = None
+    resize: Resize | None = None
+    smooths_positions: bool = False  # For another image size: timm's way, and not transformers'.
+
+
+class TensorFile:
+    """Each tensor is taken once, so that those which are left over can be named."""
+
+    def __init__(self, path: Path, source: str):
+        self.where = source if source in str(path) else f"{path.name} of {source}"
+        self.remedy = ""
+        with reading(path):
+            check_memory(path, path.stat().st_size)
+            self.tensors: dict[str, Any] = dict(safetensors.deserialize(path.read_bytes()))
+
+    def shape(self, name: str) -> list[int]:
+        if name not in self.tensors:
+            raise InputError(f"{self.where} has no tensor {name}. {self.remedy}")
+        return list(self.tensors[name]["shape"])
+
+    def take(self, name: str, shape: Sequence[int], least: float = -np.inf) -> np.ndarray:
+        subject, found = f"In {self.where}, {name}", self.shape(name)
+        if found != list(shape):
+            raise InputError(f"{subject} has shape {found}, not {list(shape)}. {self.remedy}")
+        tensor = self.tensors.pop(name)
+        if tensor["dtype"] not in _FLOATS:
+            raise InputError(
+                f"{subject} is of type {tensor['dtype']}. Use weights that are floats."
+            )
+        array = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).astype(np.float32)
+        if not (np.isfinite(array) & (array >= least)).all():
+            raise InputError(
+                f"{subject} has impossible values. Replace the file with a fresh copy."
+            )
+        return array.reshape(shape)
+
+    def check_none_left(self, network: str, unused: tuple[str, ...] = ()) -> None:
+        for name in sorted(self.tensors):
+            if not name.startswith(unused) and not name.endswith("num_batches_tracked"):
+                raise InputError(
+                    f"{self.where} has the tensor {name}, which {network} has not. {self.remedy}"
+                )
+
+
+def fingerprint(weights: Weights, settings: Any) -> str:
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for array in jax.tree.leaves(weights):
+        digest.update(array.data)
+    return digest.hexdigest()
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    with reading(path or ""):
+        return dict(json.loads(path.read_bytes())) if path else {}
+
+
+def in_bytes(mean: Any, std: Any) -> tuple[Channels, Channels]:
+    """From the usual scale of 0 to 1."""
+    mean, std = tuple(map(float, mean)), tuple(map(float, std))
+    if len(mean) != 3 or len(std) != 3 or not np.isfinite([mean, std]).all() or min(std) <= 0:
+        raise ValueError(f"its mean and std are {mean} and {std}")
+    return tuple(255 * v for v in mean), tuple(255 * v for v in std)

@@ -1,0 +1,84 @@
+"""The `model` section of a config."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from jaxcl.utils.bounds import Count, Positive
+
+Size = Annotated[int, Field(ge=1, le=4096)]
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _numbers(value: Any) -> Any:
+    """From one number, or from text with commas."""
+    return (
+        value.split(",")
+        if isinstance(value, str)
+        else [value]
+        if isinstance(value, int | float)
+        else value
+    )
+
+
+_Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Model:
+    """The network.
+
+    Attributes:
+        name: A built-in one.
+        width: Its hidden units, or its first stage's channels. None is the network's own.
+        mask_unseen: Leave classes not yet trained on out of the softmax and of predictions.
+        weights: Pretrained weights: a name on Hugging Face, or a path.
+        latent_layer: The last frozen layer of a backbone, whose output is cached and replayed.
+        network: What builds a Flax module of your own, in place of `name`.
+        tuning: What is trained: "all"; a linear "head" on the frozen features or, without
+            `weights`, on the inputs; or a head and either "lora" adapters or "prompts".
+        frozen: Layers that stay as `weights` has them, and are not cached: a backbone's up to this
+            number, or those of these names, with commas between.
+        lora_rank: Of each adapter.
+        prompts: The prompts in the pool.
+        prompt_length: The tokens of each.
+        prompts_used: How many each image takes.
+        image_size: Resize images to this side on the device. None is a transformer's own size.
+        crop: The share of the shorter side that is then kept. None is the checkpoint's own, or
+            else the whole image, stretched.
+        mean: Subtracted from each channel, after bytes are divided by 255. None is the checkpoint's
+            own, or else the data's.
+        std: What they are then divided by.
+    """
+
+    name: str = "mlp"
+    width: Annotated[int, Field(ge=1, le=2**16)] | None = None
+    mask_unseen: bool = True
+    weights: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = None
+    latent_layer: Count | None = None
+    network: Callable[..., Any] | None = None
+    tuning: Literal["all", "head", "lora", "prompts"] = "all"
+    frozen: Annotated[Count | str, Field(union_mode="left_to_right")] | None = None
+    lora_rank: Size = 8
+    prompts: Size = 10
+    prompt_length: Size = 5
+    prompts_used: Size = 5
+    image_size: Size | None = None
+    crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
+    mean: Annotated[tuple[_Finite, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = (
+        None
+    )
+    std: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = (
+        None
+    )
+
+
+def is_cached(model: Model) -> bool:
+    """Whether frozen layers run once for each example, and what is trained gets their output."""
+    return model.weights is not None and (model.tuning == "head" or model.latent_layer is not None)

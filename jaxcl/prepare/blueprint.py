@@ -1,0 +1,115 @@
+"""All that it takes to build a model again, less its weights. Its fields are a stored format."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+from jaxcl.config.fields import as_dict, names
+from jaxcl.config.schema import Compute
+from jaxcl.models.backbones import BACKBONES, Backbone
+from jaxcl.models.freezing import Freezing
+from jaxcl.models.mlp import Linear
+from jaxcl.models.network import ARCHITECTURES, Network
+from jaxcl.models.resizing import Resize
+from jaxcl.models.settings import Model, is_cached
+from jaxcl.models.transformer import Dimensions, Prompts, Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    model: Model
+    compute: Compute
+    shape: tuple[int, ...]  # Of one input, with channels last.
+    dtype: str
+    mean: tuple[float, ...]  # The first layer is given (x − mean) / std.
+    std: tuple[float, ...]
+    classes: int  # Units of the head.
+    resize: Resize | None = None
+    # The rest is as the pretrained weights have it.
+    relu_cap: float | None = None
+    transformer: Dimensions | None = None
+    pretrained_names: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], network: Callable[..., Any] | None) -> Self:
+        """From `as_json`, and the user's own network if there was one."""
+        kinds = {"model": Model, "compute": Compute, "resize": Resize, "transformer": Dimensions}
+        stored = _with_tuples(stored | {"model": stored["model"] | {"network": network}})
+        sections = {
+            k: kind(**_with_tuples(stored[k])) for k, kind in kinds.items() if stored.get(k)
+        }
+        return cls(**stored | sections)
+
+    def as_json(self) -> dict[str, Any]:
+        return as_dict(self)
+
+    @functools.cached_property
+    def encoder(self) -> Network | None:
+        """The frozen layers whose output is cached."""
+        model, backbone = self.model, self.backbone
+        if not is_cached(model):
+            return None
+        if backbone is None:  # Its head is not used, so any number of classes serves.
+            return self._for_inputs(model.network, 2)
+        whole = model.tuning == "head" or model.latent_layer is None
+        return self._for_inputs(
+            backbone.features() if whole else backbone.up_to(model.latent_layer or 0), 0
+        )
+
+    @functools.cached_property
+    def network(self) -> Network:
+        """The layers that are trained, with any frozen ones that run in each step."""
+        model, backbone = self.model, self.backbone
+        architecture = backbone or model.network or ARCHITECTURES[model.name]
+        if model.tuning == "head":
+            architecture = Linear
+        elif backbone and model.latent_layer is not None:
+            architecture = backbone.above(model.latent_layer)
+        network = self._for_inputs(architecture, self.classes)
+        if self.encoder:
+            shape = self.encoder.encoding_shape
+            network = Network(architecture, shape, self.classes)
+        compute = {"dtype": self.compute.dtype, "precision": self.compute.matmul_precision}
+        return dataclasses.replace(network, freezing=self._freezing(), **compute)  # type: ignore[arg-type]
+
+    @property
+    def stored_dtype(self) -> str:
+        """Of what the trained layers are given."""
+        return "float32" if is_cached(self.model) else self.dtype
+
+    @property
+    def backbone(self) -> Backbone | Transformer | None:
+        model = self.model
+        if self.transformer:
+            prompts = Prompts(model.prompts, model.prompt_length, model.prompts_used)
+            used = prompts if model.tuning == "prompts" else None
+            return Transformer(self.transformer, self.transformer.depth, prompts=used)
+        backbone = BACKBONES.get(model.name)
+        return backbone and dataclasses.replace(backbone, cap=self.relu_cap)
+
+    def _for_inputs(self, architecture: Any, classes: int) -> Network:
+        is_users = architecture is self.model.network
+        width = None if architecture is Linear else self.model.width
+        network = Network(
+            architecture, self.shape, classes, width, self.mean, self.std, resize=self.resize
+        )
+        # Its programs are traced at any later time, so nobody else may rely on what they hold.
+        return dataclasses.replace(network, version=object()) if is_users else network
+
+    def _freezing(self) -> Freezing:
+        model = self.model
+        if model.tuning in ("all", "head"):
+            return Freezing(self.frozen_names if model.tuning == "all" else ())
+        rank = model.lora_rank if model.tuning == "lora" else 0
+        return Freezing(self.pretrained_names, rank, self.frozen_names)
+
+    @property
+    def frozen_names(self) -> tuple[str, ...]:
+        if isinstance(frozen := self.model.frozen, int):
+            return tuple(f"layers.{number:02}" for number in range(frozen + 1))
+        return tuple(names(frozen or ""))
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
