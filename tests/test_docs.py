@@ -159,7 +159,7 @@ def test_every_hook_is_listed_in_order():
 
 
 def test_every_method_and_worked_example_is_described():
-    text = page("methods.md") + page("latent-replay.md")
+    text = page("methods.md") + page("latent-replay.md") + page("pretrained.md")
     first_cells = " ".join(re.findall(r"^\| ([^|]*)", text, re.M))
     assert set(BUILT_IN) <= set(re.findall(r"`(\w+)`", first_cells))
     linked = re.findall(r"\(examples/(.*?)\)", page("extending.md"))

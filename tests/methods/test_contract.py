@@ -6,6 +6,7 @@ import pytest
 
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.utils.pytree import named
+from tests.models import peers
 from tests.reference import RAR_REPEATS
 from tests.support import (
     REPLAY_ALL,
@@ -31,10 +32,17 @@ AT_ZERO = {
     "rar": ({"repeats": 1}, "er"),
     "stable": ({"distillation.weight": 0, "store_early": False}, "er"),
 }
+SMALLER = {"rar": {"repeats": RAR_REPEATS}, "ranpac": {"ridge.size": 50}}
+# These are held to NumPy in test_ar1.py, test_streaming_heads.py and models/test_tuning.py.
+ELSEWHERE = "ar1", "er_undersample", "ncm", "slda", "ranpac", "fecam", "lora", "l2p"
 
 
 def configured(method, own=None):
-    own = ({"repeats": RAR_REPEATS} if method == "rar" else {}) | (own or {})
+    own = SMALLER.get(method, {}) | (own or {})
+    if method in ("lora", "l2p"):
+        weights = peers.write_miniature("vit", "w")
+        own |= {"model.name": "vit", "model.weights": weights, "model.width": None}
+        own |= {"model.latent_layer": 1, "model.image_size": 8, "model.std": 0.03, "model.mean": 0}
     settings = {f"recipes.{method}.{path}": value for path, value in own.items()}
     return tiny(REPLAY_ALL | {"methods": method} | settings)
 
@@ -94,7 +102,7 @@ def test_contract(method):
     ignores_padding(config, keeps_its_structure_and_starts_finite(config))
     results = run(config)
     resumes_exactly(config, results)
-    if not method.startswith(("ar1", "er_undersample")):  # test_ar1.py has theirs.
+    if not method.startswith(ELSEWHERE):
         assert_matches_numpy(results, config)
     if method in AT_ZERO:
         zero, plain = AT_ZERO[method]
@@ -115,4 +123,4 @@ def test_every_recipe_with_a_weight_is_reduced():
         for name, recipe in BUILT_IN.items()
         if any("weight" in path for path in named(recipe()))
     }
-    assert weighted and weighted <= set(AT_ZERO)
+    assert weighted and weighted - {"l2p"} <= set(AT_ZERO)  # No other method has prompts.

@@ -8,7 +8,7 @@ import jaxcl
 from jaxcl import methods
 from jaxcl.config import Config, Model
 from tests.reference import unit
-from tests.support import assert_same, outcome, prepare, run, tiny
+from tests.support import outcome, prepare, run, tiny
 
 HEADS = {
     "ncm": methods.ncm(),
@@ -76,8 +76,7 @@ def assert_streamed_is_batch(name, x, y, orders):
         expected = batch_solution(name, x, y, x[:500] * 1.01, projection)
         assert (ours[:, 6] < -1e19).all()
         ours, expected = (a - a.mean(1, keepdims=True) for a in (np.float64(ours[:, :6]), expected))
-        print(name, abs(ours - expected).max() / expected.std())
-        np.testing.assert_allclose(ours, expected, rtol=0, atol=2e-3 * expected.std())
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=3e-4 * expected.std())
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -99,12 +98,10 @@ def test_float32_lasts_for_50_000_rows(name):
 
 @pytest.mark.parametrize("name", ["slda", "ranpac", "fecam"])
 @pytest.mark.slow
-def test_a_run_sees_each_example_once_resumes_and_is_exported(name):
+def test_a_run_sees_each_example_once_and_is_exported(name):
     config = tiny({"recipes.head": HEADS[name], "methods": "head", "seeds": "0"})
     results, stream = run(config), prepare(config).stream
     assert len(results.trace().loss) == 9
-    run(config, "stopped", stop_after=4)
-    assert_same(outcome(run(config, "stopped")), outcome(results))
 
     dataset, rows = stream.dataset, np.concatenate([stream.rows(task) for task in range(3)])
     (mean,), (std,) = dataset.normalisation

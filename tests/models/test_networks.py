@@ -25,7 +25,7 @@ def test_parameter_counts(name, shape, classes, parameters):
 def test_every_network_fits_every_data_set(name, shape):
     network = Network(ARCHITECTURES[name], shape, 7)
     logits = jax.eval_shape(network.predict, network.weight_shapes, np.zeros((2, *shape)))
-    assert logits.shape == (2, 7) and network.spatial == (name != "mlp")
+    assert logits.shape == (2, 7) and network.spatial == (name not in ("mlp", "linear"))
 
 
 def test_linear_layers_start_as_in_pytorch():

@@ -46,7 +46,6 @@ def test_real_weights_by_name_give_their_publishers_features(name, which, downlo
     given = None if network == "vit" and which == 1 else size  # The first is the checkpoint's own.
     ours = features(name=network, weights=downloaded(name), image_size=given)
     expected = np.load(peers.FEATURES)[f"{name.replace('/', ' ')} {size}"]
-    print(name, size, abs(ours - expected).max())
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-3)
 
 

@@ -9,15 +9,16 @@ from safetensors.numpy import save_file
 import jaxcl
 from jaxcl import methods
 from jaxcl.core.state import Shared, Weights
-from jaxcl.main import main
 from jaxcl.models.freezing import Freezing
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage.description import conflict
 from jaxcl.utils.pytree import dotted
 from tests.models import peers
+from tests.reference import softmax
 from tests.support import (
     assert_same,
+    example,
     finish,
     load,
     on_one_device,
@@ -163,14 +164,31 @@ def test_lora_starts_as_the_linear_probe_does_and_stores_only_what_it_trains():
     }
     assert stored == adapters | {"head-kernel", "head-bias"}
     assert state_of(results)["student-params-_lora-layers-01-value-up"].any()
-    run(config, "stopped", stop_after=9)
-    assert_same(outcome(run(config, "stopped")), outcome(results))
 
     adapted, probe = (Sweep(config).experiment(record.id) for record in results._records)
     weights = adapted.network.init(jax.random.key(0)).replace(frozen=adapted.model.given.frozen)
     ours = adapted.network.infer(weights, adapted.stream.dataset.test.x[:4]).features
     np.testing.assert_allclose(ours, probe.stream.dataset.test.x[:4], atol=1e-5)
-    assert main(["export", "work", "--method=mine", "--out=model"]) == 0
+
+
+def test_the_manuals_example_writes_weights_that_load():
+    exec(example("pretrained.md"), scope := {})
+    config, module = mine({}), Mine(5, nnx.Rngs(3))
+    scope["save_weights"](module, "mine.safetensors")
+    initial = prepare(config).model.given.initial.params
+    assert initial.keys() == {"first", "second"}
+    assert_same(initial["first"]["kernel"], np.asarray(module.first.kernel[...]))
+
+
+def test_l2ps_loss():
+    random = np.random.default_rng(1)
+    z, cosines, y = random.normal(size=(3, 5)), random.random((3, 2)), np.array([2, 3, 0])
+    valid, classes = np.array([True, True, False]), np.isin(range(5), [2, 3])
+    forward = methods.Forward(None, z, None, y, valid, np.zeros(3, bool), np.ones(5, bool), None)
+    forward = forward.replace(exposed={"key_cosines": cosines})
+    ours = sum(part.loss(forward, classes).plasticity for part in methods.l2p(weight=0.7).parts)
+    expected = -np.log(softmax(z, [2, 3])[[0, 1], [2, 3]]) + 0.7 * (2 - cosines[:2].sum(1))
+    assert ours == pytest.approx(expected.mean(), rel=1e-5)
 
 
 @pytest.mark.parametrize("method", ["l2p", "stable"])

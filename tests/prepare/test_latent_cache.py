@@ -19,7 +19,7 @@ from jaxcl.prepare import latent_cache
 from jaxcl.report.report import summary
 from jaxcl.runner.job import Job
 from tests.models import peers
-from tests.support import assert_same, prepare, run, start, tiny, traces
+from tests.support import assert_same, flip, prepare, run, start, tiny, traces
 
 BACKBONE = {"model.name": "mobilenet_v1", "model.width": None, "model.weights": "w.safetensors"}
 FROZEN = BACKBONE | {"model.latent_layer": 25}
@@ -81,6 +81,7 @@ def test_whatever_changes_a_latent_changes_its_place_in_the_cache(tensors):
     changes = [
         *({}, {"model.latent_layer": 24}, {"model.weights": "other.safetensors"}),
         *({"data.image_size": 9}, {"data.classes": 5}, {"stream.scenario": "permuted"}),
+        *({"model.mean": 0.1}, {"model.image_size": 16}, {"model.tuning": "head"}),
         *(rotated, rotated | {"stream.rotation": 5}, rotated | {"stream.tasks": 2}),
     ]
     keys = [
@@ -111,6 +112,26 @@ def test_the_cache_is_written_once_and_survives_damage_and_interruption():
         assert_same(cached(), expected)
 
 
+def test_only_unwritten_and_damaged_pieces_are_computed_after_an_interruption():
+    reads, expected = [], np.arange(1200.0).reshape(600, 2)
+
+    def cached(stop):
+        def read(rows):
+            if rows[0] == stop:
+                raise KeyboardInterrupt
+            return reads.append(int(rows[0])) or expected[rows]
+
+        x = Lazy(read, np.arange(600), (2,), expected.dtype)
+        return derived.load("latents", "key", {"train": x}, lambda: None)["train"]
+
+    with pytest.raises(KeyboardInterrupt):
+        cached(stop=384)
+    flip(*Path("cache").rglob("*.npy"), place=128 + 200 * 16)
+    assert_same(cached(stop=None), expected)
+    assert reads == [0, 128, 256, 128, 384, 512]
+    assert not list(Path("cache").rglob("unfinished"))
+
+
 @pytest.mark.filterwarnings("ignore:.*(no test set|scaled alike)")
 @pytest.mark.parametrize(
     ("changes", "message"),
@@ -118,7 +139,7 @@ def test_the_cache_is_written_once_and_survives_damage_and_interruption():
         ({"model.latent_layer": 27}, "mobilenet_v1 has the layers 0 to 26"),
         ({"model.weights": None}, "needs model.weights"),
         ({"model.width": 8}, "Set model.width=None"),
-        ({"model.name": "mlp"}, "are for mobilenet_v1 and resnet18"),
+        ({"model.name": "mlp"}, "are for mobilenet_v1, resnet18, resnet50, vit"),
         ({"augmentation.flip": True}, "each is encoded only once"),
         ({"model.latent_layer": None, "memory.dtype": "uint8"}, "The inputs are bytes"),
         ({"data.source": {"x": np.eye(90), "y": np.arange(90) % 6}}, "RGB images of bytes"),

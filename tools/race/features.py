@@ -1,0 +1,88 @@
+"""Time a frozen ViT's features of small images, in jaxcl and in timm, both in float32.
+
+    python -m tools.race.features --peers ../peers/bin/python    # with timm installed there
+
+They take turns in new processes. jaxcl's time includes resizing, and timm's does not. timm takes
+the best of a few batch sizes.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_MODELS = "timm/vit_base_patch16_224.augreg_in21k", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+
+def with_jaxcl(name: str, count: int) -> float:
+    import jaxcl
+    from jaxcl.prepare.sweep import Sweep
+
+    y = np.arange(count) % 2
+    x = np.random.default_rng(0).integers(256, size=(count + 2, 32, 32, 3), dtype=np.uint8)
+    source = {"x_train": x[2:], "y_train": y, "x_test": x[:2], "y_test": y[:2]}
+    changes = {"data.source": source, "model.weights": name, "stream.tasks": 1}
+    sweep = Sweep(jaxcl.load_config("cifar100_vit", changes))
+    latents, marks = sweep.experiment(sweep.runs[0]).model.latents, []
+    assert latents is not None
+    latents.compute(lambda share: marks.append((share * len(x), time.perf_counter())))
+    (first, began), (last, ended) = marks[1], marks[-1]  # The first block is compiled.
+    return (ended - began) / (last - first)
+
+
+def with_timm(name: str, count: int) -> float:
+    import timm
+    import torch
+
+    model = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0).eval()
+    with torch.inference_mode():
+        batches = (torch.rand(size, 3, 224, 224) for size in (4, 8, 16))
+        return min(_seconds_an_image(model, x, count // 2) for x in batches)
+
+
+def _seconds_an_image(model: Callable[[Any], Any], x: Any, count: int) -> float:
+    model(x)
+    began, calls = time.perf_counter(), max(1, count // len(x))
+    for _ in range(calls):
+        model(x)
+    return (time.perf_counter() - began) / (calls * len(x))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--peers", metavar="PYTHON", default=sys.executable)
+    parser.add_argument("--models", nargs="+", default=_MODELS)
+    parser.add_argument("--images", type=int, default=48)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--as", dest="contender", choices=("jaxcl", "timm"), help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contender:
+        timed = with_jaxcl if args.contender == "jaxcl" else with_timm
+        print(json.dumps({"seconds": timed(args.models[0], args.images)}))
+        return
+    from tools.race.processes import child
+
+    pythons = {"jaxcl": sys.executable, "timm": args.peers}
+    for name in args.models:
+        flags = "--models", name, "--images", args.images
+        rounds = [
+            [
+                1000 * child(python, "features", "--as", who, *flags)["seconds"]
+                for who, python in pythons.items()
+            ]
+            for _ in range(args.repeats)
+        ]
+        for who, times in zip(pythons, zip(*rounds, strict=True), strict=True):
+            median, spread = statistics.median(times), f"{min(times):.1f} to {max(times):.1f}"
+            print(f"{name}, {who}: {median:.1f} ms an image ({spread})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
