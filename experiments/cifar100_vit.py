@@ -9,6 +9,7 @@ from jaxcl import methods
 from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream
 
 VARIANTS = {
+    "online": {"stream.epochs": 3, "recipes.l2p": methods.l2p(task_free=True)},
     "small": {
         "model.weights": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
         "data.train_per_class": 50,
@@ -34,6 +35,7 @@ VARIANTS = {
         "stream.online": True,
         "stream.batch_size": 64,
         "stream.epochs": 3,
+        "recipes.l2p": methods.l2p(task_free=True),
     },
 }
 

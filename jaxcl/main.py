@@ -43,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         required=True,
         metavar="FILE[:VARIANT]",
         help="a Python file with get_config(), or one of digits, split_mnist, rotated_mnist, "
-        "permuted_mnist, cifar10, cifar100, mini_imagenet, core50 and cifar100_nic; variants such "
+        "permuted_mnist, cifar10, cifar100, mini_imagenet, core50, cifar100_nic and "
+        "cifar100_vit; variants such "
         "as online, single_pass, native and small combine with commas",
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")

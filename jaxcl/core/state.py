@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxcl.core.replay_buffer import ReplayBuffer
 from jaxcl.errors import InputError
-from jaxcl.utils.pytree import Node, Tree, merged
+from jaxcl.utils.pytree import Node, Tree, dotted, merged
 
 # Entries of `Weights.params` that are not the module's.
 PARTS = "_parts"  # What the method's parts train, by their names.
@@ -66,6 +66,12 @@ class Weights(Node):
         if HEAD in self.params:
             raise InputError("Only one part of a method can fit the head.")
         return self.replace(params=self.params | {HEAD: head})
+
+
+def by_name(weights: Weights) -> dict[str, Tree]:
+    """Parameters and statistics, as a file of weights names them. Linen's lose their collection."""
+    statistics = weights.statistics.get("batch_stats", weights.statistics)
+    return dotted(weights.params) | dotted(statistics)
 
 
 def overlaid(weights: Weights, given: Weights) -> Weights:

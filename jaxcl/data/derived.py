@@ -57,6 +57,8 @@ def load(
                 _write_all(scratch, arrays, size)
                 checksums.move_in(scratch, folder)
             shutil.rmtree(scratch, ignore_errors=True)
+            for log in folder.glob(f"{scratch.name}-*"):
+                log.unlink()
         return open_all()
     except OSError as error:
         reason = f"Cannot cache the {kind} in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
@@ -69,9 +71,9 @@ def _write_all(folder: Path, arrays: Mapping[str, Inputs], size: int) -> None:
     folder.mkdir(exist_ok=True)
     cache.check_room(folder, size - sum(file.stat().st_size for file in folder.iterdir()))
     for name, x in arrays.items():
-        _write_in_pieces(folder / f"{name}.npy", folder / f"{name}.pieces", x)
-    for other in set(folder.iterdir()) - {folder / f"{name}.npy" for name in arrays}:
-        other.unlink()
+        _write_in_pieces(folder / f"{name}.npy", folder.with_name(f"{folder.name}-{name}"), x)
+    for checksum_file in folder.glob("*.crc"):  # `move_in` makes them anew.
+        checksum_file.unlink()
 
 
 def _write_in_pieces(path: Path, log: Path, x: Inputs) -> None:

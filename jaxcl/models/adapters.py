@@ -17,15 +17,21 @@ from jax import Array
 
 from jaxcl.core.state import Weights
 from jaxcl.errors import InputError
-from jaxcl.models.layers import VALID
+from jaxcl.models.freezing import lies_in
+from jaxcl.models.layers import VALID, BatchNorm
 from jaxcl.utils.pytree import Tree
 
 Build = Callable[[Array], Any]
 
 
 def adapter_for(
-    architecture: Callable[..., Any], shape: tuple[int, ...], classes: int, width: int | None
+    architecture: Callable[..., Any],
+    shape: tuple[int, ...],
+    classes: int,
+    width: int | None,
+    fixed: tuple[str, ...],
 ) -> "Nnx | Linen":
+    """Batch normalisation within the layers that `fixed` names is always as in inference."""
     if isinstance(architecture, nnx.Module | linen.Module):
         name = type(architecture).__name__
         raise InputError(
@@ -55,9 +61,9 @@ def adapter_for(
         return module if isinstance(module, nnx.Module) else None
 
     if (abstract := nnx.eval_shape(look)) is not None:
-        return Nnx(build, abstract)
+        return Nnx(build, abstract, fixed)
     if isinstance(built[0], linen.Module):
-        return Linen(built[0], shape)
+        return Linen(built[0], shape, fixed)
     raise InputError(f"model.network must build a Flax module, and gave {built[0]!r}.")
 
 
@@ -72,13 +78,16 @@ def _arguments(architecture: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 class Nnx:
-    def __init__(self, build: Build, abstract: nnx.Module):
+    def __init__(self, build: Build, abstract: nnx.Module, fixed: tuple[str, ...]):
         self._build, self.shapes = build, _weights(abstract)
         for _, layer in nnx.iter_modules(abstract):
             if isinstance(layer, nnx.BatchNorm):
                 object.__setattr__(layer, "__class__", _padded(type(layer)))
         self._rngs = nnx.to_pure_dict(nnx.state(abstract, nnx.RngState))
         abstract.train()
+        for path, layer in nnx.iter_modules(abstract):
+            if isinstance(layer, nnx.BatchNorm | BatchNorm) and lies_in(path, fixed):
+                layer.use_running_average = True
         self._training = nnx.graphdef(abstract)
         abstract.eval()
         self._inference = nnx.graphdef(abstract)
@@ -113,8 +122,8 @@ class Nnx:
 
 
 class Linen:
-    def __init__(self, module: linen.Module, shape: tuple[int, ...]):
-        self._module, self._shape = module, shape
+    def __init__(self, module: linen.Module, shape: tuple[int, ...], fixed: tuple[str, ...]):
+        self._module, self._shape, self._fixed = module, shape, fixed
         self.shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def init(self, key: Array) -> Weights:
@@ -128,6 +137,9 @@ class Linen:
         def leave_padding_out(call: Callable[..., Any], args: Any, kwargs: Any, at: Any) -> Any:
             if isinstance(at.module, linen.BatchNorm) and at.method_name == "__call__":
                 kwargs = _masking(args, kwargs, valid)
+                if lies_in(at.module.path, self._fixed):
+                    object.__setattr__(at.module, "use_running_average", True)
+                    args, kwargs = args[:1], kwargs | {"use_running_average": None}
             return call(*args, **kwargs)
 
         with linen.intercept_methods(leave_padding_out):

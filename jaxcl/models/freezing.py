@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ class Freezing:
 
     frozen: tuple[str, ...] = ()
     lora_rank: int = 0
-    unadapted: tuple[str, ...] = ()  # Frozen layers that get no adapter.
+    fixed: tuple[str, ...] = ()  # Frozen layers with no adapter, whose statistics stay too.
 
     def frozen_part(self, params: Tree) -> Tree:
         return partition(params, self.frozen)[0]
@@ -30,7 +31,7 @@ class Freezing:
         frozen, trained = partition(params, self.frozen) if self.frozen else ({}, params)
         if not self.lora_rank:
             return trained
-        layers = dict(layers_in(partition(frozen, self.unadapted)[1]))
+        layers = dict(layers_in(partition(frozen, self.fixed)[1]))
         # In a transformer only these, as in the paper.
         names = [name for name in layers if name.endswith(("query", "value"))] or list(layers)
         adapters = {}
@@ -50,6 +51,10 @@ def whole(trained: Tree, frozen: Tree) -> Tree:
             change = adapter["down"] @ adapter["up"]
             layer["kernel"] = layer["kernel"] + change.reshape(layer["kernel"].shape)
     return params
+
+
+def lies_in(path: Sequence[Any], names: Sequence[str]) -> bool:
+    return any(".".join(map(str, path[: n + 1])) in names for n in range(len(path)))
 
 
 def partition(tree: Tree, names: Sequence[str], prefix: str = "") -> tuple[Tree, Tree]:

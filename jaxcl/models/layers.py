@@ -41,6 +41,8 @@ class BatchNorm(nnx.Module):
     `valid` marks the rows of a training batch that are real; None means inference.
     """
 
+    use_running_average = False  # Even in training.
+
     def __init__(self, channels: int, momentum: float = 0.9, epsilon: float = 1e-5):
         self.scale = nnx.Param(jnp.ones(channels))
         self.bias = nnx.Param(jnp.zeros(channels))
@@ -52,6 +54,7 @@ class BatchNorm(nnx.Module):
         self, x: Array, valid: Array | None, shortcut: Array | None = None, relu: bool = False
     ) -> Array:
         """relu(normalised x + shortcut), where asked for. Together they take fewer passes."""
+        valid = None if self.use_running_average else valid
         dtype, x = x.dtype, x.astype(jnp.float32)  # bfloat16 is too coarse for these sums.
         scale, bias = self.scale[...], self.bias[...]
         if valid is None:

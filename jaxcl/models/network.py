@@ -135,7 +135,7 @@ class Network:
     def _adapter(self) -> adapters.Nnx | adapters.Linen:
         with code_version.scope(self.version):
             return adapters.adapter_for(
-                self.architecture, self.input_shape, self.classes, self.width
+                self.architecture, self.input_shape, self.classes, self.width, self.freezing.fixed
             )
 
     def _trained_part(self, weights: Weights, key: Array) -> Weights:

@@ -50,7 +50,7 @@ class Model:
         prompt_length: The tokens of each.
         prompts_used: How many each image takes.
         image_size: Resize images to this side on the device. None is a transformer's own size.
-        crop: The share of the shorter side that is then kept. None is the checkpoint's own, or
+        crop: The share of the shorter side that is then kept. None is a transformer's own, or
             else the whole image, stretched.
         mean: Subtracted from each channel, after bytes are divided by 255. None is the checkpoint's
             own, or else the data's.

@@ -142,7 +142,9 @@ def chunk(
         none = jnp.zeros((lines, len(run.models), cells), jnp.int32)
         start = state, Info(zeros, dict.fromkeys(names, zeros)), none
         state, info, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
-        return state, Log(info.loss, correct, all_finite(state.student), info.scalars)
+        # What is evaluated may come from a part's state, and not show in the loss.
+        finite = all_finite((state.student, state.parts if run.traits.changes_evaluated else None))
+        return state, Log(info.loss, correct, finite, info.scalars)
 
     return layout.map(
         one_run,

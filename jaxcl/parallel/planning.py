@@ -224,6 +224,6 @@ def _peak_bytes(group: Group, device_data: DeviceData) -> int:
 def _too_large(group: Group, needed: float, budget: float) -> InputError:
     return InputError(
         f"One run of {group.method} needs at least {decimal(int(needed))} of device memory, and "
-        f"{decimal(int(budget))} may be used. Lower stream.batch_size, memory.size, model.width "
-        "or evaluation.probe_per_class, or raise --device-memory."
+        f"{decimal(int(budget))} may be used. Lower stream.batch_size, memory.size, model.width, "
+        "evaluation.probe_per_class or a size of the method's own, or raise --device-memory."
     )

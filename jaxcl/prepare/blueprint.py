@@ -99,10 +99,14 @@ class Blueprint:
 
     def _freezing(self) -> Freezing:
         model = self.model
-        if model.tuning in ("all", "head"):
-            return Freezing(self.frozen_names if model.tuning == "all" else ())
+        if model.tuning == "head":
+            return Freezing()
         rank = model.lora_rank if model.tuning == "lora" else 0
-        return Freezing(self.pretrained_names, rank, self.frozen_names)
+        return Freezing(
+            self.frozen_names if model.tuning == "all" else self.pretrained_names,
+            rank,
+            self.frozen_names,
+        )
 
     @property
     def frozen_names(self) -> tuple[str, ...]:

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxcl.core.state import Shared, Weights
+from jaxcl.core.state import Shared, Weights, by_name, overlaid
 from jaxcl.errors import InputError
 from jaxcl.models.freezing import partition
 from jaxcl.models.network import Network
@@ -14,7 +15,7 @@ from jaxcl.models.resizing import Resize
 from jaxcl.models.settings import Model
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.model_checks import check_blueprint
-from jaxcl.utils.pytree import Tree, dotted, merged
+from jaxcl.utils.pytree import Tree, dotted
 
 
 class GivenWeights(NamedTuple):
@@ -71,17 +72,13 @@ def _encoder_weights(blueprint: Blueprint, encoder: Network, pretrained: Weights
         return weights
     if encoder.output_shapes.features is None:
         raise InputError("With model.tuning=head, the network must return (logits, features).")
-    wider = dotted(dataclasses.replace(encoder, classes=3).weight_shapes.params)
-    for name, leaf in dotted(encoder.weight_shapes.params).items():
-        if name not in blueprint.pretrained_names and leaf.shape == wider[name].shape:
-            raise InputError(
-                f"model.tuning=head freezes {name}, which {blueprint.model.weights} lacks."
-            )
-    # What is left is the unused head, and statistics that the file has not.
-    drawn = jax.device_get(jax.jit(encoder.init)(jax.random.key(0)))
-    return Weights(
-        merged(drawn.params, weights.params), merged(drawn.statistics, weights.statistics)
-    )
+    shapes, wider = encoder.weight_shapes, dataclasses.replace(encoder, classes=3).weight_shapes
+    for name in sorted(by_name(shapes).keys() - by_name(weights)):
+        if by_name(shapes)[name].shape == by_name(wider)[name].shape:
+            source = blueprint.model.weights
+            raise InputError(f"model.tuning=head freezes {name}, which {source} lacks.")
+    unused_head = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+    return overlaid(unused_head, weights)
 
 
 def _resize(model: Model, usual: Resize | None) -> Resize | None:

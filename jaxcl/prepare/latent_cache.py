@@ -32,7 +32,7 @@ class Latents:
     def __init__(self, images: Dataset, identity: list[Any], encoder: Network, weights: Weights):
         """`identity` tells these images and this encoder from any others."""
         self.encoder, self._weights, self._images = encoder, weights, images
-        self._key, self._shape = [identity, jax.default_backend()], encoder.encoding_shape
+        self._key, self._shape = [*identity, jax.default_backend()], encoder.encoding_shape
         self._splits: Mapping[str, Inputs] = {}
         train, test = (
             getattr(images, split)._replace(

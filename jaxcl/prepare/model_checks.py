@@ -3,14 +3,14 @@
 import dataclasses
 
 from jaxcl.config.schema import Augmentation, Config
+from jaxcl.core.state import Weights, by_name
 from jaxcl.errors import InputError
 from jaxcl.models.backbones import BACKBONES
-from jaxcl.models.freezing import Freezing, partition
+from jaxcl.models.freezing import Freezing, lies_in
 from jaxcl.models.network import ARCHITECTURES, NEED_IMAGES
 from jaxcl.models.pretrained import Pretrained
 from jaxcl.models.settings import is_cached
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.utils.pytree import Tree, dotted
 
 _PRETRAINED = *BACKBONES, "vit"
 
@@ -29,6 +29,7 @@ def check_model(config: Config) -> None:
     needing_weights = {
         "model.name=vit takes its size from a checkpoint": model.name == "vit",
         "model.latent_layer freezes layers": model.latent_layer is not None,
+        f"A head alone is trained on {model.name}": is_backbone and model.tuning == "head",
         "model.frozen freezes layers": model.frozen is not None,
         f"model.tuning={model.tuning} freezes layers": model.tuning in ("lora", "prompts"),
     }
@@ -41,8 +42,9 @@ def check_model(config: Config) -> None:
         raise InputError(f"model.prompts_used cannot be above model.prompts, {model.prompts}.")
     if is_cached(model) and config.augmentation != Augmentation():
         raise InputError(
-            "augmentation changes images, and with model.latent_layer or model.tuning=head each "
-            "is encoded only once. Use one or the other, or model.frozen, which caches nothing."
+            "augmentation changes images, and with model.latent_layer or model.tuning=head, which "
+            "a streaming head sets, each is encoded only once. Use one or the other, or "
+            "model.frozen, which caches nothing."
         )
 
 
@@ -65,6 +67,8 @@ def check_blueprint(blueprint: Blueprint, pretrained: Pretrained | None) -> None
             f"model.image_size needs images of bytes, and the data has {blueprint.dtype} rows of "
             f"shape {blueprint.shape}."
         )
+    if blueprint.dtype == "uint8" and max(model.mean or [0]) > 1:
+        raise InputError("model.mean and model.std are for pixels from 0 to 1. Divide them by 255.")
     counts = (1, channels, 3) if backbone and channels == 1 else (1, channels)
     for field in ("mean", "std"):
         if (values := getattr(model, field)) and len(values) not in counts:
@@ -87,21 +91,22 @@ def check_blueprint(blueprint: Blueprint, pretrained: Pretrained | None) -> None
     if (
         backbone
         and model.tuning in ("lora", "prompts")
-        and backbone.last in (model.latent_layer, model.frozen)
+        and backbone.last in (model.latent_layer, model.frozen if model.tuning == "lora" else None)
     ):
-        raise InputError(
-            f"With all layers frozen, none is left for {model.tuning}. Set model.tuning=head."
-        )
+        raise InputError(f"With all layers frozen, none is left for {model.tuning}. Freeze fewer.")
     if pretrained and model.frozen is not None and model.tuning != "head":
-        _check_frozen(blueprint, pretrained.weights.params)
+        _check_frozen(blueprint, pretrained.weights)
 
 
-def _check_frozen(blueprint: Blueprint, loaded: Tree) -> None:
-    whole = dataclasses.replace(blueprint.network, freezing=Freezing()).weight_shapes.params
-    for name in blueprint.frozen_names:
-        wanted, found = (dotted(partition(tree, [name])[0]) for tree in (whole, loaded))
-        if not found or wanted.keys() - found.keys():
+def _check_frozen(blueprint: Blueprint, pretrained: Weights) -> None:
+    whole = by_name(dataclasses.replace(blueprint.network, freezing=Freezing()).weight_shapes)
+    loaded = by_name(pretrained)
+    for layer in blueprint.frozen_names:
+        wanted, found = (
+            {n for n in names if lies_in(n.split("."), [layer])} for names in (whole, loaded)
+        )
+        if not found or wanted - found:
             raise InputError(
-                f"model.frozen names {name}, and {blueprint.model.weights} has no such layer, or "
-                f"only a part of it. Its weights have names such as {min(dotted(loaded))}."
+                f"model.frozen names {layer}, and {blueprint.model.weights} has no "
+                f"{min(wanted - found, default='such layer')}. It has names such as {min(loaded)}."
             )

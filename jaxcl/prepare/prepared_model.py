@@ -51,8 +51,9 @@ def prepare_model(
             x = jax.ShapeDtypeStruct((2, *data.shape), data.train.x.dtype)
             code = jaxpr_hash.hash_trace(jax.jit(encoder.encode).trace(given.encoder, x))
     layer = "features" if model.tuning == "head" else model.latent_layer
-    preprocessing = blueprint.mean, blueprint.std, as_dict(blueprint.resize)
-    identity = [domains.identity(data, stream.settings), fingerprint, layer, preprocessing, code]
+    identity: list[Any] = [domains.identity(data, stream.settings), fingerprint, layer]
+    if code or blueprint.resize or model.mean or model.std:  # Or else the weights tell all that.
+        identity += [blueprint.mean, blueprint.std, as_dict(blueprint.resize), code]
     latents = Latents(data, identity, encoder, given.encoder)
     stream = stream.with_dataset(latents.dataset)
     return PreparedModel(blueprint.network, stream, given, fingerprint, latents, code)

@@ -121,3 +121,10 @@ def test_a_run_sees_each_example_once_and_is_exported(name):
     logits = jaxcl.load_model("model").logits(dataset.test.x[:])
     np.testing.assert_allclose(logits, learner.logits(dataset.test.x[:]), rtol=1e-4, atol=1e-4)
     assert logits.shape[1] == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*(no test set|scale)")
+def test_a_head_that_is_not_finite_has_diverged():
+    x, y = data(600, size=3)
+    changes = {"data.source": {"x": x * 1e12, "y": y}, "model.mean": 0, "model.std": 1}
+    assert run(tiny(changes | {"methods": "slda", "seeds": "0"})).rows[0]["status"] == "diverged"

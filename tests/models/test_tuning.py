@@ -3,15 +3,19 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from safetensors.numpy import save_file
 
 import jaxcl
 from jaxcl import methods
-from jaxcl.core.state import Shared, Weights
+from jaxcl.config import Config, Model
+from jaxcl.core.state import Shared, Weights, by_name
+from jaxcl.engine import first_weights
 from jaxcl.models.freezing import Freezing
+from jaxcl.models.layers import BatchNorm
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
+from jaxcl.serving.standalone import Standalone
 from jaxcl.storage.description import conflict
 from jaxcl.utils.pytree import dotted
 from tests.models import peers
@@ -219,3 +223,50 @@ def test_an_image_chooses_its_prompts_whatever_its_batch():
     )
     alone = jax.jit(jax.vmap(lambda row: network.predict(weights, row[None])[0]))(x)
     np.testing.assert_allclose(together.logits, alone, atol=1e-5)
+
+
+class NnxNormed(nnx.Module):
+    def __init__(self, classes, rngs):
+        self.lower, self.upper = nnx.BatchNorm(3, rngs=rngs), BatchNorm(3)
+        self.head = nnx.Linear(3, classes, rngs=rngs)
+
+    def __call__(self, x, valid):
+        return self.head(x := self.upper(self.lower(x), valid)), x
+
+
+class LinenNormed(linen.Module):
+    classes: int
+
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.BatchNorm(name="lower")(x, not train)
+        x = linen.BatchNorm(use_running_average=not train, name="upper")(x)
+        return linen.Dense(self.classes)(x), x
+
+
+@pytest.mark.parametrize("frozen", ["lower", "lower,upper"])
+@pytest.mark.parametrize("network", [NnxNormed, LinenNormed])
+def test_frozen_normalisation_keeps_and_uses_its_statistics(network, frozen):
+    leaves = {"scale": 1, "bias": 0, "mean": 5, "var": 4}
+    tensors = {
+        f"{n}.{k}": np.full(3, v, "f4") for n in ("lower", "upper") for k, v in leaves.items()
+    }
+    if network is NnxNormed:
+        tensors["upper.variance"] = tensors.pop("upper.var")
+    save_file(tensors, "w.safetensors")
+    model = Model(network=network, weights="w.safetensors", frozen=frozen, mean=0, std=1)
+    x = np.random.default_rng(0).normal(size=(6, 3)).astype("f4")
+    setup = Standalone.for_sample(x, 2, "er", Config(model=model), 0)
+    weights = setup.run.with_frozen(first_weights(setup.run.network, 0, setup.initial))
+    output, statistics = setup.run.network.train(weights, x, np.ones(6, bool))
+    moved = {
+        name for name, a in by_name(Weights({}, statistics)).items() if (a != tensors[name]).any()
+    }
+    assert {name.split(".")[0] for name in moved} == {"upper"} - set(frozen.split(","))
+    if frozen != "lower":
+        np.testing.assert_allclose(output.features, ((x - 5) / 2 - 5) / 2, rtol=1e-4)
+
+    save_file({name: a for name, a in tensors.items() if name != "lower.mean"}, "w.safetensors")
+    for method in "er", "ncm":
+        with pytest.raises(jaxcl.InputError, match=r"lower\.mean"):
+            Standalone.for_sample(x, 2, method, Config(model=model), 0)

@@ -4,16 +4,18 @@ On fixed features each equals its solution for all the examples so far, in whate
 batches they came. So nothing is forgotten, and there is no gap.
 """
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
+from pydantic import Field
 
 from jaxcl.methods import Context, Head, Part, Setup, Update, Weights, bounds, static, unit
 
 exactly = jax.default_matmul_precision("highest")  # An accelerator's default would spoil them.
+Regulariser = Annotated[float, Field(ge=0.01, le=1e9)]  # With less, float32 fails.
 
 
 class Means(NamedTuple):
@@ -70,7 +72,7 @@ class StreamingLDA(Part):
     """
 
     name = "lda"
-    prior: bounds.Positive = 1.0
+    prior: Regulariser = 1.0
 
     def init(self, setup: Setup) -> Pooled:
         """S is zero."""
@@ -125,7 +127,7 @@ class RandomRidge(Part):
 
     name = "ridge"
     size: bounds.PositiveCount = static(default=10_000)
-    ridge: bounds.Positive = 0.3
+    ridge: Regulariser = 0.3
 
     def init(self, setup: Setup) -> Ridge:
         """Draw R."""
@@ -186,7 +188,7 @@ class ClassCovariances(Part):
     """
 
     name = "covariances"
-    shrinkage: bounds.Positive = 1.0
+    shrinkage: Regulariser = 1.0
 
     def init(self, setup: Setup) -> Covariances:
         """No class has a covariance."""
@@ -226,14 +228,14 @@ def _no_means(setup: Setup) -> Means:
 
 
 def _features(update: Update) -> Array:
-    """Zeros for padding."""
+    """Zeros for padding, and for examples that have been counted before."""
     assert update.features is not None
-    return jnp.where(update.forward.valid[:, None], update.features, 0)
+    return jnp.where(_is_new(update), update.features, 0)
 
 
 def _members(update: Update, counts: Array) -> Array:
     """[rows, classes] One-hot labels, and zeros for padding."""
-    return jax.nn.one_hot(update.forward.y, len(counts)) * update.forward.valid[:, None]
+    return jax.nn.one_hot(update.forward.y, len(counts)) * _is_new(update)
 
 
 def _projected(features: Array, projection: Array) -> Array:
@@ -267,3 +269,7 @@ def _with_rows(root: Array, rows: Array) -> tuple[Array, Array]:
     lower, u = jnp.linalg.cholesky(identity + f @ f.T), root @ f.T
     inner = solve_triangular(lower.T, solve_triangular(lower + identity, identity, lower=True))
     return root - u @ (inner @ f), u @ cho_solve((lower, True), identity)
+
+
+def _is_new(update: Update) -> Array:
+    return (update.forward.valid & ~update.forward.replayed)[:, None]

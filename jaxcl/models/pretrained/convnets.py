@@ -1,6 +1,7 @@
 """The weights of the convolutional backbones, as timm and pytorchcv name them."""
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,7 +77,12 @@ def read(file: TensorFile, model: str, config: Path | None) -> Pretrained:
     weights = jax.tree.map_with_path(tensor, shapes)
     file.check_none_left(model, (publisher.classifier,))
     with reading(config or ""):
-        about = tensors.read_json(config).get("pretrained_cfg")
+        told = tensors.read_json(config)
+        if re.search("aa|blur", name := told.get("architecture", "")):  # It has the same tensors.
+            raise InputError(
+                f"{file.where} is a {name}, which filters before it strides. {file.remedy}"
+            )
+        about = told.get("pretrained_cfg")
         mean, std = tensors.in_bytes(
             *((about["mean"], about["std"]) if about else publisher.preprocessing)
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,13 @@ def read(file: TensorFile, beside: Beside) -> Pretrained:
         usual = tensors.IMAGENET if size.layer_scale else tensors.INCEPTION
         normalisation, resize = (
             _timm(config, usual, side) if is_timm else _processor(processor, usual, side)
+        )
+    if not (config if is_timm else processor):
+        warnings.warn(
+            f"No preprocessing comes with {file.where}, so its mean and std are taken to be "
+            f"{usual}. Set model.mean and model.std, or keep it as model.safetensors beside its "
+            ".json files.",
+            stacklevel=1,
         )
     weights = Weights({"layers": _layers(file, size, side // size.patch)}, {})
     file.check_none_left("a plain ViT or DINOv2", _UNUSED)
@@ -174,6 +182,12 @@ def _processor(about: dict[str, Any], usual: tuple[Channels, Channels], side: in
     scaled, crops = length(about.get("size", side)), about.get("do_center_crop")
     size = length(about["crop_size"]) if crops else scaled
     interpolation = _INTERPOLATIONS[about.get("resample", 2)]
+    stretches = isinstance(about.get("size"), dict) and "height" in about["size"]
+    factor = about.get("rescale_factor", 1 / 255) if about.get("do_rescale", True) else 1
+    if (crops and stretches and scaled != size) or not math.isclose(factor * 255, 1, rel_tol=1e-4):
+        raise InputError("jaxcl cannot prepare images as this preprocessor_config.json says.")
+    if not about.get("do_normalize", True):
+        about = about | {"image_mean": [0] * 3, "image_std": [1] * 3}
     resize = Resize(size, size / scaled if crops else None, interpolation, rounds_margin_down=True)
     return tensors.in_bytes(
         about.get("image_mean", usual[0]), about.get("image_std", usual[1])

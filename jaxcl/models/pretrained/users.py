@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from jaxcl.core.state import by_name
 from jaxcl.errors import InputError
 from jaxcl.models.freezing import partition
 from jaxcl.models.network import Network
@@ -19,16 +20,19 @@ def read(file: TensorFile, model: Model, shape: tuple[int, ...]) -> Pretrained:
     shape = (model.image_size, model.image_size, shape[-1]) if model.image_size else shape
     network = Network(model.network, shape, 2, model.width, version=object())
     shapes, wider = network.weight_shapes, dataclasses.replace(network, classes=3).weight_shapes
-    ours = dotted(shapes.params) | dotted(shapes.statistics)
+    ours = by_name(shapes)
     heads = tuple(n for n, leaf in dotted(wider.params).items() if leaf.shape != ours[n].shape)
     file.tensors = {
-        name.replace("/", ".").removeprefix("params."): t for name, t in file.tensors.items()
+        name.replace("/", ".").removeprefix("params.").removeprefix("batch_stats."): t
+        for name, t in file.tensors.items()
     }
     file.remedy = f"Name each by its place in your network, as {min(ours)}, in Flax's layout."
     if not (found := [name for name in ours if name in file.tensors and name not in heads]):
         raise InputError(f"{file.where} has no tensor of model.network. {file.remedy}")
 
     def taken(tree: Tree) -> Tree:
+        if "batch_stats" in tree:
+            return {"batch_stats": taken(tree["batch_stats"])}
         leaves, structure = dotted(tree := partition(tree, found)[0]), jax.tree.structure(tree)
         arrays: list[np.ndarray] = [file.take(name, leaf.shape) for name, leaf in leaves.items()]
         return jax.tree.unflatten(structure, arrays)
