@@ -17,6 +17,7 @@ NAMES = (
 
 def compute(trace: Trace) -> dict[str, float]:
     a, test = trace.accuracy, trace.test_accuracy
+    by_class = trace.test_class_accuracy[-1]  # A monitored run may have no test set.
     tasks = range(a.shape[1])
     span = np.diff(trace.step, prepend=0)  # The steps that each evaluation stands for.
     starts = np.searchsorted(trace.task, range(len(tasks) + 1))  # Each task's first evaluation.
@@ -24,7 +25,7 @@ def compute(trace: Trace) -> dict[str, float]:
     during = [slice(starts[i], starts[i + 1]) for i in tasks]
     values = {
         "acc": test[-1].mean(),
-        "class_acc": np.nanmean(trace.test_class_accuracy[-1]),
+        "class_acc": np.nanmean(by_class) if np.isfinite(by_class).any() else np.nan,
         "val_acc": a[-1].mean(),
         "plasticity": _mean(np.average(a[during[i], i], weights=span[during[i]]) for i in tasks),
         "min_acc": _mean(minima),

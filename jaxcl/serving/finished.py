@@ -26,7 +26,7 @@ from jaxcl.results.results import load
 from jaxcl.serving import bundles
 from jaxcl.serving.predictor import Trained
 from jaxcl.storage import checkpoints, files
-from jaxcl.storage.description import Description
+from jaxcl.storage.description import Description, is_monitored
 from jaxcl.storage.trace import Record
 from jaxcl.storage.workdir import Workdir
 from jaxcl.utils import paths
@@ -57,6 +57,11 @@ class Finished:
     ) -> Self:
         """`code` has the user's own, and `remedy` says how to give it."""
         results, place = load(workdir), Workdir(workdir)
+        if is_monitored(results.config):
+            raise InputError(
+                f"{place.path} holds runs that jaxcl.Monitor recorded: it has their accuracies, "
+                "but no weights. Take the model from the training loop's own checkpoint."
+            )
         record, stored = results._find(method, seed, where), results.config
         if record.status != "done":
             raise InputError(f"Seed {record.seed} of {record.method} is {record.status}.")

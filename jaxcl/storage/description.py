@@ -93,6 +93,11 @@ def upgraded(stored: Description) -> Description:
     }
 
 
+def is_monitored(description: Mapping[str, Any]) -> bool:
+    """Whether `jaxcl.Monitor` recorded the runs. Then no data, model or other setting is stored."""
+    return "monitor" in description
+
+
 def identity(description: Mapping[str, Any]) -> Description:
     """The settings that all the runs of one directory share, except where they are swept."""
     free = "format_version", "checkpoint", "data_fingerprint", "own_data", "redos", *_LISTS, *_MAPS
@@ -117,6 +122,8 @@ def conflict(
     stored: Description, wanted: Description, redo: Sequence[str], accept_edits: bool = False
 ) -> str | None:
     """Why the wanted runs cannot join the stored ones, with the remedy."""
+    if is_monitored(stored) or is_monitored(wanted):
+        return _conflict_with_monitor(stored, wanted)
     data = [_named_fingerprints(description) for description in (stored, wanted)]
     old, new = ({key: each[key] for key in data[0].keys() & data[1].keys()} for each in data)
     if old.get("data_fingerprint", "there") == new.get("data_fingerprint", "here"):
@@ -140,6 +147,21 @@ def conflict(
             f"runs from before the source code of {path.removeprefix('recipes.')} changed. "
             f"{_remedy(_users_of(path, stored))} If the edit cannot change a result, go on with "
             "--accept-edits."
+        )
+    return None
+
+
+def _conflict_with_monitor(stored: Description, wanted: Description) -> str | None:
+    together = "`jaxcl report` takes both directories."
+    if not is_monitored(wanted):
+        return f"runs that jaxcl.Monitor recorded. Choose another --workdir: {together}"
+    if not is_monitored(stored):
+        return f"jaxcl's own runs. Give the Monitor another directory: {together}"
+    for kind, there, here in differences(stored["monitor"], wanted["monitor"]):
+        odd = min(set(there) ^ set(here), key=str)
+        return (
+            f"runs whose probe has other {kind}: {odd!r} is only "
+            f"{'there' if odd in there else 'here'}. Choose another directory."
         )
     return None
 

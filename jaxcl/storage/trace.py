@@ -225,7 +225,8 @@ class Record:
         exact = np.float32 if size.sum() < 2**24 else np.float64
         hits = correct.astype(exact) @ self.task_classes.T.astype(exact)
         started = np.tri(len(self.task_end), dtype=bool)
-        return hits / np.where(started, self.task_classes @ size, np.nan)[task]
+        rows = self.task_classes @ size  # A monitored run may have no test set.
+        return hits / np.where(started & (rows > 0), rows, np.nan)[task]
 
     def _by_class(
         self, correct: np.ndarray, size: np.ndarray, task: np.ndarray, classes: Any

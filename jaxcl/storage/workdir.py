@@ -2,6 +2,9 @@
 
 Each file is replaced atomically. A run's trace names the checkpoints that it can resume from and is
 written after them, so the two agree whenever the process dies.
+
+A monitored run's trace file may hold only its latest steps. It then names the parts that hold the
+earlier ones. Those too are written first, and never change.
 """
 
 import dataclasses
@@ -10,6 +13,7 @@ import io
 import json
 import os
 import re
+import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +29,7 @@ from jaxcl.storage.locks import Lock
 from jaxcl.storage.trace import Record
 
 _CHECKPOINT = re.compile(r"step-\d+-([0-9a-f]+)(-\d+)?(\.orbax-checkpoint-tmp.*)?")
+_BY_STEP = "loss", "step", "probe_correct"  # The arrays of a part.
 
 
 class Workdir:
@@ -93,22 +98,58 @@ class Workdir:
         return [name[:-4] for name in names if re.search(r"/seed-\d+\.npz$", name)]
 
     def record(self, path: str) -> Record | None:
-        """Read a run's trace. None if it has none."""
+        """Read a run's whole trace. None if it has none."""
+        while head := self.head(path):
+            record, parts = head
+            try:
+                return _joined([*(self.part(record, name) for name in parts), record])
+            except InputError:
+                # Its writer may have replaced the parts meanwhile.
+                if (again := self.head(path)) and again[1] == parts:
+                    raise
+        return None
+
+    def head(self, path: str) -> tuple[Record, list[str]] | None:
+        """What a run's trace file itself holds, and the names of the parts that come before."""
         file = self.path / "traces" / f"{path}.npz"
         if (content := files.read(file)) is None:
             return None
         try:
-            record = _parsed(content)
+            record, parts = _parsed(content), _part_names(content)
         except Exception as error:
             raise InputError(
                 f"{file} is damaged ({error}). Remove it, and the same command repeats that run."
             ) from error
-        return record if record.id.path == path else None
+        return (record, parts) if record.id.path == path else None
 
-    def write_record(self, record: Record) -> None:
-        content = io.BytesIO()
-        np.savez_compressed(content, **vars(record))
-        files.write(self.path / "traces" / f"{record.id.path}.npz", content.getvalue())
+    def write_record(self, record: Record, parts: Sequence[str] = ()) -> None:
+        arrays = vars(record) | ({"parts": parts} if parts else {})
+        _write_arrays(self.path / "traces" / f"{record.id.path}.npz", arrays)
+
+    def part(self, record: Record, name: str) -> Record:
+        """`record` with a part's steps in place of its own."""
+        file = self._parts_folder(record) / name
+        content = files.read(file)
+        try:
+            stored = _arrays(content or b"")
+            return record.replace(**{key: stored[key] for key in _BY_STEP})
+        except Exception as error:
+            raise InputError(
+                f"{file} is missing or damaged. Remove {record.id.path}.npz to give that run up."
+            ) from error
+
+    def write_part(self, record: Record, last_step: int) -> str:
+        """Store `record`'s steps as a part, and return its name."""
+        name = f"{last_step}-{uuid.uuid4().hex[:8]}.npz"
+        _write_arrays(self._parts_folder(record) / name, {k: vars(record)[k] for k in _BY_STEP})
+        return name
+
+    def remove_parts(self, record: Record, keep: Sequence[str] = ()) -> None:
+        folder = self._parts_folder(record)
+        unneeded = [file for file in files.entries(folder) if file.name not in keep]
+        with files.writing(folder):
+            for path in unneeded if keep else [folder]:
+                files.remove(path)
 
     def checkpoint(self, method: str, name: str) -> AnyPath:
         return self.path / "checkpoints" / method / name
@@ -132,6 +173,9 @@ class Workdir:
 
     def write_json(self, name: str, content: Any) -> None:
         files.write(self.path / name, (json.dumps(content, indent=2) + "\n").encode())
+
+    def _parts_folder(self, record: Record) -> AnyPath:
+        return self.path / "traces" / f"{record.id.path}.parts"
 
     def _stored(self) -> Description | None:
         file = self.path / "config.json"
@@ -163,12 +207,34 @@ class Workdir:
             files.move(self.path / folder, aside / folder)
 
 
+def last_step_of(part: str) -> int:
+    return int(part.partition("-")[0])
+
+
+def _joined(pieces: Sequence[Record]) -> Record:
+    if len(pieces) == 1:
+        return pieces[0]
+    arrays = {key: np.concatenate([vars(piece)[key] for piece in pieces]) for key in _BY_STEP}
+    return pieces[-1].replace(**arrays)
+
+
+def _write_arrays(file: AnyPath, arrays: dict[str, Any]) -> None:
+    content = io.BytesIO()
+    np.savez_compressed(content, **arrays)
+    files.write(file, content.getvalue())
+
+
 def _arrays(content: bytes) -> dict[str, Any]:
     """`np.load` would miss a damaged name or shape: only reading all of a member checks it."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if len(names := archive.namelist()) != int.from_bytes(content[-12:-10], "little"):
             raise ValueError("its list of arrays is cut short")
         return {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in names}
+
+
+def _part_names(content: bytes) -> list[str]:
+    with np.load(io.BytesIO(content)) as stored:
+        return stored["parts"].tolist() if "parts" in stored else []
 
 
 def _parsed(content: bytes) -> Record:
