@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
+from jaxcl.report import monitored
 from jaxcl.report.cells import Estimate
 from jaxcl.results.results import Results
 from jaxcl.storage import edits
-from jaxcl.storage.description import data_fingerprints, differences, identity
+from jaxcl.storage.description import data_fingerprints, differences, identity, is_monitored
 from jaxcl.storage.trace import Record
 
 DIRECTORY = "directory"  # A field, where nothing else tells two directories' methods apart.
+_TASKS = "stream.tasks"
 
 # The fields that decide which examples are scored. The others are about training.
 _SCORED = (
@@ -37,7 +39,13 @@ class Run(NamedTuple):
         """A config field's value in this run. Another method's hyperparameter is NaN."""
         if path == DIRECTORY:
             return str(self.results.workdir)
+        if path == _TASKS and self.is_monitored:
+            return len(self.record.task_end)
         return self.results._value(self.record, path)
+
+    @property
+    def is_monitored(self) -> bool:
+        return is_monitored(self.results.config)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,6 +99,7 @@ class Comparison:
         swept = [path for results in loaded for path in results._swept]
         pairs = itertools.combinations(loaded, 2)
         others = [path for pair in pairs for path in _differing_fields(*pair)]
+        others += [_TASKS] if any(map(monitored.task_counts_differ, loaded)) else []
         self.fields = list(dict.fromkeys([*swept, *others]))
         self.twins = 0  # Runs that a second directory has too.
         self.series = self._gather_series()
@@ -176,6 +185,10 @@ def _short(path: str) -> str:
 
 def _differing_fields(a: Results, b: Results) -> list[str]:
     """The fields in which two directories differ."""
+    if is_monitored(a.config) or is_monitored(b.config):
+        monitored.check_same_tasks(a, b)
+        # Nothing shows that a name means the same method in both.
+        return [DIRECTORY] if set(a.config["methods"]) & set(b.config["methods"]) else []
     found = list(differences(identity(a.config), identity(b.config)))
     reasons = [
         f"{path} is {json.dumps(one)} in the first and {json.dumps(other)} in the second"

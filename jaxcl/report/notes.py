@@ -7,9 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxcl.evaluation import schedule
+from jaxcl.report import monitored
 from jaxcl.report.comparison import Comparison, Run
 from jaxcl.results.results import Results
-from jaxcl.storage.description import overrides_in
+from jaxcl.storage.description import is_monitored, overrides_in
 from jaxcl.storage.trace import Record
 from jaxcl.utils.text import in_words
 
@@ -29,7 +30,8 @@ def on_metrics(comparison: Comparison) -> list[str]:
     size = _span(sizes, " to ")
     tested = "ACC and class ACC are" if any(classes_return(r) for _, r in done) else "ACC is"
     sources = {run.value("evaluation.probe") for run in done}
-    probe = "a held-out probe" if "test" not in sources else "a probe"
+    held_out = "test" not in sources and not any(run.is_monitored for run in done)
+    probe = "a held-out probe" if held_out else "a probe"
     notes = [
         f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
         f"the others are on {probe} of {size} rows a task.",
@@ -51,15 +53,13 @@ def on_caveats(comparison: Comparison) -> list[str]:
     accepted = (edit for results in comparison.loaded for edit in results.config["accepted_edits"])
     if edited := sorted({path for edit in accepted for path in edit["code"]}):
         notes.append(f"With --accept-edits, runs went on after edits to {', '.join(edited)}.")
+    notes += monitored.caveats(comparison.loaded)
     return notes + on_schedule(comparison, "the minima and WC-ACC are upper bounds")
 
 
 def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
     runs = [run for series in comparison.series for run in series.runs]
-    whens = dict.fromkeys(
-        schedule.in_words(run.value("evaluation.every"), run.value("evaluation.dense_steps"))
-        for run in runs
-    )
+    whens = dict.fromkeys(map(_when_evaluated, runs))
     return [f"The probe was evaluated {when}, so {consequence}." for when in whens if when]
 
 
@@ -86,6 +86,13 @@ def on_left_out(comparison: Comparison) -> list[str]:
     return notes
 
 
+def _when_evaluated(run: Run) -> str | None:
+    if not run.is_monitored:
+        return schedule.in_words(run.value("evaluation.every"), run.value("evaluation.dense_steps"))
+    record = run.record
+    return f"at only some steps of {record.method}" if len(record.step) < len(record.loss) else None
+
+
 def _at_once(run: Run) -> bool:
     return run.value(f"recipes.{run.record.method}.all_data.at_once") is True
 
@@ -100,7 +107,9 @@ def _notes_on_left_out(results: Results) -> list[str]:
         noun = "seeds" if len(alike) > 1 else "seed"
         which = filter(None, [first.method, setting, f"{noun} {seeds}"])
         step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
-        notes.append(f"{first.status.capitalize()} at step {step} of {steps}: {', '.join(which)}.")
+        # A monitor is not told how long a run will be.
+        reached = step if is_monitored(results.config) else f"{step} of {steps}"
+        notes.append(f"{first.status.capitalize()} at step {reached}: {', '.join(which)}.")
     waiting = collections.Counter(run.method for run in results._not_started())
     counts = [f"{n:,} {'runs' if n > 1 else 'run'} of {method}" for method, n in waiting.items()]
     if counts:

@@ -12,7 +12,8 @@ import numpy as np
 from jaxcl.report import curves, drawing, reproducing
 from jaxcl.report.cells import Table
 from jaxcl.report.curves import Band
-from jaxcl.report.plot_data import Line, PlotData, provenance
+from jaxcl.report.plot_data import Line, PlotData
+from jaxcl.report.provenance import provenance
 
 _ALL_POINTS = 120_000  # At 16 bytes each. Plotly is 5 MB, and the page is to stay under 10.
 _PICTURE_BYTES = 1_500_000

@@ -3,18 +3,16 @@
 import collections
 import dataclasses
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
-from jaxcl.report import curves, notes, style, switches
+from jaxcl.report import curves, monitored, notes, style, switches
 from jaxcl.report.comparison import Comparison, Series
 from jaxcl.report.curves import Band
-from jaxcl.results.results import Results
-from jaxcl.storage import files
+from jaxcl.report.provenance import provenance
 from jaxcl.storage.trace import Record
 
 _LONGEST_CLOSE_UP = 200  # Steps.
@@ -194,8 +192,10 @@ def _records_to_draw(series: Series) -> list[Record]:
     if series.done:
         return [record for _, record in series.done]
     records = [record for _, record in series.with_status("unfinished") or series.runs]
-    furthest = max(len(record.loss) for record in records)
-    return [record for record in records if len(record.loss) == furthest]
+    # A monitored run has only the tasks that it has reached.
+    reached = {record: (len(record.loss), len(record.task_end)) for record in records}
+    furthest = max(reached.values())
+    return [record for record in records if reached[record] == furthest]
 
 
 def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> str:
@@ -208,17 +208,9 @@ def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> s
     return ", ".join([name, *comparison.settings(series, among)])
 
 
-def provenance(results: Results) -> dict[str, Any]:
-    """Read provenance.json. Empty if it is missing or damaged: a report needs only the traces."""
-    try:
-        stored = json.loads(files.read(results.workdir / "provenance.json") or "{}")
-    except ValueError:
-        return {}
-    return stored if isinstance(stored, dict) else {}
-
-
 def _resolve_classes(classes: Sequence[Any], comparison: Comparison) -> dict[int, str]:
     """Map the classes' numbers to names. A name counts before a number, as in `class_order`."""
+    monitored.check_same_numbering(comparison.loaded)
     records = [record for series in comparison.series for _, record in series.runs]
     count = min((len(record.probe_size) // record.domains for record in records), default=0)
     names = provenance(comparison.loaded[0]).get("data", {}).get("class_names", [])[:count]

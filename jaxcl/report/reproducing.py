@@ -3,8 +3,9 @@
 import shlex
 from typing import Any
 
-from jaxcl.report.plot_data import provenance
+from jaxcl.report.provenance import provenance
 from jaxcl.results.results import Results
+from jaxcl.storage import description
 from jaxcl.storage.description import Description, differences, identity, is_code, overrides_in
 
 _BASE = "digits"
@@ -12,6 +13,8 @@ _BASE = "digits"
 
 def commands(results: Results) -> list[str]:
     """As they were typed or, for runs made from Python, as the config implies."""
+    if description.is_monitored(results.config):
+        return ["# jaxcl.Monitor recorded these runs. Only their own training loop can make them."]
     typed = [entry.get("arguments") for entry in provenance(results).get("commands", [])]
     if typed and all(typed):
         return list(dict.fromkeys(shlex.join(["jaxcl", *arguments]) for arguments in typed))

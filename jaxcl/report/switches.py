@@ -24,7 +24,9 @@ class Switches(NamedTuple):
 def measure(record: Record, accuracy: np.ndarray) -> Switches:
     """Measure the switch into each finished task. `accuracy` is [evaluations, tasks]."""
     step, rows, close_up = record.step, [], []
-    ends = record.task_end[record.task_end <= step.max(initial=0)]
+    # A monitored run may have ended after its last evaluation.
+    reached = len(record.loss) if record.status == "done" else step.max(initial=0)
+    ends = record.task_end[record.task_end <= reached]
     for old, (start, end) in enumerate(itertools.pairwise(ends), 1):
         earliest, switch, last = np.searchsorted(step, [start + 1 - BEFORE, start, end], "right")
         near = slice(max(earliest - 1, 0), last)

@@ -136,4 +136,6 @@ def _metric_columns(comparison: Comparison) -> dict[str, str]:
 
 
 def _memory_matters(run: Run) -> bool:
+    if run.is_monitored:
+        return False
     return run.value("memory.dtype") != "float32" or run.value("model.latent_layer") is not None
