@@ -14,6 +14,8 @@ from jaxcl.errors import InputError
 
 if TYPE_CHECKING:
     from jaxcl.config.loading import load_config
+    from jaxcl.monitor.avalanche import AvalanchePlugin
+    from jaxcl.monitor.monitor import Monitor
     from jaxcl.report.report import Report
     from jaxcl.results.results import Results, load
     from jaxcl.runner.execution import run
@@ -26,9 +28,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Algorithm",
+    "AvalanchePlugin",
     "Chunk",
     "InputError",
     "Learner",
+    "Monitor",
     "Predictor",
     "Report",
     "Results",
@@ -49,6 +53,8 @@ _HOMES = {
     "Trace": "storage.trace",
     "Report": "report.report",
     "Chunk": "runner.tracking",
+    "Monitor": "monitor.monitor",
+    "AvalanchePlugin": "monitor.avalanche",
     "Algorithm": "serving.algorithm",
     "Learner": "serving.learner",
     "Predictor": "serving.predictor",

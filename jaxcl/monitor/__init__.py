@@ -1,0 +1,1 @@
+"""Record the stability gap of any training loop. Nothing here imports JAX."""

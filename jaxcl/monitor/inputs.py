@@ -1,0 +1,77 @@
+"""Turn a caller's arrays and numbers into NumPy's, without importing the caller's framework."""
+
+import operator
+from collections.abc import Iterator, Set
+from typing import Any
+
+import numpy as np
+
+from jaxcl.errors import InputError
+
+
+def as_array(given: Any, what: str) -> np.ndarray:
+    """`what` names the argument in an error."""
+    if hasattr(given, "detach"):  # PyTorch's, which may have a gradient or lie on a GPU.
+        given = given.detach().cpu()
+        if given.is_floating_point() and given.element_size() < 4:
+            given = given.float()  # NumPy has no bfloat16.
+    elif isinstance(given, Set | Iterator):
+        given = list(given)
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{what} cannot be read as an array: {error}") from error
+    if array.dtype.kind == "V" and "float" in array.dtype.name:  # JAX's bfloat16.
+        return array.astype(np.float32)
+    return array
+
+
+def as_labels(given: Any, what: str) -> np.ndarray:
+    """[rows] Whole numbers or names."""
+    array = as_array(given, what)
+    if array.ndim != 1 or not len(array):
+        raise InputError(f"{what} must be a list of labels, and not of shape {array.shape}.")
+    kind = array.dtype.kind
+    if kind in "iuU":
+        return array
+    if kind in "ST":
+        return np.array([x.decode() if kind == "S" else x for x in array.tolist()])
+    if kind == "b" or (kind == "f" and _are_whole(array)):
+        return array.astype(np.int64)
+    if kind == "O":  # As from pandas, or numbers beyond 64 bits.
+        items = array.tolist()
+        if all(isinstance(item, str) for item in items):
+            return np.array(items)
+        if all(isinstance(item, int | np.integer) for item in items):
+            return np.array(list(map(int, items)), object)
+    raise InputError(
+        f"{what} must be all whole numbers or all names, and has {array[:3].tolist()} "
+        f"of type {array.dtype}."
+    )
+
+
+def as_label_list(given: Any, what: str) -> list[Any]:
+    """Of one label or several."""
+    return as_labels(np.atleast_1d(as_array(given, what)), what).tolist()
+
+
+def as_loss(given: Any) -> float:
+    array = as_array(given, "loss")
+    if array.size != 1 or array.dtype.kind not in "fiu":
+        raise InputError(f"loss must be one number, not {array.dtype} of shape {array.shape}.")
+    with np.errstate(over="ignore"):  # Traces hold float32.
+        return array.astype(np.float32).item()
+
+
+def as_count(given: Any, what: str, least: int, most: int) -> int:
+    try:
+        count = None if isinstance(given, bool) else operator.index(given)
+    except TypeError:
+        count = None
+    if count is None or not least <= count <= most:
+        raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {given!r}.")
+    return count
+
+
+def _are_whole(array: np.ndarray) -> bool:
+    return bool((np.abs(array) < np.float64(2**53)).all() and (array == array.round()).all())

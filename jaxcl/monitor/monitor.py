@@ -1,0 +1,307 @@
+"""`jaxcl.Monitor`: what a training loop calls, and the order in which it may."""
+
+import math
+import os
+import re
+import warnings
+from typing import Any, Self
+
+import numpy as np
+
+from jaxcl.errors import InputError
+from jaxcl.evaluation import schedule
+from jaxcl.monitor import directory, inputs, tasks
+from jaxcl.monitor.live import Live
+from jaxcl.monitor.recording import Recording
+from jaxcl.monitor.scoring import Score, Scorer
+from jaxcl.runner.tracking import TensorBoard
+from jaxcl.storage.trace import Record
+from jaxcl.storage.workdir import Workdir
+from jaxcl.utils import limits
+
+_EVALUATE_THE_END = "Give the probe's predictions to end_task(probe_predictions=...)."
+
+
+class Monitor:
+    """Records one run of any training loop in a work directory, for `jaxcl report` and `load`.
+
+        with jaxcl.Monitor("runs/mine", probe_labels, method="mine", seed=0) as monitor:
+            for task in tasks:
+                monitor.start_task(task.classes)
+                for batch in task.batches:
+                    loss = train(batch)
+                    monitor.record(predict(probe), loss)
+
+    The probe is a validation set with rows of all the tasks. Arrays may be NumPy's, PyTorch's or
+    JAX's, and labels whole numbers or names. What is recorded is saved within two seconds. A call
+    that is refused changes nothing. Leaving the `with` block calls `close`, and an exception leaves
+    the run unfinished.
+
+    Args:
+        workdir: A path or a bucket's URL. Other monitored runs on the same classes may share it.
+        probe_labels: `[rows]` The probe's true labels.
+        method: The run's name in reports: lower-case letters, digits, `_` and `-`.
+        seed: Tells the runs of one method apart. Nothing is seeded with it.
+        probe_domains: `[rows]` Each row's domain, where tasks differ in that.
+        classes: The label that each column of logits stands for. By default column j is the label
+            j. If the labels are names or negative, or do not fit into logits that have one column
+            for each, the columns are the probe's labels in sorted order.
+        every: Updates between those that are `due`. 0 leaves only the tasks' ends.
+        dense_steps: Make so many updates of each task `due`, and then keep doubling the gaps.
+        resume_at: The updates that the loop had made at the checkpoint that it restarts from. What
+            was recorded after them is removed, so 0 starts the run again.
+        tensorboard: A local folder for TensorBoard's live scalars.
+
+    Raises:
+        InputError: If an argument is wrong, the directory holds jaxcl's own runs or other classes,
+            another monitor has this run open, or the run exists and `resume_at` is not given.
+    """
+
+    def __init__(
+        self,
+        workdir: str | os.PathLike[str],
+        probe_labels: Any,
+        method: str = "mine",
+        seed: int = 0,
+        *,
+        probe_domains: Any = None,
+        classes: Any = None,
+        every: int = 1,
+        dense_steps: int | None = None,
+        resume_at: int | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
+    ):
+        _check_name(method)
+        seed = inputs.as_count(seed, "seed", 0, 2**63 - 1)
+        self._schedule = _schedule(every, dense_steps)
+        if resume_at is not None:
+            resume_at = inputs.as_count(resume_at, "resume_at", 0, limits.STEPS)
+        self._scorer = scorer = Scorer(probe_labels, probe_domains, classes)
+        place, live = Workdir(workdir), None
+        if tensorboard is not None:
+            live = Live(TensorBoard(tensorboard, place.path.name), resume_at or 0)
+        wanted = directory.describe(scorer, method, seed)
+        empty = tasks.empty(method, seed, scorer.probe.size, scorer.shape[0])
+        self._recording = Recording(place, wanted, empty, resume_at, live)
+        self._journal, self._diverged = self._recording.journal, self._recording.diverged
+        self._started = tasks.started_cells(self._journal.table)
+        self._announced: np.ndarray | None = None  # The cells of a task that has no update yet.
+        # Until its next update, a restarted loop may repeat calls that it made before.
+        self._restarted = bool(resume_at)
+
+    @property
+    def step(self) -> int:
+        """The updates recorded so far. Keep it in a checkpoint, for `resume_at`."""
+        return self._journal.step
+
+    @property
+    def due(self) -> bool:
+        """Whether `every` or `dense_steps` wants predictions in the next call of `record`."""
+        begins = self._announced is not None and not self._continues(self._announced)
+        start = self.step if begins else tasks.latest_start(self._journal.table)
+        step = np.array(self.step + 1)
+        return bool(schedule.due(*self._schedule, step, step - start))
+
+    def start_task(self, classes: Any = None, domains: Any = None) -> None:
+        """Say that the next update is the first of a task. The task before it ends.
+
+        Without this call, the whole run is one task. After a restart within a task, announcing
+        that task again continues it.
+
+        Args:
+            classes: The labels that the task trains on, which may have come before. By default all.
+            domains: Its domain or domains, if there are `probe_domains`. By default all.
+
+        Raises:
+            InputError: If the probe has no rows of them, or the task before has no update or no
+                evaluation.
+        """
+        self._check_open()
+        cells, table = self._scorer.task(classes, domains), self._journal.table
+        if self._announced is not None and not self._restarted:
+            raise InputError("The task before has no update. Call record() at least once in each.")
+        if tasks.is_open(table) and not self._continues(cells):
+            self._check_evaluated()
+        self._announced = cells
+        if tasks.is_open(table) and not self._restarted:
+            self._journal.update(tasks.ended(table, self.step))
+            self._journal.save()
+
+    def record(self, predictions: Any, loss: Any = None) -> None:
+        """Record one update. Call it after each, also those that are not `due`.
+
+        A row counts as correct if its predicted label, or the largest of all its logits, is its
+        true one. Rows of tasks that have not started are not scored.
+
+        Args:
+            predictions: For all the probe's rows, in their order: `[rows]` labels or
+                `[rows, classes]` logits. None skips this update's evaluation.
+            loss: The update's training loss.
+
+        Raises:
+            InputError: If the predictions have the wrong shape or an unknown class, the last task
+                has ended and no other has started, or the directory cannot be written.
+        """
+        self._check_open()
+        table = self._table_for_update()
+        changed = table is not self._journal.table
+        started = tasks.started_cells(table) if changed else self._started
+        value = math.nan if loss is None else inputs.as_loss(loss)
+        score = self._score(predictions, started, "predictions")
+        self._journal.append(table, value, score.correct if score else None)
+        self._started, self._announced, self._restarted = started, None, False
+        if score or loss is not None:
+            lost = loss is not None and not math.isfinite(value)
+            self._diverged = lost or bool(score and score.has_nan)
+        if changed:  # A restart must know of each task that its checkpoint has reached.
+            self._journal.save()
+
+    def end_task(
+        self,
+        test_labels: Any = None,
+        test_predictions: Any = None,
+        *,
+        test_domains: Any = None,
+        probe_predictions: Any = None,
+    ) -> None:
+        """End the task, with a test if there is one. ACC and forgetting need those tests.
+
+        Args:
+            test_labels: `[rows]` The test set's true labels, of at least the tasks so far.
+            test_predictions: Labels or logits for those rows.
+            test_domains: `[rows]` Their domains, if there are `probe_domains`.
+            probe_predictions: The probe's, for a task whose last update was not evaluated. They
+                count as that update's evaluation.
+
+        Raises:
+            InputError: If the task has no update or no evaluation, the predictions are wrong as for
+                `record`, or the earlier tasks' test rows are missing or have changed in number.
+        """
+        self._check_open()
+        table, announced = self._journal.table, self._announced
+        repeated = self._restarted and announced is not None and tasks.is_latest(table, announced)
+        if not self.step or (announced is not None and not repeated):
+            raise InputError("This task has no update. Call record() at least once in each.")
+        if test_labels is None and test_predictions is None:
+            table = tasks.ended(table, self.step)
+        elif test_labels is None or test_predictions is None:
+            raise InputError("Give both test_labels and test_predictions, or neither.")
+        else:
+            rows = self._scorer.rows(test_labels, test_domains, "test")
+            test = self._scorer.score(test_predictions, rows, self._started, "test_predictions")
+            table = tasks.tested(table, self.step, rows.size, test.correct)
+        if not (score := self._score(probe_predictions, self._started, "probe_predictions")):
+            self._check_evaluated()
+        self._journal.update(table, score.correct if score else None)
+        self._announced = None
+        self._diverged = self._diverged or bool(score and score.has_nan)
+        self._journal.save()
+
+    def flush(self) -> None:
+        """Save now. Call it before the loop writes a checkpoint, so that a kill leaves no hole.
+
+        Raises:
+            InputError: If the directory cannot be written.
+        """
+        if not self._recording.closed:
+            self._journal.save()
+
+    def close(self, finished: bool = True) -> None:
+        """Save the run, bring `results.csv` up to date, and let other monitors open the run.
+
+        A finished run is `"done"`, or `"diverged"` if its last loss was not finite or its last
+        logits had a NaN. Calling this again does nothing.
+
+        Args:
+            finished: False leaves the run unfinished, for a loop that stops early to go on later.
+
+        Raises:
+            InputError: If the directory cannot be written.
+        """
+        try:
+            if finished and self.step and not self._recording.closed:
+                self._finish()
+        finally:
+            self._recording.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.close(finished=error is None)
+
+    def _finish(self) -> None:
+        table = self._journal.table
+        try:
+            if tasks.is_open(table):
+                self._check_evaluated(stacklevel=4)
+        except InputError as error:  # Raising would lose the model of a loop that is through.
+            warnings.warn(f"The run stays unfinished. {error}", stacklevel=3)
+            return
+        status = "diverged" if self._diverged else "done"
+        self._journal.update(tasks.ended(table, self.step).replace(status=status))
+
+    def _table_for_update(self) -> Record:
+        """The table of tasks, with any that the next update starts."""
+        table, announced = self._journal.table, self._announced
+        if announced is not None:
+            if self._continues(announced):
+                return table
+            return tasks.started(table, announced, self.step)
+        if tasks.is_open(table):
+            return table
+        # The loop announces no tasks. Its one task has all cells, and goes on after a restart.
+        if not self.step:
+            return tasks.started(table, self._scorer.task(None, None), 0)
+        if self._restarted and len(table.task_end) == 1 and table.task_classes.all():
+            return tasks.reopened(table)
+        raise InputError(
+            f"Task {len(table.task_end) - 1} ended with update {self.step}. Call start_task() "
+            "before the next."
+        )
+
+    def _continues(self, cells: np.ndarray) -> bool:
+        table = self._journal.table
+        return self._restarted and tasks.is_open(table) and tasks.is_latest(table, cells)
+
+    def _score(self, predictions: Any, started: np.ndarray, what: str) -> Score | None:
+        if predictions is None:
+            return None
+        return self._scorer.score(predictions, self._scorer.probe, started, what)
+
+    def _check_evaluated(self, stacklevel: int = 3) -> None:
+        """Before a task ends. Its metrics need an evaluation, and at best one of its last step."""
+        table, evaluated = self._journal.table, self._journal.evaluated
+        if evaluated <= tasks.latest_start(table):
+            task = len(table.task_end) - 1
+            raise InputError(f"No update of task {task} was evaluated. {_EVALUATE_THE_END}")
+        if evaluated < self.step:
+            warnings.warn(
+                "A task's last update was not evaluated, so an earlier one stands for its end. "
+                + _EVALUATE_THE_END,
+                stacklevel=stacklevel,
+            )
+
+    def _check_open(self) -> None:
+        if self._recording.closed:
+            raise InputError(
+                f"This Monitor is closed. To go on, open another with resume_at={self.step}."
+            )
+
+
+def _check_name(method: str) -> None:
+    # As for jaxcl's own: the name becomes a folder, also where file names ignore case.
+    if not (isinstance(method, str) and re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", method)):
+        raise InputError(
+            f"{method!r} cannot name a method: start with a lower-case letter, "
+            "and go on with those, digits, _ or -."
+        )
+
+
+def _schedule(every: int, dense_steps: int | None) -> tuple[int, int | None]:
+    every = inputs.as_count(every, "every", 0, limits.STEPS)
+    if dense_steps is None:
+        return every, None
+    if every != 1:
+        raise InputError("every and dense_steps are two schedules. Give only one.")
+    return every, inputs.as_count(dense_steps, "dense_steps", 1, limits.STEPS)

@@ -1,0 +1,157 @@
+"""Count correct predictions by cell, as a trace stores them: domain × classes + class."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcl.errors import InputError
+from jaxcl.monitor import inputs
+from jaxcl.utils import limits
+
+
+class Rows(NamedTuple):
+    """The examples of the probe or of a test set."""
+
+    labels: np.ndarray  # [rows] As the caller has them.
+    classes: np.ndarray  # [rows] Each label's place among the probe's sorted ones.
+    cells: np.ndarray  # [rows]
+    size: np.ndarray  # [cells]
+
+
+class Score(NamedTuple):
+    correct: np.ndarray  # [cells] 0 where a cell has not started.
+    has_nan: bool
+
+
+class Scorer:
+    """Knows the probe's classes and domains, and which column of logits is which class."""
+
+    def __init__(self, labels: Any, domains: Any, outputs: Any):
+        labels = inputs.as_labels(labels, "probe_labels")
+        self.classes: list[Any] = sorted(set(labels.tolist()))
+        self.domains: list[Any] = []
+        if domains is not None:
+            self.domains = sorted(set(inputs.as_labels(domains, "probe_domains").tolist()))
+        self.shape = max(len(self.domains), 1), len(self.classes)
+        if (cells := self.shape[0] * self.shape[1]) > limits.CELLS:
+            raise InputError(f"Domains × classes is {cells:,}; the limit is {limits.CELLS:,}.")
+        self.probe = self.rows(labels, domains, "probe")
+        self._known = set(self.classes)
+        # Each class's column, and the fewest and most columns. Else the first logits settle them.
+        self._layout: tuple[np.ndarray, int, float] | None = None
+        if outputs is not None:
+            listed = inputs.as_label_list(outputs, "classes")
+            self._layout = _columns_in(listed, self.classes), 1, len(listed)
+            self._known = set(listed)
+
+    def rows(self, labels: Any, domains: Any, kind: str) -> Rows:
+        """`kind` is "probe" or "test", as in the names of the caller's arguments."""
+        labels = inputs.as_labels(labels, f"{kind}_labels")
+        cells = classes = _places(labels.tolist(), self.classes, "class", f"{kind}_labels")
+        if (domains is None) == bool(self.domains):
+            raise InputError("Give both probe_domains and test_domains, or neither.")
+        if domains is not None:
+            what = f"{kind}_domains"
+            domains = inputs.as_labels(domains, what).tolist()
+            if len(domains) != len(labels):
+                raise InputError(f"{what} has {len(domains):,} rows, for {len(labels):,} labels.")
+            cells = _places(domains, self.domains, "domain", what) * len(self.classes) + classes
+        size = np.bincount(cells, minlength=self.shape[0] * self.shape[1])
+        return Rows(labels.copy(), classes, cells, size)
+
+    def task(self, classes: Any, domains: Any) -> np.ndarray:
+        """[cells] Whether each belongs to a task of these classes and domains. None is all."""
+        cells = np.outer(
+            _chosen(domains, self.domains, "domain"), _chosen(classes, self.classes, "class")
+        ).ravel()
+        if not self.probe.size[cells].any():
+            raise InputError("The probe has no row of these classes in these domains.")
+        return cells
+
+    def score(self, predictions: Any, rows: Rows, started: np.ndarray, what: str) -> Score:
+        """`started` is [cells], and `what` names the caller's argument."""
+        array, count = inputs.as_array(predictions, what), len(rows.labels)
+        if array.ndim not in (1, 2) or len(array) != count:
+            raise InputError(
+                f"{what} has the shape {array.shape}, for {count:,} rows. Give a label for each, "
+                f"of shape ({count},), or logits of shape ({count}, classes)."
+            )
+        if array.ndim == 1:
+            hit, has_nan = self._label_hits(inputs.as_labels(array, what), rows, what), False
+        else:
+            columns = self._columns(array, started, what)
+            best = array.argmax(1)
+            broken = np.isnan(array[np.arange(count), best])  # argmax prefers a NaN.
+            hit, has_nan = (best == columns[rows.classes]) & ~broken, bool(broken.any())
+        return Score(np.bincount(rows.cells[hit], minlength=len(started)) * started, has_nan)
+
+    def _label_hits(self, predicted: np.ndarray, rows: Rows, what: str) -> np.ndarray:
+        hit = predicted == rows.labels
+        if strangers := set(predicted[~hit].tolist()) - self._known:
+            raise InputError(
+                f"{what} has the class {min(strangers)!r}, which no task has brought and the probe "
+                f"does not have: its classes are {_listed(self.classes)}. If the model has more "
+                "outputs, give logits, or list them all in Monitor(classes=...)."
+            )
+        return hit
+
+    def _columns(self, logits: np.ndarray, started: np.ndarray, what: str) -> np.ndarray:
+        """[classes] Each one's column of these logits."""
+        if logits.dtype.kind not in "fiub":
+            raise InputError(f"{what} has two dimensions, as logits do, but is {logits.dtype}.")
+        width = logits.shape[1]
+        columns, fewest, most = layout = self._layout or _usual_layout(self.classes, width)
+        remedy = "Monitor(classes=...) says which class each column stands for."
+        if not fewest <= width <= most:
+            expected = f", for {most} classes" if width else ""
+            raise InputError(f"{what} has logits with {width} columns{expected}. {remedy}")
+        if (missing := started.reshape(self.shape).any(0) & (columns >= width)).any():
+            raise InputError(
+                f"{what} has logits of shape {logits.shape}, and so no column for the class "
+                f"{self.classes[missing.argmax()]!r}. {remedy}"
+            )
+        self._layout = layout
+        return columns
+
+
+def _usual_layout(classes: Sequence[Any], width: int) -> tuple[np.ndarray, int, float]:
+    """Column j is the label j, in a head that may grow. Failing that, it is the j-th label."""
+    indices = isinstance(classes[0], int) and classes[0] >= 0 and classes[-1] < 2**31
+    if indices and (width != len(classes) or classes[-1] < width):
+        return np.array(classes), 1, np.inf
+    return np.arange(len(classes)), len(classes), len(classes)
+
+
+def _columns_in(outputs: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
+    column = {label: i for i, label in enumerate(outputs)}
+    if len(column) < len(outputs):
+        raise InputError("classes must name each column once, and has a label twice.")
+    if missing := [label for label in classes if label not in column]:
+        raise InputError(f"classes lacks {_listed(missing)}, which the probe has.")
+    return np.array([column[label] for label in classes])
+
+
+def _chosen(given: Any, known: Sequence[Any], noun: str) -> np.ndarray:
+    if given is None:
+        return np.ones(max(len(known), 1), bool)
+    if not known:
+        raise InputError("A task can have domains only if the Monitor was given probe_domains.")
+    labels = inputs.as_label_list(given, f"The task's {noun} list")
+    return np.bincount(_places(labels, known, noun, "The task"), minlength=len(known)) > 0
+
+
+def _places(labels: Sequence[Any], known: Sequence[Any], noun: str, what: str) -> np.ndarray:
+    place = {label: i for i, label in enumerate(known)}
+    try:
+        return np.array([place[label] for label in labels])
+    except KeyError as error:
+        raise InputError(
+            f"{what} has the {noun} {error.args[0]!r}, of which the probe has no row. "
+            f"It has {_listed(known)}."
+        ) from None
+
+
+def _listed(labels: Sequence[Any]) -> str:
+    shown = ", ".join(map(repr, labels[:10]))
+    return shown if len(labels) <= 10 else f"{shown} and {len(labels) - 10:,} more"

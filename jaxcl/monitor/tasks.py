@@ -1,0 +1,118 @@
+"""Pure changes to a monitored run's table of tasks, which grows as its loop announces them.
+
+A task has ended once it has its line of `test_correct`. Until then, its `task_end` is provisional.
+"""
+
+import numpy as np
+
+from jaxcl.errors import InputError
+from jaxcl.storage.trace import Record
+from jaxcl.utils import limits
+
+MODEL = "student"
+
+
+def empty(method: str, seed: int, probe_size: np.ndarray, domains: int) -> Record:
+    cells = len(probe_size)
+    return Record(
+        method=method,
+        seed=seed,
+        models=(MODEL,),
+        task_end=np.zeros(0, np.int64),
+        task_classes=np.zeros((0, cells), bool),
+        probe_size=probe_size,
+        test_size=np.zeros_like(probe_size),
+        loss=np.zeros(0, np.float32),
+        step=np.zeros(0, np.int64),
+        probe_correct=np.zeros((0, 1, cells), np.min_scalar_type(probe_size.max())),
+        test_correct=np.zeros((0, 1, cells), np.int32),
+        domains=domains,
+    )
+
+
+def is_open(record: Record) -> bool:
+    return len(record.test_correct) < len(record.task_end)
+
+
+def is_latest(record: Record, cells: np.ndarray) -> bool:
+    return len(record.task_end) > 0 and np.array_equal(record.task_classes[-1], cells)
+
+
+def started_cells(record: Record, tasks: int | None = None) -> np.ndarray:
+    """[cells] Those of the first so many tasks, or of all."""
+    return np.logical_or.reduce(record.task_classes[:tasks])
+
+
+def latest_start(record: Record) -> int:
+    """The updates made before the latest task."""
+    return int(record.task_end[-2]) if len(record.task_end) > 1 else 0
+
+
+def started(record: Record, cells: np.ndarray, step: int) -> Record:
+    """With a new task after `step` updates. An open one ends there."""
+    limits.check_tasks(len(record.task_end) + 1, len(cells))
+    record = ended(record, step)
+    return record.replace(
+        task_end=np.append(record.task_end, step + 1),
+        task_classes=np.vstack([record.task_classes, cells]),
+    )
+
+
+def at_step(record: Record, step: int) -> Record:
+    """With an open task lasting until `step`."""
+    if not is_open(record):
+        return record
+    return record.replace(task_end=np.append(record.task_end[:-1], step))
+
+
+def ended(record: Record, step: int) -> Record:
+    """With any open task ended, untested."""
+    if not is_open(record):
+        return record
+    skipped = np.full((1, 1, len(record.probe_size)), -1, np.int32)
+    return at_step(record, step).replace(test_correct=np.vstack([record.test_correct, skipped]))
+
+
+def reopened(record: Record) -> Record:
+    """With the latest task open, and its test forgotten."""
+    record = record.replace(test_correct=record.test_correct[: len(record.task_end) - 1])
+    return record.replace(test_size=record.test_size * _tested_cells(record))
+
+
+def tested(record: Record, step: int, size: np.ndarray, correct: np.ndarray) -> Record:
+    """With the latest task ended by a test of so many rows and hits in each cell."""
+    record = at_step(reopened(record), step)
+    size = size * started_cells(record)
+    if not (by_task := record.task_classes @ size).all():
+        raise InputError(
+            f"test_labels has no row of task {by_task.argmin()}. Give the test set of all the "
+            "tasks so far."
+        )
+    before = _tested_cells(record)
+    if not np.array_equal(size[before], record.test_size[before]):
+        raise InputError(
+            "test_labels has other numbers of rows of the earlier classes than it had before. "
+            "Their test set must stay the same, or its accuracies would not compare."
+        )
+    line = correct.astype(np.int32)[None, None]
+    return record.replace(test_size=size, test_correct=np.vstack([record.test_correct, line]))
+
+
+def rewound(record: Record, step: int) -> Record:
+    """The tasks as they were after `step` updates, from 1. One that ended right then stays so."""
+    count = int(np.searchsorted(record.task_end, step)) + 1
+    kept = record.replace(
+        status="unfinished",
+        task_end=record.task_end[:count],
+        task_classes=record.task_classes[:count],
+        test_correct=record.test_correct[:count],
+    )
+    if kept.task_end[-1] != step:
+        return at_step(reopened(kept), step)
+    return kept.replace(test_size=kept.test_size * _tested_cells(kept))
+
+
+def _tested_cells(record: Record) -> np.ndarray:
+    """[cells] Those that had started by the latest test."""
+    tests = np.flatnonzero(record.test_correct[:, 0, 0] >= 0)
+    return started_cells(record, tests.max(initial=-1) + 1)
