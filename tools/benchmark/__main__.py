@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 # Each is a module of this package, whose `run` takes the options as keywords.
-NAMES = "step", "data", "growth", "kills", "report", "schedule", "start", "sweep"
+NAMES = "step", "data", "growth", "kills", "monitor", "report", "schedule", "start", "sweep"
 
 
 def _add_options(name: str, parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,15 @@ def _add_options(name: str, parser: argparse.ArgumentParser) -> None:
             flag("--kills", type=int, default=20)
             flag("--seed", type=int, default=0)
             flag("flags", nargs="*", help="of `jaxcl run`, after --")
+        case "monitor":
+            for size, default in {
+                "steps": 10**6,
+                "rows": 5000,
+                "classes": 100,
+                "tasks": 20,
+            }.items():
+                flag(f"--{size}", type=int, default=default)
+            flag("--predictions", choices=("labels", "names", "logits"), default="labels")
         case "report":
             flag("folder", type=Path, help="filled, unless it exists")
             sizes = {"methods": 10, "seeds": 10, "steps": 20_000, "tasks": 20, "classes": 100}
