@@ -45,11 +45,7 @@ def on_caveats(comparison: Comparison) -> list[str]:
         notes.append("With evaluation.probe=test, that probe is a part of the test set.")
     for method in sorted({run.record.method for run in done if _at_once(run)}):
         notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
-    recipes = [pair for results in comparison.loaded for pair in results.config["recipes"].items()]
-    overridden = (
-        f"{name} has its own {in_words(overrides_in(r))}." for name, r in recipes if overrides_in(r)
-    )
-    notes += dict.fromkeys(overridden)
+    notes += _on_overrides(comparison)
     accepted = (edit for results in comparison.loaded for edit in results.config["accepted_edits"])
     if edited := sorted({path for edit in accepted for path in edit["code"]}):
         notes.append(f"With --accept-edits, runs went on after edits to {', '.join(edited)}.")
@@ -91,6 +87,16 @@ def _when_evaluated(run: Run) -> str | None:
         return schedule.in_words(run.value("evaluation.every"), run.value("evaluation.dense_steps"))
     record = run.record
     return f"at only some steps of {record.method}" if len(record.step) < len(record.loss) else None
+
+
+def _on_overrides(comparison: Comparison) -> list[str]:
+    methods: dict[str, dict[str, None]] = {}  # By what they set.
+    for results in comparison.loaded:
+        for name, recipe in results.config["recipes"].items():
+            shared = {path: results._unswept("", path) for path in overrides_in(recipe)}
+            if changed := {p: v for p, v in overrides_in(recipe).items() if v != shared[p]}:
+                methods.setdefault(in_words(changed), {})[name] = None
+    return [f"For {', '.join(names)} alone: {settings}." for settings, names in methods.items()]
 
 
 def _at_once(run: Run) -> bool:

@@ -49,7 +49,7 @@ def test_overrides_are_fields_to_set_sweep_export_and_repeat():
     config = tiny({"recipes.er.model.width": "4", "sweep": {path: [0.05, 0.2]}, "seeds": "0"})
     results = run(config)
     assert [row[path] for row in results.rows] == [0.05, 0.2]
-    assert "er has its own model.width=4" in summary(results)
+    assert "For er alone: model.width=4" in summary(results)
     expected = run(tiny({"model.width": 4, RATE: 0.2, "seeds": "0"}), "plain").trace().loss
     np.testing.assert_allclose(results.trace(where={path: 0.2}).loss, expected, rtol=1e-5)
     assert "--config.recipes.er.model.width=4" in reproducing.commands(results)[0]
