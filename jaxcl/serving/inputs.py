@@ -10,7 +10,18 @@ from jaxcl.data.column_names import Names
 from jaxcl.data.readers import arrays
 from jaxcl.data.summary import summarise
 from jaxcl.errors import InputError
+from jaxcl.models.pretrained import Pretrained
+from jaxcl.models.settings import Model
 from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.serving import images
+
+
+def side_needed(model: Model, transformer: Pretrained | None) -> int:
+    """Of the smallest square that a transformer does not enlarge, or 0 if there is none."""
+    if transformer is None or transformer.resize is None:
+        return 0
+    size, crop = model.image_size or transformer.resize.size, model.crop or transformer.resize.crop
+    return int(size / (crop or 1) + 1e-6)
 
 
 def blueprint_for(config: Config, sample: Any, classes: int) -> Blueprint:
@@ -32,6 +43,14 @@ def rows(
     x: Any, shape: tuple[int, ...], dtype: str, columns: Names, where: str = "x"
 ) -> np.ndarray:
     """A batch as the network stores its inputs, or an error that says how it differs."""
+    if (files := images.files_in(x, where)) is not None:
+        if images.can_decode_to(shape, dtype):
+            return images.decoded(files, shape)
+        if not images.are_loaded(files):  # NumPy reads those, and their shape may fit.
+            raise InputError(
+                f"{where} has text or paths, and the model takes {dtype} rows of shape {shape}, "
+                "not grey or RGB images of bytes. Pass an array, prepared as its first data was."
+            )
     array = arrays.as_array(where, x, may_be_empty=True)
     if not len(array):
         return np.zeros((0, *shape), dtype)

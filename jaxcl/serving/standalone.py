@@ -24,7 +24,8 @@ from jaxcl.prepare import build, preflight
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights
 from jaxcl.prepare.model_checks import check_model
-from jaxcl.serving.inputs import blueprint_for
+from jaxcl.serving import images
+from jaxcl.serving.inputs import blueprint_for, side_needed
 from jaxcl.serving.predictor import Trained
 from jaxcl.utils import limits, paths
 from jaxcl.utils.pytree import size_in_bytes
@@ -57,12 +58,19 @@ class Standalone:
         cls, sample: Any, classes: int, method: str, config: Config | None, seed: int
     ) -> Self:
         """For inputs like those of `sample`."""
-        config = single_run(_USUAL if config is None else config, method, seed)
-        blueprint = blueprint_for(for_method(config, method), sample, at_least(classes, 2))
-        model = blueprint.model
-        loaded = (
-            pretrained.load(model, blueprint.shape, paths.data(None)) if model.weights else None
-        )
+        given = _USUAL if config is None else config
+        config, classes = single_run(given, method, seed), at_least(classes, 2)
+        own, loaded = for_method(config, method), None
+        model, side = own.model, given.data.image_size
+        if model.name == "vit" and not model.network:  # First, as it says how large images must be.
+            loaded = pretrained.load(model, (), paths.data(None))
+        if (files := images.files_in(sample, "sample")) is not None:
+            shape = images.common_shape(files, side, side_needed(model, loaded))
+            sample = images.decoded(files, shape)
+            own = override(own, "data.channels", "last")
+        blueprint = blueprint_for(own, sample, classes)
+        if model.weights and loaded is None:
+            loaded = pretrained.load(model, blueprint.shape, paths.data(None))
         blueprint = complete(blueprint, loaded)
         return cls(config, blueprint, given_weights(blueprint, loaded))
 

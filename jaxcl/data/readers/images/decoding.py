@@ -44,7 +44,17 @@ class Embedded(NamedTuple):
         return self.where
 
 
-File = Path | Embedded
+class Loaded(NamedTuple):
+    """An image that is in memory already. It is never changed."""
+
+    where: str
+    image: Image.Image
+
+    def __str__(self) -> str:
+        return self.where
+
+
+File = Path | Embedded | Loaded
 
 
 class Shape(NamedTuple):
@@ -75,6 +85,11 @@ def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[s
             f"The images {why}, and were resized to {side} × {side}. data.image_size sets that."
         )
     return Shape(side, side, channels), notes
+
+
+def size_as_seen(file: File) -> tuple[int, int]:
+    """The height and the width, after any EXIF rotation."""
+    return _header(file)[:2]
 
 
 def decode_lazily(files: Sequence[File], shape: Shape, as_seen: bool = True) -> Lazy:
@@ -131,6 +146,9 @@ def _map_in_threads(function: Callable[[File], T], files: Sequence[File]) -> lis
 def _open_image(file: File) -> Iterator[Image.Image]:
     too_large = InputError(f"{file} claims over {_MOST_PIXELS:,} pixels, which is the limit.")
     with reading(str(file)):
+        if isinstance(file, Loaded):
+            yield file.image.copy()
+            return
         try:
             content = file if isinstance(file, Path) else io.BytesIO(file.content())
             image = Image.open(content, formats=list(_EXTENSIONS))
