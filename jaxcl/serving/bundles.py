@@ -35,8 +35,7 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
         raise InputError(f"There is no file {place}.")
     with reading(str(place)):
         tensors = safetensors.deserialize(content)
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        if "jaxcl" not in (metadata := header.get("__metadata__") or {}):
+        if "jaxcl" not in (metadata := _header(content).get("__metadata__") or {}):
             raise InputError(f"{place} is a safetensors file that jaxcl did not write.")
         about = json.loads(metadata["jaxcl"])
         if about["format_version"] > FORMAT_VERSION:
@@ -53,6 +52,14 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
     return about, arrays
 
 
+def kind_of(content: bytes) -> str | None:
+    """What `packed` was given as `kind`, or None if this is not its work. Nothing is checked."""
+    try:
+        return json.loads(_header(content)["__metadata__"]["jaxcl"])["kind"]
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
 def filled(like: Tree, arrays: Mapping[str, np.ndarray], source: object) -> Tree:
     """`like` with each leaf taken from `arrays` by its name."""
     for name, leaf in (wanted := named(like)).items():
@@ -60,6 +67,10 @@ def filled(like: Tree, arrays: Mapping[str, np.ndarray], source: object) -> Tree
         if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
             raise InputError(f"In {source}, {name} does not fit this network and method.")
     return jax.tree.unflatten(jax.tree.structure(like), [stored_leaf(arrays, n) for n in wanted])
+
+
+def _header(content: bytes) -> dict[str, Any]:
+    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
 
 
 def _array(dtype: str, shape: list[int], data: bytes) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcl.core.state import HEAD, PARTS, Head
@@ -17,12 +17,12 @@ from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.methods.parts.streaming_heads import LinearHead, MahalanobisHead, RandomHead
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.serving import bundles
+from jaxcl.serving import bundles, model_folder
+from jaxcl.serving.model_folder import PROGRAM, WEIGHTS
 from jaxcl.serving.predictor import Predictor, Trained, serving
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
 
-_WEIGHTS, _PROGRAM = "model.safetensors", "model.jax"
 # Their names and fields are a stored format.
 _HEADS: dict[str, Any] = {
     kind.__name__: kind for kind in (Head, LinearHead, RandomHead, MahalanobisHead)
@@ -35,13 +35,12 @@ def export(
     folder: str | os.PathLike[str],
     origin: Any,
     columns: Names = None,
+    temperature: float | None = None,
+    replace: bool = False,
 ) -> AnyPath:
     """`origin` is plain data that says where the model came from."""
     place = files.locate(folder)
-    if os.path.isfile(place):
-        raise InputError(f"{place} is a file. A model is exported to a folder.")
-    if files.exists(place / _WEIGHTS):
-        raise _taken(place / _WEIGHTS)
+    model_folder.check(place, replace)
     params = {name: layer for name, layer in trained.weights.params.items() if name != PARTS}
     trained = trained.replace(weights=trained.weights.replace(params=params))
     about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
@@ -49,30 +48,11 @@ def export(
         program = _program(jax.device_put(trained), len(class_names))
     kind = type(params[HEAD]) if HEAD in params else Head
     about["head" if kind in _HEADS.values() else "users_head"] = kind.__qualname__
-    about |= {"columns": columns, "program_sha256": hashlib.sha256(program).hexdigest()}
-    _write(place, program, bundles.packed("model", about, trained))
+    about |= {"columns": columns, "program_sha256": model_folder.checksum(program)}
+    about["temperature"] = temperature
+    write = model_folder.replace if replace else model_folder.create
+    write(place, program, bundles.packed("model", about, trained))
     return place
-
-
-def _write(place: AnyPath, program: bytes, weights: bytes) -> None:
-    """The weights come last, and until they do, the same export can be repeated."""
-    if (left := files.read(place / _PROGRAM)) not in (None, program):
-        raise _taken(place / _PROGRAM)
-    if left is None:
-        files.write(place / _PROGRAM, program)
-    try:
-        files.write(place / _WEIGHTS, weights)
-    except InputError:
-        if left is None:
-            with contextlib.suppress(Exception):  # The first failure is the one to report.
-                files.remove(place / _PROGRAM)
-        raise
-
-
-def _taken(file: AnyPath) -> InputError:
-    return InputError(
-        f"{file.parent} already has a {file.name}. Remove it, or choose another folder."
-    )
 
 
 def load_model(
@@ -84,14 +64,38 @@ def load_model(
     A kind of `Head` of your own always does.
     """
     place = files.locate(path)
-    place = place / _WEIGHTS if files.is_folder(place) else place
+    place = place / WEIGHTS if files.is_folder(place) else place
     about, arrays = bundles.read(place, "model")
+    while True:
+        try:
+            return _predictor(place, about, arrays, network)
+        except InputError:  # An export may have replaced the program since the weights were read.
+            wanted = about.get("program_sha256")
+            about, arrays = bundles.read(place, "model")
+            if about.get("program_sha256") == wanted:
+                raise
+
+
+def _predictor(
+    place: AnyPath,
+    about: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    network: Callable[..., Any] | None,
+) -> Predictor:
     users = about["blueprint"]["model"]["network"]
     blueprint = Blueprint.from_json(about["blueprint"], network if users else None)
     names, columns = about["class_names"], about.get("columns")
+    temperature = about.get("temperature")
     if about.get("users_head") or (users and network is None):
-        function = _deserialised(place.parent / _PROGRAM, about)
-        return Predictor(function, blueprint.shape, blueprint.dtype, names, columns=columns)
+        function = _deserialised(place, about)
+        return Predictor(
+            function,
+            blueprint.shape,
+            blueprint.dtype,
+            names,
+            columns=columns,
+            _temperature=temperature,
+        )
     with jax.enable_x64(False):
         weights = blueprint.network.weight_shapes.replace(frozen=blueprint.network.frozen_shapes)
         prefix = f"weights-params-{HEAD}-"
@@ -99,7 +103,8 @@ def load_model(
             weights = weights.with_head(_HEADS[about.get("head", "Head")](**fields))
         frozen = blueprint.encoder.weight_shapes if blueprint.encoder else None
         like = Trained(blueprint, frozen, weights, jnp.zeros(blueprint.classes, bool))
-        return serving(jax.device_put(bundles.filled(like, arrays, place)), names, columns)
+        trained = jax.device_put(bundles.filled(like, arrays, place))
+        return serving(trained, names, columns, temperature)
 
 
 @contextlib.contextmanager
@@ -134,17 +139,21 @@ def _program(trained: Trained, classes: int) -> bytes:
         return bytes(lowered(jax.jit(row_by_row))(x).serialize())
 
 
-def _deserialised(path: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
+def _deserialised(place: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
+    """The program that belongs to the weights at `place`."""
     code = about.get("users_head") or about["blueprint"]["model"]["network"]
     remedy = "Replace it with a fresh copy."
     if not about.get("users_head"):
         remedy += f" Or pass the network, as in load_model(path, network={code})."
-    if (content := files.read(path)) is None:
-        raise InputError(f"The model has your own {code} in it, and {path} is missing. {remedy}")
-    if about.get("program_sha256") not in (None, hashlib.sha256(content).hexdigest()):
+    path = place.parent / PROGRAM
+    if (content := model_folder.read_program(place.parent, about.get("program_sha256"))) is None:
+        if not files.exists(path):
+            raise InputError(
+                f"The model has your own {code} in it, and {path} is missing. {remedy}"
+            )
         raise InputError(
             f"{path} is damaged, or is another model's: it does not match the checksum in "
-            f"{_WEIGHTS}. {remedy}"
+            f"{WEIGHTS}. {remedy}"
         )
     with reading(str(path)):
         return jax.jit(jax.export.deserialize(bytearray(content)).call)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxcl.evaluation.accuracy import block_size, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
 from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.serving.calibration import probabilities
 from jaxcl.serving.inputs import rows
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Node, static
@@ -47,6 +49,8 @@ def _logits(version: Hashable, trained: Trained, x: Array) -> Array:
 class Predictor:
     """What `jaxcl.load_model` returns. It never changes, so threads may share it.
 
+    Its methods take an array, a DataFrame, or a list of paths or PIL images.
+
     Attributes:
         class_names: The classes, as text and in the order of `logits`.
     """
@@ -59,10 +63,12 @@ class Predictor:
         class_names: Sequence[str],
         block: int = _BLOCK,
         columns: Sequence[str] | None = None,
+        _temperature: float | None = None,
     ):
         self._function, self._shape, self._dtype, self._block = function, shape, dtype, block
         self.class_names = tuple(class_names)
         self._columns = None if columns is None else tuple(columns)
+        self._temperature = _temperature
 
     def logits(self, x: Any) -> np.ndarray:
         """[rows, class_names] A class that has not been trained on has -1e30."""
@@ -76,15 +82,33 @@ class Predictor:
         names = np.array(self.class_names)
         return (names.astype(np.int64) if are_numbers(names) else names)[self.logits(x).argmax(-1)]
 
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """[rows, class_names] softmax(logits / T), with T fitted on the learner's probe.
+
+        A model that had no probe has T = 1, and warns that it is not calibrated.
+        """
+        logits = self.logits(x)
+        if self._temperature is None and len(self.class_names) > 1:
+            warnings.warn(
+                "These probabilities are not calibrated, as the model had no probe rows of its "
+                "classes. Learner, Learner.load and Learner.from_run take them as probe=.",
+                stacklevel=2,
+            )
+        return probabilities(logits, self._temperature or 1.0)
+
     def __repr__(self) -> str:
         return f"<jaxcl.Predictor: {len(self.class_names)} classes, {self._dtype}{self._shape}>"
 
 
-def serving(trained: Trained, class_names: Sequence[str], columns: Names) -> Predictor:
+def serving(
+    trained: Trained, class_names: Sequence[str], columns: Names, temperature: float | None = None
+) -> Predictor:
     blueprint = trained.blueprint
     block = block_size(blueprint.encoder or blueprint.network, _BLOCK)
     function = functools.partial(_logits, blueprint.network.version, trained)
-    return Predictor(function, blueprint.shape, blueprint.dtype, class_names, block, columns)
+    return Predictor(
+        function, blueprint.shape, blueprint.dtype, class_names, block, columns, temperature
+    )
 
 
 def are_numbers(names: Any) -> bool:
