@@ -5,23 +5,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-import jax
 import numpy as np
-from jax import Array
 
 from jaxcl.core.state import Weights
 from jaxcl.data import labels
 from jaxcl.data.column_names import Names
 from jaxcl.data.readers import arrays
-from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.latent_cache import encode
-from jaxcl.serving import steps
 from jaxcl.serving.inputs import rows
 from jaxcl.serving.predictor import are_numbers, in_fixed_blocks
-from jaxcl.streams.stream import in_blocks
 
 _FURTHEST = 1000  # Standard deviations.
 
@@ -60,6 +55,21 @@ class Labelled(NamedTuple):
         place = {name: unit for unit, name in enumerate(class_names)}
         return np.array([place.get(name, -1) for name in self.names], np.int32)[self.y]
 
+    def only(self, chosen: np.ndarray) -> "Labelled":
+        """The rows of this mask, and only their names."""
+        present, y = np.unique(self.y[chosen], return_inverse=True)
+        return Labelled(self.x[chosen], y.astype(np.int32), tuple(self.names[i] for i in present))
+
+    def joined(self, other: "Labelled") -> "Labelled":
+        """These rows, and then the other's."""
+        if not (len(self.y) and len(other.y)):
+            return other if len(other.y) else self
+        names = tuple(dict.fromkeys(self.names + other.names))
+        return Labelled(np.vstack([self.x, other.x]), np.append(self.y, other.units(names)), names)
+
+
+NO_ROWS = Labelled(np.zeros(0), np.zeros(0, np.int32), ())
+
 
 def _refuse_outliers(x: np.ndarray, blueprint: Blueprint) -> None:
     """One finite step on such a row wrecks the weights, and the memory would replay it."""
@@ -86,7 +96,7 @@ def named_so_far(known: tuple[str, ...], batch: Labelled, y: Any, most: int) -> 
     if len(known) + len(new) > most:
         raise InputError(
             f"The class {new[most - len(known)]!r} is one too many: the learner has room for "
-            f"{most}. Learner and Learner.from_run take more as classes=."
+            f"{most}. Save it, and give Learner.load more as classes=."
         )
     if known and new_words and not words:
         warnings.warn(
@@ -95,23 +105,3 @@ def named_so_far(known: tuple[str, ...], batch: Labelled, y: Any, most: int) -> 
             stacklevel=1,
         )
     return (*known, *new)
-
-
-class Probe:
-    def __init__(self, rows: Labelled, run: Run):
-        self.rows, self._run, self._x = rows, run, jax.device_put(rows.x)
-
-    def score(
-        self, names: Sequence[str], weights: Weights, active: Array, seen: Array
-    ) -> np.ndarray:
-        """The accuracy on the rows of the classes that have been `seen`, and then on each class."""
-        units = self.rows.units(names)
-        due = (units >= 0) & np.asarray(seen)[units]
-        order = np.argsort(~due, kind="stable")
-        index = in_blocks(order, block_size(self._run.network, len(order)))
-        data = self._x, units.clip(0)
-        active = np.asarray(active) & (np.arange(len(active)) < len(names))
-        hits = np.asarray(steps.hits(self._run, weights, active, data, index, np.int32(due.sum())))
-        size = np.bincount(units[due], minlength=len(names))
-        with np.errstate(invalid="ignore"):
-            return np.append(hits.sum() / size.sum(), hits[: len(names)] / size)

@@ -9,9 +9,10 @@ from jax import Array
 from jaxcl import engine
 from jaxcl.core.state import State, Weights
 from jaxcl.engine.spec import Run
-from jaxcl.evaluation.accuracy import count_correct
+from jaxcl.evaluation.accuracy import count_correct, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
+from jaxcl.models.network import Network
 from jaxcl.serving.standalone import first_state
 from jaxcl.utils.pytree import Tree, all_finite
 
@@ -32,6 +33,12 @@ def outcome(run: Run, state: State, within_task: bool) -> tuple[Weights, Array, 
     weights = tuned(functools.partial(engine.evaluated, task_ended=not within_task))(run, state)[-1]
     finite = all_finite((weights, state.replace(memory=None)))
     return weights, run.active_classes(state), finite
+
+
+@functools.partial(Program, static_argnums=0)
+def logits(network: Network, weights: Weights, active: Array, x: Array) -> Array:
+    """Of inputs as the trained layers take them."""
+    return masked(tuned(network.predict)(weights, x), active)
 
 
 @Program

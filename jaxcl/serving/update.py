@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,9 +21,8 @@ from jaxcl.streams.stream import Batches, in_blocks
 Score = Callable[[Weights, Array, Array], np.ndarray]  # As `Probe.score`.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Observed:
-    """The updates that one call made. `Learner.observe` describes the fields."""
+class Updates(NamedTuple):
+    """Those that one call made. `Learner.observe` describes the fields."""
 
     loss: np.ndarray
     scalars: Mapping[str, np.ndarray]
@@ -31,9 +30,13 @@ class Observed:
     class_accuracy: np.ndarray
 
 
+def no_updates(classes: int) -> Updates:
+    return Updates(np.zeros(0), {}, np.zeros(0), np.zeros((0, classes)))
+
+
 def learn(
     run: Run, config: Config, state: State, x: Any, y: Any, classes: int, score: Score | None
-) -> tuple[State, Weights, Array, Observed]:
+) -> tuple[State, Weights, Array, Updates]:
     """The next state, the weights to serve and their classes. `state` itself is left as it is."""
     task, rows, batches = _plan(run, config, state, y)
     number = np.arange(len(batches.index))
@@ -73,7 +76,7 @@ def learn(
         )
     if score:
         scores[-1] = score(weights, active, state.seen)
-    return state, weights, active, Observed(log.loss, log.scalars, scores[:, 0], scores[:, 1:])
+    return state, weights, active, Updates(log.loss, log.scalars, scores[:, 0], scores[:, 1:])
 
 
 def _plan(

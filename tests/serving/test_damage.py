@@ -13,6 +13,7 @@ import jaxcl
 from jaxcl import InputError, Learner
 from jaxcl.main import main
 from jaxcl.serving import bundles
+from jaxcl.storage import files as storage
 from jaxcl.storage.workdir import _parsed
 from tests.support import assert_same, files, flip, load, run, tiny
 
@@ -102,3 +103,43 @@ def test_an_export_does_not_take_a_changed_normalisation(capsys):
     flip(file, text.index(".", text.index('"mean"')) - 1)
     assert main(["export", "work", "--seed=0", "--out=model"]) == 2
     assert "provenance.json is missing or damaged" in capsys.readouterr().err
+
+
+def test_a_reader_gets_a_whole_model_at_each_moment_of_a_replacement(learner, monkeypatch):
+    learner.export("model")
+    learner.save("saved")
+    later = Learner.load("saved", config=tiny({"model.network": Own, "model.width": None}))
+    later.observe(X[:16], (Y[:16] + 1) % 6)
+    write, read, seen = storage.write, bundles.read, []
+
+    def which():
+        logits = jaxcl.load_model("model").logits(X[:1])
+        (found,) = (m for m in (learner, later) if np.allclose(m.logits(X[:1]), logits, atol=1e-5))
+        return found
+
+    def write_and_look(path, content):
+        write(path, content)
+        seen.append(which())
+
+    with monkeypatch.context() as watched:
+        watched.setattr(storage, "write", write_and_look)
+        later.export("model", replace=True)
+    assert seen == [learner, later, later]
+    assert sorted(path.name for path in files("model")) == ["model.jax", "model.safetensors"]
+
+    def read_and_be_overtaken(path, kind):
+        monkeypatch.setattr(bundles, "read", read)
+        weights = read(path, kind)
+        learner.export("model", replace=True)
+        return weights
+
+    monkeypatch.setattr(bundles, "read", read_and_be_overtaken)
+    assert which() is learner
+
+
+def test_only_an_exported_model_is_replaced(learner):
+    learner.save("model/model.safetensors")
+    before = files("model")
+    with pytest.raises(InputError, match="not a model that jaxcl exported"):
+        learner.export("model", replace=True)
+    assert files("model") == before

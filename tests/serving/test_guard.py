@@ -1,0 +1,149 @@
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcl
+from jaxcl import InputError, Learner
+from tests.serving.blobs import PROBE, TEST, accuracy, blobs, learner, swapped, taught
+from tests.support import assert_same
+
+
+def test_a_burst_is_learnt_but_not_served_and_rollback_forgets_it():
+    unguarded, own, undisturbed = taught(), taught(max_drop=0.05), taught(max_drop=0.05)
+    assert unguarded.observe(*swapped()).published and accuracy(unguarded) < 0.5
+    observed = own.observe(*swapped())
+    assert not observed.published and "fell from" in observed.reason
+    assert observed.accuracy[-1] < 0.5 < 0.9 < observed.served_accuracy.min()
+    assert own.step > undisturbed.step
+    assert_same(own.predict_proba(TEST[0]), undisturbed.predict_proba(TEST[0]))
+    own.export("model")
+    assert accuracy(jaxcl.load_model("model")) == accuracy(undisturbed)
+    own.rollback()
+    assert_same(*(jax.device_get(each._now.state) for each in (own, undisturbed)))
+
+
+def test_served_accuracy_holds_through_bursts_and_a_clean_stream_loses_nothing():
+    own, served = taught(max_drop=0.05), []
+    for seed in range(12):
+        own.observe(*(swapped(seed) if seed % 4 == 1 else blobs(range(4), 256, seed)))
+        served.append(accuracy(own))
+    assert min(served) > 0.85
+
+    pair = learner(), learner(max_drop=0.05)
+    for seed, classes in enumerate([2] * 4 + [4] * 8):
+        for each in pair:
+            each.observe(*blobs(range(classes), 128, seed))
+    assert abs(accuracy(pair[0]) - accuracy(pair[1])) <= 0.01
+
+
+def test_a_new_class_with_wrong_labels_is_not_served_unless_that_is_forced():
+    own = taught(max_drop=0.05)
+    observed = own.observe(blobs([0], 512)[0], [4] * 512)
+    assert not observed.published and observed.class_names == tuple("01234")
+    assert own.class_names == tuple("0123") and own.logits(TEST[0]).shape == (400, 4)
+    own.publish()
+    assert own.class_names == tuple("01234") and accuracy(own) < 0.9
+
+
+def test_other_threads_see_only_published_models():
+    own, seen, done = taught(max_drop=0.05), set(), threading.Event()
+    published = {own.logits(TEST[0][:8]).tobytes()}
+
+    def serve():
+        while not done.is_set():
+            seen.add(own.logits(TEST[0][:8]).tobytes())
+
+    (thread := threading.Thread(target=serve)).start()
+    try:
+        for seed in range(3):
+            assert not own.observe(*swapped(seed)).published
+            own.rollback()
+            if own.observe(*blobs(range(4), 32, seed)).published:
+                published.add(own.logits(TEST[0][:8]).tobytes())
+        assert thread.is_alive()
+    finally:
+        done.set()
+        thread.join()
+    assert seen and seen <= published
+
+
+def test_both_states_and_the_marks_survive_saving_and_the_same_probe():
+    own = taught(max_drop=0.05)
+    own.observe(*swapped())
+    own.save("saved")
+    loaded = Learner.load("saved", probe=PROBE)
+    assert_same(loaded._now.served.marks, own._now.served.marks)
+    assert_same(loaded.logits(TEST[0]), own.logits(TEST[0]))
+    assert_same(*(vars(each.observe(*swapped(2))) for each in (own, loaded)))
+    for each in own, loaded:
+        each.rollback()
+    assert_same(*(vars(each.observe(*blobs(range(4), 32))) for each in (own, loaded)))
+
+
+def test_a_probe_is_held_out_of_the_stream_and_takes_no_rows_of_a_burst():
+    own = learner(probe=None, max_drop=0.05, hold_out=60)
+    for row in zip(*blobs([0], 5), strict=True):
+        own.observe(row[0][None], row[1][None])
+    assert own.step == 4 * 2 and len(own._now.served.probe) == 1
+    own.observe(*blobs(range(4), 800))
+    before = own._now.served.probe.rows
+    assert np.bincount(before.y).tolist() == [41, 40, 40, 40]
+    x, y = swapped()
+    assert not own.observe(x, np.where(y == 0, 5, y)).published
+    own.save("saved")
+    for each in own, Learner.load("saved"):
+        assert each._now.waiting.names == ("5",)
+        each.rollback()
+        assert_same(each._now.whole_probe().rows, before)
+
+
+def test_a_class_without_probe_rows_is_warned_of_until_it_has_some():
+    own = taught(probe=blobs(range(4), 300, seed=100), max_drop=0.05)
+    with pytest.warns(UserWarning, match="no rows of the class '4'"):
+        assert np.isnan(own.observe(*blobs(range(5), 320)).class_accuracy[-1, 4])
+    own.extend_probe(*blobs([4], 20, seed=102))
+    assert own.observe(*blobs(range(5), 320)).class_accuracy[-1, 4] > 0.5
+
+
+def test_the_callback_and_the_history_feed_the_same_report():
+    calls = []
+
+    def callback(observed):
+        calls.append(observed)
+        if not observed.published:
+            own.rollback()
+
+    own = learner(max_drop=0.05, callback=callback, history=70)
+    own.observe(*blobs(range(4), 800))
+    own.observe(*swapped())
+    assert [(len(c.loss), c.published) for c in calls] == [(100, True), (64, False), (0, True)]
+    assert own.history == tuple(calls[1:]) and own.step == 100
+
+    own.write_history("all", calls)
+    own.write_history("latest")
+    learning, served = (jaxcl.load("all").trace(name) for name in ("learning", "served"))
+    expected = np.vstack([call.class_accuracy for call in calls])
+    np.testing.assert_allclose(learning.class_accuracy[:, :4], expected, atol=1e-6)
+    assert served.class_accuracy[:, :4].min() > 0.9
+    assert_same(jaxcl.load("latest").trace("learning").loss, learning.loss[100:])
+    with pytest.raises(InputError, match="not empty"):
+        own.write_history("all")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_drop": 0.05, "probe": None}, "needs a probe"),
+        ({"max_drop": 5}, "from 0 to 1"),
+        ({"max_drop": float("nan")}, "from 0 to 1"),
+        ({"hold_out": 0.1}, "whole number of rows"),
+        ({"history": -1}, "whole number of updates"),
+        ({"callback": "print"}, "must be a function"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_setting_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        learner(**options)
