@@ -7,7 +7,18 @@ import sys
 from pathlib import Path
 
 # Each is a module of this package, whose `run` takes the options as keywords.
-NAMES = "step", "data", "growth", "kills", "monitor", "report", "schedule", "start", "sweep"
+NAMES = (
+    "step",
+    "data",
+    "growth",
+    "guard",
+    "kills",
+    "monitor",
+    "report",
+    "schedule",
+    "start",
+    "sweep",
+)
 
 
 def _add_options(name: str, parser: argparse.ArgumentParser) -> None:
@@ -34,6 +45,13 @@ def _add_options(name: str, parser: argparse.ArgumentParser) -> None:
             flag("--memory", type=int, default=1000)
             flag("--epochs", type=int, default=1)
             flag("--repeats", type=int, default=3)
+        case "guard":
+            flag("--source", default="mnist")
+            flag("--methods", nargs="+", default=["stable", "er"])
+            flag("--seeds", type=int, nargs="+", default=[0, 1, 2])
+            flag("--max-drop", type=float, default=0.05)
+            flag("--rows", type=int, default=640, help="of each class, to train on")
+            flag("--probe-rows", type=int, default=100, help="of each class")
         case "kills":
             flag("--kills", type=int, default=20)
             flag("--seed", type=int, default=0)
