@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from jaxcl.monitor.monitor import Monitor
     from jaxcl.report.report import Report
     from jaxcl.results.results import Results, load
+    from jaxcl.results.tracking import Chunk
     from jaxcl.runner.execution import run
-    from jaxcl.runner.tracking import Chunk
     from jaxcl.serving.algorithm import Algorithm
     from jaxcl.serving.exporting import load_model
     from jaxcl.serving.learner import Learner
@@ -52,7 +52,7 @@ _HOMES = {
     "run": "runner.execution",
     "Trace": "storage.trace",
     "Report": "report.report",
-    "Chunk": "runner.tracking",
+    "Chunk": "results.tracking",
     "Monitor": "monitor.monitor",
     "AvalanchePlugin": "monitor.avalanche",
     "Algorithm": "serving.algorithm",

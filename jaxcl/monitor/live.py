@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jaxcl.runner import tracking
+from jaxcl.results import tracking
 from jaxcl.storage.trace import Record
 
 

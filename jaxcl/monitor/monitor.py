@@ -14,7 +14,7 @@ from jaxcl.monitor import directory, inputs, tasks
 from jaxcl.monitor.live import Live
 from jaxcl.monitor.recording import Recording
 from jaxcl.monitor.scoring import Score, Scorer
-from jaxcl.runner.tracking import TensorBoard
+from jaxcl.results.tracking import TensorBoard
 from jaxcl.storage.trace import Record
 from jaxcl.storage.workdir import Workdir
 from jaxcl.utils import limits

@@ -15,13 +15,13 @@ from jaxcl.errors import InputError
 from jaxcl.parallel import planning
 from jaxcl.report.report import Report
 from jaxcl.results.results import Reader, Results
+from jaxcl.results.tracking import Tracker
 from jaxcl.runner import provenance, selection, signals
 from jaxcl.runner.checkpointing import Saver
 from jaxcl.runner.distributed import Hosts, Stopped, connect
 from jaxcl.runner.job import Job
 from jaxcl.runner.loop import Trainer
 from jaxcl.runner.progress import note
-from jaxcl.runner.tracking import Tracker
 from jaxcl.storage.locks import Busy, Lock
 from jaxcl.storage.trace import RunId
 

@@ -14,8 +14,8 @@ from jaxcl.errors import InputError
 from jaxcl.parallel import planning, scheduling
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results.results import Results
+from jaxcl.results.tracking import TensorBoard, Tracker
 from jaxcl.runner import selection
-from jaxcl.runner.tracking import TensorBoard, Tracker
 from jaxcl.storage.trace import Record, RunId
 from jaxcl.storage.workdir import Workdir
 

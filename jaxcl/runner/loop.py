@@ -18,7 +18,8 @@ from jaxcl.parallel.device_data import DeviceData
 from jaxcl.parallel.planning import Group
 from jaxcl.parallel.scheduling import Share
 from jaxcl.parallel.wave import Wave
-from jaxcl.runner import dispatching, tracking
+from jaxcl.results import tracking
+from jaxcl.runner import dispatching
 from jaxcl.runner.checkpointing import Saver
 from jaxcl.runner.dispatching import Calls, Task
 from jaxcl.runner.distributed import Stopped

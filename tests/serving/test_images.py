@@ -42,6 +42,7 @@ def shape_for(sample, changes=None, method="er"):
 
 @pytest.mark.filterwarnings("ignore:.*no test set")
 def test_paths_and_pil_images_are_prepared_as_the_readers_prepare_them(paths):
+    paths += [photograph(f"photos/{'ab'[seed % 2]}/{seed}.png", seed) for seed in range(6, 12)]
     data = load("./photos", image_size=12)
     read = {image.tobytes() for split in (data.train, data.test) for image in split.x[:]}
     ours, opened = rows(paths, (12, 12, 3), "uint8", None), [Image.open(path) for path in paths]

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstring>
+#include <numeric>
 
 #include "product.h"
 #include "team.h"
@@ -47,7 +48,9 @@ __attribute__((noinline)) inline void tile(const float* x, const Vector* w, floa
 // y[rows, outputs] = x[rows, inputs] w[inputs, outputs], where the outputs fill whole vectors.
 inline void multiply(const Team& team, const float* x, const float* w, float* y, Index rows,
                      Index inputs, Index outputs) {
-  const Index pieces = ceil_div(vectors(outputs), kWidth), parts = ceil_div(rows, kTask);
+  // As many tasks for each thread. No sum spans two of them, so no result depends on that.
+  const Index pieces = ceil_div(vectors(outputs), kWidth);
+  const Index parts = round_up(ceil_div(rows, kTask), team.size() / std::gcd(pieces, team.size()));
   team.each(pieces * parts, [&](Index task) {
     const Index column = task % pieces * kWidth, part = task / pieces;
     const Index columns = std::min(kWidth, vectors(outputs) - column);

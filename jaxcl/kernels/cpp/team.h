@@ -22,6 +22,8 @@ class Team {
     size_ = std::max<Index>(1, threads / std::max<Index>(1, devices));
   }
 
+  Index size() const { return size_; }
+
   // Calls task(0) to task(count - 1), in any order, and returns once all have ended.
   template <class Task>
   void each(Index count, const Task& task) const {

@@ -3,7 +3,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxcl
-from jaxcl.runner.tracking import TensorBoard
+from jaxcl.results.tracking import TensorBoard
 from tests.support import REPLAY_ALL, assert_same, outcome, run, tiny
 
 RATE = "optimizer.learning_rate"
