@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from jaxcl.models.network import Network
 
 _CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.
 _DEVICE_PIXELS = 2**22
+_BLOCKS_AT_ONCE = 2  # One takes the cores that the other's serial steps leave idle.
 
 
 @functools.partial(Program, static_argnums=0)
@@ -54,11 +56,20 @@ class Latents:
         fitting = pixels // math.prod(self.encoder.input_shape[:2])
         block = 1 << (max(8, min(derived.PIECE_ROWS, fitting)).bit_length() - 1)
 
+        def encoded_block(x: np.ndarray) -> np.ndarray:
+            with jax.enable_x64(False):  # Each thread has its own setting.
+                return np.asarray(encode(self.encoder, weights, x))
+
         def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
-            done = []
-            for index in np.resize(rows, (-(-len(rows) // block), block)):
-                report((before + index[0]) / (len(train.y) + len(test.y)))
-                done.append(np.asarray(encode(self.encoder, weights, x[index])))
+            done, blocks = [], np.resize(rows, (-(-len(rows) // block), block))
+            pool = ThreadPoolExecutor(_BLOCKS_AT_ONCE)
+            try:
+                futures = [pool.submit(encoded_block, x[index]) for index in blocks]
+                for index, future in zip(blocks, futures, strict=True):
+                    report((before + index[0]) / (len(train.y) + len(test.y)))
+                    done.append(future.result())
+            finally:
+                pool.shutdown(cancel_futures=True)
             return np.concatenate(done)[: len(rows)]
 
         splits = {

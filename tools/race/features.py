@@ -2,8 +2,8 @@
 
     python -m tools.race.features --peers ../peers/bin/python    # with timm installed there
 
-They take turns in new processes. jaxcl's time includes resizing, and timm's does not. timm takes
-the best of a few batch sizes.
+They take turns in new processes. jaxcl's time includes resizing and writing its cache, and timm's
+does not. timm takes the best of a few batch sizes.
 """
 
 import argparse
@@ -20,19 +20,23 @@ _MODELS = "timm/vit_base_patch16_224.augreg_in21k", "timm/vit_tiny_patch16_224.a
 
 
 def with_jaxcl(name: str, count: int) -> float:
+    _seconds_to_cache(name, 32)  # Compiles.
+    return _seconds_to_cache(name, count) / count
+
+
+def _seconds_to_cache(name: str, count: int) -> float:
     import jaxcl
     from jaxcl.prepare.sweep import Sweep
 
-    y = np.arange(count) % 2
-    x = np.random.default_rng(0).integers(256, size=(count + 2, 32, 32, 3), dtype=np.uint8)
-    source = {"x_train": x[2:], "y_train": y, "x_test": x[:2], "y_test": y[:2]}
+    x = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    y, test = np.arange(count) % 2, count // 2
+    source = {"x_train": x[test:], "y_train": y[test:], "x_test": x[:test], "y_test": y[:test]}
     changes = {"data.source": source, "model.weights": name, "stream.tasks": 1}
     sweep = Sweep(jaxcl.load_config("cifar100_vit", changes))
-    latents, marks = sweep.experiment(sweep.runs[0]).model.latents, []
+    latents, began = sweep.experiment(sweep.runs[0]).model.latents, time.perf_counter()
     assert latents is not None
-    latents.compute(lambda share: marks.append((share * len(x), time.perf_counter())))
-    (first, began), (last, ended) = marks[1], marks[-1]  # The first block is compiled.
-    return (ended - began) / (last - first)
+    latents.compute()
+    return time.perf_counter() - began
 
 
 def with_timm(name: str, count: int) -> float:
@@ -42,7 +46,7 @@ def with_timm(name: str, count: int) -> float:
     model = timm.create_model(name.removeprefix("timm/"), pretrained=True, num_classes=0).eval()
     with torch.inference_mode():
         batches = (torch.rand(size, 3, 224, 224) for size in (4, 8, 16))
-        return min(_seconds_an_image(model, x, count // 2) for x in batches)
+        return min(_seconds_an_image(model, x, count // 4) for x in batches)
 
 
 def _seconds_an_image(model: Callable[[Any], Any], x: Any, count: int) -> float:
@@ -59,7 +63,7 @@ def main() -> None:
     )
     parser.add_argument("--peers", metavar="PYTHON", default=sys.executable)
     parser.add_argument("--models", nargs="+", default=_MODELS)
-    parser.add_argument("--images", type=int, default=48)
+    parser.add_argument("--images", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--as", dest="contender", choices=("jaxcl", "timm"), help=argparse.SUPPRESS)
     args = parser.parse_args()
