@@ -35,6 +35,7 @@ def cells(kind):
     ]
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     matplotlib.use("agg")

@@ -118,6 +118,8 @@ class Sweep:
             config = validate(axes.applied(alone, setting))
             config = dataclasses.replace(for_method(config, method), seeds=self.config.seeds)
             check_model(config)
+            if config.model.weights and not config.model.network:
+                self._load_weights(config.model, ())  # A wrong name fails before any data is read.
             evaluation = config.evaluation
             probe = Probe(evaluation.probe, evaluation.probe_per_class)
             stream = self._stream(config.data, config.stream, probe)

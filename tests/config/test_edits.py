@@ -136,7 +136,8 @@ def test_each_edit_that_matters_is_refused_also_after_an_upgrade_and_no_other():
         wanted = described(edit)
         assert "--redo" in (conflict(stored, wanted, ()) or ""), edit
         assert "--accept-edits" in (conflict(older, wanted, ()) or ""), edit
-        hashes = [[e["reached"] for e in d["code_fingerprints"].values()] for d in (stored, wanted)]
+        entries = [filter(None, each["code_fingerprints"].values()) for each in (stored, wanted)]
+        hashes = [[entry["reached"] for entry in own] for own in entries]
         assert hashes[0] != hashes[1], edit  # Even where no file tells, as in a notebook.
     for edit in HARMLESS:
         assert conflict(stored, described(edit), ()) is None, edit

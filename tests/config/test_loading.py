@@ -89,7 +89,7 @@ def test_a_method_is_overridden_by_the_names_of_its_parts():
         ("stream.task_classes", [[0.5]], "names or whole numbers"),
         ("stream.classes_per_task", "3,0", "greater than or equal to 1"),
         ("stream.blur", 1, "less than 1"),
-        ("model.name", "vit", "Choose from: mlp"),
+        ("model.name", "swin", "Choose from: linear, mlp"),
         ("methods", "er,er_edd", "Did you mean 'er_ed'"),
         ("methods", "", "methods is empty"),
         ("seeds", "5-0", "write a range"),

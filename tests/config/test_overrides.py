@@ -26,6 +26,7 @@ def noisy(key, x):
     return x + jax.random.normal(key, x.shape)
 
 
+@pytest.mark.slow
 def test_a_method_with_overrides_is_the_run_of_a_config_with_them():
     overrides = {"model.width": 5, "optimizer.transform": "adam", RATE: 0.01}
     overrides |= {"augmentation.transform": noisy, "memory.size": 9}
@@ -44,6 +45,7 @@ def test_a_method_with_overrides_is_the_run_of_a_config_with_them():
     assert_same(jaxcl.Learner.load("saved", config=config).logits(x), learner.logits(x))
 
 
+@pytest.mark.slow
 def test_overrides_are_fields_to_set_sweep_export_and_repeat():
     path = f"recipes.er.{RATE}"
     config = tiny({"recipes.er.model.width": "4", "sweep": {path: [0.05, 0.2]}, "seeds": "0"})

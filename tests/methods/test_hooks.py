@@ -203,6 +203,7 @@ class Normed(linen.Module):
         return linen.Dense(self.classes)(x), x
 
 
+@pytest.mark.slow
 def test_a_part_sees_the_step_and_runs_the_network_again():
     trace = run(
         config(CrossEntropy(), Watching(), **{"model.network": Normed, "model.width": None})

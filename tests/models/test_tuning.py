@@ -122,6 +122,7 @@ def test_a_users_network_frozen_whole_gives_its_features_and_an_edit_is_noticed(
     assert prepare(config).stream.dataset.test.x[:].min() == 0  # And not the cached ones.
 
 
+@pytest.mark.slow
 def test_frozen_layers_are_in_no_state_and_are_shared_by_vectorised_runs():
     config = mine({"model.frozen": "first", "methods": "stable"})
     first = start(config).states().student.params

@@ -112,6 +112,7 @@ def test_data_can_be_swept():
     assert results.config["swept_data_fingerprints"] == fingerprints
 
 
+@pytest.mark.slow
 def test_many_waves_compile_as_often_as_one_run(compilations, monkeypatch, waves):
     monkeypatch.setattr(planning, "_MOST_PER_DEVICE", 8)
     counts = []
@@ -157,6 +158,7 @@ def test_every_layout_holds_its_runs_within_its_limit(devices, most):
         assert np.ptp(np.bincount(rows // layout.per_device)) <= 1
 
 
+@pytest.mark.slow
 def test_shards_are_disjoint_and_merge(waves):
     config = tiny({"methods": "er,finetune", "sweep": {RATE: [0.01, 0.05, 0.1]}})
     parts = [run(config, shard=(i, 3)) for i in (2, 0, 1)]

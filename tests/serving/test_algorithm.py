@@ -13,6 +13,7 @@ X = (random.normal(size=(64, 5)) + Y[:, None]).astype(np.float32)
 CONFIG = tiny({"stream.epochs": 1, "methods": "stable", "recipes.stable.repeats": 2})
 
 
+@pytest.mark.slow
 def test_a_scan_over_seeds_is_a_learner_for_each():
     algorithm = jaxcl.Algorithm(X, 4, "stable", CONFIG)
 

@@ -232,6 +232,7 @@ def test_every_stored_kind_resumes(method):
     np.testing.assert_allclose(aaa[:models], KINDS[method]["aaa"][:models], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_directory_with_a_users_code_keeps_its_name_and_resumes():
     shutil.copytree(FIVE / "own", "work")
     expected = json.loads((FIVE / "own.json").read_text())

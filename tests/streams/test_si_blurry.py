@@ -151,6 +151,7 @@ def test_impossible_streams(settings, message):
 
 
 @pytest.mark.parametrize("online", [False, True])
+@pytest.mark.slow
 def test_whole_runs_match_numpy_alone_and_vectorised(online):
     changes = {"stream.scenario": "si_blurry", "stream.blur": 0.3, "stream.online": online}
     config = tiny(REPLAY_ALL | changes | {"methods": "er_ed", "seeds": "0-4"})
