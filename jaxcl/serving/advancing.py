@@ -5,10 +5,11 @@ import functools
 import numpy as np
 
 from jaxcl.engine.spec import Run
+from jaxcl.methods.traits import parts_with
 from jaxcl.serving import publishing
 from jaxcl.serving.examples import NO_ROWS, Labelled
 from jaxcl.serving.history import Observed, outcome
-from jaxcl.serving.probe import held_out
+from jaxcl.serving.holding_out import held_out
 from jaxcl.serving.publishing import Now, Policy, Stage
 from jaxcl.serving.standalone import Standalone
 from jaxcl.serving.update import learn, no_updates
@@ -22,13 +23,15 @@ def advance(
     if policy.hold_out:
         units, in_probe = rows.units(names), now.whole_probe().rows.units(names)
         room = policy.hold_out - np.bincount(in_probe[in_probe >= 0], minlength=len(names))
-        held, arrived = held_out(units, latest.arrived, room)
-        # Wrong labels would vouch for the model that learnt them. So rows of a served class join
-        # the probe only once their call has passed without them. A new class has no others.
+        is_vetted = policy.max_drop is not None and (room[units] > 0).any()
+        agrees = now.served.agrees(rows) if is_vetted else np.ones(len(units), bool)
+        held, tally = held_out(units, agrees, latest.tally, room)
+        # Rows of a served class join the probe only once their call has passed without them. A new
+        # class has no others.
         is_new = units >= len(now.served.stage.class_names)
         now = now._replace(waiting=now.waiting.joined(rows.only(held & is_new)))
         unchecked, rows = rows.only(held & ~is_new), rows.only(~held)
-        latest = latest._replace(arrived=arrived)
+        latest = latest._replace(tally=tally)
 
     probe, updates = now.whole_probe(), no_updates(len(names))
     if len(rows.y):
@@ -36,10 +39,11 @@ def advance(
         state, weights, active, updates = learn(
             run, setup.config, latest.state, rows.x, rows.units(names), len(names), score
         )
-        latest = Stage(state, setup.trained(weights, active), names, latest.arrived)
+        latest = Stage(state, setup.trained(weights, active), names, latest.tally)
 
     now = now._replace(latest=latest)
-    now, reason = publishing.judged(now, probe, policy.max_drop, task_ended=not run.online)
+    settled = not run.online or not parts_with(run.method, "loss")  # Only gradients open a gap.
+    now, reason = publishing.judged(now, probe, policy.max_drop, settled)
     if now.is_published:
         now = now._replace(served=now.served.extended(unchecked))
     return now, outcome(now, reason, updates)

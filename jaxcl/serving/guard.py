@@ -83,6 +83,8 @@ def judge(
         return Verdict(False, f"{reason} The rows went to a class that gained. {wait}", marks)
 
     reason = "No class fell by more than max_drop and the probe's noise"
+    if not (by_class >= 0).any():
+        reason = "The probe had no rows of a served class, so no fall could be measured"
     if given := int(marks.by_class.sum() - traded.by_class.sum()):
         reason += f", apart from {given:,} of the probe's rows that were traded for as much gain"
     raised = Marks(_raised(traded.by_class, hits, by_class), _raised(traded.overall, hits, as_one))

@@ -47,6 +47,7 @@ class History:
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of one argument, not {callback!r}.")
         self._room, self._callback = checked_count(updates, "history", "updates"), callback
+        self._least = min(self._room, 1)  # The latest call stays, however long it was.
         self._calls: collections.deque[Observed] = collections.deque()
 
     @property
@@ -56,7 +57,7 @@ class History:
     def add(self, observed: Observed) -> None:
         self._calls.append(observed)
         self._room -= _size(observed)
-        while self._room < 0:
+        while self._room < 0 and len(self._calls) > self._least:
             self._room += _size(self._calls.popleft())
         if self._callback:
             self._callback(observed)

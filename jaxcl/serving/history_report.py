@@ -61,7 +61,9 @@ def _steps(calls: Sequence[Observed], names: tuple[str, ...]) -> Iterator[_Step]
     for call in calls:
         place = {name: unit for unit, name in enumerate(call.class_names)}
         units = np.array([place.get(name, -1) for name in names], np.int64)
-        present, after = units >= 0, _by_probe_class(call.served_accuracy, units)
+        # A class that the probe lacked at the time was not measured, which is not a score of 0.
+        measured = np.append(~np.isnan(call.class_accuracy).all(0), False)
+        present, after = measured[units], _by_probe_class(call.served_accuracy, units)
         if present.any() and not np.isnan(call.accuracy).all():
             for i, loss in enumerate(call.loss):
                 shown = after if i + 1 == len(call.loss) else served

@@ -58,7 +58,7 @@ class Learner:
             the probe, allowing for noise and for new classes. By default each one is published.
         hold_out: Put every fifth row of a class into the probe, until that has so many of it.
         callback: Is given what `observe` returns, as each call that `history` lists ends.
-        history: The most updates that `history` covers.
+        history: The most updates that `history` covers, though it keeps the latest call whole.
     """
 
     _now: Now
@@ -287,6 +287,12 @@ class Learner:
         self._now = now._replace(served=served)
         if probe is not None or policy.max_drop is not None:
             self._warn_of_unprobed(now.latest.class_names)
+        if policy.max_drop is not None and now.latest.class_names and not len(served.probe):
+            warnings.warn(
+                "The probe is empty, so max_drop guards nothing until hold_out has taken rows from "
+                "correct batches. Pass probe=(x, y) to guard the model from the start.",
+                stacklevel=1,
+            )
 
     def _rows(self, x: Any, y: Any, columns: Names, whose: str = "") -> Labelled:
         return Labelled.from_batch(x, y, self._setup.blueprint, self._setup.encoder, columns, whose)

@@ -1,4 +1,4 @@
-"""A learner's validation set: scoring a model on it, and gathering it from the stream."""
+"""A learner's validation set, and scoring a model on it."""
 
 import functools
 from collections.abc import Sequence
@@ -16,7 +16,6 @@ from jaxcl.serving.predictor import Trained
 from jaxcl.streams.stream import in_blocks
 
 _BLOCK = 256
-_EVERY = 5  # One row in so many of a class is held out.
 
 
 class Probe:
@@ -63,24 +62,6 @@ class Probe:
         if self._grows:
             x = np.resize(x, (max(_BLOCK, 1 << (len(x) - 1).bit_length()), *x.shape[1:]))
         return jax.device_put(x)
-
-
-def held_out(
-    units: np.ndarray, arrived: Sequence[int], room: np.ndarray
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """[rows] Those of a batch that go to the probe, and the new counts of rows that `arrived`.
-
-    `room[classes]` is how many more the probe wants. Counting by class, and across calls, makes
-    the choice independent of the batches' sizes, and leaves a class's first rows for training.
-    """
-    counts, held = np.zeros(len(room), np.int64), np.zeros(len(units), bool)
-    counts[: len(arrived)] = arrived
-    for unit in np.unique(units):
-        rows = np.flatnonzero(units == unit)
-        due = rows[(counts[unit] + 1 + np.arange(len(rows))) % _EVERY == 0]
-        held[due[: max(room[unit], 0)]] = True
-        counts[unit] += len(rows)
-    return held, tuple(counts.tolist())
 
 
 def places_in(old: Labelled, new: Labelled) -> np.ndarray:

@@ -13,6 +13,7 @@ from jaxcl.errors import InputError
 from jaxcl.serving import calibration, guard
 from jaxcl.serving.examples import NO_ROWS, Labelled
 from jaxcl.serving.guard import Marks
+from jaxcl.serving.holding_out import Tally
 from jaxcl.serving.predictor import Trained
 from jaxcl.serving.probe import Probe
 
@@ -46,7 +47,7 @@ class Stage(NamedTuple):
     state: State
     trained: Trained
     class_names: tuple[str, ...]
-    arrived: tuple[int, ...]  # The rows of each class so far, if some are held out.
+    tally: Tally  # Empty unless rows are held out.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,6 +78,11 @@ class Served:
             return np.full(len(names), np.nan)
         weights = trained.weights.replace(frozen=None)  # As in training, whose program then serves.
         return self.probe.score(names, weights, trained.active, state.seen)[1:]
+
+    def agrees(self, rows: Labelled) -> np.ndarray:
+        """[rows] Whether it gives each its label. It has nothing against a class that it lacks."""
+        is_new = rows.units(self.stage.class_names) < 0
+        return is_new | Served(self.stage, self.probe.with_rows(rows), None).hits
 
     def marked(self) -> "Served":
         """With marks that start from this model."""
@@ -125,8 +131,11 @@ class Now(NamedTuple):
         return self.served.probe.with_rows(self.served.probe.rows.joined(self.waiting))
 
 
-def judged(now: Now, probe: Probe, max_drop: float | None, task_ended: bool) -> tuple[Now, str]:
-    """With the latest stage published if it may be, and the reason. `probe` is the whole one."""
+def judged(now: Now, probe: Probe, max_drop: float | None, settled: bool) -> tuple[Now, str]:
+    """With the latest stage published if it may be, and the reason.
+
+    `probe` is the whole one, and `settled` says that no stability gap can be open.
+    """
     latest, served = now.latest, now.served
     if max_drop is None or served.marks is None:
         return _published(now, Served(latest, probe, None)), "There is no max_drop."
@@ -138,7 +147,7 @@ def judged(now: Now, probe: Probe, max_drop: float | None, task_ended: bool) -> 
         names,
         len(served.stage.class_names),
         max_drop,
-        settled=task_ended or waited >= guard.PATIENCE,
+        settled=settled or waited >= guard.PATIENCE,
     )
     if verdict.published:
         now = _published(now, Served(latest, probe, verdict.marks))

@@ -17,6 +17,7 @@ from jaxcl.prepare.given_weights import GivenWeights
 from jaxcl.serving import bundles, growing, steps
 from jaxcl.serving.examples import NO_ROWS, Labelled
 from jaxcl.serving.guard import Marks
+from jaxcl.serving.holding_out import Tally
 from jaxcl.serving.probe import Probe
 from jaxcl.serving.publishing import Now, Policy, Served, Stage
 from jaxcl.serving.standalone import NO_WEIGHTS, Standalone, first_state, single_run
@@ -37,8 +38,8 @@ def save(path: Path, setup: Standalone, policy: Policy, now: Now) -> None:
         "config": as_dict(setup.given) | {"format_version": FORMAT_VERSION} | setup.code,
         "blueprint": setup.blueprint.as_json(),
         "class_names": now.latest.class_names,
-        "arrived": now.latest.arrived,
-        "served": served and {"class_names": served.class_names, "arrived": served.arrived},
+        **now.latest.tally._asdict(),
+        "served": served and {"class_names": served.class_names, **served.tally._asdict()},
         "policy": policy._asdict(),
         "columns": now.columns,
         "probe_names": probe.names,
@@ -74,7 +75,8 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     def stage(key: str, header: Mapping[str, Any]) -> Stage:
         state = bundles.filled({key: like}, arrays, path)[key]
         state = growing.grown(setup, named(state), path) if grows else state
-        return stage_of(setup, state, header["class_names"], header.get("arrived", ()))
+        tally = Tally(*(header.get(field, ()) for field in Tally._fields))
+        return stage_of(setup, state, header["class_names"])._replace(tally=tally)
 
     latest, policy = stage("state", about), Policy(**about.get("policy", {}))
     published = stage("served", about["served"]) if about.get("served") else latest
@@ -86,13 +88,11 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     return setup, policy, Now(latest, Served(published, probe, marks), waiting, columns)
 
 
-def stage_of(
-    setup: Standalone, state: State, names: Sequence[str], arrived: Sequence[int] = ()
-) -> Stage:
+def stage_of(setup: Standalone, state: State, names: Sequence[str]) -> Stage:
     """A state that no call has just made, with the model that it serves."""
     state = jax.device_put(state)
     weights, active, _ = steps.outcome(setup.run, state, False)
-    return Stage(state, setup.trained(weights, active), tuple(names), tuple(arrived))
+    return Stage(state, setup.trained(weights, active), tuple(names), Tally())
 
 
 def _setup(

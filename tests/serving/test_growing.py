@@ -11,7 +11,7 @@ from tests.support import load, tiny
 X, Y, *_ = load("digits").train
 VIT = {"model.name": "vit", "model.weights": "w", "model.width": None, "model.image_size": 16}
 # Each kind of state that has an axis of classes.
-CHANGES = {name: {} for name in ("derpp", "ar1_undersample", "slda", "fecam")}
+CHANGES = {name: {} for name in ("derpp", "ar1_undersample", "ncm", "slda", "fecam")}
 CHANGES |= {"ranpac": {"recipes.ranpac.ridge.size": 50}, "lora": VIT, "l2p": VIT}
 
 

@@ -6,6 +6,8 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, Learner
+from jaxcl.serving import guard
+from jaxcl.serving.holding_out import Tally, held_out
 from tests.serving.blobs import PROBE, TEST, accuracy, blobs, learner, swapped, taught
 from tests.support import assert_same
 
@@ -99,12 +101,63 @@ def test_a_probe_is_held_out_of_the_stream_and_takes_no_rows_of_a_burst():
         assert_same(each._now.whole_probe().rows, before)
 
 
+def nearest_mean(**options):
+    return Learner(PROBE[0], 6, "ncm", jaxcl.load_config("digits"), max_drop=0.05, **options)
+
+
+def test_wrong_labels_that_are_learnt_slowly_stay_out_of_a_held_out_probe():
+    own = nearest_mean(hold_out=100)
+    own.observe(*blobs(range(4), 400))
+    x, y = swapped()
+    for rows in [*np.arange(24)[:, None], *np.tile(np.arange(512), 3).reshape(-1, 64)]:
+        own.observe(x[rows], y[rows])
+    probe = own._now.served.probe.rows
+    assert len(probe.y) == 80 and (probe.x.argmax(1) == probe.units("0123")).all()
+    assert not own.history[-1].published and accuracy(own) > 0.8
+    own.rollback()
+    assert own.observe(*blobs(range(4), 400, 2)).published and len(own._now.served.probe) > 150
+
+
+def test_a_due_row_is_held_out_by_the_four_before_it_whatever_the_batches():
+    agrees = np.array([1, 0, 1, 0, 0] + [0, 0, 1, 0, 1] + [1] * 10, bool)
+    for size in 20, 3, 1:
+        tally, held = Tally(), []
+        for start in range(0, 20, size):
+            own = agrees[start : start + size]
+            taken, tally = held_out(np.zeros(len(own), int), own, tally, np.array([2 - sum(held)]))
+            held += taken.tolist()
+        assert np.flatnonzero(held).tolist() == [4, 14]
+
+
+def test_a_guard_with_an_empty_probe_says_so():
+    taught(probe=None).save("saved")
+    with pytest.warns(UserWarning, match="guards nothing"):
+        own = Learner.load("saved", max_drop=0.05, hold_out=100)
+    assert "no fall could be measured" in own.observe(*blobs(range(4), 32)).reason
+
+
+def test_a_streaming_head_does_not_wait_for_a_gap_to_close(monkeypatch):
+    settled, judge = [], guard.judge
+    monkeypatch.setattr(
+        guard, "judge", lambda *a, **k: settled.append(k["settled"]) or judge(*a, **k)
+    )
+    for own in nearest_mean(probe=PROBE), learner(max_drop=0.05):
+        own.observe(*blobs(range(4), 16))
+    assert settled == [True, False]
+
+
 def test_a_class_without_probe_rows_is_warned_of_until_it_has_some():
     own = taught(probe=blobs(range(4), 300, seed=100), max_drop=0.05)
     with pytest.warns(UserWarning, match="no rows of the class '4'"):
         assert np.isnan(own.observe(*blobs(range(5), 320)).class_accuracy[-1, 4])
     own.extend_probe(*blobs([4], 20, seed=102))
     assert own.observe(*blobs(range(5), 320)).class_accuracy[-1, 4] > 0.5
+    own.write_history("all")
+    assert jaxcl.load("all").trace("served").task_end.tolist() == [140, 180]
+
+
+def test_the_history_keeps_a_call_that_is_longer_than_it():
+    assert [len(taught(history=size).history) for size in (0, 10)] == [0, 1]
 
 
 def test_the_callback_and_the_history_feed_the_same_report():
