@@ -17,6 +17,8 @@ VARIANTS = {
     },
     # As SimpleCIL's code: scaled to 256 pixels and cropped, and with pixels from 0 to 1.
     "simplecil": {"model.crop": 0.875, "model.mean": 0, "model.std": 1},
+    # For a folder of your own: decoded at the network's size, whole, and with few classes too.
+    "photos": {"data.image_size": 224, "data.train_per_class": None, "stream.tasks": 5},
     "tuned": {
         "data.classes": 20,
         "data.train_per_class": 60,

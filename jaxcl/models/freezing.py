@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl.errors import InputError
 from jaxcl.models.layers import torch_uniform
 from jaxcl.utils.pytree import Tree, layers_in, merged
 
@@ -31,13 +32,18 @@ class Freezing:
         frozen, trained = partition(params, self.frozen) if self.frozen else ({}, params)
         if not self.lora_rank:
             return trained
-        layers = dict(layers_in(partition(frozen, self.fixed)[1]))
+        layers, adapters = dict(layers_in(partition(frozen, self.fixed)[1])), {}
         # In a transformer only these, as in the paper.
-        names = [name for name in layers if name.endswith(("query", "value"))] or list(layers)
-        adapters = {}
+        attention = [name for name, _ in layers_in(frozen) if name.endswith(("query", "value"))]
+        names = [name for name in layers if name in attention or not attention]
+        if not names:
+            raise InputError("With these layers frozen, none is left for lora. Freeze fewer.")
         for name, its_key in zip(names, jax.random.split(key, len(names)), strict=True):
-            *inputs, outputs = layers[name]["kernel"].shape
-            down = torch_uniform(its_key, (math.prod(inputs), self.lora_rank))
+            shape = layers[name]["kernel"].shape
+            # Flax's attention has [inputs, heads, outputs of a head].
+            split = 1 if attention and len(shape) == 3 else -1
+            inputs, outputs = math.prod(shape[:split]), math.prod(shape[split:])
+            down = torch_uniform(its_key, (inputs, self.lora_rank))
             adapters[name] = {"down": down, "up": jnp.zeros((self.lora_rank, outputs))}
         return trained | {LORA: adapters}
 

@@ -67,7 +67,7 @@ def check_blueprint(blueprint: Blueprint, pretrained: Pretrained | None) -> None
             f"model.image_size needs images of bytes, and the data has {blueprint.dtype} rows of "
             f"shape {blueprint.shape}."
         )
-    if blueprint.dtype == "uint8" and max(model.mean or [0]) > 1:
+    if blueprint.dtype == "uint8" and max([0, *(model.mean or ()), *(model.std or ())]) > 1:
         raise InputError("model.mean and model.std are for pixels from 0 to 1. Divide them by 255.")
     counts = (1, channels, 3) if backbone and channels == 1 else (1, channels)
     for field in ("mean", "std"):

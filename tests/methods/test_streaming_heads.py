@@ -49,6 +49,8 @@ def batch_solution(name, x, y, probe, projection=None):
 
 
 def mahalanobis(rows, probe):
+    if len(rows) == 1:
+        return -2 * np.square(probe - rows).sum(1)
     s = np.cov(rows.T)
     s += np.diag(s).mean() * np.eye(len(s))
     offsets = probe - rows.mean(0)
@@ -86,6 +88,12 @@ def test_the_order_and_the_batches_sizes_do_not_matter(name):
     uneven = random.permutation(np.append(np.arange(200), np.full(3800, -1))).reshape(200, 20)
     full = np.append(random.permutation(200), np.full(3800, -1)).reshape(200, 20)
     assert_streamed_is_batch(name, x, y, [one_by_one, uneven, full])
+
+
+def test_fecam_measures_a_class_of_one_example_as_it_does_the_others():
+    x, y = data(200)
+    rows = np.append(np.flatnonzero(y > 0)[:19], np.argmin(y))
+    assert_streamed_is_batch("fecam", x[rows], y[rows], [np.arange(20)[None]])
 
 
 @pytest.mark.parametrize("name", HEADS)

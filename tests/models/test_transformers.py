@@ -89,6 +89,8 @@ def test_another_kind_of_checkpoint_is_refused(tensors, config, message):
         ({"model.weights": None}, "takes its size from a checkpoint"),
         ({"model.latent_layer": 3}, "has the layers 0 to 2"),
         ({"model.frozen": 2, "methods": "lora"}, "none is left for lora"),
+        ({"model.frozen": "layers", "methods": "lora"}, "none is left for lora"),
+        ({"model.std": 58}, "Divide them by 255"),
         ({"model.frozen": "layers.7"}, "model.frozen names layers.7"),
         ({"model.mean": "0.5,0.5"}, "model.mean has 2 numbers"),
         ({"model.prompts_used": 11}, "cannot be above model.prompts"),

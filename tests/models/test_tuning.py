@@ -112,6 +112,16 @@ def test_an_adapter_is_added_to_its_kernel():
     np.testing.assert_allclose(ours, in_numpy(x, changed), atol=1e-5)
 
 
+def test_an_adapter_of_flaxs_attention_has_its_rank_over_all_the_heads():
+    layer = nnx.MultiHeadAttention(4, 24, rngs=nnx.Rngs(0))
+    params = {"attention": nnx.to_pure_dict(nnx.state(layer, nnx.Param))}
+    adapters = Freezing(("attention",), 2).trained_part(params, jax.random.key(0))["_lora"]
+    expected = {"down": (24, 2), "up": (2, 24)}
+    assert jax.tree.map(np.shape, adapters) == dict.fromkeys(
+        ["attention-query", "attention-value"], expected
+    )
+
+
 def test_a_users_network_frozen_whole_gives_its_features_and_an_edit_is_noticed(monkeypatch):
     config = mine({"methods": "ncm"})
     latents = prepare(config).stream.dataset.test.x[:]

@@ -181,7 +181,9 @@ class ClassCovariances(Part):
         S = Σ_c + γ mean(diag Σ_c) I        C_ij = S_ij / sqrt(S_ii S_jj)
         z_c = −(f − μ_c)ᵀ C⁻¹ (f − μ_c)
 
-    An example changes all of C, so each step factors it anew for the classes that it has.
+    An example changes all of C, so each step factors it anew for the classes that it has. A
+    class of one example has C = γ / (1 + γ) I, as others have where their examples do not vary.
+    With I, it would seem nearer to everything.
 
     Attributes:
         shrinkage: γ.
@@ -206,9 +208,11 @@ class ClassCovariances(Part):
             rows = deviations * members[:, present[i], None]
             scatter = tables[0].at[present[i]].add(rows.T @ rows)
             s = scatter[present[i]]
-            s += (self.shrinkage * s.diagonal().mean() + 1e-12) * identity
+            variance = s.diagonal().mean()
+            s += (self.shrinkage * variance + 1e-12) * identity
             scale = lax.rsqrt(s.diagonal())
-            lower = jnp.linalg.cholesky(s * scale * scale[:, None])
+            share = jnp.where(variance > 1e-12, 1, self.shrinkage / (1 + self.shrinkage))
+            lower = jnp.linalg.cholesky(share * s * scale * scale[:, None])
             return scatter, tables[1].at[present[i]].set(
                 solve_triangular(lower, identity, lower=True).T
             )
