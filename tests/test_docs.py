@@ -76,6 +76,7 @@ def test_the_python_example():
     assert [row["status"] for row in jaxcl.load("runs/example").rows] == ["done"] * 3
 
 
+@pytest.mark.slow
 def test_the_experiment_file_example():
     Path("mine.py").write_text(example("configuration.md"))
     results = run(jaxcl.load_config("mine.py:quick", {"methods": "gentle"}))
@@ -83,6 +84,7 @@ def test_the_experiment_file_example():
     assert results.config["recipes"]["gentle"]["distillation"]["weight"] == 0.3
 
 
+@pytest.mark.slow
 def test_the_arrays_example():
     with pytest.warns(UserWarning, match="no test set"):
         exec(example("data.md"), {})

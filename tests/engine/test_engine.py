@@ -29,6 +29,18 @@ from tests.support import (
 
 ONLINE = {"stream.online": True}
 ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_class": 7}
+VARIATIONS = [
+    ("er", {"recipes.er.nearest_mean": True, "optimizer.learning_rate": 0.2}),
+    ("stable", ONLINE | {"recipes.stable.serve_ema": False}),
+    ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
+    ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
+    ("er_mt_ed", {"seeds": "0-8"}),  # Enough to be vectorised, and with a row of padding.
+    ("er_ed", {"model.mask_unseen": False, "memory.policy": "reservoir"}),
+    ("er_ed", {"evaluation.task_incremental": True, "stream.class_order": "shuffled"}),
+    ("er_ed", {"stream.visits": 2, "stream.blur": 0.2, "stream.first_task_classes": 3}),
+    ("er", {"stream.task_classes": "4,1/0,1/4,2,1", "memory.size": 80}),
+    ("er_ed", ROTATED | {"stream.domain_order": "shuffled"}),
+]
 
 
 @pytest.mark.filterwarnings("ignore:The stream has 4 of")
@@ -36,16 +48,7 @@ ROTATED = {"stream.scenario": "rotated", "stream.rotation": 50, "data.train_per_
     ("method", "changes"),
     [
         *((method, ONLINE) for method in ("er", "er_ed", "er_mt_ed", "derpp", "stable")),
-        ("er", {"recipes.er.nearest_mean": True, "optimizer.learning_rate": 0.2}),
-        ("stable", ONLINE | {"recipes.stable.serve_ema": False}),
-        ("er_mt_ed", {"stream.epochs": 13, "optimizer.learning_rate": 0.01}),  # Past the warm-up.
-        ("er", {"optimizer.reset": False, "optimizer.weight_decay": 0.05}),
-        ("er_mt_ed", {"seeds": "0-8"}),  # Enough to be vectorised, and with a row of padding.
-        ("er_ed", {"model.mask_unseen": False, "memory.policy": "reservoir"}),
-        ("er_ed", {"evaluation.task_incremental": True, "stream.class_order": "shuffled"}),
-        ("er_ed", {"stream.visits": 2, "stream.blur": 0.2, "stream.first_task_classes": 3}),
-        ("er", {"stream.task_classes": "4,1/0,1/4,2,1", "memory.size": 80}),
-        ("er_ed", ROTATED | {"stream.domain_order": "shuffled"}),
+        *(pytest.param(*variation, marks=pytest.mark.slow) for variation in VARIATIONS),
     ],
     ids=str,
 )
@@ -54,7 +57,7 @@ def test_whole_runs_match_numpy(method, changes):
     assert_matches_numpy(run(config), config)
 
 
-@pytest.mark.parametrize("method", ["er_ed", "stable"])
+@pytest.mark.parametrize("method", ["er_ed", pytest.param("stable", marks=pytest.mark.slow)])
 def test_online_run_is_unchanged_when_task_identities_are_hidden(method, monkeypatch):
     experiment = prepare(tiny(ONLINE | {"methods": method}))
     real, told = experiment.stream, finish(start(experiment))

@@ -22,6 +22,7 @@ def products(network):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["highest", "high"])
 def test_every_product_has_the_configured_precision_whatever_jaxs_default(precision):
     with jax.default_matmul_precision("bfloat16"):

@@ -116,6 +116,7 @@ class Mirrored(Part):
         return Terms(forward.mean(cross_entropy(logits, forward.y, forward.seen)))
 
 
+@pytest.mark.slow
 def test_a_second_pass_that_asks_for_the_kernels_has_the_same_gradient():
     (x,), y = normal(0, (6, 8, 8, 3)), np.arange(6) % 3
 

@@ -217,6 +217,7 @@ def test_a_part_sees_the_step_and_runs_the_network_again():
     assert seen["stored"].tolist() == [0] * 6 + [20] * 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [SMALL_RESNET, Network(Normed, (8, 8, 3), 4, dtype="bfloat16")])
 def test_a_layers_inputs_times_its_matrix_are_its_outputs(network):
     weights = jax.jit(network.init)(jax.random.key(0))

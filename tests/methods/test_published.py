@@ -76,6 +76,7 @@ class Reversed:
         return forward.x[:, ::-1]
 
 
+@pytest.mark.slow
 def test_scr():
     class Contrast(Reversed, methods.Contrast):
         pass
@@ -96,6 +97,7 @@ def test_scr():
     assert_is_a_step_down(loss, *step)
 
 
+@pytest.mark.slow
 def test_mkd():
     class Distillation(Reversed, methods.MomentumDistillation):
         pass
@@ -121,6 +123,7 @@ def test_mkd():
     np.testing.assert_allclose(mkd.logits(step[0], X)[:, :2], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shares", [None, (0.2, 0.7)])
 def test_the_variants_of_er_ace(shares):
     recipe = methods.er_ace(original=True)
@@ -156,6 +159,7 @@ def test_the_original_mir_replays_no_row_of_the_new_classes():
     assert step(before, X[old], Y[old])[1].loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_icarl():
     icarl = algorithm(methods.icarl(), boundaries=True)
     state, step, (old, new) = icarl.init(0), jax.jit(icarl.step), (TASKS[0], TASKS[1][:9])
@@ -225,6 +229,7 @@ def exact_dual(gram, slopes, margin=0.5):
     return min(candidates, key=lambda v: v @ gram @ v / 2 + slopes @ v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [None, 40])
 def test_lpr(most):
     loss, proximal = methods.lpr().parts
@@ -272,6 +277,7 @@ def ocar(samples):
     return algorithm(Method([methods.CrossEntropy(), part]))
 
 
+@pytest.mark.slow
 def test_ocar():
     exact, sampled = ocar(None), ocar(2000)
     state, step, stored, classes = exact.init(0), jax.jit(exact.step), np.zeros(0, int), 0

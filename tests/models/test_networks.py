@@ -20,6 +20,7 @@ def test_parameter_counts(name, shape, classes, parameters):
     assert Network(ARCHITECTURES[name], shape, classes).parameters == parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("shape", [(8, 8, 1), (28, 28, 1), (32, 32, 3), (84, 84, 3)])
 def test_every_network_fits_every_data_set(name, shape):

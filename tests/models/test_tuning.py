@@ -217,6 +217,7 @@ def test_a_tuned_transformer_learns_and_is_served_as_it_was_tested(method):
     assert_served_as_tested(results, method)
 
 
+@pytest.mark.slow
 def test_an_image_chooses_its_prompts_whatever_its_batch():
     experiment = prepare(vit({"methods": "l2p", "model.prompts_used": 2}))
     network, x = experiment.network, experiment.stream.dataset.test.x[:40]
@@ -255,6 +256,7 @@ class LinenNormed(linen.Module):
         return linen.Dense(self.classes)(x), x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["lower", "lower,upper"])
 @pytest.mark.parametrize("network", [NnxNormed, LinenNormed])
 def test_frozen_normalisation_keeps_and_uses_its_statistics(network, frozen):

@@ -66,6 +66,7 @@ def test_a_dense_step_and_a_boundary_lower_for_accelerators(platform):
     assert "stablehlo.dot_general" in text and "stablehlo.sort" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_ar1_on_latents_lowers_for_accelerators_with_native_convolutions(platform):
     network = Network(ARCHITECTURES["mobilenet_v1"].above(24), (2, 2, 8), 4)

@@ -166,6 +166,7 @@ def test_ten_methods_have_ten_colours_and_the_usual_ones_keep_theirs():
     assert len(set(colours.values())) == 10 and colours["er"] == style.colours(["er"])["er"]
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_and_toggles_a_method():
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("There is no chromium on the PATH")

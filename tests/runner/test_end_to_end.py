@@ -49,6 +49,7 @@ def test_a_resnet_learns_real_images(real_data):
     assert run(config, data_dir=real_data).rows[0]["acc"] >= 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "train", "test", "mean"),
     [

@@ -50,8 +50,8 @@ def die_at(monkeypatch, owner, name, call, error=SystemExit):
     "changes",
     [
         *({"methods": name, "stream.online": True} for name in ("er_ed", "er_mt_ed")),
-        VECTORISED,
-        {"methods": "er_mt_ed", "compute.dtype": "bfloat16"},
+        pytest.param(VECTORISED, marks=pytest.mark.slow),
+        pytest.param({"methods": "er_mt_ed", "compute.dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -31,6 +31,7 @@ def test_a_scan_over_seeds_is_a_learner_for_each():
     assert not np.allclose(*losses)
 
 
+@pytest.mark.slow
 def test_with_boundaries_it_is_a_learner_that_observes_tasks():
     config = tiny({"stream.epochs": 2, "memory.batch_size": 20, "optimizer.schedule": "cosine"})
     algorithm = jaxcl.Algorithm(X, 4, "er_class_weight", config, boundaries=True)

@@ -29,6 +29,7 @@ def test_the_manuals_example(capsys):
     assert scope["observed"].accuracy[-1] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "online"), [("stable", True), ("ar1_undersample", False)])
 def test_it_learns_what_a_run_does_from_the_same_stream(method, online):
     config = tiny({"methods": method, "stream.online": online})

@@ -138,6 +138,7 @@ def test_format_1_resumes(name):
     assert kept == jaxcl.load(ONE / name).rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damaged", [False, True])
 def test_format_2_resumes_from_either_checkpoint(damaged, recwarn):
     shutil.copytree(TWO / "sweep", "work")
@@ -151,6 +152,7 @@ def test_format_2_resumes_from_either_checkpoint(damaged, recwarn):
         np.testing.assert_allclose(loss, expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no test set")
 @pytest.mark.parametrize("name", STREAMS)
 def test_format_3_resumes(name):
@@ -160,6 +162,7 @@ def test_format_3_resumes(name):
     np.testing.assert_allclose(run(stream(name, "er_ed")).trace("er_ed").loss, expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no test set")
 @pytest.mark.parametrize("name", AR1)
 def test_format_4_resumes(name):
@@ -247,6 +250,7 @@ def test_a_directory_with_a_users_code_keeps_its_name_and_resumes():
     assert accuracies == pytest.approx(expected["acc"], abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The source code")
 def test_a_learner_and_a_model_with_a_users_code_open():
     expected, rows = json.loads((FIVE / "own.json").read_text()), load("digits").train
