@@ -32,6 +32,7 @@ PUBLISHED = {
         "er_mt_ed": {"acc": (47.7, 2.1)},
     },
 }
+PUBLISHED["half_batch"] = PUBLISHED[""]
 
 
 def get_config() -> Config:

@@ -58,12 +58,14 @@ _USUAL = "acc", "min_acc", "wc_acc", "aaa", "plasticity"
 _NAMED = "Experiment", "Method", "Seeds"
 _AT_ENDS = {"evaluation.every": "0"}
 
+_FIRST_16 = {"evaluation.dense_steps": "16"}
 _DISTILLATION = [
     row
     for data in ("cifar10", "cifar100", "mini_imagenet")
     for name, methods in [(data, "er er_ed"), (f"{data}:online", "er er_ed er_mt_ed")]
-    for row in _rows(name, methods, {"evaluation.dense_steps": "16"})
+    for row in _rows(name, methods, _FIRST_16)
 ]
+_HALF_BATCH = [Row(name, "er_ed", _FIRST_16) for name in ("cifar10", "cifar10:half_batch")]
 _SMALL_CIFAR = [
     *_rows("cifar10:small", "er er_ed", {"evaluation.dense_steps": "20"}),
     *(
@@ -173,6 +175,10 @@ TABLES = {
     "survey_small": Table(("Method", "Seeds", "acc", *_SURVEY_COLUMNS), _SURVEY_SMALL),
     "distillation": Table(
         (*_NAMED, "Data", "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"), _DISTILLATION
+    ),
+    "half_batch": Table(
+        ("Experiment", "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc", "min_acc", "plasticity"),
+        _HALF_BATCH,
     ),
     "baselines": Table(
         (*_NAMED, *_USUAL),
