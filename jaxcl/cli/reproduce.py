@@ -103,7 +103,7 @@ def _lines(row: Row, results: Results | None) -> Iterator[list[str]]:
         else:
             verdict = _WITHIN if abs(difference) <= margin(figure) else _OUTSIDE
         measured = label, TITLES[metric], str(len(done)), str(now)
-        shown = "-" if math.isnan(difference) else f"{difference:+.1f}"
+        shown = "-" if math.isnan(difference) else f"{difference:+z.1f}"
         yield [*measured, str(figure), row.expected.source, shown, f"{margin(figure):.1f}", verdict]
 
 
