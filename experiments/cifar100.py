@@ -1,7 +1,8 @@
 """Split CIFAR-100 as in the elastic distillation paper: ten tasks of ten classes.
 
-jaxcl run --config cifar100          # meant for an accelerator: 12 runs of 3,800 steps
-jaxcl run --config cifar100:small    # for two cores: 2 runs of 1,050 steps
+jaxcl run --config cifar100              # meant for an accelerator: 12 runs of 3,800 steps
+jaxcl run --config cifar100:augmented    # with crops and flips, which fit the paper better
+jaxcl run --config cifar100:small        # for two cores: 2 runs of 1,050 steps
 
 `jaxcl reproduce` takes the same flags, and compares the runs with the paper's.
 """
@@ -12,8 +13,6 @@ VARIANTS = {
     "online": {"methods": ("er", "er_ed", "er_mt_ed")},
     # The paper names no augmentation, but Avalanche, which it ran on, has this one by default.
     "augmented": {"augmentation.crop_padding": 4, "augmentation.flip": True},
-    # If the paper's batch of 128 counts the replayed half.
-    "half_batch": {"stream.batch_size": 64},
     "small": {
         "data.train_per_class": 150,
         "model.name": "slim_resnet18",
@@ -36,6 +35,7 @@ PUBLISHED = {
         "er_mt_ed": {"acc": (32.5, 0.83)},
     },
 }
+PUBLISHED |= {"augmented": PUBLISHED[""], "online,augmented": PUBLISHED["online"]}
 
 
 def get_config() -> Config:

@@ -61,9 +61,18 @@ _AT_ENDS = {"evaluation.every": "0"}
 _FIRST_16 = {"evaluation.dense_steps": "16"}
 _DISTILLATION = [
     row
-    for data in ("cifar10", "cifar100", "mini_imagenet")
-    for name, methods in [(data, "er er_ed"), (f"{data}:online", "er er_ed er_mt_ed")]
+    for with_boundaries, online in [
+        ("cifar10", "cifar10:online"),
+        ("cifar100:augmented", "cifar100:online,augmented"),
+        ("mini_imagenet", "mini_imagenet:online"),
+    ]
+    for name, methods in [(with_boundaries, "er er_ed"), (online, "er er_ed er_mt_ed")]
     for row in _rows(name, methods, _FIRST_16)
+]
+_AUGMENTED = [
+    row
+    for name in ("cifar100:online", "cifar100:online,augmented")
+    for row in _rows(name, "er er_mt_ed", _FIRST_16)
 ]
 _HALF_BATCH = [Row(name, "er_ed", _FIRST_16) for name in ("cifar10", "cifar10:half_batch")]
 _SMALL_CIFAR = [
@@ -179,6 +188,9 @@ TABLES = {
     "half_batch": Table(
         ("Experiment", "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc", "min_acc", "plasticity"),
         _HALF_BATCH,
+    ),
+    "augmented": Table(
+        ("Experiment", "Method", "acc", f"{PAPER}acc", "wc_acc", "aaa", "plasticity"), _AUGMENTED
     ),
     "baselines": Table(
         (*_NAMED, *_USUAL),
