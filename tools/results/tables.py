@@ -75,6 +75,12 @@ _AUGMENTED = [
     for row in _rows(name, "er er_mt_ed", _FIRST_16)
 ]
 _HALF_BATCH = [Row(name, "er_ed", _FIRST_16) for name in ("cifar10", "cifar10:half_batch")]
+_HALF_BATCH_100 = [
+    Row("cifar100:augmented", "er_ed", _FIRST_16, "`er_ed`, 128 new and 128 replayed"),
+    Row(
+        "cifar100:augmented", "er_ed", {"stream.batch_size": "64"} | _AT_ENDS, "`er_ed`, 64 and 64"
+    ),
+]
 _SMALL_CIFAR = [
     *_rows("cifar10:small", "er er_ed", {"evaluation.dense_steps": "20"}),
     *(
@@ -189,6 +195,7 @@ TABLES = {
         ("Experiment", "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc", "min_acc", "plasticity"),
         _HALF_BATCH,
     ),
+    "half_batch_100": Table(("Method", "acc", f"{PAPER}acc"), _HALF_BATCH_100),
     "augmented": Table(
         ("Experiment", "Method", "acc", f"{PAPER}acc", "wc_acc", "aaa", "plasticity"), _AUGMENTED
     ),
