@@ -81,6 +81,10 @@ _HALF_BATCH_100 = [
         "cifar100:augmented", "er_ed", {"stream.batch_size": "64"} | _AT_ENDS, "`er_ed`, 64 and 64"
     ),
 ]
+_SECOND_SEED = [
+    Row("cifar10:online", "er_ed", _FIRST_16, "`er_ed`, seed 0"),
+    Row("cifar10:online", "er_ed", _AT_ENDS, "`er_ed`, seed 1"),
+]
 _SMALL_CIFAR = [
     *_rows("cifar10:small", "er er_ed", {"evaluation.dense_steps": "20"}),
     *(
@@ -196,6 +200,7 @@ TABLES = {
         _HALF_BATCH,
     ),
     "half_batch_100": Table(("Method", "acc", f"{PAPER}acc"), _HALF_BATCH_100),
+    "second_seed": Table(("Experiment", "Method", "acc", f"{PAPER}acc"), _SECOND_SEED),
     "augmented": Table(
         ("Experiment", "Method", "acc", f"{PAPER}acc", "wc_acc", "aaa", "plasticity"), _AUGMENTED
     ),
