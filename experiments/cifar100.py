@@ -13,6 +13,8 @@ VARIANTS = {
     "online": {"methods": ("er", "er_ed", "er_mt_ed")},
     # The paper names no augmentation, but Avalanche, which it ran on, has this one by default.
     "augmented": {"augmentation.crop_padding": 4, "augmentation.flip": True},
+    # If the paper's batch of 128 counts the replayed half.
+    "half_batch": {"stream.batch_size": 64},
     "small": {
         "data.train_per_class": 150,
         "model.name": "slim_resnet18",
