@@ -186,8 +186,13 @@ def _add_data_actions(data: argparse.ArgumentParser) -> None:
     flag("--image-size", metavar="N", type=int, help="as data.image_size")
     flag("--channels", choices=("first", "last"), help="as data.channels")
     flag("--layout", metavar="LEVELS", help="as data.layout, such as domain/class")
-    flag("--label-column", metavar="NAME", help="as data.label_column")
+    flag("--label-column", metavar="NAME", help="as data.label_column: a name, or a number from 0")
     flag("--exclude", metavar="A,B", help="as data.exclude: folders, files or columns")
+    flag("--header", choices=("true", "false"), help="as data.header")
+    flag("--decimal", choices=("point", "comma"), help="as data.decimal")
+    flag("--split", metavar="HOW", help="as data.split: random, names or COLUMN=VALUE")
+    flag("--repeats", choices=("drop", "keep"), help="as data.repeats")
+    flag("--trust", metavar="A,B", help="as data.trust: columns, masks or scales")
 
 
 def take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -31,7 +31,7 @@ class FewDigits(tfds.core.GeneratorBasedBuilder):
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        dataset = digits.load().subset(classes=3, train_per_class=10)
+        dataset = digits.load().subset(classes=3, train_per_class=10, at_random=False)
         return {
             "train": self._generate_examples(dataset.train, labelled=True),
             "validation": self._generate_examples(dataset.test, labelled=True),

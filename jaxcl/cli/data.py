@@ -1,17 +1,18 @@
 """`jaxcl data`: list, download and inspect data sets, without importing JAX."""
 
-import re
+import dataclasses
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 from rich.filesize import decimal
 
 from jaxcl.data import contact_sheet, sources
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.readers.benchmarks import catalog
-from jaxcl.data.settings import Data, as_layout, as_patterns
+from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 from jaxcl.utils import paths
 from jaxcl.utils.text import aligned
@@ -51,29 +52,26 @@ def _listing(root: Path) -> str:
 
 
 def _inspect(args: Namespace) -> None:
-    if args.image_size is not None and not 1 <= args.image_size <= 4096:
-        raise InputError(f"--image-size must be from 1 to 4096, not {args.image_size}.")
     if args.sheet and Path(args.sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"--sheet must name a .png or .jpg file, not {args.sheet}.")
+    fields = [field.name for field in dataclasses.fields(Data) if hasattr(args, field.name)]
     try:
-        layout = None if args.layout is None else as_layout(args.layout)
-    except ValueError as error:
-        raise InputError(f"--layout cannot be {args.layout!r}: {error}.") from None
-    data = Data(
-        source=args.source,
-        image_size=args.image_size,
-        channels=args.channels,
-        layout=layout,
-        label_column=args.label_column,
-        exclude=None if args.exclude is None else as_patterns(args.exclude),
-    )
+        data = TypeAdapter(Data).validate_python({name: getattr(args, name) for name in fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        raise InputError(
+            f"{_flag(first['loc'][0])} cannot be {first['input']!r}: {reason}."
+        ) from None
     try:
         dataset = sources.load(data, args.data_dir, shown=True)
     except InputError as error:
-        if not (field := re.search(r"[Ss]et data\.(layout|label_column|exclude)", str(error))):
+        named = [
+            f"data.{name} is {_flag(name)}" for name in fields[1:] if f"data.{name}" in str(error)
+        ]
+        if not named:
             raise
-        flag = field[1].replace("_", "-")
-        raise InputError(f"{error} For this command, data.{field[1]} is --{flag}.") from error
+        raise InputError(f"{error} For this command, {' and '.join(named)}.") from error
     print(f"{args.source}: {_overview(dataset)}", *_details(dataset), sep="\n")
     if not args.sheet:
         return
@@ -85,6 +83,10 @@ def _inspect(args: Namespace) -> None:
         raise InputError(f"Cannot write {args.sheet}: {error.strerror or error}.") from error
     shown = min(dataset.classes, contact_sheet.MOST_CLASSES)
     print(f"\nContact sheet of {shown} classes: {args.sheet}")
+
+
+def _flag(field: object) -> str:
+    return f"--{field}".replace("_", "-")
 
 
 def _overview(dataset: Dataset) -> str:

@@ -7,7 +7,6 @@ and times. Nothing is used before it has passed its checksum, and what fails is 
 import contextlib
 import dataclasses
 import errno
-import functools
 import hashlib
 import json
 import os
@@ -27,42 +26,24 @@ from rich.filesize import decimal
 from jaxcl.data import checksums
 from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, reading
-from jaxcl.data.inputs import Inputs, blocks
+from jaxcl.data.inputs import Inputs, block_rows, row_bytes
 from jaxcl.data.summary import Summary
-from jaxcl.errors import InputError
 from jaxcl.utils import paths
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
 _ABANDONED_SECONDS = 24 * 3600
 _TEXTS = "class_names", "domain_names", "notes", "feature_names"  # They are kept in the entry.
 
-# Given a fingerprint and a split's name, decodes its inputs again if they prove damaged in use.
-Repair = Callable[[str, str], Inputs] | None
-
 
 def load(
-    origin: Origin,
-    options: Any,
-    prepare: Callable[[], Dataset],
-    announce: Callable[[], None],
-    check_all: bool = False,
+    origin: Origin, options: Any, prepare: Callable[[], Dataset], announce: Callable[[], None]
 ) -> Dataset:
     """Return `prepare()`, from the cache if possible.
 
     The result must depend on the origin's files and `options` alone. `announce` is called before
-    any decoding. Unless `check_all`, large inputs are checked only as they are read.
+    any decoding.
     """
-
-    def decode_again(fingerprint: str, split: str) -> Inputs:
-        again = load(origin, options, prepare, announce, check_all=True)
-        if again.fingerprint != fingerprint:
-            raise InputError(
-                f"The cached copy of {origin.place} is damaged, and cannot be made again, since "
-                "the data has changed while it was in use."
-            )
-        return getattr(again, split).x
-
-    root, repair = paths.cache() / "decoded", None if check_all else decode_again
+    root = paths.cache() / "decoded"
     entry, stamp = root / f"{key_of([str(origin.place), options])}.json", _stamp(origin)
     with unless_damaged():
         checksums.check_seal(about := json.loads(entry.read_bytes()), entry)
@@ -71,12 +52,12 @@ def load(
             summary = Summary(fingerprint, tuple(mean), tuple(std), *findings)
             if origin.mapped:
                 return prepare().with_summary(summary)
-            return _open_stored(root / fingerprint, about, repair).with_summary(summary)
-    announce()  # There is no entry, or it is out of date, damaged, or from before checksums.
+            return _open_stored(root / fingerprint, about).with_summary(summary)
+    announce()  # There is no entry, or it is out of date or damaged.
     dataset = prepare()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        dataset = dataset if origin.mapped else _store(root, dataset, repair)
+        dataset = dataset if origin.mapped else _store(root, dataset)
         about = {"entry": entry.name, "stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
         if _stamp(origin) == stamp:
             _write_entry(entry, checksums.seal(about))
@@ -139,49 +120,44 @@ def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:
     return {key: getattr(dataset, key) for key in _TEXTS}
 
 
-def _open_stored(folder: Path, about: dict[str, Any], repair: Repair) -> Dataset:
+def _open_stored(folder: Path, about: dict[str, Any]) -> Dataset:
     def split(name: str) -> Split:
-        rebuild = repair and functools.partial(repair, folder.name, name)
-        x = checksums.array(folder / f"{name}.npy", rebuild)
-        checksums.check(folder / f"{name}.npz")
-        with np.load(folder / f"{name}.npz") as columns:
-            return Split(x, **columns)
+        with checksums.load(folder / f"{name}.npz") as columns:
+            return Split(np.asarray(checksums.load(folder / f"{name}.npy")), **columns)
 
     texts = {key: tuple(about[key]) for key in _TEXTS}
     return Dataset(split("train"), split("test"), **texts)
 
 
-def _store(root: Path, dataset: Dataset, repair: Repair) -> Dataset:
+def _store(root: Path, dataset: Dataset) -> Dataset:
     """Write the data set a block at a time, so that it need not fit in memory, and open it."""
     check_room(root, dataset.input_bytes)
     with scratch_in(root) as scratch:
+        written: dict[str, Any] = {}
         for name, split in ("train", dataset.train), ("test", dataset.test):
-            write_inputs(scratch / f"{name}.npy", split.x)
+            write_inputs(scratch / f"{name}.npy", split.x, block_rows(split.x))
             columns = {k: v for k, v in split._asdict().items() if k != "x" and v is not None}
             np.savez(scratch / f"{name}.npz", **columns)
-        summary = _map_written(dataset, scratch).summary
+            written[name] = split._replace(x=np.load(scratch / f"{name}.npy", "r"))
+        summary = dataclasses.replace(dataset, **written).summary  # So as not to decode again.
         (folder := root / summary.fingerprint).mkdir(exist_ok=True)
         checksums.move_in(scratch, folder)  # A file that is there already is the same, or damaged.
-    return _open_stored(folder, _texts(dataset), repair).with_summary(summary)
+    return _open_stored(folder, _texts(dataset)).with_summary(summary)
 
 
-def _map_written(dataset: Dataset, folder: Path) -> Dataset:
-    """Use the files just written, so that a second pass does not decode the data again."""
-    train, test = (
-        getattr(dataset, name)._replace(x=np.asarray(np.load(folder / f"{name}.npy", "r")))
-        for name in ("train", "test")
-    )
-    return dataclasses.replace(dataset, train=train, test=test)
-
-
-def write_inputs(path: Path, x: Inputs) -> None:
-    with path.open("wb") as file:
+def write_inputs(path: Path, x: Inputs, piece: int) -> None:
+    """Write an .npy file `piece` rows at a time, going on from what a killed process left."""
+    path.touch()
+    with path.open("r+b") as file:
         header = {"descr": x.dtype.str, "fortran_order": False, "shape": x.shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for block in blocks(x):
-            file.write(block.data)
-        file.flush()
-        os.fsync(file.fileno())
+        # Each piece is on the disk before the next begins, so only the last can be damaged.
+        kept = max(0, path.stat().st_size - file.tell() - 1) // (piece * row_bytes(x)) * piece
+        file.seek(kept * row_bytes(x), os.SEEK_CUR)
+        for start in range(kept, len(x), piece):
+            file.write(np.ascontiguousarray(x[start : start + piece]).data)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

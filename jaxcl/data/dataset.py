@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, Self
@@ -45,6 +45,7 @@ class Dataset:
     domain_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # Warnings about what was done to the data.
     feature_names: tuple[str, ...] = ()  # If the inputs came as a table.
+    signs: tuple[str, ...] = ()  # Of a split that was not read, each with its remedy.
 
     @property
     def classes(self) -> int:
@@ -105,8 +106,8 @@ class Dataset:
         train, test = (split._replace(x=change(split.x)) for split in (self.train, self.test))
         return dataclasses.replace(self, train=train, test=test)
 
-    def subset(self, classes: int | None, train_per_class: int | None) -> Self:
-        """Keep the first classes, and the first training examples of each. None keeps all."""
+    def subset(self, classes: int | None, train_per_class: int | None, at_random: bool) -> Self:
+        """Keep the first classes, and so many training examples of each. None keeps all."""
         if classes is None and train_per_class is None:
             return self
         if classes is not None and classes > self.classes:
@@ -117,11 +118,12 @@ class Dataset:
             task = task[:, (task[0] >= 0).argmax()]
         if train_per_class is not None:
             ids = [column for column in (domain, task) if column is not None]
-            rank = rank_in_class(y)
+            order = np.random.default_rng(0).permutation(len(y)) if at_random else np.arange(len(y))
             if ids:  # A class's domains and tasks take turns, so that none is lost.
                 strata = np.unique([y, *ids], axis=1, return_inverse=True)[1].ravel()
-                order = np.argsort(rank_in_class(strata), kind="stable")
-                rank[order] = rank_in_class(y[order])
+                order = order[np.argsort(rank_in_class(strata[order]), kind="stable")]
+            rank = np.empty_like(order)
+            rank[order] = rank_in_class(y[order])
             few = keep & (rank < train_per_class)
             if any(len(np.unique(column[few])) < len(np.unique(column[keep])) for column in ids):
                 raise InputError(
@@ -158,6 +160,11 @@ class Origin(NamedTuple):
     mapped: bool = False  # Its inputs are memory-mapped in place, not copied to the cache.
     # About the layout. They are not cached, since they may be about files that are not read.
     notes: Notes = MappingProxyType({})
+    signs: Sequence[str] = ()  # As a `Dataset` has them.
+    is_benchmark: bool = False  # Its files have a published order, which `data.sample` keeps.
 
     def with_notes(self, notes: Notes) -> "Origin":
         return self._replace(notes={**self.notes, **notes})
+
+    def with_signs(self, signs: Iterable[str]) -> "Origin":
+        return self._replace(signs=(*self.signs, *signs))

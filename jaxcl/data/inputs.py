@@ -48,9 +48,13 @@ def row_bytes(x: Inputs) -> int:
     return math.prod(x.shape[1:]) * x.dtype.itemsize
 
 
+def block_rows(x: Inputs) -> int:
+    return max(1, _BLOCK_BYTES // row_bytes(x))
+
+
 def blocks(x: Inputs) -> Iterator[np.ndarray]:
     """All of `x`, a little at a time. The cuts depend on its shape and type alone."""
-    step = max(1, _BLOCK_BYTES // row_bytes(x))
+    step = block_rows(x)
     for start in range(0, len(x), step):
         yield np.ascontiguousarray(x[start : start + step])
 

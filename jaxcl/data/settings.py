@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from jaxcl.utils.bounds import PositiveCount
 
@@ -50,10 +51,16 @@ def as_layout(value: Any) -> str:
 
 
 def as_patterns(value: Any) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+    items = str(value).split(",") if isinstance(value, str | int) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(i, str | int) for i in items):
         raise ValueError("it should be a list of names, such as masks,*.txt")
-    return tuple(item.strip() for item in items if item.strip())
+    return tuple(filter(None, (str(item).strip() for item in items)))
+
+
+def _split(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"random|names|.+=.+", value):
+        raise ValueError("it should be random, names, or a column and its value, as in fold=0")
+    return value
 
 
 Layout = Annotated[str, PlainValidator(as_layout)]
@@ -70,14 +77,25 @@ class Data:
         source: A benchmark's name such as `"cifar10"`, `"tfds:NAME"`, a path or a bucket's URL,
             or a dict of arrays such as `{"x_train": x, "y_train": y}`. `x` is
             `[examples, height, width, channels]` or `[examples, features]`, and `y` `[examples]`.
-        train_per_class: Keep the first so many training examples of each class, taking from its
-            domains and tasks in turn. The probe (the validation set) comes out of these.
+        train_per_class: Keep so many training examples of each class, taking from its domains
+            and tasks in turn. The probe (the validation set) comes out of these.
+        sample: Which those are: the `"first"`, or a `"random"` choice that is the same for every
+            run. By default, a benchmark's are the first and your own data's are random.
         classes: Keep the first so many classes.
         image_size: Resize images to a square with this side, in pixels.
         channels: `"first"` or `"last"`: the channel axis of arrays whose shape does not tell.
         layout: What each level of image folders is, as in `"domain/class"`. The levels are
             `class`, `domain`, `group`, `task`, and `*` for one that means nothing.
-        label_column: The column that has the classes, in a table or a list of images.
+        label_column: The column that has the classes, in a table or a list of images: its name,
+            or its number from 0, with -1 for the last.
+        header: Whether a table's first row names its columns. By default it does, unless
+            `label_column` is a number.
+        decimal: `"point"` or `"comma"`: a table's decimal mark, where the other marks thousands.
+        split: Where the test set comes from, if the source leaves that in doubt: `"random"`,
+            `"names"` for the words train and test in the images' paths, or `"COLUMN=VALUE"`.
+        repeats: `"drop"` or `"keep"` the examples that repeat a training example, however many.
+        trust: What was refused as a likely mistake, and is right: columns that are features, by
+            name or number, `masks`, or `scales`. It is a list, like `exclude`.
         exclude: Folders, files and columns that are not to be read, as a list or as in
             `"masks,*.bmp"`.
     """
@@ -88,5 +106,18 @@ class Data:
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     channels: Literal["first", "last"] | None = None
     layout: Layout | None = None
-    label_column: str | None = None
+    label_column: Annotated[str, BeforeValidator(str)] | None = None
     exclude: Patterns | None = None
+    header: bool | None = None
+    decimal: Literal["point", "comma"] | None = None
+    split: Annotated[str, PlainValidator(_split)] | None = None
+    repeats: Literal["drop", "keep"] | None = None
+    trust: Patterns | None = None
+    sample: Literal["first", "random"] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading(Data):
+    """All that a reader is told: `Data`, and the side in pixels that a pretrained network takes."""
+
+    network_side: int | None = None

@@ -1,17 +1,19 @@
 """Load `data.source`: find it, cut it down as the config says, check it and cache it."""
 
 import dataclasses
+import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
-from jaxcl.data import cache
+from jaxcl.data import cache, leaks
 from jaxcl.data.dataset import Dataset, Origin
-from jaxcl.data.readers import arrays, layouts
+from jaxcl.data.readers import arrays, assembly, inventory, layouts
 from jaxcl.data.readers.benchmarks import catalog, digits, tfds
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.settings import Arrays, Data
+from jaxcl.data.settings import Arrays, Data, Reading
 from jaxcl.errors import InputError, unknown
 from jaxcl.utils import buckets, paths
 
@@ -19,39 +21,75 @@ NAMES = "digits", *catalog.BENCHMARKS
 
 
 def load(
-    data: Data, data_dir: str | os.PathLike[str] | None = None, shown: bool = False
+    data: Data,
+    data_dir: str | os.PathLike[str] | None = None,
+    shown: bool = False,
+    side: int | None = None,
 ) -> Dataset:
-    """`shown` reports downloading and decoding on standard error. The data's notes are warnings."""
+    """Read and check the data. All that is said of it is in its notes, and is warned of.
+
+    `shown` reports downloading and decoding on standard error. `side` is that of the images that a
+    pretrained network takes, at which larger image files are decoded.
+    """
     source = data.source
     if source in NAMES and os.path.exists(str(source)) and paths.data(data_dir) != Path.cwd():
         warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
     if not is_own(data) or isinstance(source, Arrays):
-        for name in ("layout", "label_column", "exclude"):
+        for name in ("layout", "label_column", "exclude", "header", "decimal"):
             if getattr(data, name):
                 raise InputError(f"data.{name} is for a path, and data.source is {source}.")
     if isinstance(source, Arrays):
-        place, given = "the dict", {k: v for k, v in source.arrays.items() if v is not None}
-        dataset = _prepare(arrays.load(place, given, given.get, data.channels), data, place)
+        given = {name: array for name, array in source.arrays.items() if array is not None}
+        read = functools.partial(arrays.load, "the dict", given, given.get, data.channels)
+        dataset = _from_origin(Origin(Path("the dict"), (), read), data, shown)
     elif source == "digits":
-        place = "digits"
-        dataset = _prepare(digits.load(), data, place)
+        dataset = _from_origin(Origin(Path(source), (), digits.load), data, shown)
     else:
-        origin = locate(data, data_dir, shown)
-        place = str(origin.place)
-        dataset = cache.load(
-            origin,
-            vars(data) | {"source": "" if is_own(data) else source},
-            lambda: _prepare(origin.read(), data, place),
-            lambda: print(f"Reading {place}, once", file=sys.stderr) if shown else None,
-        )
-        notes = *origin.notes, *dataset.notes
-        dataset = dataclasses.replace(dataset, notes=notes).with_summary(dataset.summary)
-    for note in (*dataset.notes, *_findings(dataset, place, strict=source in NAMES)):
+        reading = Reading(**vars(data), network_side=None if source in NAMES else side)
+        dataset = _from_origin(locate(reading, data_dir, shown), reading, shown)
+    for note in dataset.notes:
         warnings.warn(note, stacklevel=1)
     return dataset
 
 
-def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
+def _from_origin(origin: Origin, data: Data, shown: bool) -> Dataset:
+    place, is_published = str(origin.place), origin.is_benchmark or not is_own(data)
+    options = vars(data) | {"source": "" if is_own(data) else data.source, "signs": origin.signs}
+
+    def announce() -> None:
+        if shown:
+            print(f"Reading {place}, once", file=sys.stderr)
+
+    def cached(stage: str, make: Callable[[], Dataset]) -> Dataset:
+        return cache.load(origin, [options, stage], make, announce) if origin.files else make()
+
+    dataset = cached("read", lambda: _prepare(origin, data, is_published))
+    distinct = functools.partial(cached, "distinct")
+    dataset = leaks.without_repeats(dataset, place, data.repeats, is_published, distinct)
+    if dataset.summary.scales_differ and not inventory.matches("scales", data.trust):
+        raise InputError(
+            f"In {place}, the test inputs' mean or deviation is far from the training inputs'. "
+            "Scale both alike or, if they truly differ so, set data.trust=scales."
+        )
+    notes = *origin.notes, *dataset.notes
+    return dataclasses.replace(dataset, notes=notes).with_summary(dataset.summary)
+
+
+def _prepare(origin: Origin, data: Data, is_published: bool) -> Dataset:
+    dataset, place = origin.read(), str(origin.place)
+    dataset = dataclasses.replace(dataset, signs=(*dataset.signs, *origin.signs))
+    dataset = assembly.with_test_set(dataset, place, data.split)
+    if not dataset.has_images:
+        leaks.check_columns(dataset, place, data)
+    at_random = data.sample == "random" if data.sample else not is_published
+    dataset = dataset.subset(data.classes, data.train_per_class, at_random)
+    if side := data.image_size:
+        dataset = dataset.with_inputs(lambda x: decoding.resize(x, side))
+    dataset.check(place)
+    return dataset
+
+
+def locate(data: Reading, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
     """Find the source's files, downloading or preparing them where that is possible."""
     source, root = str(data.source), paths.data(data_dir)
     bucket = paths.data_bucket(data_dir)
@@ -66,7 +104,7 @@ def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> 
             buckets.copy_of(bucket, source)
         return catalog.locate(source, root, data.image_size, shown)
     if source.startswith("tfds:"):
-        return tfds.locate(source.removeprefix("tfds:"), data_dir, data.image_size)
+        return tfds.locate(source.removeprefix("tfds:"), data_dir, data)
     path = Path(os.path.expanduser(source))
     if bucket and not (os.path.exists(path) or path.is_absolute() or ".." in path.parts):
         buckets.copy_of(bucket, path.as_posix())
@@ -81,37 +119,3 @@ def locate(data: Data, data_dir: str | os.PathLike[str] | None, shown: bool) -> 
 def is_own(data: Data) -> bool:
     """Whether the source is the user's files or arrays, and not a published name."""
     return data.source not in NAMES and not str(data.source).startswith("tfds:")
-
-
-def _prepare(dataset: Dataset, data: Data, place: str) -> Dataset:
-    dataset = dataset.subset(data.classes, data.train_per_class)
-    if side := data.image_size:
-        dataset = dataset.with_inputs(lambda x: decoding.resize(x, side))
-    dataset.check(place)
-    return dataset
-
-
-def _findings(dataset: Dataset, place: str, strict: bool) -> list[str]:
-    """Warn of duplicates and of unlike scales. With `strict`, many duplicates are an error.
-
-    Published data sets hold a few duplicates, and a table of coarse features may hold many.
-    """
-    summary, notes = dataset.summary, []
-    for count, name, split in (
-        (summary.repeats_in_train, "training", dataset.train),
-        (summary.repeats_in_test, "test", dataset.test),
-    ):
-        noun = dataset.noun
-        message = (
-            f"In {place}, {count} of {len(split.y)} {name} {noun} repeat a training {noun[:-1]}"
-        )
-        if strict and count > len(split.y) / 10:
-            raise InputError(f"{message}. Was a file copied under another's name?")
-        if count > len(split.y) / 100:
-            notes.append(f"{message}, which flatters the accuracies.")
-    if summary.scales_differ:
-        notes.append(
-            f"In {place}, the test inputs' mean or deviation is far from the training inputs'. "
-            "Were both scaled alike?"
-        )
-    return notes

@@ -37,7 +37,7 @@ def summarise(
         """A hash of each example, and the mean and deviation of each channel."""
         rows, sums = [], _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
         for block in hash_blocks(array):
-            rows.append(np.array([hash(row.tobytes()) for row in block], np.int64))
+            rows.append(row_hashes(block))
             sums.add(block.reshape(-1, x.shape[-1]))
         return np.concatenate(rows), *sums.mean_and_std()
 
@@ -49,7 +49,8 @@ def summarise(
         digest.update(name.encode())
         add(array)
     distinct = np.unique(trained)
-    far = (test_std > 10 * std) | (std > 10 * test_std) | (abs(test_mean - mean) > 5 * std)
+    far = (test_std > 10 * std) | (abs(test_mean - mean) > 5 * std)
+    far |= (std > 10 * test_std) & (test_std > 0)  # A rare feature may be absent from the test set.
     return Summary(
         digest.hexdigest(),
         tuple(mean.tolist()),
@@ -58,6 +59,11 @@ def summarise(
         int(np.isin(tested, distinct).sum()),
         bool(2 * far[std > 0].sum() > (std > 0).sum()),
     )
+
+
+def row_hashes(block: np.ndarray) -> np.ndarray:
+    """Return [rows] numbers that are equal for equal examples, within one process."""
+    return np.array([hash(row.tobytes()) for row in block], np.int64)
 
 
 class _Histogram:

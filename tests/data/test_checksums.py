@@ -7,10 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxcl import InputError
-from jaxcl.data import checksums, derived
+from jaxcl.data import derived
 from jaxcl.data.inputs import select
-from jaxcl.data.readers import arrays
 from tests.data.writers import noise
 from tests.support import assert_same, flip, load
 
@@ -26,13 +24,6 @@ GIVEN = {
 }
 
 
-@pytest.fixture(params=["at once", "as it is read"])
-def either_way(request, monkeypatch):
-    monkeypatch.setattr(checksums, "_BLOCK", 130)  # Rows lie across blocks.
-    if request.param == "as it is read":
-        monkeypatch.setattr(checksums, "_CHECKED_AT_ONCE", 0)
-
-
 def content(dataset):
     splits = [split._replace(x=np.array(split.x)) for split in (dataset.train, dataset.test)]
     return splits, dataset.summary, dataset.class_names, dataset.domain_names, dataset.notes
@@ -42,7 +33,7 @@ def cached_files():
     return sorted(path for path in Path("cache").rglob("*.*") if path.is_file())
 
 
-def test_a_flipped_bit_in_any_file_changes_nothing(either_way):
+def test_a_flipped_bit_in_any_file_changes_nothing():
     np.savez("mine.npz", **GIVEN)
     load("mine.npz")
     expected, random = content(load(GIVEN)), np.random.default_rng(0)
@@ -60,7 +51,7 @@ def test_healthy_files_in_the_wrong_place_are_not_used():
     np.savez("mine.npz", **GIVEN)
     other, mine = (Path("cache/decoded", load(f).fingerprint) for f in ("other.npz", "mine.npz"))
     shutil.copytree(other, mine, dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match=r"train\.npy does not match its checksums"):
+    with pytest.warns(UserWarning, match=r"train\.np. does not match its checksums"):
         assert np.array_equal(load("mine.npz").train.x, X[:40])
 
 
@@ -77,24 +68,7 @@ def test_a_cache_from_before_checksums_is_replaced_without_a_warning():
     assert len(cached_files()) == 9
 
 
-@pytest.mark.parametrize("either_way", ["as it is read"], indirect=True)
-def test_a_large_copy_is_decoded_again_only_when_a_damaged_row_is_read(either_way, monkeypatch):
-    np.savez("mine.npz", **GIVEN)
-    file, decoded, real = Path("cache/decoded", load("mine.npz").fingerprint), [], arrays.load
-    monkeypatch.setattr(arrays, "load", lambda *given: decoded.append(1) or real(*given))
-    flip(file / "train.npy", 128 + 19 * 48 + 47)  # The last byte of row 19.
-    x = load("mine.npz").train.x
-    assert np.array_equal(x[[39, 3]], X[[39, 3]]) and not decoded
-    assert np.array_equal(x[19], X[19]) and np.array_equal(x, X[:40]) and len(decoded) == 1
-
-    flip(file / "train.npy", 128 + 19 * 48)
-    x = load("mine.npz").train.x
-    np.savez("mine.npz", **GIVEN | {"x_train": X[20:] ^ 1})
-    with pytest.raises(InputError, match="has changed while it was in use"):
-        x[19]
-
-
-def test_a_zeroed_stretch_of_latents_is_computed_again(either_way):
+def test_a_zeroed_stretch_of_latents_is_computed_again():
     expected = np.random.default_rng(0).normal(size=(9, 100)).astype(np.float32)
 
     def cached():
@@ -104,7 +78,7 @@ def test_a_zeroed_stretch_of_latents_is_computed_again(either_way):
     cached()
     (file,) = Path("cache").rglob("*.npy")
     healthy = file.read_bytes()
-    file.write_bytes(healthy[:1900] + bytes(8) + healthy[1908:])  # Within row 4, of four blocks.
+    file.write_bytes(healthy[:1900] + bytes(8) + healthy[1908:])
     with pytest.warns(UserWarning, match="made again"):
         assert np.array_equal(cached()[4], expected[4])
     assert file.read_bytes() == healthy

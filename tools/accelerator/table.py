@@ -6,6 +6,7 @@ import sys
 
 import jaxcl
 from jaxcl.data import sources
+from jaxcl.data.settings import Reading
 from tools.accelerator import stand_ins
 from tools.accelerator.pieces import Piece, Result, Site, provenance
 from tools.results.markdown import published
@@ -36,7 +37,8 @@ def _cells(config: str, seeds: int, site: Site) -> Result:
         flags += [f"--config.{key}={value}" for key, value in changes.items()]
     else:
         try:
-            sources.locate(jaxcl.load_config(config).data, site.data_dir, shown=False)
+            data = Reading(**vars(jaxcl.load_config(config).data))
+            sources.locate(data, site.data_dir, shown=False)
         except jaxcl.InputError as error:
             return {"status": "skipped", "cause": [str(error)]}
     workdir = site.work(config.replace(":", "-"))

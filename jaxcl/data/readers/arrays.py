@@ -10,8 +10,8 @@ import numpy as np
 from jaxcl.data import column_names
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Lazy
-from jaxcl.data.readers import assembly
-from jaxcl.data.readers.assembly import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES
+from jaxcl.data.readers import assembly, splits
+from jaxcl.data.readers.splits import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES
 from jaxcl.errors import InputError
 
 _FIELDS = {
@@ -49,10 +49,20 @@ def load(
     dtype = np.uint8 if all(a.dtype in (np.uint8, bool) for a in given.values()) else np.float32
     x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
     dataset = assembly.assemble(source, x, arrays, place)
-    dataset = dataclasses.replace(dataset, feature_names=features or ())
-    if unused := [str(name) for name in names if name not in keys.values()]:
+    unused = [str(name) for name in names if name not in keys.values()]
+    signs = tuple(
+        f"{name} may hold one. Give the test examples as x_test and y_test."
+        for name in (*unused, *(features or ()))
+        if splits.suggests_split(name) and (name in unused or _is_flag(arrays, features, name))
+    )
+    dataset = dataclasses.replace(dataset, feature_names=features or (), signs=signs)
+    if unused:
         return dataset.with_notes(f"In {source}, these are not used: {', '.join(unused)}.")
     return dataset
+
+
+def _is_flag(arrays: dict[str, np.ndarray], features: Any, name: str) -> bool:
+    return len(np.unique(arrays["x_train"][:, features.index(name)])) <= splits.MOST_FOLDS
 
 
 def meaning(name: str) -> tuple[str, str] | None:
@@ -72,18 +82,17 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
             raise InputError(f"{source} is ambiguous: it has both {found[key]} and {name}.")
     given = {split for field, split in found if field == "y"}
     given |= {split for field, split in found if field == "x" and split not in RARE_TEST_NAMES}
-    splits = {split: role for role, split in assembly.choose_splits(given).items()}
-    for field, split in ((field, split) for split in splits for field in "xy"):
+    roles = {split: role for role, split in splits.choose(given).items()}
+    for field, split in ((field, split) for split in roles for field in "xy"):
         if (field, split) not in found:
             has = ", ".join(map(str, names)) or "nothing"
             raise InputError(
                 f"{source} has no {field}_{split}, only: {has}. "
                 "It needs x_train and y_train, and may have x_test with y_test."
             )
-    keys = {f"{f}_{splits[s]}": name for (f, s), name in found.items() if s in splits}
-    return {
-        key: name for key, name in keys.items() if key != "task_test"
-    }  # Only training has tasks.
+    keys = {f"{f}_{roles[s]}": name for (f, s), name in found.items() if s in roles}
+    keys.pop("task_test", None)  # Only training has tasks.
+    return keys
 
 
 def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:

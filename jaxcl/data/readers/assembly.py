@@ -1,25 +1,30 @@
 """Check a user's inputs, labels and ids, and make them a data set with a test set."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from jaxcl.data import holdout, labels
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.data.inputs import Inputs
+from jaxcl.data.readers.images import decoding
+from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError
 
-RARE_TEST_NAMES = "eval", "evaluation", "dev", "holdout"
-# The first that exists is used.
-TEST_NAMES = "test", "testing", "validation", "valid", "val", *RARE_TEST_NAMES
-TRAIN_NAMES = "train", "training"
 
-
-def choose_splits(found: Collection[str]) -> dict[str, str]:
-    """Map "train", and "test" if any of the `found` splits can be one, to the split to read."""
-    tests = [name for name in TEST_NAMES if name in found]
-    return {"train": "train", "test": tests[0]} if tests else {"train": "train"}
+def assemble_images(
+    place: Path,
+    files: Mapping[str, Sequence[decoding.File]],
+    columns: Mapping[str, np.ndarray],
+    data: Reading,
+) -> Dataset:
+    """Do as `assemble` does, with each split's image files for its inputs."""
+    every = [file for images in files.values() for file in images]
+    shape, notes = decoding.common_shape(every, data.image_size, data.network_side)
+    x = {split: decoding.decode_lazily(images, shape) for split, images in files.items()}
+    return assemble(str(place), x, columns).with_notes(*notes)
 
 
 def assemble(
@@ -30,7 +35,8 @@ def assemble(
 ) -> Dataset:
     """`x` has "train" and maybe "test". `columns` has "y_train", "group_test" and the like.
 
-    `where` names such an entry for a message.
+    `where` names such an entry for a message. With no "test", the result's `test` is its `train`,
+    until `with_test_set` splits one off.
     """
     where = where or (lambda key: f"{key} of {source}")
     fields: dict[str, dict[str, np.ndarray]] = {split: {} for split in x}
@@ -51,15 +57,29 @@ def assemble(
     splits = {split: Split(x[split], **fields[split]) for split in x}
     train = splits["train"]
     dataset = Dataset(train, splits.get("test", train), names["y"], names["domain"])
-    if "test" not in splits:
-        return _split_off(dataset, source)
-    if dataset.train.group is not None and dataset.test.group is not None:
+    if "test" in splits and dataset.train.group is not None and dataset.test.group is not None:
         for shared in np.intersect1d(dataset.train.group, dataset.test.group)[:1]:
             raise InputError(
                 f"In {source}, group {names['group'][shared]!r} has both training and test rows. "
                 "Move it to one side, or give no test set, and one is split off by group."
             )
     return dataset
+
+
+def with_test_set(dataset: Dataset, source: str, split: str | None) -> Dataset:
+    """Split a test set off if none was read, and nothing suggests one. `split` is `data.split`."""
+    has_one = dataset.test is not dataset.train
+    if split and has_one == (split == "random"):
+        reason = "it has a test set of its own" if has_one else "that sets no test examples apart"
+        raise InputError(f"data.split={split} does not fit {source}: {reason}. Leave it unset.")
+    if has_one:
+        return dataset
+    if dataset.signs and not split:
+        raise InputError(
+            f"{source} shows signs of a split that jaxcl has not read. {dataset.signs[0]} To split "
+            "off a fifth of each class instead, set data.split=random."
+        )
+    return _split_off(dataset, source)
 
 
 def _split_off(dataset: Dataset, source: str) -> Dataset:

@@ -1,6 +1,5 @@
 """List the files under a source, and warn of those that its reader does not use."""
 
-import collections
 import fnmatch
 import os
 from collections.abc import Iterator, Sequence
@@ -8,8 +7,6 @@ from pathlib import Path
 
 from jaxcl.data.dataset import Origin
 from jaxcl.data.files import listing
-
-_MOST_SHOWN = 12
 
 
 def walk(folder: Path, depth: int = 64, above: frozenset[str] = frozenset()) -> Iterator[Path]:
@@ -43,22 +40,8 @@ def note_unused(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
     known = {*origin.files, *(file for noted in origin.notes.values() for file in noted)}
     if not (left := [file for file in files if file not in known]):
         return origin
-    in_use = {above for folder in {f.parent for f in known} for above in (folder, *folder.parents)}
-    groups: dict[Path | str, list[Path]] = collections.defaultdict(list)
-    for file in left:  # By whole folders, else one by one at the top, and by type further down.
-        depth = len(file.parts) - len(root.parts) - 1
-        whole = [folder for folder in file.parents[:depth] if folder not in in_use]
-        groups[whole[-1] if whole else file if file.parent == root else file.suffix].append(file)
-    shown = [_in_words(root, key, group) for key, group in groups.items()]
-    if hidden := sum(map(len, list(groups.values())[_MOST_SHOWN:])):
-        shown[_MOST_SHOWN:] = [f"and {hidden:,} more"]
-    note = f"Files in {root} that were left out: {len(left):,}, such as {', '.join(shown)}."
+    # One of each type, from each folder at the top.
+    kinds = {(file.parts[len(root.parts)], file.suffix): file for file in reversed(left)}
+    shown = ", ".join(relative_name(root, file) for file in sorted(kinds.values())[:12])
+    note = f"Files in {root} that were left out: {len(left):,}, such as {shown}."
     return origin.with_notes({note: left})
-
-
-def _in_words(root: Path, key: Path | str, files: Sequence[Path]) -> str:
-    if len(files) == 1:
-        return relative_name(root, files[0])
-    if isinstance(key, Path):
-        return f"{relative_name(root, key)}/ ({len(files):,} files)"
-    return f"{relative_name(root, files[0])} (and {len(files) - 1:,} more of its type)"

@@ -1,16 +1,18 @@
-"""Detect the layout of a user's path, and choose its reader."""
+"""Choose the reader for a user's path, and account for every file that it does not read."""
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxcl.data.dataset import Origin
-from jaxcl.data.readers import inventory, numpy_files
+from jaxcl.data.files import listing
+from jaxcl.data.readers import inventory, numpy_files, splits
 from jaxcl.data.readers.benchmarks import cifar, core50, mini_imagenet, mnist
-from jaxcl.data.readers.images import decoding, image_folders, image_lists, lists_beside
-from jaxcl.data.readers.images.folder_levels import two_readings
-from jaxcl.data.readers.tables import csv_files, parquet, table_columns, table_files
-from jaxcl.data.settings import Data
+from jaxcl.data.readers.images import decoding, folder_tree, folders
+from jaxcl.data.readers.images.finder import Finder
+from jaxcl.data.readers.tables import examples, table_files
+from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError
 
 _LAYOUTS = (
@@ -20,119 +22,130 @@ _LAYOUTS = (
 )
 
 
-def locate(path: Path, data: Data) -> Origin:
-    """Whatever the reader, each file under a folder is either read or named in a note."""
-    # CORe50's frames are of no use without the lists beside them.
-    frames = path.name in ("core50_128x128", "core50_128x128.zip", "core50_imgs.npz")
-    place = path.parent if frames and not core50.lists.locate(path) else path
-    origin = core50.locate(place, data.image_size) if core50.lists.locate(place) else None
+def locate(path: Path, data: Reading) -> Origin:
+    """Find the data. Whatever the reader, each file under a folder is read or named in a note."""
     files = list(inventory.walk(path))
-    if path.is_dir():
-        origin = origin or _folder(path, inventory.drop_excluded(path, files, data.exclude), data)
-    origin = origin or _file(path, data)
-    _check_settings(path, files, origin, data)
+    kept = inventory.drop_excluded(path, files, data.exclude)
+    origin = _benchmark(path, data)
+    origin = origin or (_folder(path, kept, data) if path.is_dir() else _file(path, data))
+    _check_settings(path, files, data)
+    known = {*origin.files, *(file for noted in origin.notes.values() for file in noted)}
+    signs = splits.signs_in_files([file for file in kept if file not in known])
+    origin = origin.with_signs([*_signs_beside(path, data), *signs])
     return inventory.note_unused(origin, path, files)
 
 
-def _file(path: Path, data: Data) -> Origin:
-    if (suffix := path.suffix.lower()) == ".npz":
-        return numpy_files.locate_archive(path, data)
-    if table_files.is_table(path):
-        return table_files.locate_file(path, data)
+def _benchmark(path: Path, data: Reading) -> Origin | None:
+    # CORe50's frames are of no use without the lists beside them.
+    frames = path.name in ("core50_128x128", "core50_128x128.zip", "core50_imgs.npz")
+    place = path.parent if frames and not core50.lists.locate(path) else path
+    if core50.lists.locate(place):
+        return core50.locate(place, data.image_size)
+    is_named = "miniimagenet" in re.sub(r"[\W_]", "", path.name.lower())
+    if (is_named and not data.layout) or (path / "mini-imagenet-cache-train.pkl").exists():
+        origin = mini_imagenet.locate(path, data.image_size)
+        return origin and origin._replace(is_benchmark=True)
     for version in cifar.CIFAR10, cifar.CIFAR100:
         if path.name.startswith(version.archive):
             return version.locate_archive(path)
-    if origin := mnist.locate_by_file(path):
-        return origin
+    return None
+
+
+def _file(path: Path, data: Reading) -> Origin:
+    if (suffix := path.suffix.lower()) == ".npz":
+        return numpy_files.locate_archive(path, data)
+    if examples.is_table(path):
+        origin = examples.locate(path, {path: "train"}, data, Finder(path.parent, data.exclude))
+        return origin.with_notes(dict.fromkeys(_note_unlisted(origin), ()))
+    if found := mnist.locate_among(path, []):
+        return found
     hint = " Unpack it first." if suffix in (".zip", ".tar", ".tgz", ".gz", ".7z") else ""
     hint += " Name its folder." if suffix == ".npy" else ""
     raise InputError(f"{path} is no kind of file that holds a data set.{hint} {_LAYOUTS}")
 
 
-def _folder(folder: Path, files: Sequence[Path], data: Data) -> Origin:
-    if data.layout and any(map(decoding.is_image, files)):
-        return image_folders.read(folder, files, data).origin
-    found = {
+def _folder(folder: Path, files: Sequence[Path], data: Reading) -> Origin:
+    images = list(filter(decoding.is_image, files))
+    places = folder_tree.places(folder, images, data.layout) if images else []
+    if places and data.layout:
+        return folders.locate(folder, files, places, data)
+    packed = {
         ".npy files": numpy_files.locate_folder(folder, files, data),
         "IDX files": mnist.locate_among(folder, files),
         "CIFAR-10": cifar.CIFAR10.locate(folder),
         "CIFAR-100": cifar.CIFAR100.locate(folder),
-        "Mini-ImageNet": mini_imagenet.recognise(folder, files, data),
     }
     kept = set(files)
-    packed = {kind: origin for kind, origin in found.items() if origin and origin.files[0] in kept}
-    firsts = {kind: origin.files[0] for kind, origin in packed.items()}
-    picture = next((f for f in files if decoding.is_image(f) and f.parent != folder), None)
-    if picture and "Mini-ImageNet" not in packed:
-        firsts["folders of images"] = picture
+    found = {kind: origin for kind, origin in packed.items() if origin and origin.files[0] in kept}
+    firsts = {kind: origin.files[0] for kind, origin in found.items()}
+    tables = table_files.by_split(folder, files)
+    train = examples.read_table(tables["train"][0], data, head=True) if "train" in tables else None
+    if train and train.label_columns() and not train.file_column():
+        firsts["tables"] = train.path
+    if len(places) > 1 and firsts:
+        firsts["folders of images"] = images[-1]
     if len(firsts) > 1:
-        tops = (f"{inventory.relative_name(folder, f).split('/')[0]}" for f in firsts.values())
+        tops = (inventory.relative_name(folder, file).split("/")[0] for file in firsts.values())
         raise InputError(
             f"The layout of {folder} is ambiguous: it has {' and '.join(firsts)}. Name the files "
             f"or folders that you do not mean, such as {' or '.join(tops)}, in data.exclude."
         )
-    return next(iter(packed.values()), None) or _tables_or_images(folder, files, data)
-
-
-def _tables_or_images(folder: Path, files: Sequence[Path], data: Data) -> Origin:
-    """Where both could be the data, choose the one that has the user's split."""
-    reading, failure = None, None
-    if picture := next(filter(decoding.is_image, files), None):
-        try:
-            reading = image_folders.read(folder, files, data)
-        except lists_beside.Contradiction:
-            raise
-        except InputError as error:
-            failure = error
-    if reading and reading.own_test_set:
-        return reading.origin
-    rest = [file for file in files if not (picture and table_files.names_images(file, data))]
-    if splits := table_files.by_split(folder, rest, data):
-        table = next(iter(splits.values()))[0]
-        if reading and picture and not image_lists.is_list(table, data):
-            raise two_readings(
-                folder,
-                f"tables such as {table.name} are the data: set data.exclude=*{picture.suffix}",
-                "its folders of images are: set data.layout=class",
-            )
-        return table_files.locate(folder, files, splits, data)
-    if reading:
-        return reading.origin
-    if failure:
-        raise failure
-    table_files.check_training_table(folder, files, data)
+    if found:
+        return found.popitem()[1]
+    # Lists for each split are the data, unless folders with classes in them are split too.
+    has_lists = train and train.label_columns() and len(tables) > 1
+    is_split = len({place.split for place in places if place.levels}) > 1
+    if tables and (not places or firsts or (has_lists and (data.label_column or not is_split))):
+        return table_files.locate(folder, files, tables, data)
+    if places:
+        return folders.locate(folder, files, places, data)
     inside = [f for f in files if f.parent == folder and f.suffix.lower() in (".npz", ".csv")]
-    inside.sort(key=lambda file: "train" not in file.name.lower())
     hint = f" Did you mean {inside[0]}?" if inside else ""
     raise InputError(f"{folder} holds no data set.{hint} {_LAYOUTS}")
 
 
-def _check_settings(path: Path, files: Sequence[Path], origin: Origin, data: Data) -> None:
+def _signs_beside(path: Path, data: Reading) -> Iterator[str]:
+    """Describe a labelled test.csv beside train.csv, or the like, that would be passed over."""
+    inner, files = listing(path.parent) if splits.named_in(path.stem) else ([], [])
+    for other in (other for other in (*inner, *files) if other.suffix == path.suffix):
+        is_twin = splits.other_words(other.stem) == splits.other_words(path.stem)
+        if not is_twin or splits.named_in(other.stem) in (None, splits.named_in(path.stem)):
+            continue
+        if examples.is_table(other) and table_files.lacks_labels(other, path, data):
+            continue
+        if other.is_file() or listing(other)[0]:
+            one = "save both in one file" if other.suffix == ".npz" else "name their folder"
+            yield f"{other} lies beside it. To read each as its split, {one}."
+
+
+def _note_unlisted(origin: Origin) -> list[str]:
+    """Count the images beside the listed ones, since a list that was cut short still parses."""
+    used = set(origin.files)
+    listed_in = sorted({file.parent for file in used if decoding.is_image(file)})
+    beside = (file for folder in listed_in for file in listing(folder)[1])
+    left = [file for file in beside if decoding.is_image(file) and file not in used]
+    note = "{:,} images beside those that {} lists are not used, such as {}."
+    return [note.format(len(left), origin.place, left[0])] if left else []
+
+
+def _check_settings(path: Path, files: Sequence[Path], data: Reading) -> None:
     """Refuse a setting that does nothing. A misspelt column would stay among the features."""
     if data.layout and not any(map(decoding.is_image, files)):
         raise InputError(f"data.layout is for folders of images, and {path} is none.")
     if not data.label_column and not data.exclude:
         return
-    names = [inventory.relative_name(path, file) for file in files]
-    read = [file for file in origin.files if table_files.is_table(file)][:1]
-    # Excluding its column of splits may be what leaves a list beside folders unused.
-    beside = [file for file in files if table_files.is_table(file) and path in file.parents[:2]]
-    for table in read + [f for f in beside if f.parent == path or f.suffix != ".txt"]:
+    names, has_labels = [inventory.relative_name(path, file) for file in files], False
+    for file in list(filter(examples.is_table, files or [path]))[:100]:
         with contextlib.suppress(InputError):  # Not every file with such a name is a table.
-            names += _columns(table, data)
-    if data.label_column and table_columns.label_names(data)[0] not in names:
+            table = examples.read_table(file, data, head=True)
+            names += table.spelling
+            has_labels |= bool(table.label_columns())
+    if data.label_column and not has_labels:
         raise InputError(
             f"data.label_column is {data.label_column}, and {path} has no such column."
         )
+    if path.is_file():  # A list's images are looked for in the folders beside it.
+        names += [folder.name for folder in listing(path.parent)[0]]
     for pattern in data.exclude or ():
         if not any(inventory.matches(name, [pattern]) for name in names):
             raise InputError(f"data.exclude has {pattern}, which is no file or column of {path}.")
-
-
-def _columns(table: Path, data: Data) -> list[str]:
-    if csv_files.is_parquet(table):
-        return list(parquet.schema(table).spelling)
-    header = csv_files.any_header(table, table_columns.label_names(data))
-    if header:
-        return header.names
-    return ["label"] if image_lists.is_list(table, data) else []

@@ -118,7 +118,7 @@ def test_a_missing_test_set_is_split_off_and_said_each_time(form):
 def test_a_split_keeps_groups_whole(spans_classes):
     row = np.arange(300)
     group = row % 10 if spans_classes else row // 10
-    dataset = load({"x_train": group + row / 1000, "y_train": row // 100, "groups": group})
+    dataset = load({"x_train": group + row / 1000, "y_train": row // 100, "groups": group}, trust=0)
     train, test = (set(split.x[:][:, 0].astype(int)) for split in (dataset.train, dataset.test))
     assert not train & test and np.bincount(dataset.test.y).tolist() == [20] * 3
 
@@ -133,15 +133,25 @@ def test_holding_groups_out_never_cuts_one_or_takes_a_stratums_last(rows):
     assert set(strata[~held]) == set(strata)
 
 
-@pytest.mark.filterwarnings("ignore:.*scaled alike")
 @pytest.mark.parametrize("ids", ["domain", "task"])
 def test_fewer_rows_per_class_keeps_every_domain_and_task(ids):
     row = np.arange(60)
-    arrays = {"x": row, "y": row % 2, ids: row // 20, "x_test": [-1, -2], "y_test": [0, 1]}
+    arrays = {"x": row, "y": row % 2, ids: row // 20, "x_test": [-1, 60], "y_test": [0, 1]}
     with pytest.raises(InputError, match="leaves some domain or task no rows"):
         load(arrays, train_per_class=2)
-    dataset = load(arrays, train_per_class=6)
-    assert dataset.train.x[:][:, 0].tolist() == [*range(4), *range(20, 24), *range(40, 44)]
+    first = load(arrays, train_per_class=6, sample="first").train.x[:][:, 0]
+    assert first.tolist() == [*range(4), *range(20, 24), *range(40, 44)]
+    drawn = load(arrays, train_per_class=6).train.x[:][:, 0].astype(int)
+    assert np.bincount(drawn // 20 * 2 + drawn % 2).tolist() == [2] * 6 and (drawn != first).any()
+
+
+def test_fewer_rows_per_class_are_a_seeded_sample_of_data_that_is_stored_site_by_site():
+    site, y = np.arange(6000) // 2000, np.arange(6000) % 2
+    arrays = {"x": np.c_[site, np.random.default_rng(0).normal(size=6000)], "y": y}
+    sample = load(arrays, train_per_class=150)
+    assert np.bincount(sample.train.y).tolist() == [150, 150]
+    assert np.bincount(sample.train.x[:][:, 0].astype(int)).min() > 75  # Of 100 expected.
+    assert load(as_npz(arrays), train_per_class=150).fingerprint == sample.fingerprint
 
 
 def with_value(array, row, value):
@@ -187,13 +197,24 @@ def test_bad_arrays_are_named(form, arrays, message):
     [
         (CLEAN | {"subject_train": Y}, "not used: subject_train"),
         (CLEAN | {"task_test": Y[:6]}, "not used: task_test"),
-        (CLEAN | {"x_train": X / 1.0, "x_test": CLEAN["x_test"] / 255}, "scaled alike"),
-        (CLEAN | {"x_train": X / 255, "x_test": CLEAN["x_test"] / 1.0}, "scaled alike"),
     ],
 )
 def test_what_may_be_a_slip_is_mentioned(arrays, message):
     with pytest.warns(UserWarning, match=message):
         load(arrays)
+
+
+@pytest.mark.parametrize(("train", "test"), [(1, 255), (255, 1)])
+def test_test_inputs_on_another_scale_are_refused_until_they_are_trusted(train, test):
+    arrays = CLEAN | {"x_train": X / train, "x_test": CLEAN["x_test"] / test}
+    with pytest.raises(InputError, match=r"Scale both alike.*data\.trust=scales"):
+        load(arrays)
+    np.testing.assert_allclose(load(arrays, trust="scales").test.x, arrays["x_test"], 1e-6)
+
+
+def test_rare_features_that_the_test_set_lacks_are_no_other_scale():
+    x = np.eye(100)
+    assert load({"x": x, "y": np.arange(100) % 2}).test.x.shape == (20, 100)
 
 
 def test_missing_values_from_python_are_refused():

@@ -10,6 +10,8 @@ import pytest
 from PIL import Image
 
 from jaxcl import InputError
+from jaxcl.data import sources
+from jaxcl.data.settings import Data
 from tests.data.writers import SAVED_AS, noise, write_images
 from tests.support import load
 
@@ -47,21 +49,20 @@ def test_split_folders(train, test):
 def test_a_test_folder_without_labels_is_set_aside(heap):
     write_images(ROOT / "train", X, Y)
     write_images(ROOT, X[:2], [heap] * 2)
-    with pytest.warns(UserWarning, match="test.* is not used: it has no folders of these classes"):
+    with pytest.warns(UserWarning, match="left out: 2, such as test/"):
         assert load("photos").fingerprint == load({"x_train": X, "y_train": Y}).fingerprint
 
 
 def test_two_levels_that_could_each_be_the_classes_are_refused():
     for style in "photo", "sketch":
         write_images(ROOT / style, X, Y)
-    with pytest.raises(InputError, match="ambiguous: each of photo, sketch"):
+    with pytest.raises(InputError, match="ambiguous: photo, sketch hold"):
         load("photos")
 
 
 def test_a_class_may_be_called_train():
-    write_images(ROOT, X, np.repeat(["bus", "test", "train"], 12))
-    with pytest.warns(UserWarning, match="train and test are read as classes, like bus"):
-        assert load("photos").class_names == ("bus", "test", "train")
+    write_images(ROOT, X, np.repeat(["bus", "car", "train"], 12))
+    assert load("photos").class_names == ("bus", "car", "train")
 
 
 def picture():
@@ -100,21 +101,41 @@ def test_a_messy_folder_gives_the_pictures_that_a_viewer_shows():
             (place / litter).parent.mkdir(parents=True, exist_ok=True)
             (place / litter).write_bytes(b"\0\5\x16\7")
     with pytest.warns(UserWarning, match="differ in size, and were resized to 20 × 20"):
-        dataset = load("photos")
-    assert dataset.class_names == ("été", "猫") and len(dataset.notes) == 2
+        dataset = load("photos", repeats="keep")
+    assert dataset.class_names == ("été", "猫") and len(dataset.notes) == 3
     assert "top 8 of 16 bits" in dataset.notes[0]
     red, blue = [255, 0, 0], [0, 0, 255]
     expected = [[red, blue]] * 6 + [[red, [255] * 3], [[90] * 3] * 2, [[100] * 3] * 2]
     for line in 2, 17:
         np.testing.assert_allclose(dataset.train.x[:9, line][:, [2, 17]], expected, atol=8)
-    assert load("photos", image_size=7).shape == (7, 7, 3)
+    assert load("photos", image_size=7, repeats="keep").shape == (7, 7, 3)
 
 
-def test_large_images_shrink_and_other_files_are_mentioned():
+def test_large_images_shrink_and_those_of_a_type_that_is_not_read_are_not_lost():
     write_images(ROOT, noise(12, 130, 200), np.arange(12) % 2)
     (ROOT / "0/IMG_1.HEIC").write_bytes(b"?")
+    with pytest.raises(InputError, match=r"IMG_1\.HEIC .*data\.exclude=\*\.HEIC"):
+        load("photos")
     with pytest.warns(UserWarning, match=r"left out: 1, such as .*IMG_1\.HEIC"):
-        assert load("photos").shape == (64, 64, 1)
+        assert load("photos", exclude="*.HEIC").shape == (64, 64, 1)
+
+
+@pytest.mark.parametrize(
+    ("size", "kept"), [((32, 32), (32, 32)), ((140, 150), (140, 150)), ((170, 200), (160, 160))]
+)
+def test_images_are_decoded_no_smaller_than_a_pretrained_network_takes_them(size, kept):
+    write_images(ROOT, noise(12, *size), np.arange(12) % 2)
+    assert sources.load(Data(source="photos"), side=160).shape == (*kept, 1)
+    assert sources.load(Data(source="photos", image_size=20), side=160).shape == (20, 20, 1)
+
+
+def test_12_bits_within_16_are_refused_until_they_are_scaled():
+    levels = noise(12, 4, 4).astype(np.uint16)
+    write_images(ROOT, levels * 16, np.arange(12) % 2)
+    with pytest.raises(InputError, match="less than a quarter of the range of their 16 bits"):
+        load("photos")
+    write_images(ROOT, levels * 256, np.arange(12) % 2)
+    assert {x.tobytes() for x in load("photos").train.x} < {x.tobytes() for x in noise(12, 4, 4)}
 
 
 def claims(width, height):
@@ -187,10 +208,10 @@ def test_a_list_with_splits_groups_domains_and_tasks():
     [
         ("1/3.png", "1/4.png", "line 5: there is no file"),
         ("1/3.png", "1/1.png", "line 5: .* already listed in .*line 3"),
-        ("3.png,2,train,a", "3.png,2,train,", "line 5 has no group"),
-        ("3.png,2,train", "3.png,2,old", "line 5: the split is 'old'"),
+        ("3.png,2,train,a", "3.png,2,train,", "line 5 has no value in the column group"),
+        ("3.png,2,train", "3.png,2,old", "column split .* has old, train"),
         ("3.png,2,train,a", '3.png,2,train,"a', "line 5 opens a quote"),
-        ("3.png,2,", "3.png,#N/A,", "line 5 has no label, only #N/A"),
+        ("3.png,2,", "3.png,#N/A,", "line 5 has no value in the column label, only #N/A"),
         ("group", "LABEL", "the column label twice"),
         ("label", "kind", "no column named label, only: filename, kind.*data.label_column"),
     ],

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import pickle
 import shutil
@@ -14,9 +13,7 @@ from jaxcl import InputError
 from tests.data.writers import SAVED_AS, write_mini_imagenet
 from tests.support import load
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(Mini-ImageNet has 100 classes|scaled alike|were left out)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Mini-ImageNet has 100 classes|were left out)")
 MINI, OTHER = Path("data/mini_imagenet"), Path("other/mini_imagenet")
 SPLITS = {"train": "n03", "val": "n01", "test": "n02"}
 
@@ -49,8 +46,8 @@ def test_mini_imagenet_as_people_save_it(way):
     ("old", "new", "message"),
     [
         ("1.png,n01\n", "1.png,n01,n02\n", "line 3 has more cells than the header"),
-        ("filename,", "file,", "val.csv has no header"),
-        ("1.png,n01\n", "1.png\n", "val.csv, line 3 has no label"),
+        ("filename,", "file,", "val.csv needs rows under"),
+        ("1.png,n01\n", "1.png\n", "val.csv, line 3 has no value"),
         ("3.png,n01\n", "3.png,nO1\n", "only 1 of class 'nO1'"),
         ("n0100000003", "n0300000003", "val.csv, line 5: .* already listed in .*train.csv, line 5"),
         ("n0100000003", "../n0100000003", "line 5: .* bare name"),
@@ -184,16 +181,14 @@ def test_lists_that_are_split_by_image_keep_their_split(source):
         dataset = load(source)
     assert dataset.train.x[:, 0, 0, 0].tolist() == [*range(6)]
     assert dataset.test.x[:, 0, 0, 0].tolist() == [*range(8, 14)]
-    assert dataset.shape[0] == (84 if source == "mini_imagenet" else 5)
+    assert dataset.shape[0] == (5 if source == "mine" else 84)
 
 
-def test_a_path_is_the_benchmark_only_by_its_name_or_its_classes(monkeypatch):
+def test_a_path_is_the_benchmark_only_by_its_name():
     write_mini_imagenet(MINI)
-    named = load("mini_imagenet").fingerprint
-    assert load(MINI).fingerprint == named
+    assert load(MINI).fingerprint == load("mini_imagenet").fingerprint
+    first = load("mini_imagenet", train_per_class=6)
+    assert load(MINI, train_per_class=6).fingerprint == first.fingerprint
     shutil.copytree(MINI, "mine")
     with pytest.raises(InputError, match="class 'n02' has no training images"):
         load("mine")
-    digest = hashlib.sha256(b"n01\nn02\nn03\n").hexdigest()
-    monkeypatch.setattr("jaxcl.data.readers.benchmarks.mini_imagenet._CLASSES_SHA256", digest)
-    assert load("mine").fingerprint == named

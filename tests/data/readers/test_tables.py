@@ -37,7 +37,7 @@ def table(header="a,b,label", line="{a},{b},{y}", rows=range(18)):
 WAYS = {way: save for way, save in SAVED_AS.items() if way != "other columns"} | {
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ",").encode(),
     "spaces": lambda text: text.replace(",", " ").encode(),
-    "joined": lambda text: text.replace(",NA\n", ",NA\n# more\na,b,label\n", 1).encode(),
+    "joined": lambda text: text.replace(",NA\n", ",NA\na,b,label\n", 1).encode(),
 }
 
 
@@ -52,7 +52,7 @@ def test_row_numbers_and_excluded_columns_are_no_features():
     Path("t.csv").write_text(table(",Id,a,Kind,b,note", "{i},{i},{a},{y},{b},text"))
     dataset = load("t.csv", label_column="kind", exclude="Note")
     assert dataset.fingerprint == as_arrays(X, Y)
-    assert "not used: (no name), id, note" in dataset.notes[-1]
+    assert "not used: unnamed: 0, id, note" in dataset.notes[0]
 
 
 def test_a_folder_of_tables_keeps_its_split_and_matches_columns_by_name():
@@ -62,8 +62,6 @@ def test_a_folder_of_tables_keeps_its_split_and_matches_columns_by_name():
     Path("t/test.csv").write_text(table("a,b", "{a},{b}"))
     dataset = load("t")
     assert dataset.fingerprint == as_arrays(X, Y, 12) and "test.csv" in dataset.notes[0]
-    Path("t/train.csv").write_text(table())
-    assert "not test.csv, val.csv beside it" in load("t/train.csv").notes[0]
 
 
 @pytest.mark.parametrize(
@@ -74,12 +72,12 @@ def test_a_folder_of_tables_keeps_its_split_and_matches_columns_by_name():
         (table("1,2,3"), "no header"),
         (table() + "\n1,,7\n", "line 21 has no value in the column b"),
         (table() + "1,red,7\n", r"line 20 has 'red' in the column b.*data\.exclude=b"),
-        (table() + "1,2,\n", "line 20 has no label"),
+        (table() + "1,2,\n", "line 20 has no value in the column label"),
         (table() + "1,2,7,9\n", "line 20 has more cells"),
         (table("a;b;label", "1,234;{i};{y}"), "line 2 has '1,234' in the column a"),
-        (table("a;b;label", "0,5;1.234;{y}"), r"line 2 has 1\.234 in the column b.*decimal commas"),
+        (table("a;b;label", "0,5;1.234;{y}"), r"line 2 has '0,5' in the column a.*data\.decimal"),
         ("a.png 1 4\n", "line 1 has several values after the path"),
-        ("a.png 1\nb.heic 2\n", "line 2 is not an image's path and then its label"),
+        ("a.png 1\nb.heic 2\n", "line 2 is not an image's path and a label"),
     ],
     ids=lambda value: "" if "\n" in value else value,
 )
@@ -169,10 +167,7 @@ def test_a_folder_of_tables_that_is_not_read_gets_its_true_cause():
 
 
 def test_a_whole_number_is_one_class_with_or_without_its_point():
-    rows = range(3)
-    write_tables(
-        train=table(line="{a},{b},{i}.0", rows=rows), test=table(line="{b},{a},{i}", rows=rows)
-    )
+    write_tables(train="a,label\n1,0.0\n2,1.0\n3,2.0\n", test="a,label\n1.5,0\n2.5,1\n3.5,2\n")
     assert load("t").class_names == ("0", "1", "2")
     assert load({"x": X, "y": ["1", "1.0"] * 9}).class_names == ("1", "1.0")
 
@@ -185,11 +180,19 @@ def test_a_column_that_may_hold_the_split_is_no_feature(suffix):
         return f"t{suffix}"
 
     assert load(source(set=["train"] * 12 + ["eval"] * 6)).fingerprint == as_arrays(X, Y, 12)
-    assert load(source(test_score=np.arange(18), std_dev=NUMBERS / 2)).shape == (4,)
-    for name, values in ("is_test", np.arange(18) > 11), ("fold", NUMBERS):
-        with pytest.raises(InputError, match=rf"name it split.*data\.exclude={name}"):
+    assert load(source(test_score=np.arange(18), std_dev=np.arange(18) % 2 / 2)).shape == (4,)
+    for name, values, tested in (
+        ("is_test", np.arange(18) > 11, "True"),
+        ("fold", np.arange(18) // 6, "2"),
+        ("use", ["Training"] * 12 + ["PublicTest"] * 6, "PublicTest"),
+    ):
+        with pytest.raises(InputError, match=rf"{tested}.*data\.split={name}=VALUE.*=random"):
             load(source(**{name: values}))
-        assert load(f"t{suffix}", exclude=name).fingerprint == as_arrays(X, Y)
+        assert load(f"t{suffix}", split=f"{name}={tested}").fingerprint == as_arrays(X, Y, 12)
+        assert load(f"t{suffix}", split="random").fingerprint == as_arrays(X, Y)
+    assert load(source(fold=np.arange(18) // 6), trust="fold").feature_names == ("a", "fold", "b")
+    second = source(use=["Training"] * 9 + ["PrivateTest"] * 3 + ["PublicTest"] * 6)
+    assert len(load(second, split="use=PublicTest").train.y) == 9
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
@@ -200,9 +203,7 @@ def test_features_keep_their_names_as_written_and_through_the_cache(suffix, monk
         (own.to_csv if suffix == ".csv" else own.to_parquet)(f"t/{name}{suffix}", index=False)
     first = load("t")
     assert first.fingerprint == as_arrays(X, Y, 12)
-    monkeypatch.delattr(
-        "jaxcl.data.readers.tables.table_rows._dataset"
-    )  # So only the cache can answer.
+    monkeypatch.delattr("jaxcl.data.readers.tables.examples._dataset")  # Only the cache can answer.
     assert first.feature_names == load("t").feature_names == ("Width", "Age")
 
 
@@ -251,3 +252,87 @@ def test_the_labels_in_another_form_are_no_feature():
     frame.assign(travel_class=np.arange(18) % 2).to_csv("t.csv", index=False)
     with pytest.warns(UserWarning, match="class_idx"):
         assert load("t.csv").feature_names == ("a", "travel_class")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "Ü", "año", "€5"])
+def test_names_keep_their_letters_in_any_encoding(encoding, name):
+    Path("t.csv").write_bytes(table().replace("NA", name).encode(encoding))
+    assert set(load("t.csv").class_names) == {"007", "7", name}
+
+
+def test_each_line_that_is_no_row_is_mentioned():
+    text = "Export of 3 May\nClass,all\n\n" + table().replace("NA\n", "NA\na,b,label\n", 2)
+    Path("t.csv").write_text(text)
+    dataset = load("t.csv")
+    assert dataset.fingerprint == as_arrays(X, Y)
+    assert "skipped: 2, from 'Export of 3 May'" in dataset.notes[0]
+    assert "2 lines such as line 8 repeat the header" in dataset.notes[1]
+
+
+def test_no_row_is_taken_for_a_comment_or_swallowed_by_a_quote():
+    Path("t.csv").write_text(table("label,a,b", "# {y},{a},{b}"))
+    assert load("t.csv").fingerprint == as_arrays(X, Y)
+    lines = table("a,b,note,label", '{a},{b},5" nail,{y}').splitlines()
+    Path("t.csv").write_text("\n".join(lines))
+    assert load("t.csv", exclude="note").fingerprint == as_arrays(X, Y)
+    lines[4], lines[9] = (line.replace('5" nail', '"') for line in (lines[4], lines[9]))
+    Path("t.csv").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="line 5 opens a quote"):
+        load("t.csv", exclude="note")
+
+
+@pytest.mark.parametrize("way", ["windows", "semicolons", "unicode text", "decimal commas"])
+@pytest.mark.parametrize(("line", "number"), [("{y},{a},{b}", 0), ("{a},{b},{y}", -1)])
+def test_a_table_without_a_header_keeps_its_first_row(way, line, number):
+    Path("t.csv").write_bytes(WAYS[way](table("", line)))
+    with pytest.raises(InputError, match="if that line is no header, to its number"):
+        load("t.csv")
+    dataset = load("t.csv", label_column=number)
+    assert dataset.fingerprint == as_arrays(X, Y) and dataset.class_names == ("007", "7", "NA")
+
+
+@pytest.mark.parametrize("header", ["0,1,2", "a,b,kind"])
+def test_a_header_is_not_taken_for_a_row(header):
+    Path("t.csv").write_text(table(header))
+    with pytest.raises(InputError, match=r"data\.header=true"):
+        load("t.csv", label_column=2)
+    assert load("t.csv", label_column=2, header=True).fingerprint == as_arrays(X, Y)
+
+
+def test_a_row_whose_label_is_y_is_not_taken_for_the_header():
+    Path("t.csv").write_text(table("").replace("007", "y"))
+    with pytest.raises(InputError, match=r"data\.header=false, and data\.label_column=2"):
+        load("t.csv")
+    dataset = load("t.csv", header=False, label_column=2)
+    assert len(dataset.train.y) + len(dataset.test.y) == 18
+
+
+@pytest.mark.parametrize(
+    ("cells", "decimal", "values"),
+    [
+        ("1,234;2,500", "comma", [1.234, 2.5]),
+        ("1,234;2,500", "point", [1234, 2500]),
+        ("1,234.5;0.5", "point", [1234.5, 0.5]),
+        ("1.234,5;2.500", "comma", [1234.5, 2500]),
+    ],
+)
+def test_a_comma_that_may_mark_thousands_needs_data_decimal(cells, decimal, values):
+    Path("t.csv").write_text(table("i;a;b;label", f"{{i}};{cells};{{y}}"))
+    with pytest.raises(InputError, match=rf"line 2 .*data\.decimal={decimal}"):
+        load("t.csv")
+    np.testing.assert_allclose(load("t.csv", decimal=decimal).train.x[0][1:], values, 1e-6)
+
+
+def test_a_test_table_is_passed_over_only_if_it_has_no_labels():
+    write_tables(train=table(rows=range(12)), test=table("a,b,kind", rows=range(12, 18)))
+    with pytest.raises(InputError, match=r"test\.csv has no column named label"):
+        load("t")
+    Path("t/test.csv").write_text(table(rows=range(12, 18)))
+    with pytest.raises(InputError, match=r"test\.csv lies beside it.*name their folder"):
+        load("t/train.csv")
+    assert load("t").fingerprint == as_arrays(X, Y, 12)
+    Path("t/train.csv").write_text(table())
+    for unlabelled in table("a,b", "{a},{b}"), table(line="{a},{b},"):
+        Path("t/test.csv").write_text(unlabelled)
+        assert load("t").fingerprint == load("t/train.csv").fingerprint == as_arrays(X, Y)

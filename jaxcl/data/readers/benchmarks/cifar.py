@@ -25,12 +25,14 @@ class Edition(NamedTuple):
         places = folder / self.folder, folder
         if place := next((p for p in places if all(first(p, name) for name in self.files)), None):
             paths = [place / name for name in self.files]
-            return Origin(place, paths, lambda: self._load(_read_files(paths)))
+            return Origin(place, paths, lambda: self._load(_read_files(paths)), is_benchmark=True)
         names = (self.archive + suffix for suffix in (".tar.gz", ".tgz", ".tar"))
         return self.locate_archive(path) if (path := first(folder, *names)) else None
 
     def locate_archive(self, path: Path) -> Origin:
-        return Origin(path, [path], lambda: self._load(_read_archive(path, self.files)))
+        return Origin(
+            path, [path], lambda: self._load(_read_archive(path, self.files)), is_benchmark=True
+        )
 
     def _load(self, contents: Contents) -> Dataset:
         *batches, (where, meta) = (contents[name] for name in self.files)

@@ -3,15 +3,15 @@
 import math
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split
-from jaxcl.data.files import check_memory, first, listing, open_unzipped
-from jaxcl.data.readers import names
-from jaxcl.data.readers.assembly import assemble, choose_splits
+from jaxcl.data.files import check_memory, listing, open_unzipped
+from jaxcl.data.readers import splits
+from jaxcl.data.readers.assembly import assemble
 from jaxcl.errors import InputError
 
 DIGITS = tuple("0123456789")
@@ -19,11 +19,6 @@ FASHION = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-_NAMES = [
-    f"{split}-{kind}-ubyte"
-    for split in ("train", "t10k")
-    for kind in ("images-idx3", "labels-idx1")
-]
 _KINDS = {
     **dict.fromkeys(("images", "image", "imgs", "x", "data"), "images"),
     **dict.fromkeys(("labels", "label", "y"), "labels"),
@@ -33,35 +28,28 @@ _FORMAT = re.compile(r"idx\d?|ubyte|\.gz$")
 Files = dict[tuple[str, str], Path]  # By split and kind.
 
 
-def locate(folder: Path, class_names: tuple[str, ...] | None = None) -> Origin | None:
-    """Find files with MNIST's own names. With no `class_names`, any labels will do."""
-    # Some unpackers restore the name that is inside the archive, which has a dot.
-    found = [first(folder, f"{name}.gz", name, name.replace("-idx", ".idx")) for name in _NAMES]
-    if len(paths := [path for path in found if path]) < len(found):
-        return None
-    return _origin(folder, {"train": paths[:2], "test": paths[2:]}, class_names)
+def locate(folder: Path, class_names: tuple[str, ...]) -> Origin | None:
+    """Find the four files that have MNIST's own names."""
+    files = _sets(listing(folder)[1]).get((folder, ()), {})
+    return _origin(folder, files, class_names) if len(files) >= 4 else None
 
 
-def locate_among(folder: Path, files: Sequence[Path]) -> Origin | None:
-    """The one set of IDX files in `folder`, or in a folder within it such as raw/."""
-    sets = _sets([file for file in files if len(file.parts) <= len(folder.parts) + 2])
-    for usual in filter(None, map(locate, (folder, folder / "raw"))):
-        if set(usual.files) <= set(files):
-            return usual
+def locate_among(place: Path, files: Sequence[Path]) -> Origin | None:
+    """Find the one set of IDX files in a folder, or the set that the file `place` is one of."""
+    sets = _sets([file for file in files if len(file.parts) <= len(place.parts) + 2])
+    if place.is_file():
+        sets = {
+            key: own
+            for key, own in _sets(listing(place.parent)[1]).items()
+            if key in _sets([place])
+        }
     if len(sets) > 1:
         one, other = (next(iter(one_set.values())) for one_set in list(sets.values())[:2])
         raise InputError(
-            f"The layout of {folder} is ambiguous: it has {len(sets)} sets of IDX files. Name a "
+            f"The layout of {place} is ambiguous: it has {len(sets)} sets of IDX files. Name a "
             f"file of the one that you mean, such as {one} or {other}."
         )
-    return next((_from_set(place, one_set) for (place, _), one_set in sets.items()), None)
-
-
-def locate_by_file(path: Path) -> Origin | None:
-    """The set that this file is one of."""
-    for key in _sets([path]):
-        return _from_set(path, _sets(listing(path.parent)[1])[key])
-    return None
+    return next((_origin(place, one_set, None) for one_set in sets.values()), None)
 
 
 def _sets(files: Sequence[Path]) -> dict[tuple[Path, tuple[str, ...]], Files]:
@@ -71,38 +59,33 @@ def _sets(files: Sequence[Path]) -> dict[tuple[Path, tuple[str, ...]], Files]:
         name = file.name.lower().replace("t10k", "test")
         if not re.search(r"(idx\d?|ubyte)(\.gz)?$", name):
             continue
-        words = names.words(_FORMAT.sub(" ", name))
+        words = splits.words(_FORMAT.sub(" ", name))
         if kind := next((_KINDS[word] for word in reversed(words) if word in _KINDS), None):
-            rest = tuple(word for word in words if word not in _KINDS and not names.split_of(word))
-            split = names.split_of(" ".join(words)) or "train"
+            rest = tuple(word for word in words if word not in _KINDS and not splits.named_in(word))
+            split = splits.named_in(" ".join(words)) or "train"
             found.setdefault((file.parent, rest), {})[split, kind] = file
     return found
 
 
-def _from_set(place: Path, files: Files) -> Origin:
-    splits = choose_splits([split for split, kind in files if kind == "labels"])
-    for key in ((split, kind) for split in splits.values() for kind in ("images", "labels")):
-        if key not in files:
-            has = ", ".join(file.name for file in files.values())
-            raise InputError(f"{place} has no IDX file of {' '.join(key)} to go with {has}.")
-    pairs = {role: [files[name, "images"], files[name, "labels"]] for role, name in splits.items()}
-    origin = _origin(place, pairs, None)
-    why = "another is the test set" if "test" in splits else "it has no labels"
-    unused = [file for file in files.values() if file not in origin.files]
-    return origin.with_notes({f"{file} is not used: {why}.": [file] for file in unused})
+def _origin(place: Path, files: Files, class_names: tuple[str, ...] | None) -> Origin:
+    """With no `class_names`, any labels will do."""
+    chosen = splits.choose([split for split, kind in files if kind == "labels"])
+    keys = [(split, kind) for split in chosen.values() for kind in ("images", "labels")]
+    for key in (key for key in keys if key not in files):
+        has = ", ".join(file.name for file in files.values())
+        raise InputError(f"{place} has no IDX file of {' '.join(key)} to go with {has}.")
 
-
-def _origin(
-    place: Path, pairs: Mapping[str, Sequence[Path]], class_names: tuple[str, ...] | None
-) -> Origin:
     def read() -> Dataset:
-        splits = {name: _split(x, y, class_names) for name, (x, y) in pairs.items()}
+        found = {
+            role: _split(files[name, "images"], files[name, "labels"], class_names)
+            for role, name in chosen.items()
+        }
         if class_names:
-            return Dataset(splits["train"], splits["test"], class_names)
-        x = {name: split.x for name, split in splits.items()}
-        return assemble(str(place), x, {f"y_{name}": split.y for name, split in splits.items()})
+            return Dataset(found["train"], found["test"], class_names)
+        x = {role: split.x for role, split in found.items()}
+        return assemble(str(place), x, {f"y_{role}": split.y for role, split in found.items()})
 
-    return Origin(place, [path for pair in pairs.values() for path in pair], read)
+    return Origin(place, [files[key] for key in keys], read, is_benchmark=True)
 
 
 def _split(images: Path, labels: Path, class_names: tuple[str, ...] | None) -> Split:

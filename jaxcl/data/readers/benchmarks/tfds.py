@@ -18,16 +18,17 @@ import numpy as np
 from jaxcl.data import downloads, labels
 from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.files import first, listing, reading
-from jaxcl.data.readers.assembly import TEST_NAMES
-from jaxcl.data.readers.images import image_files
+from jaxcl.data.readers.assembly import assemble_images
 from jaxcl.data.readers.images.decoding import Embedded
+from jaxcl.data.readers.splits import TEST_NAMES
+from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError
 from jaxcl.utils import buckets, paths
 
 Record = Callable[[], bytes]
 
 
-def locate(name: str, data_dir: str | os.PathLike[str] | None, side: int | None) -> Origin:
+def locate(name: str, data_dir: str | os.PathLike[str] | None, data: Reading) -> Origin:
     """`name` is as TFDS spells it: `dataset[/config][:version]`."""
     if not re.fullmatch(r"\w+(/\w[\w.=+-]*)?(:[\d*]+\.[\d*]+\.[\d*]+)?", name):
         raise InputError(f"tfds:{name} is not a TFDS name, such as tfds:emnist/letters.")
@@ -40,7 +41,7 @@ def locate(name: str, data_dir: str | os.PathLike[str] | None, side: int | None)
         if prepared := _find_prepared(name, root):
             break
     found = prepared or _prepare(name, roots)
-    return Origin(found, listing(found)[1], lambda: _read(found, side))
+    return Origin(found, listing(found)[1], lambda: _read(found, data))
 
 
 def _find_prepared(name: str, root: Path) -> Path | None:
@@ -82,7 +83,7 @@ def _prepare(name: str, roots: list[Path]) -> Path:
     return Path(builder.data_dir)
 
 
-def _read(folder: Path, side: int | None) -> Dataset:
+def _read(folder: Path, data: Reading) -> Dataset:
     from tensorflow_datasets import builder_from_directory
 
     with reading(folder):
@@ -99,7 +100,7 @@ def _read(folder: Path, side: int | None) -> Dataset:
             break
     images = {name: files for name, (files, _) in splits.items()}
     columns = {f"y_{name}": y for name, (_, y) in splits.items()}
-    dataset = image_files.dataset(folder, images, columns, side)
+    dataset = assemble_images(folder, images, columns, data)
     if unused := [name for name in info.splits if name not in ("train", tested)]:
         note = f"In {folder}, these splits are not used: {', '.join(unused)}."
         dataset = dataset.with_notes(note)

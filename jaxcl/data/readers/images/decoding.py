@@ -67,24 +67,43 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def common_shape(files: Sequence[File], side: int | None) -> tuple[Shape, list[str]]:
-    """From the files' headers, choose one shape for all, with notes on what that loses."""
+def common_shape(
+    files: Sequence[File], side: int | None, network_side: int | None = None
+) -> tuple[Shape, list[str]]:
+    """From the files' headers, choose one shape for all, with notes on what that loses.
+
+    `side` is `data.image_size`, and `network_side` the side that a pretrained network takes.
+    """
     headers = np.array(_map_in_threads(_header, files))
-    sizes, channels, notes = headers[:, :2], int(headers[:, 2].max()), []
-    if deep := [file for file, header in zip(files, headers, strict=True) if header[3]]:
-        notes.append(
-            f"Of {len(deep):,} images such as {deep[0]}, only the top 8 of 16 bits are kept. "
-            "If they use a small part of that range, save them as arrays of floats."
-        )
-    if not side and (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_KEPT:
+    sizes, channels = headers[:, :2], int(headers[:, 2].max())
+    notes = _check_depth([file for file, header in zip(files, headers, strict=True) if header[3]])
+    are_alike = (sizes == sizes[0]).all()
+    if not side and are_alike and sizes.max() <= max(_LARGEST_KEPT, network_side or 0):
         return Shape(int(sizes[0, 0]), int(sizes[0, 1]), channels), notes
+    side = side or network_side
     if not side:
         side = min(_DEFAULT_SIDE, int(np.median(sizes.min(1))))
-        why = "differ in size" if (sizes != sizes[0]).any() else f"are over {_LARGEST_KEPT} a side"
+        why = f"are over {_LARGEST_KEPT} a side" if are_alike else "differ in size"
         notes.append(
             f"The images {why}, and were resized to {side} × {side}. data.image_size sets that."
         )
     return Shape(side, side, channels), notes
+
+
+def _check_depth(deep: Sequence[File]) -> list[str]:
+    """Refuse 16-bit images of which the top 8 bits would keep little, as of a 12-bit camera's."""
+
+    def brightest(file: File) -> int:
+        with _open_image(file) as image:
+            return int(np.asarray(image).max())
+
+    if deep and not any(brightest(file) >= 2**14 for file in deep):
+        raise InputError(
+            f"Images such as {deep[0]} use less than a quarter of the range of their 16 bits, and "
+            "only the top 8 would be kept. Scale them to that range, or save them as arrays."
+        )
+    note = "Of {:,} images such as {}, only the top 8 of 16 bits are kept."
+    return [note.format(len(deep), deep[0])] if deep else []
 
 
 def size_as_seen(file: File) -> tuple[int, int]:

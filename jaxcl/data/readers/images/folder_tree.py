@@ -1,49 +1,166 @@
-"""The folders that hold images, as a tree."""
+"""Tell each image's split and levels from its folders, and refuse folders with two readings."""
 
-import dataclasses
-import functools
-from collections.abc import Iterable
+import collections
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from jaxcl.data import labels
-from jaxcl.data.readers import names
+from jaxcl.data.files import listing
+from jaxcl.data.labels import normalise_accents
+from jaxcl.data.readers import inventory, splits
+from jaxcl.data.settings import Data
+from jaxcl.errors import InputError
+
+_MASKS = {
+    "mask",
+    "seg",
+    "segmentation",
+    "annotation",
+    "label",
+    "map",
+    "trimap",
+    "thumb",
+    "thumbnail",
+}
+_MASKS |= {f"{word}s" for word in _MASKS} | {"gt", "groundtruth", "depth"}
+# Downloads have folders of these names beside their classes.
+_ASIDES = {"image", "images", "img", "imgs", "jpegimages", "rgb", "extra", "sample", "samples"}
+_ASIDES |= {"unlabeled", "unlabelled", "pred", "predictions", "docs", "meta", "metadata", "lists"}
+_ASIDES |= _MASKS - {"mask", "map", "label"}
+_NOT_READ = ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".arw"
 
 
-@dataclasses.dataclass(eq=False)
-class Folder:
-    path: Path
-    images: list[Path] = dataclasses.field(default_factory=list)  # Directly in it.
-    inner: list["Folder"] = dataclasses.field(default_factory=list)
+class Place(NamedTuple):
+    """The images of one folder."""
 
-    @functools.cached_property
-    def name(self) -> str:
-        return labels.normalise_accents(self.path.name).strip()
+    images: list[Path]
+    levels: tuple[Path, ...]  # The folders above them, without splits and wrappers.
+    split: str
 
-    @functools.cached_property
-    def height(self) -> int:
-        """The levels of folders below it, without those such as images/ and masks/."""
-        inner = (folder for folder in self.inner if not names.is_masks(folder.name))
-        return max((f.height + (not names.is_container(f.name)) for f in inner), default=0)
-
-    def every_image(self) -> list[Path]:
-        return [*self.images, *(file for folder in self.inner for file in folder.every_image())]
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(normalise_accents(level.name).strip() for level in self.levels)
 
 
-def tree(root: Path, images: Iterable[Path]) -> Folder:
-    found = {root: Folder(root)}
+def places(root: Path, images: Iterable[Path], layout: str | None) -> list[Place]:
+    by_folder = collections.defaultdict(list)
+    for image in images:
+        by_folder[image.parent].append(image)
+    found = [
+        Place(own, (folder, *folder.parents)[: len(folder.parts) - len(root.parts)][::-1], "train")
+        for folder, own in by_folder.items()
+    ]
+    needed = len((layout or "class").split("/"))
+    for depth in range(max(len(place.levels) for place in found)):
+        has_room = not layout or any(len(place.levels) > needed for place in found)
+        if has_room and _are_splits({p.levels[depth] for p in found if len(p.levels) > depth}):
+            found = [_take_split(place, depth) for place in found if place.levels]
+            break
+    each_split = dict.fromkeys(place.split for place in found)
+    return [p for s in each_split for p in _unwrap([p for p in found if p.split == s], needed)]
 
-    def folder(path: Path) -> Folder:
-        if path not in found:
-            found[path] = Folder(path)
-            folder(path.parent).inner.append(found[path])
-        return found[path]
 
-    for file in images:
-        folder(file.parent).images.append(file)
-    return found[root]
+def _are_splits(folders: set[Path]) -> bool:
+    """Tell whether all these folders of one level are named for splits, and for nothing else.
+
+    Beside cars_train, cars_test is a split. Beside bus, train is not.
+    """
+    named = {(folder.parent, splits.named_in(folder.name)) for folder in folders}
+    kinds = {split for _, split in named}
+    rests = {splits.other_words(folder.name) for folder in folders}
+    is_plain = rests == {()} or (len(rests) == 1 and "train" in kinds and len(kinds) > 1)
+    return is_plain and None not in kinds and len(named) == len(folders)
+
+
+def _take_split(place: Place, depth: int) -> Place:
+    if len(place.levels) <= depth:  # As cat/1.jpg is beside cat/test/.
+        return place
+    levels = place.levels[:depth] + place.levels[depth + 1 :]
+    return Place(place.images, levels, splits.named_in(place.levels[depth].name) or "train")
+
+
+def _unwrap(found: list[Place], needed: int) -> list[Place]:
+    """Drop each spare level whose name is always the same, as that of images/ or unzipped/ is."""
+    for depth in reversed(range(min(len(place.levels) for place in found))):
+        is_spare = all(len(place.levels) > needed for place in found)
+        if is_spare and len({place.names[depth] for place in found}) == 1:
+            found = [p._replace(levels=p.levels[:depth] + p.levels[depth + 1 :]) for p in found]
+    return found
+
+
+def check_classes_by_name(root: Path, train: Sequence[Place]) -> None:
+    """With no `data.layout`, refuse a top level that may be something else than the classes."""
+    classes = {place.names[0] for place in train}
+    owners = collections.defaultdict(set)
+    for place in (place for place in train if len(place.levels) > 1):
+        owners[place.names[1].lower()].add(place.names[0])
+    with_folders = set().union(*owners.values())
+    for name in sorted(classes):
+        split = splits.named_in(name) if splits.is_split(name) else None
+        may_be_class = split is None or (split in ("train", "valid") and name not in with_folders)
+        rest = [word for word in splits.words(name) if word not in _MASKS]
+        masks_another = rest != splits.words(name) and rest in map(splits.words, classes)
+        if not may_be_class or masks_another or "".join(splits.words(name)) in _ASIDES:
+            raise InputError(
+                f"The layout of {root} is ambiguous: it has {some(sorted(classes))}, and {name} "
+                "may be no class. Name the folders that are neither classes nor splits in "
+                "data.exclude. If they all are classes, set data.layout=class."
+            )
+    lowered = {name.lower() for name in classes}
+    if shared := [
+        name
+        for name, own in owners.items()
+        if len(own) > 1 or name in lowered - {c.lower() for c in own}
+    ]:
+        raise InputError(
+            f"The layout of {root} is ambiguous: {some(sorted(with_folders))} hold folders such as "
+            f"{some(shared)}, and either could be the classes. If the inner ones are, set "
+            "data.layout=domain/class. If the outer ones are, set data.layout=class or "
+            f"class/domain, or if {shared[0]} holds no examples, data.exclude={shared[0]}."
+        )
+
+
+def check_none_lost(root: Path, folders: set[Path], files: Sequence[Path], data: Data) -> None:
+    """Refuse a class that would be merged with another, or lose images for their type."""
+    counts = collections.Counter((f.parent, normalise_accents(f.name).strip()) for f in folders)
+    for parent, name in (key for key, count in counts.items() if count > 1):
+        raise InputError(f"{parent} is ambiguous: two of its folders are named {name!r}.")
+    for file in (file for file in files if file.name.lower().endswith(_NOT_READ)):
+        raise InputError(
+            f"{file} is an image of a type that is not read. Convert those to JPEG or PNG, or to "
+            f"do without them, set data.exclude=*{file.suffix}."
+        )
+    known = {folder.name for folder in folders}
+    for parent in sorted({folder.parent for folder in folders}):
+        for path in inventory.drop_excluded(root, listing(parent)[0], data.exclude):
+            is_aside = path.name.lower() in _ASIDES or splits.suggests_split(path.name)
+            if path.name not in known and not is_aside:
+                raise InputError(
+                    f"The class {path} is empty: it has no images of a type that is read. If it "
+                    f"is no class, set data.exclude={path.name}."
+                )
+
+
+def check_no_masks(root: Path, found: Sequence[Place], level: int) -> None:
+    """Refuse images of which a large part is named like masks, or pairs with the others."""
+    counts, total = collections.Counter[str](), sum(len(place.images) for place in found)
+    for place in found:
+        folders = {word for name in place.names[level + 1 :] for word in splits.words(name)}
+        possible = _MASKS - set(splits.words(place.names[level]))
+        for image in place.images:
+            counts.update(f"*{word}*" for word in possible & {*folders, *splits.words(image.stem)})
+        stems = collections.Counter(image.stem for image in place.images)
+        counts.update(f"*{image.suffix}" for image in place.images if stems[image.stem] > 1)
+    for pattern, count in sorted(counts.items(), key=lambda item: item[0] != "*.png"):
+        if total / 4 <= count < total:
+            raise InputError(
+                f"In {root}, {count:,} of the {total:,} images are named {pattern}, and may be "
+                f"masks of the others. If so, set data.exclude={pattern}. If they are examples, "
+                "set data.trust=masks."
+            )
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few, for a message."""
+    """Join the first few, for a message."""
     distinct = list(dict.fromkeys(names))
     return ", ".join(distinct[:4]) + (", ..." if len(distinct) > 4 else "")

@@ -1,165 +1,193 @@
-"""Find the header and the rows of a CSV file, as editors and spreadsheets save it."""
+"""Read a text file as a table. Libraries find its encoding and its separator, and parse it."""
 
-import codecs
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from jaxcl.data.files import check_memory, reading
+from jaxcl.data.readers import splits
 from jaxcl.data.readers.images import decoding
+from jaxcl.data.readers.tables.table import (
+    FILE_COLUMNS,
+    IDS,
+    Frame,
+    Table,
+    label_names,
+    label_number,
+)
+from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
 SUFFIXES = ".csv", ".tsv", ".txt"
-SPREADSHEET_ERRORS = "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"
-_DELIMITERS = ",;\t|"
-_HEAD_LINES = 200
+# A path ends with its extension, so it may have spaces in it.
+_PATH = rf"(?i:.*(?:{'|'.join(map(re.escape, decoding.SUFFIXES))}))"
+_PATH_AND_LABEL = re.compile(rf'"?({_PATH})"?(?:[\s,;|]+(.+?))?[\s,;|]*')
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"
+_NUMBER_MARKS = {None: {}, "point": {"thousands": ","}, "comma": {"decimal": ",", "thousands": "."}}
+_HEAD_LINES = 60
 
 
-class Row(NamedTuple):
-    where: str  # The file and the line.
-    cells: dict[str, str]  # By the header's names, in lower case.
+def read(path: Path, data: Data, head: bool = False) -> Table:
+    """Read all its rows, or with `head` the first few."""
+    import chardet
+    import clevercsv
 
-    def need(self, column: str) -> str:
-        if (cell := self.cells.get(column, "")) in ("", *SPREADSHEET_ERRORS):
-            only = f", only {cell}" if cell else ""
-            raise InputError(f"{self.where} has no {column}{only}.")
-        return cell
-
-
-class Header(NamedTuple):
-    delimiter: str
-    line: int
-    names: list[str]  # In lower case.
-    first_row: list[str]
-    spelling: list[str]  # The names as they are written.
-
-
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
-def read_rows(path: Path, *columns: str) -> list[Row]:
-    """The rows under the header that has these columns, each with a value in all of them."""
-    header = find_header(path, columns[-1:])
-    if not header or not set(columns) <= set(header.names):
-        raise InputError(f"{path} has no header with the columns {' and '.join(columns)}.")
-    return rows_under(path, header, *columns)
+    with reading(path):
+        check_memory(path, 8 * path.stat().st_size, "Save it as Parquet, or as .npy files.")
+        content = path.read_bytes()
+        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+        lines = list(io.TextIOWrapper(io.BytesIO(content), found["encoding"] or "utf-8"))
+        top = lines[:_HEAD_LINES]
+        dialect = clevercsv.Detector().detect("".join(top), ",;\t|", method="consistency")
+        separator = (dialect and dialect.delimiter) or " "
+        rows = [[cell.strip() for cell in _cells(line, separator)] for line in top]
+    if not any(map(any, rows)):
+        raise InputError(f"{path} is empty.")
+    lines = top if head else lines
+    start = _first_row(rows, data)
+    if start is None and (max(map(len, rows)) == 1 or any(map(_match_path, top))):
+        return _paths_and_labels(path, data, lines)
+    if start is None:  # `Table.label_column` will show this line, and ask for the column.
+        start = max(range(len(rows)), key=lambda line: sum(map(bool, rows[line])))
+    return _parse(path, data, lines, rows, start, separator)
 
 
-def find_header(path: Path, wanted: Collection[str]) -> Header | None:
-    """The first line with any of these columns, and another. Titles and comments may come first."""
-    text = "\n".join(head(path))
-    for delimiter in f"{_DELIMITERS} ":
-        lines = _head_lines(text, delimiter)
-        for i, (number, cells) in enumerate(lines):
-            names = [cell.lower() for cell in cells]
-            if set(wanted) & set(names) and _is_header(cells, lines[:i], delimiter):
-                first_row = lines[i + 1][1] if lines[i + 1 :] else []
-                return Header(delimiter, number, names, first_row, cells)
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
+    """Find the header by a name in it, or else the first row that is no title."""
+    wanted = {*label_names(data), *FILE_COLUMNS, "split"}
+    usual = np.median([sum(map(bool, row)) for row in rows if any(row)])
+    for line, row in enumerate(rows):
+        names = {cell.lower() for cell in row if cell}
+        is_header = names & wanted and not any(name.endswith(decoding.SUFFIXES) for name in names)
+        is_wide = len(names) > 1 and len(row) >= usual
+        if (sum(map(bool, row)) > 1 and label_number(data) is not None) or (is_header and is_wide):
+            return line
     return None
 
 
-def any_header(path: Path, wanted: Collection[str]) -> Header | None:
-    """The header with one of these columns, or else the file's widest line."""
-    return find_header(path, wanted) or find_header(path, [c.lower() for c in widest_line(path)])
+def _parse(
+    path: Path, data: Data, lines: list[str], rows: Sequence[list[str]], start: int, separator: str
+) -> Table:
+    import pandas
+
+    first, number = rows[start], label_number(data)
+    has_header = number is None if data.header is None else data.header
+    width = max(
+        np.flatnonzero(row)[-1] + 1 for row in ([first] if has_header else rows) if any(row)
+    )
+    written = first[:width] if has_header else list(map(str, range(width)))
+    # Spare columns take the separators that end lines, and any cell beyond the header's.
+    written += [""] * (max(map(len, rows)) + 1 - width)
+    names = [name.lower() or f"unnamed: {i}" for i, name in enumerate(written)]
+    for name in pandas.Index(names)[pandas.Index(names).duplicated()][:1]:
+        raise InputError(f"{path}, line {start + 1} has the column {name} twice.")
+    texts = {name for name in names if "".join(splits.words(name)) in FILE_COLUMNS}
+    texts |= {*label_names(data), "split", "id", *IDS, (data.split or "").lower().split("=")[0]}
+    if number is not None and str(number) not in names:
+        texts.update(names[:width][number:][:1])
+    texts |= set(filter(splits.suggests_split, names))
+    skipped = start + has_header
+    for line in (line for line in range(skipped, len(lines)) if '"' in lines[line]):
+        if "\n" in "".join(
+            _cells(f"{lines[line].rstrip()}\n", separator)
+        ):  # It would swallow rows.
+            raise InputError(f"{path}, line {line + 1} opens a quote that it does not close.")
+    with reading(path), warnings.catch_warnings(action="ignore"):
+        frame = pandas.read_csv(
+            io.StringIO("\n" * skipped + "".join(lines[skipped:])),
+            sep=separator,
+            names=names,
+            index_col=False,
+            dtype=dict.fromkeys(texts, object),  # NA and 007 may be labels.
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            **_NUMBER_MARKS[data.decimal],
+        )
+    frame.index = pandas.RangeIndex(1, len(frame) + 1, name="line")
+    frame = frame.dropna(how="all")
+    for line in frame.index[frame[names[width:]].notna().any(axis=1)][:1]:
+        raise InputError(f"{path}, line {line} has more cells than the header. Quote its text.")
+    notes = _note_titles(path, lines[:start])
+    again = [line for line in frame.index if has_header and lines[line - 1] == lines[start]]
+    if again:
+        notes.append(f"In {path}, {len(again):,} lines such as line {again[0]} repeat the header.")
+    frame = frame.drop(index=again, columns=names[width:])
+    spelling = {name: text or name for name, text in zip(names[:width], written, strict=False)}
+    table = Table(path, data, frame, spelling, notes)
+    if data.header is None:
+        _check_first_row(table, first, start)
+    return table
 
 
-def widest_line(path: Path) -> list[str]:
-    """What may be meant as the header of a file in which none is found."""
-    text = "\n".join(head(path))
-    found = (cells for delimiter in _DELIMITERS for _, cells in _head_lines(text, delimiter)[:10])
-    return max(found, key=len, default=[])
+def _check_first_row(table: Table, first: list[str], start: int) -> None:
+    """Refuse a first row that may be a header or an example."""
+    cells = [cell for cell in first if cell]
+    for label in table.label_columns()[:1]:
+        found = table.frame[label].astype(str).str.strip().str.lower()
+        if label_number(table.data) is None:
+            in_doubt = (found == label).any()  # As where the classes are y and n.
+        else:
+            is_alone = (found == found.iloc[0]).sum() == 1 and len(found) > _HEAD_LINES
+            in_doubt = is_alone or cells == list(map(str, range(len(cells))))
+        if in_doubt:
+            raise InputError(
+                f"{table.path} is ambiguous: line {start + 1} may be a header or an example. If it "
+                "is a header, set data.header=true. If not, set data.header=false, and "
+                f"data.label_column={list(table.spelling).index(label)}."
+            )
 
 
-def rows_under(path: Path, header: Header, *columns: str) -> list[Row]:
-    """Read the rows below the header. Each needs a value in all of `columns`."""
-    check_distinct(path, header)
-    with reading(path):
-        return [
-            _row(f"{path}, line {number}", cells, header.names, columns)
-            for number, cells in _lines(text_of(path), header.delimiter)
-            if number > header.line and [cell.lower() for cell in cells] != header.names
-        ]
+def _match_path(line: str) -> re.Match[str] | None:
+    return _PATH_AND_LABEL.fullmatch(line.strip())
 
 
-def check_distinct(path: Path, header: Header) -> None:
-    seen = set()
-    for name in filter(None, header.names):
-        if name in seen:
-            raise InputError(f"{path}, line {header.line} has the column {name} twice.")
-        seen.add(name)
+def _paths_and_labels(path: Path, data: Data, lines: list[str]) -> Table:
+    """Read lines that each have an image's path, and maybe its label."""
+    import pandas
+
+    start = next((i for i, line in enumerate(lines) if _match_path(line)), None)
+    found = {}
+    for number, line in enumerate(map(str.strip, lines[start:]), (start or 0) + 1):
+        match = _match_path(line)
+        if match:
+            found[number] = match[1], match[2] and _label(path, number, match[2])
+        elif line.strip(",;|") and start is not None:
+            raise InputError(f"{path}, line {number} is not an image's path and a label: {line!r}.")
+        elif line.strip(",;|"):  # No path in this file has an extension.
+            found[number] = line, None
+    frame: Frame = pandas.DataFrame.from_dict(found, "index", object, ["filename", "label"])
+    frame = frame.dropna(axis=1, how="all").rename_axis("line")
+    spelling = {name: name for name in frame.columns}
+    return Table(path, data, frame, spelling, _note_titles(path, lines[: start or 0]))
 
 
-def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", cell))
+def _label(path: Path, line: int, text: str) -> str:
+    if quoted := re.fullmatch(r'"([^"]+)"', text):
+        return quoted[1]
+    first, *others = re.split(r"[\s,;|]+", text)
+    if path.name == "val_annotations.txt":  # Tiny-ImageNet's has a bounding box after each label.
+        return first
+    more = any(re.fullmatch(r"[-\d.]+", value) or splits.is_split(value) for value in others)
+    if more or re.search(r"[\t,;|]", text):
+        raise InputError(
+            f"{path}, line {line} has several values after the path: {text!r}. If they are one "
+            "label, quote it. If not, add a header that names them, with filename and label."
+        )
+    return text
 
 
-def head(path: Path) -> list[str]:
-    return text_of(path).split("\n", _HEAD_LINES)[:_HEAD_LINES]
-
-
-def text_of(path: Path) -> str:
-    """Read and decode the file, with all line endings as in Unix."""
-    with reading(path):
-        check_memory(path, 4 * path.stat().st_size, "Save it as Parquet, or as .npy files.")
-        try:
-            text = decode(path.read_bytes())
-        except UnicodeError:
-            raise InputError(f"{path} is no text in UTF-8, UTF-16 or Windows-1252.") from None
-    return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
-
-
-def _is_header(cells: list[str], earlier: list[tuple[int, list[str]]], delimiter: str) -> bool:
-    """False of a row whose label happens to be y or target."""
-    if sum(map(bool, cells)) < 2 or any(cell.lower().endswith(decoding.SUFFIXES) for cell in cells):
-        return False
-    if delimiter == " " and set(_DELIMITERS) & set("".join(cells)):
-        return False
-    width = sum(map(bool, cells))
-    is_widest = all(sum(map(bool, line)) < width for _, line in earlier)
-    return is_widest or not any(map(is_number, cells))
-
-
-def _head_lines(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    try:
-        return list(_lines(text, delimiter)) if delimiter in text else []
-    except csv.Error:  # With another delimiter than its own, a long line is too long a cell.
-        return []
-
-
-def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    file = io.StringIO(text)
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-    last = 0
-    for row in reader:
-        cells, first, last = [cell.strip() for cell in row], last + 1, reader.line_num
-        if last > first or (any(cells) and not _is_comment(cells)):
-            yield first, cells
-
-
-def _is_comment(cells: list[str]) -> bool:
-    """A file may be named "#1.png", and a label "#ff0000"."""
-    return cells[0][:1] == "#" and (cells[0][1:2] in ("", " ", "#") or not any(cells[1:]))
-
-
-def _row(where: str, cells: list[str], names: list[str], columns: Sequence[str]) -> Row:
-    if any("\n" in cell for cell in cells):  # It has swallowed the rows that follow.
-        raise InputError(f"{where} opens a quote that it does not close.")
-    if any(cells[len(names) :]):
-        raise InputError(f"{where} has more cells than the header. Put quotes around its text.")
-    row = Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
-    for column in columns:
-        row.need(column)
-    return row
+def _note_titles(path: Path, above: Sequence[str]) -> list[str]:
+    titles = [line.strip() for line in above if line.strip(",;|\t \n")]
+    note = "In {}, the lines above the table were skipped: {:,}, from {!r}."
+    return [note.format(path, len(titles), titles[0][:60])] if titles else []

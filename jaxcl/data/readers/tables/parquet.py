@@ -7,22 +7,16 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.readers.images.decoding import Embedded
+from jaxcl.data.readers.tables.table import Table
+from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
+SUFFIXES = ".parquet", ".pq"
 _HELD_BYTES = 2**28
-
-
-class Schema(NamedTuple):
-    """Columns go by their names in lower case."""
-
-    spelling: dict[str, str]
-    images: list[str]
-    class_names: dict[str, list[str]]  # Of the columns that are a ClassLabel.
-    rows: int
 
 
 @contextlib.contextmanager
@@ -33,7 +27,8 @@ def open_file(path: Path) -> Iterator[Any]:
         yield pyarrow.parquet.ParquetFile(content)
 
 
-def schema(path: Path) -> Schema:
+def read(path: Path, data: Data, head: bool = False) -> Table:
+    """Read all its rows, or with `head` the first few, but for their images."""
     with open_file(path) as file:
         arrow = file.schema_arrow
         spelling = {name.strip().lower(): name for name in arrow.names}
@@ -41,36 +36,19 @@ def schema(path: Path) -> Schema:
             raise InputError(f"{path} has two columns whose names differ only in case, if at all.")
         about = json.loads((arrow.metadata or {}).get(b"huggingface", "{}"))
         features = about.get("info", {}).get("features") or {}
-        return Schema(
-            spelling,
-            [name for name, field in spelling.items() if _holds_files(arrow.field(field).type)],
-            {
-                name: features[field]["names"]
-                for name, field in spelling.items()
-                if isinstance(features.get(field), dict) and "names" in features[field]
-            },
-            file.metadata.num_rows,
-        )
-
-
-def read_frame(path: Path, columns: Sequence[str]) -> Any:
-    """A DataFrame, with its columns' names in lower case."""
-    spelling = schema(path).spelling
-    with open_file(path) as file:
-        table = file.read([spelling[name] for name in columns])
-        check_memory(path, 3 * table.nbytes, "Save it as .npy files.")
-        return table.rename_columns(list(columns)).to_pandas(ignore_metadata=True)
-
-
-def first_row(path: Path) -> dict[str, Any]:
-    """The first row's cells, by their columns' names in lower case."""
-    with open_file(path) as file:
-        rows: list[Any] = next((batch.to_pylist() for batch in file.iter_batches(1)), [])
-    return {name.strip().lower(): cell for row in rows for name, cell in row.items()}
+        kinds = {name: features.get(own) or {} for name, own in spelling.items()}
+        class_names = {name: kind["names"] for name, kind in kinds.items() if "names" in kind}
+        images = [name for name, own in spelling.items() if _holds_files(arrow.field(own).type)]
+        wanted = [own for name, own in spelling.items() if name not in images]
+        rows = (head and next(file.iter_batches(64, columns=wanted), None)) or file.read(wanted)
+        check_memory(path, 3 * rows.nbytes, "Save it as .npy files.")
+        frame = rows.to_pandas(ignore_metadata=True)
+    frame = frame.rename(columns=lambda name: name.strip().lower()).rename_axis("row")
+    return Table(path, data, frame, spelling, (), images, class_names)
 
 
 def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
-    """Each row's image. They are asked for nearly in order, so a few row groups are held."""
+    """Return each row's image. They are read nearly in order, so a few row groups are held."""
     groups = []
     for path in paths:
         with open_file(path) as file:
@@ -80,9 +58,8 @@ def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
 
     @functools.lru_cache(max(2, _HELD_BYTES // max(1, largest)))
     def cells(path: Path, group: int) -> list[Any]:
-        name = schema(path).spelling[column]
         with open_file(path) as file:
-            return file.read_row_group(group, [name])[0].to_pylist()
+            return file.read_row_group(group, [column])[0].to_pylist()
 
     def content(where: str, path: Path, group: int, row: int) -> bytes:
         with lock:

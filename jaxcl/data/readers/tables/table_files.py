@@ -1,22 +1,19 @@
-"""Choose a data set's tables or lists: one that is named, or one for each split in a folder."""
+"""Choose among a folder's tables or lists: one for training, and one for testing."""
 
 import collections
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxcl.data.dataset import Origin
-from jaxcl.data.files import listing
-from jaxcl.data.readers import inventory, names
-from jaxcl.data.readers.assembly import TEST_NAMES, TRAIN_NAMES
-from jaxcl.data.readers.images import image_lists
-from jaxcl.data.readers.images.image_finder import Finder
-from jaxcl.data.readers.tables import csv_files, parquet, table_rows
-from jaxcl.data.settings import Data
+from jaxcl.data.readers import inventory, splits
+from jaxcl.data.readers.images.finder import Finder
+from jaxcl.data.readers.tables import examples, parquet
+from jaxcl.data.settings import Data, Reading
 from jaxcl.errors import InputError
 
 Splits = dict[str, list[Path]]
-_BEFORE_NUMBER = "|".join((*TRAIN_NAMES, *TEST_NAMES, "data"))
+_BEFORE_NUMBER = "|".join((*splits.TRAIN_NAMES, *splits.TEST_NAMES, "data"))
 # Writers may add a hash to the number, and Spark its codec too.
 _SHARD = re.compile(
     rf"(?:\d+-of-|^|(?<![a-z])(?:part|shard|chunk)[-_.]?|({_BEFORE_NUMBER})[-_.])\d+"
@@ -24,101 +21,58 @@ _SHARD = re.compile(
 )
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in csv_files.SUFFIXES or csv_files.is_parquet(path)
-
-
-def locate_file(path: Path, data: Data) -> Origin:
-    notes = []
-    if image_lists.is_list(path, data):
-        try:
-            origin = image_lists.locate(path, {path: "train"}, data, Finder(path.parent))
-        except InputError as error:
-            raise InputError(f"{error}{image_lists.other_reading(path, data)}") from error
-        notes += image_lists.notes_on_unlisted(origin)
-    else:
-        origin = table_rows.locate(path, {path: "train"}, data)
-    beside = [f for f in listing(path.parent)[1] if f.suffix == path.suffix and f != path]
-    if names.split_of(path.stem) and (others := [f.name for f in beside if names.split_of(f.stem)]):
-        notes.append(
-            f"Only {path} is read, and not {', '.join(others[:4])} beside it. To read each "
-            "split that has labels from its own file, name their folder."
-        )
-    return origin.with_notes(dict.fromkeys(notes, ()))
-
-
-def by_split(root: Path, files: Sequence[Path], data: Data) -> Splits | None:
-    """The Parquet files, or else a labelled text file each for training and for testing."""
+def by_split(root: Path, files: Sequence[Path]) -> Splits:
+    """Group the Parquet files, or else the text files near the top, by the split in their paths."""
+    shards = [path for path in files if path.suffix.lower() in parquet.SUFFIXES]
+    texts = [path for path in filter(examples.is_table, files) if root in path.parents[:2]]
     found: Splits = collections.defaultdict(list)
-    for path in filter(csv_files.is_parquet, files):
-        found[_split(root, path) or ""].append(path)
-    if found:
-        return {"train": found[""]} if list(found) == [""] else dict(found)
-    found = _texts_by_split(root, files, lambda path: _is_labelled(path, data))
-    return found if len(found.get("train", ())) == 1 and len(found) > 1 else None
+    for path in shards or texts:
+        folders = () if path.suffix == ".txt" else path.parent.parts[len(root.parts) :]
+        above = filter(splits.is_split, folders)
+        split = splits.named_in(path.stem) or next(map(splits.named_in, above), "")
+        found[split or ""].append(path)
+    unnamed = found.pop("", [])
+    return dict(found) or ({"train": unnamed} if shards else {})
 
 
-def check_training_table(root: Path, files: Sequence[Path], data: Data) -> None:
-    """Where `by_split` finds nothing, say why: there are two, or it has no column of labels."""
-    labelled = _texts_by_split(root, files, lambda path: _is_labelled(path, data))
-    if "train" in labelled:
-        _one_set(root, labelled, "train")
-    elif named := _texts_by_split(root, files, lambda path: path.suffix != ".txt").get("train"):
-        table_rows.header_of(named[0], data)
+def lacks_labels(path: Path, train: Path, data: Data) -> bool:
+    """Tell whether it is a competition's test table: without the labels' column, or with -1 in it.
+
+    One with all of the training table's columns has its labels, whatever it calls them.
+    """
+    table, training = (examples.read_table(each, data, head=True) for each in (path, train))
+    if not table.label_columns():
+        return len(table.spelling) < len(training.spelling)
+    column = table.label_column()
+    heads_and_wholes = (examples.read_table(path, data, head) for head in (True, False))
+    return all(own.frame[column].dropna().isin([-1, "-1"]).all() for own in heads_and_wholes)
 
 
-def names_images(path: Path, data: Data) -> bool:
-    """Whether it is a Parquet file that describes the images beside it, and so is no data set."""
-    return csv_files.is_parquet(path) and bool(image_lists.parquet_file_column(path, data))
-
-
-def locate(root: Path, files: Sequence[Path], splits: Splits, data: Data) -> Origin:
-    if "train" not in splits:
-        only = next(path for paths in splits.values() for path in paths)
+def locate(root: Path, files: Sequence[Path], found: Splits, data: Reading) -> Origin:
+    if "train" not in found:
+        only = next(path for paths in found.values() for path in paths)
         raise InputError(f"{root} has no table named train. To read {only.name} alone, name it.")
-    chosen, notes = dict.fromkeys(_one_set(root, splits, "train"), "train"), {}
-    for split in (split for split in TEST_NAMES if split in splits):
-        paths = splits[split]
+    chosen, notes = dict.fromkeys(_one_set(root, found, "train"), "train"), {}
+    for split in (split for split in splits.TEST_NAMES if split in found):
+        paths = found[split]
+        names = f"{paths[0]}, with {len(paths) - 1:,} more files," if paths[1:] else paths[0]
         if set(chosen.values()) != {"train"}:
-            notes[f"{_in_words(paths)} is not used: another is the test set."] = paths
-        elif any(_is_labelled(path, data) for path in paths):
-            chosen |= dict.fromkeys(_one_set(root, splits, split), split)
+            notes[f"{names} is not used: another is the test set."] = paths
+        elif all(lacks_labels(path, found["train"][0], data) for path in paths):
+            notes[f"{names} is not used: it has no labels."] = paths
         else:
-            notes[f"{_in_words(paths)} is not used: it has no labels."] = paths
-    listed = [path for path in chosen if image_lists.is_list(path, data)]
-    if not listed:
-        return table_rows.locate(root, chosen, data).with_notes(notes)
-    for path in (path for path in chosen if path not in listed):
-        raise InputError(f"{listed[0]} lists images, and {path} has no column of their files.")
-    return image_lists.locate(root, chosen, data, Finder(root, files)).with_notes(notes)
+            chosen |= dict.fromkeys(_one_set(root, found, split), split)
+    return examples.locate(root, chosen, data, Finder(root, None, files)).with_notes(notes)
 
 
-def _texts_by_split(root: Path, files: Sequence[Path], fits: Callable[[Path], bool]) -> Splits:
-    found: Splits = {}
-    for path in files:
-        near = len(path.parts) - len(root.parts) <= 2
-        if is_table(path) and near and (split := _split(root, path)) and fits(path):
-            found.setdefault(split, []).append(path)
-    return found
-
-
-def _is_labelled(path: Path, data: Data) -> bool:
-    return table_rows.is_labelled(path, data) or image_lists.is_list(path, data)
-
-
-def _split(root: Path, path: Path) -> str | None:
-    above = filter(names.is_split, path.parent.parts[len(root.parts) :])
-    return names.split_of(path.stem) or next(map(names.split_of, above), None)
-
-
-def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
-    """The split's files, if they are shards of one table.
+def _one_set(root: Path, found: Splits, split: str) -> list[Path]:
+    """Return the split's files, if they are shards of one table.
 
     A download may hold several data sets, and numbers in names may be those of folds or tasks.
     """
-    paths = splits[split]
+    paths = found[split]
     kinds = {(p.parent, _SHARD.sub(r"\1#", p.stem.lower())): p for p in paths}
-    is_parquet = csv_files.is_parquet(paths[0])
+    is_parquet = paths[0].suffix.lower() in parquet.SUFFIXES
     if len(others := list(kinds.values()) if is_parquet else paths) > 1:
         hint = f" If they are shards, name them {split}-1, {split}-2." if is_parquet else ""
         one, other = (inventory.relative_name(root, path) for path in others[:2])
@@ -128,7 +82,3 @@ def _one_set(root: Path, splits: Splits, split: str) -> list[Path]:
         )
     parquet.check_shards(paths, split)
     return paths
-
-
-def _in_words(paths: Sequence[Path]) -> str:
-    return f"{paths[0]}, with {len(paths) - 1:,} more files," if paths[1:] else str(paths[0])

@@ -33,7 +33,9 @@ def locate(folder: Path, side: int | None) -> Origin | None:
         has, lacks = ("frames", _LISTS) if images else ("file lists", _FRAMES)
         raise InputError(f"{folder} has only CORe50's {has}. From {_SITE}, add {lacks}.")
     files = [*runs.files, *images.files]
-    return Origin(folder, files, lambda: _dataset(folder, runs.read(), images.read()))
+    return Origin(
+        folder, files, lambda: _dataset(folder, runs.read(), images.read()), is_benchmark=True
+    )
 
 
 def _dataset(folder: Path, runs: dict[int, Run], found: Frames) -> Dataset:

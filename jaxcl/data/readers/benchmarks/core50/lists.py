@@ -19,7 +19,6 @@ from jaxcl.data.readers.benchmarks.core50.frames import (
     paths_beside,
     read_paths,
 )
-from jaxcl.data.readers.tables import csv_files
 from jaxcl.errors import InputError
 
 _FOLDER = "NIC_v2_391"
@@ -84,7 +83,7 @@ def _from_texts(readers: Mapping[str, Callable[[], bytes]]) -> dict[int, Run]:
 def _parse_list(where: str, read: Callable[[], bytes], parse: Callable[[str], int]) -> Listed:
     with reading(where):
         frames = []
-        for number, line in enumerate(csv_files.decode(read()).splitlines(), 1):
+        for number, line in enumerate(read().decode("utf-8-sig").splitlines(), 1):
             try:
                 frames.append(parse(line))
             except ValueError as error:

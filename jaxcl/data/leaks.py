@@ -1,0 +1,126 @@
+"""Find what flatters an accuracy: a column that gives the label away, and repeated examples."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxcl.data.dataset import Dataset
+from jaxcl.data.inputs import blocks
+from jaxcl.data.readers import inventory
+from jaxcl.data.settings import Arrays, Data
+from jaxcl.data.summary import row_hashes
+from jaxcl.errors import InputError
+
+_LEAST_CHANGES = 15  # Where chance gives fewer changes of label, having none means nothing.
+
+
+def check_columns(dataset: Dataset, place: str, data: Data) -> None:
+    """Refuse feature vectors of which one column alone tells the class."""
+    total, width = dataset.train.x.shape
+    count = min(max(4096, 20 * dataset.classes), max(256, 2**24 // width))
+    rows = np.sort(np.random.default_rng(0).permutation(total)[:count])
+    x = dataset.train.x[rows]
+    distinct = np.sort(np.unique(row_hashes(x), return_index=True)[1])
+    x = x[distinct].astype(np.float64)
+    y = np.unique(dataset.train.y[rows][distinct], return_inverse=True)[1]
+    for column, name in enumerate(dataset.feature_names or map(str, range(width))):
+        if inventory.matches(name, data.trust):
+            continue
+        how = _leak(x, y, column, total, has_groups=dataset.train.group is not None)
+        if how:
+            is_table = dataset.feature_names and not isinstance(data.source, Arrays)
+            remove = f"set data.exclude={name}" if is_table else "delete it"
+            raise InputError(
+                f"In {place}, the column {name} gives the label away: {how}. If it is an id, a "
+                f"counter or made from the label, {remove}. If it is a true feature, set "
+                f"data.trust={name}."
+            )
+
+
+def _leak(x: np.ndarray, y: np.ndarray, column: int, total: int, has_groups: bool) -> str:
+    """Say how a column tells the labels, or return "". `x` has some of `total` rows, in order.
+
+    With the rows sorted by the column, the measure is how seldom the label changes from one row to
+    the next, against how often it would by chance.
+    """
+    values, shares = x[:, column], np.bincount(y) / len(y)
+    order = np.lexsort((np.random.default_rng(0).random(len(y)), values))
+    changes, tied = np.diff(y[order]) != 0, np.diff(values[order]) == 0
+    if tied.all():
+        return ""
+    chance = 1 - np.square(shares).sum()
+    seen, expected = np.array([changes.sum(), chance * len(y)]) - (len(shares) - 1)
+    steps, is_varied = np.diff(values), tied.mean() < 0.5
+    is_sorted = is_varied and ((steps >= 0).all() or (steps <= 0).all())
+    is_serial = not tied.any() and (values % 1 == 0).all() and np.ptp(values) < 2 * total
+    if (is_sorted or is_serial) and len(y) >= 12 and seen < expected / 2:
+        return "it numbers rows that were in the order of their classes"
+    if expected < _LEAST_CHANGES:
+        return ""
+    if seen <= expected / 50:
+        is_harmless = is_varied and _are_apart(np.delete(x, column, 1), y)
+        return "" if is_harmless else "each class has its own range of values"
+    if is_varied:
+        return ""
+    # A subject's number does this, which is harmless once subjects are kept to one side.
+    if not has_groups and changes[tied].mean() <= chance / 50:
+        return "each of its values has one class"
+    of_class = np.zeros(len(shares))
+    of_class[y] = values
+    return "each class has one of its values" if (of_class[y] == values).all() else ""
+
+
+def _are_apart(x: np.ndarray, y: np.ndarray) -> bool:
+    """Tell whether these columns separate the classes too, so that one more gives nothing away."""
+    means = np.stack([x[y == label].mean(0) for label in range(y.max() + 1)])
+    scale = (x - means[y]).std(0) + 1e-12
+    x, means = (x - x.mean(0)) / scale, (means - x.mean(0)) / scale
+    nearest = (2 * x @ means.T - np.square(means).sum(1)).argmax(1)
+    return not x.size or (nearest == y).mean() >= 0.99
+
+
+def without_repeats(
+    dataset: Dataset,
+    place: str,
+    setting: str | None,
+    is_published: bool,
+    cached: Callable[[Callable[[], Dataset]], Dataset],
+) -> Dataset:
+    """Apply `data.repeats` to the examples that repeat a training example.
+
+    They flatter the test set or, within the training set, the probe. Up to 1% stay, as published
+    data has them. Over 10% are a mistake or are meant, and only the user knows which. `cached`
+    calls a function that makes a data set, unless its result is at hand.
+    """
+    summary, noun = dataset.summary, dataset.noun
+    shares = {
+        f"{count:,} of {len(split.y):,} {name} {noun}": count / len(split.y)
+        for count, name, split in (
+            (summary.repeats_in_test, "test", dataset.test),
+            (summary.repeats_in_train, "training", dataset.train),
+        )
+        if count
+    }
+    found = f"In {place}, {' and '.join(shares)} repeat a training {noun[:-1]}."
+    most = max(shares.values(), default=0)
+    if most > 0.1 and not setting:
+        raise InputError(
+            f"{found} Was a file copied under another's name? To leave the copies out, set "
+            f"data.repeats=drop. If {noun} coincide by nature, set data.repeats=keep."
+        )
+    if shares and (setting == "drop" or (most > 0.01 and not setting and not is_published)):
+        return cached(lambda: _distinct(dataset, place).with_notes(f"{found} They were left out."))
+    return dataset.with_notes(found).with_summary(summary) if most > 0.01 else dataset
+
+
+def _distinct(dataset: Dataset, place: str) -> Dataset:
+    trained, tested = (
+        np.concatenate([row_hashes(block) for block in blocks(split.x)])
+        for split in (dataset.train, dataset.test)
+    )
+    train = dataset.train.take(np.sort(np.unique(trained, return_index=True)[1]))
+    test = dataset.test.take(~np.isin(tested, trained))
+    distinct = dataclasses.replace(dataset, train=train, test=test)
+    distinct.check(f"{place} without its repeats")
+    return distinct

@@ -1,0 +1,176 @@
+"""Read images whose folders give their classes, and maybe their split, domain, group and task."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcl.data import labels
+from jaxcl.data.dataset import Origin
+from jaxcl.data.readers import inventory, splits
+from jaxcl.data.readers.assembly import assemble_images
+from jaxcl.data.readers.images import folder_tree, lists
+from jaxcl.data.readers.images.folder_tree import Place, some
+from jaxcl.data.readers.images.lists import ImageList
+from jaxcl.data.readers.tables import examples
+from jaxcl.data.settings import Reading
+from jaxcl.errors import InputError
+
+Labelled = dict[Path, tuple[str, ...]]  # Each image's name at each level of the layout.
+
+
+def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Reading) -> Origin:
+    """`files` are all those under `root` that may be used, and `places` has the images."""
+    layout = (data.layout or "class").split("/")
+    level, training = layout.index("class"), [place for place in places if place.split == "train"]
+    try:
+        train = _label_images(root, training, layout)
+        classes = {names[level] for names in train.values()}
+        if len(classes) < 2:
+            has = f"the one class {classes.pop()!r}" if classes else "only folders of test images"
+            raise InputError(f"{root} has {has}, and needs a folder for each of two or more.")
+        if not data.layout:
+            folder_tree.check_classes_by_name(root, training)
+    except InputError as error:
+        raise InputError(f"{error}{_advice(root, files)}") from None
+    folder_tree.check_none_lost(root, {place.levels[level] for place in training}, files, data)
+    if not inventory.matches("masks", data.trust):
+        folder_tree.check_no_masks(root, training, level)
+    listed = list(lists.beside(root, files, data))
+    in_split = {image: place.split for place in places for image in place.images}
+    # A class may be named test once the layout says that it is one.
+    skipped = level if data.layout else None
+    named = {image: _split_word(root, image, own, skipped) for image, own in train.items()}
+    labelled = train | _label_held_out(root, places, classes, layout, listed)
+    if not data.layout:
+        _check_labels_agree(root, labelled, listed, data)
+    if data.split == "names":
+        in_split |= {image: splits.named_in(word) or "train" for image, word in named.items()}
+    elif data.split != "random":
+        in_split |= _listed_splits(listed, {image: in_split[image] for image in labelled})
+    chosen = splits.choose({in_split[image] for image in labelled})
+    by_role = {
+        role: {image: own for image, own in labelled.items() if in_split[image] == split}
+        for role, split in chosen.items()
+    }
+    signs = [sign for each in listed for sign in each.signs]
+    if splits.divide(named.values()):
+        signs.append("Its images' paths name splits. To follow those, set data.split=names.")
+    images, columns = _tabulate(by_role, layout)
+    read = [each.path for each in listed if each.labels or each.splits]
+    used = list(itertools.chain(read, *images.values()))
+    return Origin(root, used, lambda: assemble_images(root, images, columns, data), signs=signs)
+
+
+def _advice(root: Path, files: Sequence[Path]) -> str:
+    """Point to a list that may have the labels, for a message about folders that do not."""
+    found = [f for f in files if examples.is_table(f) and f.parent == root]
+    found.sort(key=lambda file: (splits.named_in(file.stem) != "train", file.suffix == ".txt"))
+    return f" If {found[0].name} has the labels, set data.source={found[0]}." if found else ""
+
+
+def _label_images(root: Path, places: Sequence[Place], layout: Sequence[str]) -> Labelled:
+    for place in (place for place in places if len(place.levels) < len(layout)):
+        image = place.images[0]
+        if len(layout) > 1:
+            raise InputError(
+                f"data.layout={'/'.join(layout)} needs {len(layout)} levels of folders besides "
+                f"the splits, and {image} has {len(place.levels)}."
+            )
+        if not any(other.levels for other in places):
+            raise InputError(f"{image.parent} has images, but no folders of classes.")
+        raise InputError(
+            f"The layout of {image.parent} is ambiguous: {image.name} is in no class's folder. "
+            f"If it is no example, set data.exclude={inventory.relative_name(root, image)}."
+        )
+    return {image: place.names[: len(layout)] for place in places for image in place.images}
+
+
+def _label_held_out(
+    root: Path,
+    places: Sequence[Place],
+    classes: set[str],
+    layout: Sequence[str],
+    listed: Sequence[ImageList],
+) -> Labelled:
+    """Label the other splits by their folders, or else by a list. A competition's has neither."""
+    given = {image: label for each in listed for image, label in each.labels.items()}
+    labelled: Labelled = {}
+    for split in splits.TEST_NAMES:
+        own = [place for place in places if place.split == split]
+        folders = {place.names[0] for place in own if place.levels}
+        in_list = {image: given[image] for place in own for image in place.images if image in given}
+        if any(classes.intersection(place.names) for place in own):
+            labelled |= _label_images(root, own, layout)
+        elif len(layout) == 1 and classes.intersection(in_list.values()):
+            labelled |= {image: (label,) for image, label in in_list.items()}
+        elif not labelled and (len(folders) > 1 or in_list):
+            raise InputError(
+                f"In {root}, {split} has the classes {some(sorted(in_list.values() or folders))}, "
+                f"and train has {some(sorted(classes))}. A test set needs the same names. To do "
+                "without it, name its folder in data.exclude."
+            )
+    return labelled
+
+
+def _check_labels_agree(
+    root: Path, labelled: Labelled, listed: Sequence[ImageList], data: Reading
+) -> None:
+    """Refuse a list with other classes: the folders may be only the shards of a download."""
+    for each in listed:
+        pairs = {(labelled[f][0], label) for f, label in each.labels.items() if f in labelled}
+        ours, theirs = ({pair[i] for pair in pairs} for i in (0, 1))
+        if len(theirs) > 1 and len(pairs) > min(len(ours), len(theirs)):
+            setting = f"source={each.path}"
+            if splits.named_in(each.path.stem) and len(listed) > 1:
+                setting = f"label_column={examples.read_table(each.path, data).label_column()}"
+            raise InputError(
+                f"The layout of {root} is ambiguous. If {each.path.name} has the classes "
+                f"({some(sorted(theirs))}), set data.{setting}. If the folders are the classes "
+                f"({some(sorted(ours))}), set data.layout=class."
+            )
+
+
+def _listed_splits(listed: Sequence[ImageList], by_folder: dict[Path, str]) -> dict[Path, str]:
+    """Return each image's split where only the lists give one, and refuse a contradiction."""
+    has_own = set(by_folder.values()) != {"train"}
+    found = {split for each in listed for split in each.splits.values()}
+    tested = "test" if has_own else splits.choose(found).get("test")
+    merged = dict(by_folder) if has_own else {}
+    for each in listed:
+        for image, split in each.splits.items():
+            both = {split, merged.get(image, split)}
+            if both == {"train", tested}:
+                raise InputError(
+                    f"{image} is for {split} in {each.path.name}, and not by its folder or another "
+                    f"list. To do without that list, set data.exclude={each.path.name}."
+                )
+            merged[image] = splits.choose(both).get("test", "train")
+    if has_own or not tested:
+        return {}
+    return dict.fromkeys(by_folder, "unlisted" if "train" in found else "train") | merged
+
+
+def _split_word(root: Path, image: Path, levels: Sequence[str], skipped: int | None) -> str:
+    """Return the last part of its path that has a word for a split, or else nothing."""
+    parts = reversed(image.parts[len(root.parts) :])
+    kept = (part for part in parts if skipped is None or part != levels[skipped])
+    return next(filter(splits.named_in, kept), "")
+
+
+def _tabulate(
+    by_split: Mapping[str, Labelled], layout: Sequence[str]
+) -> tuple[dict[str, list[Path]], dict[str, np.ndarray]]:
+    """Return each split's files, sorted by class and then by path, and columns for `assemble`."""
+    level, files, columns = layout.index("class"), {}, {}
+    for split, images in by_split.items():
+        classes = labels.sort_names({levels[level] for levels in images.values()})
+        order = {name: i for i, name in enumerate(classes)}
+        keys = {f: (order[images[f][level]], labels.natural_key(f.as_posix())) for f in images}
+        files[split] = sorted(keys, key=keys.__getitem__)
+        for i, field in enumerate(layout):
+            if field != "*" and (field, split) != ("task", "test"):
+                key = f"{'y' if field == 'class' else field}_{split}"
+                columns[key] = np.array([images[file][i] for file in files[split]])
+    return files, columns

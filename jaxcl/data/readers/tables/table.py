@@ -1,0 +1,158 @@
+"""A table as it was read, and what each of its columns holds."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcl.data.readers import inventory, splits
+from jaxcl.data.readers.images import decoding
+from jaxcl.data.settings import Data
+from jaxcl.errors import InputError
+
+Frame = Any  # Of pandas, which takes long to import.
+
+IDS = "group", "domain", "task"
+_LABELS = "label", "labels", "class", "target", "category", "y"
+FILE_COLUMNS = {"filename", "file", "path", "filepath", "image", "img", "fname"}
+FILE_COLUMNS |= {a + b for a in ("image", "img", "file") for b in ("id", "name", "path", "file")}
+_SPREADSHEET_ERRORS = "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"
+
+
+def label_names(data: Data) -> tuple[str, ...]:
+    """Return the names that the label column may have, in lower case like all column names."""
+    return (data.label_column.strip().lower(),) if data.label_column else _LABELS
+
+
+def label_number(data: Data) -> int | None:
+    return int(label_names(data)[0]) if re.fullmatch(r"-?\d+", label_names(data)[0]) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    path: Path
+    data: Data
+    frame: Frame  # Its index, named "line" or "row", says where each row is. It has no images.
+    spelling: Mapping[str, str]  # Each column's name as it is written, by that in lower case.
+    notes: Sequence[str] = ()
+    images: Sequence[str] = ()  # The columns that hold encoded images.
+    class_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def kept(self) -> list[str]:
+        return [name for name in self.spelling if not inventory.matches(name, self.data.exclude)]
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, {self.frame.index.name} {self.frame.index[row]}"
+
+    def cells(self, column: str) -> np.ndarray:
+        """Return a column in which each row needs a value."""
+        values = self.frame[column]
+        missing = values.isna() | values.isin(_SPREADSHEET_ERRORS)
+        if column in self.class_names:
+            missing |= ~values.isin(range(len(self.class_names[column])))
+        for row in np.flatnonzero(missing)[:1]:
+            only = "" if values.isna().iloc[row] else f", only {values.iloc[row]}"
+            raise InputError(f"{self.where(row)} has no value in the column {column}{only}.")
+        return values.to_numpy(object)
+
+    def texts(self, column: str) -> list[str]:
+        """Return such a column as text, with a ClassLabel's names in place of its numbers."""
+        names = self.class_names.get(column)
+        return [names[int(cell)] if names else str(cell).strip() for cell in self.cells(column)]
+
+    def label_columns(self) -> list[str]:
+        """Return the columns that could hold the classes."""
+        found = [name for name in label_names(self.data) if name in self.kept]
+        if self.data.label_column:
+            number, every = label_number(self.data), list(self.spelling)
+            return found or ([] if number is None else every[number:][:1])
+        coded = [n for n in self.kept if n in self.class_names and n not in ("split", *IDS)]
+        if "label" in found and (coded or self.file_column()):
+            return ["label"]
+        return coded or [name for name in found if name != "y" or "x" not in self.kept]
+
+    def label_column(self) -> str:
+        found, every = self.label_columns(), list(self.spelling.values())
+        if len(found) > 1:
+            raise InputError(
+                f"{self.path} is ambiguous: its labels could be in the column {found[0]} or "
+                f"{found[1]}. Set data.label_column to one."
+            )
+        if not found:
+            shown = [*every[:6], "...", *every[-3:]] if len(every) > 10 else every
+            raise InputError(
+                f"{self.path} has no column named {label_names(self.data)[0]}, only: "
+                f"{', '.join(shown)}. Set data.label_column to the one with the classes or, if "
+                "that line is no header, to its number: 0 is the first, and -1 the last."
+            )
+        return found[0]
+
+    def file_column(self) -> str | None:
+        """Return the column that names each row's image file, if the table is a list of images."""
+        others = "split", *IDS, *label_names(self.data)
+        rest = [name for name in self.kept if name not in others]
+        if self.images or self.frame.empty:
+            return None
+        first = self.frame.iloc[:1].to_dict("records")[0]
+        found = [name for name in rest if name == "filename"]
+        found += [name for name in rest if str(first[name]).lower().endswith(decoding.SUFFIXES)]
+        found += [name for name in rest if "".join(splits.words(name)) in FILE_COLUMNS]
+        return next(iter(found), "id" if rest == ["id"] else None)
+
+    def split_columns(self) -> list[str]:
+        """Return the columns that may hold a split, by their names or by their values."""
+        labels = self.label_columns()
+        rest = (name for name in self.kept if name not in (*labels, *self.images))
+        rest = (name for name in rest if not inventory.matches(name, self.data.trust))
+        return [name for name in rest if name == "split" or self._may_be_split(name)]
+
+    def row_splits(self) -> list[str] | None:
+        """Return each row's split, if a column says which it is beyond doubt."""
+        column, _, value = (self.data.split or "").lower().partition("=")
+        if value and column in self.kept:
+            cells = self.texts(column)
+            if value not in map(str.lower, cells):
+                raise InputError(
+                    f"data.split is {column}={value}, which no row of {self.path} has."
+                )
+            # Rows of a second test set are not trained on either.
+            rest = {c: "holdout" if splits.divide([c, "train"]) else "train" for c in set(cells)}
+            return ["test" if cell.lower() == value else rest[cell] for cell in cells]
+        found = self.split_columns()
+        found = ["split"] if "split" in found else found
+        if len(found) != 1:
+            return None
+        cells = [cell.lower() for cell in self.texts(found[0])]
+        if not set(cells) <= {*splits.TRAIN_NAMES, *splits.TEST_NAMES}:
+            return None
+        return ["train" if cell in splits.TRAIN_NAMES else cell for cell in cells]
+
+    def signs(self) -> list[str]:
+        """Describe each column that may hold a split, with the settings that decide."""
+        signs = []
+        for name in self.split_columns():
+            values = self.class_names.get(name) or sorted(set(map(str, self.frame[name].dropna())))
+            if len(values) > 1:
+                signs.append(
+                    f"The column {name} of {self.path} has {', '.join(values[:6])}. Name the value "
+                    f"of the test rows, as data.split={name}=VALUE, or if it is a "
+                    f"feature, set data.trust={name}."
+                )
+        return signs
+
+    def _may_be_split(self, name: str) -> bool:
+        """False of a test_score with many values, of valid and invalid, and of bus and train."""
+        column, named = self.frame[name].dropna(), splits.suggests_split(name)
+        is_text = column.dtype.kind == "O" or name in self.class_names
+        if not (named or is_text) or column.empty or isinstance(column.iloc[0], np.ndarray | dict):
+            return False
+        values = self.class_names.get(name) or list(map(str, column.unique()))
+        if len(values) > splits.MOST_FOLDS or any(
+            re.search(r"\.\d*[1-9]", value) for value in values
+        ):
+            return False
+        return splits.divide(values) or (named and 2 * len(values) <= len(column))
