@@ -12,6 +12,13 @@ class InputError(ValueError):
     """
 
 
+def some(names: Iterable[str]) -> str:
+    """Quote the first few names, for a message."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - 5:,} more" if len(distinct) > 5 else ""
+    return ", ".join(map(repr, distinct[:5])) + more
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that does not exist, with the nearest one that does."""
     names = list(known)

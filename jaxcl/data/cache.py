@@ -1,25 +1,24 @@
-"""Cache decoded data under its fingerprint, and memory-map it from there.
+"""Cache decoded data and what is computed from it, such as latents, and memory-map them.
 
-Each source has an entry that names the fingerprint, and is valid while its files keep their sizes
-and times. Nothing is used before it has passed its checksum, and what fails is decoded again.
+Nothing is used before it has passed its checksum, and what fails is made again.
 """
 
 import contextlib
-import dataclasses
 import errno
 import hashlib
 import json
 import os
 import shutil
+import sys
 import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
+import filelock
 import numpy as np
 from rich.filesize import decimal
 
@@ -31,61 +30,100 @@ from jaxcl.data.summary import Summary
 from jaxcl.utils import paths
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
-_ABANDONED_SECONDS = 24 * 3600
-_TEXTS = "class_names", "domain_names", "notes", "feature_names"  # They are kept in the entry.
+_TEXTS = "class_names", "domain_names", "notes", "feature_names"
 
 
-def load(
-    origin: Origin, options: Any, prepare: Callable[[], Dataset], announce: Callable[[], None]
-) -> Dataset:
-    """Return `prepare()`, from the cache if possible.
+def folder_for(kind: str, key: Any) -> Path:
+    return paths.cache() / "decoded" / f"{kind}-{_hash(key)}"
 
-    The result must depend on the origin's files and `options` alone. `announce` is called before
-    any decoding.
-    """
-    root = paths.cache() / "decoded"
-    entry, stamp = root / f"{key_of([str(origin.place), options])}.json", _stamp(origin)
-    with unless_damaged():
-        checksums.check_seal(about := json.loads(entry.read_bytes()), entry)
-        if (about["entry"], about["stamp"]) == (entry.name, stamp):
-            fingerprint, mean, std, *findings = about["summary"]
-            summary = Summary(fingerprint, tuple(mean), tuple(std), *findings)
-            if origin.mapped:
-                return prepare().with_summary(summary)
-            return _open_stored(root / fingerprint, about).with_summary(summary)
-    announce()  # There is no entry, or it is out of date or damaged.
+
+def load(origin: Origin, options: Any, prepare: Callable[[], Dataset], shown: bool) -> Dataset:
+    """Return `prepare()`, which must depend on the origin's files and `options` alone."""
+    folder = folder_for("data", [str(origin.place), options]) / _stamp(origin)
+    with _unless_damaged():
+        checksums.check_seal(about := json.loads((folder / "about.json").read_bytes()), folder)
+        fingerprint, mean, std, *findings = about["summary"]
+        texts = {key: tuple(about[key]) for key in _TEXTS}
+        dataset = prepare() if origin.mapped else _dataset(_open(folder, about["arrays"]), texts)
+        return dataset.with_summary(Summary(fingerprint, tuple(mean), tuple(std), *findings))
+    if shown:
+        print(f"Reading {origin.place}, once", file=sys.stderr)
     dataset = prepare()
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        dataset = dataset if origin.mapped else _store(root, dataset)
-        about = {"entry": entry.name, "stamp": stamp, "summary": dataset.summary, **_texts(dataset)}
-        if _stamp(origin) == stamp:
-            _write_entry(entry, checksums.seal(about))
-    except OSError as error:
-        reason = f"Cannot cache the data in {root}: {error.strerror}. JAXCL_CACHE_DIR moves that."
-        if not origin.mapped:
-            check_memory(origin.place, dataset.input_bytes, reason)
-            dataset = dataset.with_inputs(np.asarray)
-        warnings.warn(reason, stacklevel=1)
+    for outdated in set(folder.parent.glob("*")) - {folder}:
+        shutil.rmtree(outdated, ignore_errors=True)
+    arrays = {
+        f"{name}.{field}": array
+        for name, split in (("train", dataset.train), ("test", dataset.test))
+        for field, array in split._asdict().items()
+        if array is not None and not origin.mapped
+    }
+    texts = {key: getattr(dataset, key) for key in _TEXTS}
+    if arrays:
+        dataset = _dataset(store("data", folder, arrays), texts)
+    about = {"arrays": list(arrays), "summary": dataset.summary, **texts}
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "about.json").write_text(json.dumps(checksums.seal(about)))
     return dataset
 
 
+def store(
+    kind: str,
+    folder: Path,
+    arrays: Mapping[str, Inputs],
+    piece: int | None = None,
+    waiting: Callable[[], None] = lambda: None,
+) -> Mapping[str, np.ndarray]:
+    """Return copies in `folder` of arrays that are slow to read. A kill loses `piece` rows.
+
+    One process writes them. The others call `waiting` until it is done.
+    """
+    with _unless_damaged():
+        return _open(folder, arrays)
+    size = sum(len(x) * row_bytes(x) for x in arrays.values())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _exclusive(folder / "lock", waiting) as locked:
+            with contextlib.suppress(OSError, ValueError):
+                return _open(folder, arrays)
+            # Only the lock's holder may take up what a process that was killed has left.
+            (scratch := folder / ("unfinished" if locked else uuid.uuid4().hex)).mkdir(
+                exist_ok=True
+            )
+            if size > shutil.disk_usage(folder).free + sum(map(os.path.getsize, scratch.iterdir())):
+                raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
+            for name, x in arrays.items():
+                _write(scratch / f"{name}.npy", x, piece or block_rows(x))
+            checksums.move_in(scratch, folder)
+            shutil.rmtree(scratch, ignore_errors=True)
+        return _open(folder, arrays)
+    except OSError as error:
+        reason = f"Cannot cache the {kind} in {folder}: {error.strerror}. JAXCL_CACHE_DIR moves it."
+        check_memory(f"The {kind}", size, reason)
+        warnings.warn(reason, stacklevel=1)
+        return {name: np.asarray(x) for name, x in arrays.items()}
+
+
+def _open(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    return {name: checksums.load(folder / f"{name}.npy") for name in names}
+
+
+def _dataset(arrays: Mapping[str, Any], texts: Mapping[str, Any]) -> Dataset:
+    train, test = ([arrays.get(f"{s}.{f}") for f in Split._fields] for s in ("train", "test"))
+    return Dataset(Split._make(train), Split._make(test), **texts)
+
+
 @contextlib.contextmanager
-def unless_damaged() -> Iterator[None]:
+def _unless_damaged() -> Iterator[None]:
     """Leave the block if what it reads from the cache is missing or fails its checksum."""
-    with contextlib.suppress(OSError, EOFError, BadZipFile, ValueError, KeyError, TypeError):
+    with contextlib.suppress(OSError, EOFError, ValueError, KeyError, TypeError):
         try:
             yield
         except checksums.Damaged as error:
             warnings.warn(f"{error.strerror}, so it is made again.", stacklevel=1)
 
 
-def check_room(root: Path, size: int) -> None:
-    if size > shutil.disk_usage(root).free:
-        raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
-
-
-def key_of(values: Any) -> str:
+def _hash(values: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, values]).encode()).hexdigest()[:32]
 
 
@@ -103,7 +141,7 @@ def _stamp(origin: Origin) -> str:
     tick = 0.02 if newest % 10**9 else 2.0
     if 0 <= (age := time.time() - newest / 1e9) < tick:
         time.sleep(tick - age)
-    return key_of(marks)
+    return _hash(marks)
 
 
 def _sample(path: Path, size: int) -> int:
@@ -116,36 +154,7 @@ def _sample(path: Path, size: int) -> int:
     return checksum
 
 
-def _texts(dataset: Dataset) -> dict[str, tuple[str, ...]]:
-    return {key: getattr(dataset, key) for key in _TEXTS}
-
-
-def _open_stored(folder: Path, about: dict[str, Any]) -> Dataset:
-    def split(name: str) -> Split:
-        with checksums.load(folder / f"{name}.npz") as columns:
-            return Split(np.asarray(checksums.load(folder / f"{name}.npy")), **columns)
-
-    texts = {key: tuple(about[key]) for key in _TEXTS}
-    return Dataset(split("train"), split("test"), **texts)
-
-
-def _store(root: Path, dataset: Dataset) -> Dataset:
-    """Write the data set a block at a time, so that it need not fit in memory, and open it."""
-    check_room(root, dataset.input_bytes)
-    with scratch_in(root) as scratch:
-        written: dict[str, Any] = {}
-        for name, split in ("train", dataset.train), ("test", dataset.test):
-            write_inputs(scratch / f"{name}.npy", split.x, block_rows(split.x))
-            columns = {k: v for k, v in split._asdict().items() if k != "x" and v is not None}
-            np.savez(scratch / f"{name}.npz", **columns)
-            written[name] = split._replace(x=np.load(scratch / f"{name}.npy", "r"))
-        summary = dataclasses.replace(dataset, **written).summary  # So as not to decode again.
-        (folder := root / summary.fingerprint).mkdir(exist_ok=True)
-        checksums.move_in(scratch, folder)  # A file that is there already is the same, or damaged.
-    return _open_stored(folder, _texts(dataset)).with_summary(summary)
-
-
-def write_inputs(path: Path, x: Inputs, piece: int) -> None:
+def _write(path: Path, x: Inputs, piece: int) -> None:
     """Write an .npy file `piece` rows at a time, going on from what a killed process left."""
     path.touch()
     with path.open("r+b") as file:
@@ -161,29 +170,17 @@ def write_inputs(path: Path, x: Inputs, piece: int) -> None:
 
 
 @contextlib.contextmanager
-def scratch_in(root: Path) -> Iterator[Path]:
-    for folder in root.glob("partial-*"):  # Left by a kill.
-        with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(folder)
-    (scratch := root / f"partial-{uuid.uuid4().hex}").mkdir()
+def _exclusive(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
+    """Hold a file lock. Yields False on a file system without locks, where work may be repeated."""
+    lock = filelock.FileLock(path)
     try:
-        yield scratch
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=1)
+            except filelock.Timeout:
+                waiting()
+            except (NotImplementedError, OSError):
+                break
+        yield lock.is_locked
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _write_entry(entry: Path, about: dict[str, Any]) -> None:
-    """Replace an entry, and delete the arrays that it named unless another entry needs them."""
-    earlier = _fingerprint(entry)
-    with scratch_in(entry.parent) as scratch:
-        (scratch / entry.name).write_text(json.dumps(about))
-        (scratch / entry.name).replace(entry)
-    if earlier and earlier not in map(_fingerprint, entry.parent.glob("*.json")):
-        shutil.rmtree(entry.parent / earlier, ignore_errors=True)
-
-
-def _fingerprint(entry: Path) -> str | None:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return bytes.fromhex(json.loads(entry.read_bytes())["summary"][0]).hex()
-    return None
+        lock.release()

@@ -32,16 +32,16 @@ def check_seal(about: Mapping[str, Any], source: object) -> None:
 
 def move_in(scratch: Path, folder: Path) -> None:
     """Move all files of `scratch` to `folder`, each with its checksums."""
-    for written in list(scratch.glob("*.np[yz]")):
+    for written in list(scratch.glob("*.npy")):
         (folder / f"{written.name}.crc").write_bytes(_checksums(written, folder))
         written.replace(folder / written.name)
 
 
-def load(path: Path) -> Any:
-    """Check an .npz or an .npy file, and open it. An .npy is memory-mapped."""
+def load(path: Path) -> np.ndarray:
+    """Check an .npy file, and memory-map it."""
     if path.with_name(f"{path.name}.crc").read_bytes() != _checksums(path, path.parent):
         raise Damaged(f"{path} does not match its checksums")
-    return np.load(path, mmap_mode="r")
+    return np.asarray(np.load(path, mmap_mode="r"))
 
 
 def _checksums(file: Path, folder: Path) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 
 Names = tuple[str, ...] | None
 
@@ -32,8 +32,8 @@ def reorder(array: np.ndarray, given: Names, wanted: Names, where: str) -> np.nd
         return array
     missing, extra = [n for n in wanted if n not in place], [n for n in given if n not in known]
     if missing or extra:
-        faults = [f"lacks {_some(missing)}"] if missing else []
-        faults += [f"has {_some(extra)} besides"] if extra else []
+        faults = [f"lacks {some(missing)}"] if missing else []
+        faults += [f"has {some(extra)} besides"] if extra else []
         raise InputError(
             f"{where} must have the columns of the first data, but {' and '.join(faults)}."
         )
@@ -48,8 +48,3 @@ def reorder(array: np.ndarray, given: Names, wanted: Names, where: str) -> np.nd
 def _are_places(names: Sequence[str]) -> bool:
     """Whether they are 0, 1, 2 and so on, as pandas names the columns of an array."""
     return all(name == str(place) for place, name in enumerate(names))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more

@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxcl.data.inputs import Inputs, row_bytes, select
 from jaxcl.data.summary import Summary, summarise
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 
 
 class Split(NamedTuple):
@@ -70,8 +69,7 @@ class Dataset:
     def in_words(self) -> str:
         """Its sizes, and a few class names, which show at once if a folder's layout was misread."""
         train, test = len(self.train.y), len(self.test.y)
-        some = ", ".join(map(repr, self.class_names[:3])) + (", ..." if self.classes > 3 else "")
-        names = "" if self.class_names[0] == "0" else f" ({some})"
+        names = "" if self.class_names[0] == "0" else f" ({some(self.class_names)})"
         return f"{self.classes:,} classes{names}, {train:,} training and {test:,} test {self.noun}"
 
     @functools.cached_property
@@ -148,9 +146,6 @@ class Dataset:
                 raise InputError(f"In {source}, class {empty!r} has no {name} {self.noun}.")
 
 
-Notes = Mapping[str, Sequence[Path]]  # Warnings, each with the unused files that it explains.
-
-
 class Origin(NamedTuple):
     """A data set that has been found, but not yet read."""
 
@@ -159,12 +154,9 @@ class Origin(NamedTuple):
     read: Callable[[], Dataset]
     mapped: bool = False  # Its inputs are memory-mapped in place, not copied to the cache.
     # About the layout. They are not cached, since they may be about files that are not read.
-    notes: Notes = MappingProxyType({})
+    notes: Sequence[str] = ()
     signs: Sequence[str] = ()  # As a `Dataset` has them.
     is_benchmark: bool = False  # Its files have a published order, which `data.sample` keeps.
 
-    def with_notes(self, notes: Notes) -> "Origin":
-        return self._replace(notes={**self.notes, **notes})
-
-    def with_signs(self, signs: Iterable[str]) -> "Origin":
-        return self._replace(signs=(*self.signs, *signs))
+    def with_notes(self, *notes: str) -> "Origin":
+        return self._replace(notes=(*self.notes, *notes))

@@ -1,6 +1,5 @@
 """Download a benchmark's files. Each appears under its name only once its checksum is right."""
 
-import importlib.util
 import logging
 import os
 import sys
@@ -46,9 +45,8 @@ def _attempt(host: str, name: str, sha256: str, folder: Path, shown: bool) -> st
 
     pooch.get_logger().setLevel(logging.WARNING)
     source = pooch.Pooch(folder, host, {name: f"sha256:{sha256}"}, retry_if_failed=_RETRIES)
-    bar = shown and sys.stderr.isatty() and importlib.util.find_spec("tqdm") is not None
     try:
-        source.fetch(name, progressbar=bar)
+        source.fetch(name, progressbar=shown and sys.stderr.isatty())
         # Its temporary file was private, and a data folder may be a whole team's.
         (folder / name).chmod(folder.stat().st_mode & 0o666)
     except requests.HTTPError as error:

@@ -1,7 +1,6 @@
 """Find what flatters an accuracy: a column that gives the label away, and repeated examples."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
@@ -80,41 +79,26 @@ def _are_apart(x: np.ndarray, y: np.ndarray) -> bool:
     return not x.size or (nearest == y).mean() >= 0.99
 
 
-def without_repeats(
-    dataset: Dataset,
-    place: str,
-    setting: str | None,
-    is_published: bool,
-    cached: Callable[[Callable[[], Dataset]], Dataset],
-) -> Dataset:
-    """Apply `data.repeats` to the examples that repeat a training example.
+def find_repeats(dataset: Dataset, place: str, data: Data) -> str | None:
+    """Describe the examples that repeat a training example, unless they are too few to matter.
 
     They flatter the test set or, within the training set, the probe. Up to 1% stay, as published
-    data has them. Over 10% are a mistake or are meant, and only the user knows which. `cached`
-    calls a function that makes a data set, unless its result is at hand.
+    data has them. Over 10% are a mistake or are meant, and only the user knows which.
     """
-    summary, noun = dataset.summary, dataset.noun
-    shares = {
-        f"{count:,} of {len(split.y):,} {name} {noun}": count / len(split.y)
-        for count, name, split in (
-            (summary.repeats_in_test, "test", dataset.test),
-            (summary.repeats_in_train, "training", dataset.train),
-        )
-        if count
-    }
-    found = f"In {place}, {' and '.join(shares)} repeat a training {noun[:-1]}."
-    most = max(shares.values(), default=0)
-    if most > 0.1 and not setting:
+    counts = {"test": dataset.summary.repeats_in_test, "training": dataset.summary.repeats_in_train}
+    sizes = {"test": len(dataset.test.y), "training": len(dataset.train.y)}
+    found = [f"{n:,} of {sizes[name]:,} {name} {dataset.noun}" for name, n in counts.items() if n]
+    note = f"In {place}, {' and '.join(found)} repeat a training {dataset.noun[:-1]}."
+    share = max(counts[name] / sizes[name] for name in counts)
+    if share > 0.1 and not data.repeats:
         raise InputError(
-            f"{found} Was a file copied under another's name? To leave the copies out, set "
-            f"data.repeats=drop. If {noun} coincide by nature, set data.repeats=keep."
+            f"{note} Was a file copied under another's name? To leave the copies out, set "
+            f"data.repeats=drop. If {dataset.noun} coincide by nature, set data.repeats=keep."
         )
-    if shares and (setting == "drop" or (most > 0.01 and not setting and not is_published)):
-        return cached(lambda: _distinct(dataset, place).with_notes(f"{found} They were left out."))
-    return dataset.with_notes(found).with_summary(summary) if most > 0.01 else dataset
+    return note if share > (0 if data.repeats == "drop" else 0.01) else None
 
 
-def _distinct(dataset: Dataset, place: str) -> Dataset:
+def without_repeats(dataset: Dataset, place: str) -> Dataset:
     trained, tested = (
         np.concatenate([row_hashes(block) for block in blocks(split.x)])
         for split in (dataset.train, dataset.test)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -56,22 +55,20 @@ def _from_origin(origin: Origin, data: Data, shown: bool) -> Dataset:
     place, is_published = str(origin.place), origin.is_benchmark or not is_own(data)
     options = vars(data) | {"source": "" if is_own(data) else data.source, "signs": origin.signs}
 
-    def announce() -> None:
-        if shown:
-            print(f"Reading {place}, once", file=sys.stderr)
-
     def cached(stage: str, make: Callable[[], Dataset]) -> Dataset:
-        return cache.load(origin, [options, stage], make, announce) if origin.files else make()
+        return cache.load(origin, [options, stage], make, shown) if origin.files else make()
 
-    dataset = cached("read", lambda: _prepare(origin, data, is_published))
-    distinct = functools.partial(cached, "distinct")
-    dataset = leaks.without_repeats(dataset, place, data.repeats, is_published, distinct)
+    dataset = whole = cached("read", lambda: _prepare(origin, data, is_published))
+    repeats = leaks.find_repeats(whole, place, data)
+    if repeats and (data.repeats == "drop" if data.repeats else not is_published):
+        dataset = cached("distinct", lambda: leaks.without_repeats(whole, place))
+        repeats += " They were left out."
     if dataset.summary.scales_differ and not inventory.matches("scales", data.trust):
         raise InputError(
             f"In {place}, the test inputs' mean or deviation is far from the training inputs'. "
             "Scale both alike or, if they truly differ so, set data.trust=scales."
         )
-    notes = *origin.notes, *dataset.notes
+    notes = tuple(dict.fromkeys(filter(None, [*origin.notes, *dataset.notes, repeats])))
     return dataclasses.replace(dataset, notes=notes).with_summary(dataset.summary)
 
 

@@ -1,7 +1,7 @@
 """A data set's fingerprint, normalisation and duplicates, from one pass in bounded memory."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -23,20 +23,15 @@ def summarise(
 ) -> Summary:
     digest = hashlib.sha256()
 
-    def hash_blocks(array: Inputs) -> Iterator[np.ndarray]:
-        digest.update(f"{array.dtype.str}{array.shape}".encode())
-        for block in blocks(array):
-            digest.update(block.data)
-            yield block
-
     def add(array: np.ndarray) -> None:
-        for _ in hash_blocks(array):
-            pass
+        digest.update(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
 
     def scan(array: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A hash of each example, and the mean and deviation of each channel."""
         rows, sums = [], _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
-        for block in hash_blocks(array):
+        digest.update(f"{array.dtype.str}{array.shape}".encode())
+        for block in blocks(array):
+            digest.update(block.data)
             rows.append(row_hashes(block))
             sums.add(block.reshape(-1, x.shape[-1]))
         return np.concatenate(rows), *sums.mean_and_std()

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxcl.core.state import Weights
-from jaxcl.data import derived
+from jaxcl.data import cache
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.kernels import tuned
@@ -20,6 +20,7 @@ from jaxcl.models.network import Network
 
 _CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.
 _DEVICE_PIXELS = 2**22
+_PIECE_ROWS = 128  # The most that a kill loses.
 _BLOCKS_AT_ONCE = 2  # One takes the cores that the other's serial steps leave idle.
 
 
@@ -54,7 +55,7 @@ class Latents:
         # A power of two, so that it divides a piece of the cache. Fewer than 8 images would spend
         # much of their time reading the weights.
         fitting = pixels // math.prod(self.encoder.input_shape[:2])
-        block = 1 << (max(8, min(derived.PIECE_ROWS, fitting)).bit_length() - 1)
+        block = 1 << (max(8, min(_PIECE_ROWS, fitting)).bit_length() - 1)
 
         def encoded_block(x: np.ndarray) -> np.ndarray:
             with jax.enable_x64(False):  # Each thread has its own setting.
@@ -76,7 +77,8 @@ class Latents:
             "train": self._lazy("train", functools.partial(encoded, train.x, 0)),
             "test": self._lazy("test", functools.partial(encoded, test.x, len(train.y))),
         }
-        self._splits = derived.load("latents", self._key, splits, lambda: report(0))
+        folder = cache.folder_for("latents", self._key)
+        self._splits = cache.store("latents", folder, splits, _PIECE_ROWS, lambda: report(0))
 
     def _lazy(self, split: str, read: Callable[[np.ndarray], np.ndarray]) -> Lazy:
         rows = np.arange(len(getattr(self._images, split).y))

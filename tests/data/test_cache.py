@@ -15,7 +15,7 @@ X, Y = noise(20, 4, 4, 3), np.arange(20) // 10
 
 
 def copies():
-    return sorted(Path("cache/decoded").glob("*/train.npy"))
+    return sorted(Path("cache/decoded").glob("*/*/train.x.npy"))
 
 
 def test_a_second_load_neither_decodes_nor_scans(monkeypatch):
@@ -32,7 +32,7 @@ def test_a_second_load_neither_decodes_nor_scans(monkeypatch):
     assert np.array_equal(again.train.x, first.train.x) and again.train.y.dtype == np.int32
 
 
-def test_two_forms_share_one_copy_and_mapped_files_get_none():
+def test_all_forms_have_one_fingerprint_and_mapped_files_get_no_copy():
     Path("mapped").mkdir()
     np.save("mapped/x_train.npy", X)
     np.save("mapped/y_train.npy", Y)
@@ -41,7 +41,7 @@ def test_two_forms_share_one_copy_and_mapped_files_get_none():
     write_images(Path("photos"), X, Y)
     np.savez("mine.npz", x_train=X, y_train=Y)
     assert load("photos").fingerprint == load("mine.npz").fingerprint == fingerprint
-    assert [path.parent.name for path in copies()] == [fingerprint]
+    assert len(copies()) == 2
 
 
 def test_an_edit_that_keeps_size_and_date_is_seen_and_its_old_copy_goes():
@@ -71,7 +71,7 @@ def test_a_file_that_moves_to_another_class_is_seen():
     assert np.bincount([*moved.train.y, *moved.test.y]).tolist() == [9, 11]
 
 
-@pytest.mark.parametrize("pattern", ["*/train.npy", "*/test.npz", "*.json"])
+@pytest.mark.parametrize("pattern", ["*/*/train.x.npy", "*/*/test.y.npy", "*/*/about.json"])
 @pytest.mark.parametrize("kept", [0, 0.9])
 def test_a_damaged_copy_is_made_again(pattern, kept):
     np.savez("mine.npz", x_train=X, y_train=Y)

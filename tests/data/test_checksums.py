@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxcl.data import derived
+from jaxcl.data import cache
 from jaxcl.data.inputs import select
 from tests.data.writers import noise
 from tests.support import assert_same, flip, load
@@ -37,7 +37,7 @@ def test_a_flipped_bit_in_any_file_changes_nothing():
     np.savez("mine.npz", **GIVEN)
     load("mine.npz")
     expected, random = content(load(GIVEN)), np.random.default_rng(0)
-    assert len(cached_files()) == 9
+    assert len(cached_files()) == 13
     for file in cached_files():
         healthy = file.read_bytes()
         for place in random.integers(len(healthy), size=12 if file.suffix == ".json" else 3):
@@ -49,9 +49,13 @@ def test_a_flipped_bit_in_any_file_changes_nothing():
 def test_healthy_files_in_the_wrong_place_are_not_used():
     np.savez("other.npz", **GIVEN | {"x_train": X[20:] ^ 1})
     np.savez("mine.npz", **GIVEN)
-    other, mine = (Path("cache/decoded", load(f).fingerprint) for f in ("other.npz", "mine.npz"))
-    shutil.copytree(other, mine, dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match=r"train\.np. does not match its checksums"):
+    load("other.npz")
+    (other,) = Path("cache/decoded").glob("*/*")
+    load("mine.npz")
+    (mine,) = set(Path("cache/decoded").glob("*/*")) - {other}
+    for file in other.glob("*.npy*"):
+        shutil.copy(file, mine)
+    with pytest.warns(UserWarning, match=r"train\.x\.npy does not match its checksums"):
         assert np.array_equal(load("mine.npz").train.x, X[:40])
 
 
@@ -61,11 +65,11 @@ def test_a_cache_from_before_checksums_is_replaced_without_a_warning():
     for file in cached_files():
         if file.suffix == ".crc":
             file.unlink()
-        elif file.name == "train.npy":
+        elif file.name == "train.x.npy":
             flip(file, -1)
     with warnings.catch_warnings(action="error"):
         assert np.array_equal(load("mine.npz").train.x, X[:40])
-    assert len(cached_files()) == 9
+    assert len(cached_files()) == 13
 
 
 def test_a_zeroed_stretch_of_latents_is_computed_again():
@@ -73,7 +77,7 @@ def test_a_zeroed_stretch_of_latents_is_computed_again():
 
     def cached():
         lazy = select(expected, np.arange(9))
-        return derived.load("latents", "key", {"train": lazy}, lambda: None)["train"]
+        return cache.store("latents", Path("cache"), {"train": lazy})["train"]
 
     cached()
     (file,) = Path("cache").rglob("*.npy")

@@ -3,7 +3,6 @@
 import hashlib
 import http.server
 import importlib.util
-import sys
 import tarfile
 import threading
 import time
@@ -13,10 +12,8 @@ import numpy as np
 import pytest
 
 from jaxcl import InputError
-from jaxcl.data import sources
 from jaxcl.data.downloads import Download
 from jaxcl.data.readers.benchmarks.catalog import BENCHMARKS
-from jaxcl.data.settings import Data
 from jaxcl.main import main
 from tests.data.writers import write_cifar, write_mnist
 from tests.support import load
@@ -107,15 +104,6 @@ def test_a_mirror_replaces_the_hosts_and_offline_asks_nobody(server, monkeypatch
     monkeypatch.setenv("JAXCL_MIRROR", f"{server.url}/ours/")
     load("mnist")
     assert (len(server.asked), server.asked[0]) == (4, f"/ours/mnist/{FIRST}")
-
-
-def test_without_tqdm_there_is_only_no_bar(server, monkeypatch):
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    monkeypatch.setattr("pooch.downloaders.tqdm", None)
-    with pytest.raises(InputError, match="Missing package 'tqdm'"):  # If it is there, but broken.
-        sources.load(Data(source="mnist"), shown=True)
-    monkeypatch.setitem(sys.modules, "tqdm", None)
-    assert sources.load(Data(source="mnist"), shown=True).fingerprint == load("served").fingerprint
 
 
 def test_a_data_folder_that_cannot_be_made(server):

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import jaxcl
 from jaxcl.cli import dry_run
-from jaxcl.data import derived
+from jaxcl.data import cache
 from jaxcl.data.inputs import Lazy
 from jaxcl.errors import InputError
 from jaxcl.prepare import latent_cache
@@ -96,7 +96,7 @@ def test_the_cache_is_written_once_and_survives_damage_and_interruption():
 
     def cached(read=lambda rows: reads.append(rows) or expected[rows]):
         x = Lazy(read, np.arange(6), (2,), expected.dtype)
-        return derived.load("latents", "key", {"train": x}, lambda: None)["train"]
+        return cache.store("latents", Path("cache/latents"), {"train": x}, 128)["train"]
 
     with pytest.raises(ZeroDivisionError):
         cached(lambda rows: 1 / 0)
@@ -112,7 +112,7 @@ def test_the_cache_is_written_once_and_survives_damage_and_interruption():
         assert_same(cached(), expected)
 
 
-def test_only_unwritten_and_damaged_pieces_are_computed_after_an_interruption():
+def test_only_unwritten_pieces_and_the_last_are_computed_after_an_interruption():
     reads, expected = [], np.arange(1200.0).reshape(600, 2)
 
     def cached(stop):
@@ -122,13 +122,13 @@ def test_only_unwritten_and_damaged_pieces_are_computed_after_an_interruption():
             return reads.append(int(rows[0])) or expected[rows]
 
         x = Lazy(read, np.arange(600), (2,), expected.dtype)
-        return derived.load("latents", "key", {"train": x}, lambda: None)["train"]
+        return cache.store("latents", Path("cache/latents"), {"train": x}, 128)["train"]
 
     with pytest.raises(KeyboardInterrupt):
         cached(stop=384)
-    flip(*Path("cache").rglob("*.npy"), place=128 + 200 * 16)
+    flip(*Path("cache").rglob("*.npy"), place=128 + 300 * 16)
     assert_same(cached(stop=None), expected)
-    assert reads == [0, 128, 256, 128, 384, 512]
+    assert reads == [0, 128, 256, 256, 384, 512]
     assert not list(Path("cache").rglob("unfinished"))
 
 

@@ -1,17 +1,21 @@
-"""Read a data set from named arrays, in files or passed from Python."""
+"""Read a data set from named arrays, from Python, an .npz, or .npy files that stay mapped."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from jaxcl.data import column_names
-from jaxcl.data.dataset import Dataset
+from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Lazy
-from jaxcl.data.readers import assembly, splits
-from jaxcl.data.readers.splits import RARE_TEST_NAMES, TEST_NAMES, TRAIN_NAMES
+from jaxcl.data.readers import assembly, pickles, splits
+from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
 _FIELDS = {
@@ -19,6 +23,58 @@ _FIELDS = {
     **dict.fromkeys(("y", "label", "labels"), "y"),
     **{name + plural: name for name in ("group", "domain", "task") for plural in ("", "s")},
 }
+_TOO_LARGE = "If that is right, unzip it into a folder, whose .npy files are read as needed."
+
+
+def locate_archive(path: Path, data: Data) -> Origin:
+    def read() -> Dataset:
+        with reading(path), zipfile.ZipFile(path) as archive:
+            members = {member.filename.removesuffix(".npy"): member for member in archive.filelist}
+
+            def get(name: str) -> np.ndarray:
+                member = members[name]
+                check_memory(f"{name} of {path}", member.file_size, _TOO_LARGE)
+                with archive.open(member) as file:
+                    objects = _objects(name, file, member.file_size)
+                    file.seek(0)
+                    return np.lib.format.read_array(file) if objects is None else objects
+
+            return load(str(path), members, get, data.channels)
+
+    return Origin(path, [path], read)
+
+
+def locate_folder(folder: Path, kept: Sequence[Path], data: Data) -> Origin | None:
+    files = {f.stem: f for f in kept if f.parent == folder and f.suffix.lower() == ".npy"}
+    if not any(meaning(name) for name in files):
+        return None
+
+    def get(name: str) -> np.ndarray:
+        with reading(path := files[name]), path.open("rb") as file:
+            objects = _objects(name, file, path.stat().st_size)
+            return np.load(path, mmap_mode="r") if objects is None else objects
+
+    def read() -> Dataset:
+        return load(str(folder), files, get, data.channels, lambda name: str(files[name]))
+
+    return Origin(folder, list(files.values()), read, mapped=True)
+
+
+def read_header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the type, checked against the file's size."""
+    npy = np.lib.format
+    version = npy.read_magic(file)
+    read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read(file)
+    claimed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
+    if claimed != held and not dtype.hasobject:
+        raise ValueError(f"{name} claims {claimed:,} bytes of shape {shape}, and has {held:,}")
+    return shape, fortran, dtype
+
+
+def _objects(name: str, file: IO[bytes], size: int) -> np.ndarray | None:
+    """Unpickle an array of objects, as pandas gives. None for any other array."""
+    return np.asarray(pickles.load(file)) if read_header(name, file, size)[2].hasobject else None
 
 
 def load(
@@ -50,27 +106,23 @@ def load(
     x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
     dataset = assembly.assemble(source, x, arrays, place)
     unused = [str(name) for name in names if name not in keys.values()]
-    signs = tuple(
-        f"{name} may hold one. Give the test examples as x_test and y_test."
-        for name in (*unused, *(features or ()))
-        if splits.suggests_split(name) and (name in unused or _is_flag(arrays, features, name))
-    )
+    doubted = list(filter(splits.suggests_split, unused))
+    for column, name in enumerate(features or ()):
+        if splits.suggests_split(name) and len(set(given["train"][:, column])) <= splits.MOST_FOLDS:
+            doubted.append(name)
+    signs = tuple(f"{name} may hold one: give its rows as x_test and y_test." for name in doubted)
     dataset = dataclasses.replace(dataset, feature_names=features or (), signs=signs)
     if unused:
         return dataset.with_notes(f"In {source}, these are not used: {', '.join(unused)}.")
     return dataset
 
 
-def _is_flag(arrays: dict[str, np.ndarray], features: Any, name: str) -> bool:
-    return len(np.unique(arrays["x_train"][:, features.index(name)])) <= splits.MOST_FOLDS
-
-
 def meaning(name: str) -> tuple[str, str] | None:
     """The field and the split of a name such as x_train, Y_test, train_images or groups."""
     words = re.split(r"[_-]", re.sub(r"(?<=[a-z])([XY])$", r"_\1", name).lower())
     for field, split in (words, words[::-1]) if len(words) == 2 else [(name.lower(), "train")]:
-        if field in _FIELDS and split in (*TRAIN_NAMES, *TEST_NAMES):
-            return _FIELDS[field], "train" if split in TRAIN_NAMES else split
+        if field in _FIELDS and split in (*splits.TRAIN_NAMES, *splits.TEST_NAMES):
+            return _FIELDS[field], "train" if split in splits.TRAIN_NAMES else split
     return None
 
 
@@ -81,7 +133,7 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
         if (key := meaning(str(name))) and found.setdefault(key, name) != name:
             raise InputError(f"{source} is ambiguous: it has both {found[key]} and {name}.")
     given = {split for field, split in found if field == "y"}
-    given |= {split for field, split in found if field == "x" and split not in RARE_TEST_NAMES}
+    given |= {split for field, split in found if field == "x"} - set(splits.RARE_TEST_NAMES)
     roles = {split: role for role, split in splits.choose(given).items()}
     for field, split in ((field, split) for split in roles for field in "xy"):
         if (field, split) not in found:

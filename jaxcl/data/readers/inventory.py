@@ -36,12 +36,11 @@ def relative_name(root: Path, path: Path) -> str:
 
 
 def note_unused(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
-    """Add a note on those of `files` that `origin` neither reads nor has a note on."""
-    known = {*origin.files, *(file for noted in origin.notes.values() for file in noted)}
+    """Add a note on those of `files` that `origin` does not read."""
+    known = set(origin.files)
     if not (left := [file for file in files if file not in known]):
         return origin
     # One of each type, from each folder at the top.
     kinds = {(file.parts[len(root.parts)], file.suffix): file for file in reversed(left)}
     shown = ", ".join(relative_name(root, file) for file in sorted(kinds.values())[:12])
-    note = f"Files in {root} that were left out: {len(left):,}, such as {shown}."
-    return origin.with_notes({note: left})
+    return origin.with_notes(f"Files in {root} that were left out: {len(left):,}, such as {shown}.")

@@ -1,13 +1,14 @@
 """Choose the reader for a user's path, and account for every file that it does not read."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxcl.data.dataset import Origin
 from jaxcl.data.files import listing
-from jaxcl.data.readers import inventory, numpy_files, splits
+from jaxcl.data.readers import arrays, inventory, splits
 from jaxcl.data.readers.benchmarks import cifar, core50, mini_imagenet, mnist
 from jaxcl.data.readers.images import decoding, folder_tree, folders
 from jaxcl.data.readers.images.finder import Finder
@@ -29,10 +30,13 @@ def locate(path: Path, data: Reading) -> Origin:
     origin = _benchmark(path, data)
     origin = origin or (_folder(path, kept, data) if path.is_dir() else _file(path, data))
     _check_settings(path, files, data)
-    known = {*origin.files, *(file for noted in origin.notes.values() for file in noted)}
-    signs = splits.signs_in_files([file for file in kept if file not in known])
-    origin = origin.with_signs([*_signs_beside(path, data), *signs])
-    return inventory.note_unused(origin, path, files)
+    unread = sorted(set(kept) - set(origin.files))
+    signs = *origin.signs, *_signs_beside(path, data), *splits.signs_in_files(unread)
+    if path.is_file():  # A list that was cut short still parses, so count the images it lacks.
+        beside = {image.parent for image in filter(decoding.is_image, origin.files)}
+        files = [f for own in sorted(beside) for f in listing(own)[1] if decoding.is_image(f)]
+        path = Path(os.path.commonpath([path.parent, *beside]))
+    return inventory.note_unused(origin._replace(signs=signs), path, files)
 
 
 def _benchmark(path: Path, data: Reading) -> Origin | None:
@@ -53,10 +57,9 @@ def _benchmark(path: Path, data: Reading) -> Origin | None:
 
 def _file(path: Path, data: Reading) -> Origin:
     if (suffix := path.suffix.lower()) == ".npz":
-        return numpy_files.locate_archive(path, data)
+        return arrays.locate_archive(path, data)
     if examples.is_table(path):
-        origin = examples.locate(path, {path: "train"}, data, Finder(path.parent, data.exclude))
-        return origin.with_notes(dict.fromkeys(_note_unlisted(origin), ()))
+        return examples.locate(path, {path: "train"}, data, Finder(path.parent, data.exclude))
     if found := mnist.locate_among(path, []):
         return found
     hint = " Unpack it first." if suffix in (".zip", ".tar", ".tgz", ".gz", ".7z") else ""
@@ -70,7 +73,7 @@ def _folder(folder: Path, files: Sequence[Path], data: Reading) -> Origin:
     if places and data.layout:
         return folders.locate(folder, files, places, data)
     packed = {
-        ".npy files": numpy_files.locate_folder(folder, files, data),
+        ".npy files": arrays.locate_folder(folder, files, data),
         "IDX files": mnist.locate_among(folder, files),
         "CIFAR-10": cifar.CIFAR10.locate(folder),
         "CIFAR-100": cifar.CIFAR100.locate(folder),
@@ -118,16 +121,6 @@ def _signs_beside(path: Path, data: Reading) -> Iterator[str]:
             yield f"{other} lies beside it. To read each as its split, {one}."
 
 
-def _note_unlisted(origin: Origin) -> list[str]:
-    """Count the images beside the listed ones, since a list that was cut short still parses."""
-    used = set(origin.files)
-    listed_in = sorted({file.parent for file in used if decoding.is_image(file)})
-    beside = (file for folder in listed_in for file in listing(folder)[1])
-    left = [file for file in beside if decoding.is_image(file) and file not in used]
-    note = "{:,} images beside those that {} lists are not used, such as {}."
-    return [note.format(len(left), origin.place, left[0])] if left else []
-
-
 def _check_settings(path: Path, files: Sequence[Path], data: Reading) -> None:
     """Refuse a setting that does nothing. A misspelt column would stay among the features."""
     if data.layout and not any(map(decoding.is_image, files)):
@@ -141,9 +134,7 @@ def _check_settings(path: Path, files: Sequence[Path], data: Reading) -> None:
             names += table.spelling
             has_labels |= bool(table.label_columns())
     if data.label_column and not has_labels:
-        raise InputError(
-            f"data.label_column is {data.label_column}, and {path} has no such column."
-        )
+        raise InputError(f"data.label_column={data.label_column}: {path} has no such column.")
     if path.is_file():  # A list's images are looked for in the folders beside it.
         names += [folder.name for folder in listing(path.parent)[0]]
     for pattern in data.exclude or ():

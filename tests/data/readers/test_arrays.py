@@ -138,7 +138,7 @@ def test_fewer_rows_per_class_keeps_every_domain_and_task(ids):
     row = np.arange(60)
     arrays = {"x": row, "y": row % 2, ids: row // 20, "x_test": [-1, 60], "y_test": [0, 1]}
     with pytest.raises(InputError, match="leaves some domain or task no rows"):
-        load(arrays, train_per_class=2)
+        load(arrays, train_per_class=2, sample="first")
     first = load(arrays, train_per_class=6, sample="first").train.x[:][:, 0]
     assert first.tolist() == [*range(4), *range(20, 24), *range(40, 44)]
     drawn = load(arrays, train_per_class=6).train.x[:][:, 0].astype(int)

@@ -56,7 +56,7 @@ def test_a_test_folder_without_labels_is_set_aside(heap):
 def test_two_levels_that_could_each_be_the_classes_are_refused():
     for style in "photo", "sketch":
         write_images(ROOT / style, X, Y)
-    with pytest.raises(InputError, match="ambiguous: photo, sketch hold"):
+    with pytest.raises(InputError, match="ambiguous: 'photo', 'sketch' hold"):
         load("photos")
 
 
@@ -158,7 +158,7 @@ def claims(width, height):
         ("new/notes.txt", lambda png: b"", "class .*new is empty"),
         ("new/1.png", lambda png: png, "class 'new' has 1 images, too few to split"),
         ("loose.png", lambda png: png, r"ambiguous: loose\.png is in no class's folder"),
-        ("train/2/1.png", lambda png: png, "ambiguous: it has 10, 2, 33, train"),
+        ("train/2/1.png", lambda png: png, "ambiguous: it has '10', '2', '33', 'train'"),
         ("x_train.npy", lambda png: b"", r"ambiguous: it has \.npy files and folders of images"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

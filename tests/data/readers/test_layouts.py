@@ -401,7 +401,9 @@ def test_a_list_of_test_images_that_lie_among_the_training_images_is_refused():
 
 def test_a_test_set_under_other_class_names_is_not_replaced():
     download = Download().fill("train/cat", "train/dog", "test/cats", "test/dogs")
-    with pytest.raises(InputError, match=r"cats, dogs, and train has cat, dog.*data\.exclude"):
+    with pytest.raises(
+        InputError, match=r"'cats', 'dogs', and train has 'cat', 'dog'.*data\.exclude"
+    ):
         download.read()
     assert len(download.read(exclude="test")[2]) == 2
 

@@ -63,7 +63,7 @@ def test_a_wrong_mini_imagenet_list_is_named(old, new, message):
 
 def test_a_list_that_is_cut_short_is_refused_and_a_reduced_one_is_flagged():
     write_mini_imagenet(MINI)
-    with pytest.warns(UserWarning, match="list 3 classes"):
+    with pytest.warns(UserWarning, match="has 3 classes"):
         load("mini_imagenet")
     (MINI / "val.csv").write_text("\n".join((MINI / "val.csv").read_text().splitlines()[:9]))
     with pytest.raises(InputError, match=r"only 8 of class 'n01'.*cut short"):
@@ -177,7 +177,7 @@ def test_lists_that_are_split_by_image_keep_their_split(source):
             Image.new("L", (5, 5), level).save(folder / f"images/{level}.png")
         lines = [f"{level}.png,n0000000{level % 2}\n" for level in levels]
         (folder / f"{split}.csv").write_text("filename,label\n" + "".join(lines))
-    with pytest.warns(UserWarning, match=r"'val' is not used|val\.csv is not used"):
+    with pytest.warns(UserWarning, match=r"'val' is not used|left out: .*val\.csv"):
         dataset = load(source)
     assert dataset.train.x[:, 0, 0, 0].tolist() == [*range(6)]
     assert dataset.test.x[:, 0, 0, 0].tolist() == [*range(8, 14)]

@@ -127,7 +127,7 @@ def test_hugging_face_images_keep_their_split_their_size_and_their_class_names(l
     dataset = load("hub")
     assert dataset.fingerprint == as_arrays(IMAGES, NUMBERS, 12)
     assert dataset.class_names == ("zebra", "crane (1)", "crane (2)")
-    assert f"{other}.parquet is not used" in dataset.notes[0]
+    assert f"{other}.parquet" in dataset.notes[0]
     Path("hub/data/train-00001-of-00002.parquet").unlink()
     with pytest.raises(InputError, match="1 of the 2 Parquet files of train"):
         load("hub")

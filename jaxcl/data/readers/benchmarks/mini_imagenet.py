@@ -52,10 +52,8 @@ def _from_lists(folder: Path, shape: Shape) -> Origin | None:
             if "/" in name or "\\" in name:
                 raise InputError(f"{table.where(row)}: {name!r} must be the bare name of an image.")
             by_class.setdefault(own[row], []).append(name)
-    notes = _irregular(f"The CSV files in {folder} list", by_class)
     files = {label: _listed_files(folder, label, sorted(own)) for label, own in by_class.items()}
-    found = _from_files(folder, files, shape, notes)
-    return found._replace(files=[*lists, *found.files])
+    return _from_files(folder, files, shape, *lists)
 
 
 def _listed_files(folder: Path, label: str, names: list[str]) -> list[Path]:
@@ -94,17 +92,13 @@ def _from_class_folders(folder: Path, files: Sequence[Path], shape: Shape) -> Or
         splits.add((place.levels[0].name, place.split))
     if len(splits) > len(by_class) or len(by_class) < 2:  # Its owner has split it by image.
         return folders.locate(root, files, places, Reading(image_size=shape.height))
-    by_class = {name: sorted(paths) for name, paths in by_class.items()}
-    irregular = _irregular(f"{folder} holds", by_class)
-    return _from_files(folder, by_class, shape, irregular)
+    return _from_files(folder, {name: sorted(own) for name, own in by_class.items()}, shape)
 
 
-def _from_files(folder: Path, files: Classes, shape: Shape, notes: list[str]) -> Origin:
-    names = sorted(files)
-    paths = [path for name in names for path in files[name]]
-    sizes = {name: len(files[name]) for name in names}
+def _from_files(folder: Path, files: Classes, shape: Shape, *lists: Path) -> Origin:
+    paths = [path for name in sorted(files) for path in files[name]]
     x = decoding.decode_lazily(paths, shape, as_seen=False)
-    return Origin(folder, paths, lambda: _last_sixth(x, sizes).with_notes(*notes))
+    return Origin(folder, [*lists, *paths], lambda: _last_sixth(folder, x, files))
 
 
 def _from_pickles(folder: Path) -> Origin | None:
@@ -124,9 +118,8 @@ def _from_pickles(folder: Path) -> Origin | None:
                     if pickles.text(name) in by_class:
                         raise ValueError(f"class {pickles.text(name)} is in another file too")
                     by_class[pickles.text(name)] = np.asarray(x)[indices]
-        notes, names = _irregular(f"The pickles in {folder} hold", by_class), sorted(by_class)
-        x = np.concatenate([by_class[name] for name in names])
-        return _last_sixth(x, {name: len(by_class[name]) for name in names}).with_notes(*notes)
+        x = np.concatenate([by_class[name] for name in sorted(by_class)])
+        return _last_sixth(folder, x, by_class)
 
     return Origin(folder, paths, read)
 
@@ -141,11 +134,9 @@ def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
     parquet.check_shards(test, "validation")
 
     def read() -> Dataset:
-        x, labels = _read_parquet(train, shape)
-        x_test, test_labels = _read_parquet(test, shape)
-        return assemble(
-            str(folder), {"train": x, "test": x_test}, {"y_train": labels, "y_test": test_labels}
-        )
+        x, y = _read_parquet(train, shape)
+        x_test, y_test = _read_parquet(test, shape)
+        return assemble(str(folder), {"train": x, "test": x_test}, {"y_train": y, "y_test": y_test})
 
     return Origin(folder, [*train, *test], read)
 
@@ -164,29 +155,18 @@ def _read_parquet(paths: Sequence[Path], shape: Shape) -> tuple[Inputs, np.ndarr
     return select(np.asarray(x), order), np.array(labels)[order]
 
 
-def _last_sixth(x: Inputs, sizes: Mapping[str, int]) -> Dataset:
-    """The few-shot splits are by class, so they are merged, and each class is split anew."""
-    counts = np.array(list(sizes.values()))
-    y = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    is_test = rank_in_class(y) >= (counts - counts // 6)[y]
-    return Dataset(Split(x, y).take(~is_test), Split(x, y).take(is_test), tuple(sizes))
-
-
-def _irregular(subject: str, by_class: Mapping[str, Sized]) -> list[str]:
-    """Check the classes' sizes, and return any warning.
-
-    A list that was cut short still parses, but has uneven classes. One that was reduced on purpose
-    does not.
-    """
-    sizes = {name: len(images) for name, images in by_class.items()}
-    rarest, most = min(sizes, key=sizes.__getitem__), max(sizes.values())
-    even, whole = sizes[rarest] == most, len(sizes) == 100
-    found = f"{subject} {len(sizes)} classes of up to {most} images"
-    if not even:
-        found += f", with only {sizes[rarest]} of class {rarest!r}"
+def _last_sixth(folder: Path, x: Inputs, by_class: Mapping[str, Sized]) -> Dataset:
+    """Test on the last sixth of each class. `x` has the classes in the order of their names."""
+    names = tuple(sorted(by_class))
+    sizes = np.array([len(by_class[name]) for name in names])
+    is_even, is_whole = sizes.min() == sizes.max(), len(names) == 100
+    found = f"{folder} has {len(names)} classes of up to {sizes.max()} images"
+    found += "" if is_even else f", with only {sizes.min()} of class {names[sizes.argmin()]!r}"
     found += ". Mini-ImageNet has 100 classes of equal size."
-    if sizes[rarest] < 6:
-        raise InputError(f"{found} A class needs at least 6. Is a label misspelt?")
-    if not even and not whole:
-        raise InputError(f"{found} Is a file cut short?")
-    return [] if even and whole else [found]
+    # A list that was cut short has uneven classes. One that was reduced on purpose does not.
+    if sizes.min() < 6 or not (is_even or is_whole):
+        raise InputError(f"{found} A class needs 6. Is a label misspelt, or a file cut short?")
+    y = np.repeat(np.arange(len(names), dtype=np.int32), sizes)
+    is_test = rank_in_class(y) >= (sizes - sizes // 6)[y]
+    dataset = Dataset(Split(x, y).take(~is_test), Split(x, y).take(is_test), names)
+    return dataset if is_even and is_whole else dataset.with_notes(found)

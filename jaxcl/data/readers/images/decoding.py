@@ -26,7 +26,6 @@ _EXTENSIONS = {
     "PPM": (".ppm", ".pgm", ".pbm"),
 }
 SUFFIXES = tuple(suffix for suffixes in _EXTENSIONS.values() for suffix in suffixes)
-FORMATS = ", ".join(_EXTENSIONS)
 _MOST_PIXELS = 150_000_000
 _LARGEST_KEPT = 128  # Images of one size keep it if no side is longer.
 _DEFAULT_SIDE = 64
@@ -174,7 +173,7 @@ def _open_image(file: File) -> Iterator[Image.Image]:
         except Image.DecompressionBombError:
             raise too_large from None
         except UnidentifiedImageError:
-            raise ValueError(f"it is none of {FORMATS}") from None
+            raise ValueError(f"it is none of {', '.join(_EXTENSIONS)}") from None
         with image:
             if image.width * image.height > _MOST_PIXELS:
                 raise too_large

@@ -63,10 +63,9 @@ class Finder:
     @functools.cached_property
     def _by_ending(self) -> dict[str, list[Path]]:
         files = self._files or list(inventory.walk(self._root, _DEPTH))
+        kept = inventory.drop_excluded(self._root, files, self._exclude)
         found = collections.defaultdict(list)
-        for file in filter(
-            decoding.is_image, inventory.drop_excluded(self._root, files, self._exclude)
-        ):
+        for file in filter(decoding.is_image, kept):
             parts = normalise_accents(inventory.relative_name(self._root, file)).split("/")
             for ending in ("/".join(parts[start:]) for start in range(len(parts))):
                 found[ending].append(file)

@@ -9,7 +9,7 @@ from jaxcl.data.files import listing
 from jaxcl.data.labels import normalise_accents
 from jaxcl.data.readers import inventory, splits
 from jaxcl.data.settings import Data
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 
 _MASKS = {
     "mask",
@@ -106,12 +106,9 @@ def check_classes_by_name(root: Path, train: Sequence[Place]) -> None:
                 "may be no class. Name the folders that are neither classes nor splits in "
                 "data.exclude. If they all are classes, set data.layout=class."
             )
-    lowered = {name.lower() for name in classes}
-    if shared := [
-        name
-        for name, own in owners.items()
-        if len(own) > 1 or name in lowered - {c.lower() for c in own}
-    ]:
+    for name in (name for name in classes if name.lower() in owners):
+        owners[name.lower()].add(name)
+    if shared := [name for name, own in owners.items() if len(own) > 1]:
         raise InputError(
             f"The layout of {root} is ambiguous: {some(sorted(with_folders))} hold folders such as "
             f"{some(shared)}, and either could be the classes. If the inner ones are, set "
@@ -158,9 +155,3 @@ def check_no_masks(root: Path, found: Sequence[Place], level: int) -> None:
                 f"masks of the others. If so, set data.exclude={pattern}. If they are examples, "
                 "set data.trust=masks."
             )
-
-
-def some(names: Iterable[str]) -> str:
-    """Join the first few, for a message."""
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:4]) + (", ..." if len(distinct) > 4 else "")

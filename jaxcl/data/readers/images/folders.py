@@ -11,11 +11,11 @@ from jaxcl.data.dataset import Origin
 from jaxcl.data.readers import inventory, splits
 from jaxcl.data.readers.assembly import assemble_images
 from jaxcl.data.readers.images import folder_tree, lists
-from jaxcl.data.readers.images.folder_tree import Place, some
+from jaxcl.data.readers.images.folder_tree import Place
 from jaxcl.data.readers.images.lists import ImageList
 from jaxcl.data.readers.tables import examples
 from jaxcl.data.settings import Reading
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 
 Labelled = dict[Path, tuple[str, ...]]  # Each image's name at each level of the layout.
 

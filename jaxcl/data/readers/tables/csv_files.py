@@ -81,9 +81,8 @@ def _parse(
 
     first, number = rows[start], label_number(data)
     has_header = number is None if data.header is None else data.header
-    width = max(
-        np.flatnonzero(row)[-1] + 1 for row in ([first] if has_header else rows) if any(row)
-    )
+    measured = [first] if has_header else list(filter(any, rows))
+    width = max(np.flatnonzero(row)[-1] + 1 for row in measured)
     written = first[:width] if has_header else list(map(str, range(width)))
     # Spare columns take the separators that end lines, and any cell beyond the header's.
     written += [""] * (max(map(len, rows)) + 1 - width)
@@ -97,9 +96,7 @@ def _parse(
     texts |= set(filter(splits.suggests_split, names))
     skipped = start + has_header
     for line in (line for line in range(skipped, len(lines)) if '"' in lines[line]):
-        if "\n" in "".join(
-            _cells(f"{lines[line].rstrip()}\n", separator)
-        ):  # It would swallow rows.
+        if "\n" in _cells(f"{lines[line].rstrip()}\n", separator)[-1]:  # It would swallow rows.
             raise InputError(f"{path}, line {line + 1} opens a quote that it does not close.")
     with reading(path), warnings.catch_warnings(action="ignore"):
         frame = pandas.read_csv(

@@ -52,17 +52,15 @@ def locate(root: Path, files: Sequence[Path], found: Splits, data: Reading) -> O
     if "train" not in found:
         only = next(path for paths in found.values() for path in paths)
         raise InputError(f"{root} has no table named train. To read {only.name} alone, name it.")
-    chosen, notes = dict.fromkeys(_one_set(root, found, "train"), "train"), {}
+    chosen, unlabelled = dict.fromkeys(_one_set(root, found, "train"), "train"), []
     for split in (split for split in splits.TEST_NAMES if split in found):
-        paths = found[split]
-        names = f"{paths[0]}, with {len(paths) - 1:,} more files," if paths[1:] else paths[0]
-        if set(chosen.values()) != {"train"}:
-            notes[f"{names} is not used: another is the test set."] = paths
-        elif all(lacks_labels(path, found["train"][0], data) for path in paths):
-            notes[f"{names} is not used: it has no labels."] = paths
-        else:
+        if not all(lacks_labels(path, found["train"][0], data) for path in found[split]):
             chosen |= dict.fromkeys(_one_set(root, found, split), split)
-    return examples.locate(root, chosen, data, Finder(root, None, files)).with_notes(notes)
+            break
+        unlabelled += found[split]
+    origin = examples.locate(root, chosen, data, Finder(root, None, files))
+    notes = (f"{path} is not used: it has no labels." for path in unlabelled)
+    return origin._replace(files=[*origin.files, *unlabelled]).with_notes(*notes)
 
 
 def _one_set(root: Path, found: Splits, split: str) -> list[Path]:

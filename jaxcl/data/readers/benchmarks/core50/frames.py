@@ -17,8 +17,8 @@ import numpy as np
 from jaxcl.data.files import check_memory, first, listing, open_to_load, reading
 from jaxcl.data.inputs import Inputs, select
 from jaxcl.data.readers import pickles
+from jaxcl.data.readers.arrays import read_header
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.readers.numpy_files import read_header
 from jaxcl.errors import InputError
 from jaxcl.utils import paths
 
