@@ -21,6 +21,11 @@ from jaxcl.storage.workdir import Workdir
 from jaxcl.utils.text import csv_text
 
 
+def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
+    """Return the `classes` and `domains` of the directory's monitored runs, if it has any."""
+    return (workdir._stored() or {}).get("monitor", {})
+
+
 def describe(scorer: Scorer, method: str, seed: int) -> Description:
     """The config.json of a directory with only this run."""
     return upgraded(

@@ -34,12 +34,10 @@ def as_labels(given: Any, what: str) -> np.ndarray:
     kind = array.dtype.kind
     if kind in "iuU":
         return array
-    if kind in "ST":
-        return np.array([x.decode() if kind == "S" else x for x in array.tolist()])
     if kind == "b" or (kind == "f" and _are_whole(array)):
         return array.astype(np.int64)
-    if kind == "O":  # As from pandas, or numbers beyond 64 bits.
-        items = array.tolist()
+    if kind in "OST":  # As from pandas or HDF5, or numbers beyond 64 bits.
+        items = list(map(_decoded, array.tolist()))
         if all(isinstance(item, str) for item in items):
             return np.array(items)
         if all(isinstance(item, int | np.integer) for item in items):
@@ -48,6 +46,12 @@ def as_labels(given: Any, what: str) -> np.ndarray:
         f"{what} must be all whole numbers or all names, and has {array[:3].tolist()} "
         f"of type {array.dtype}."
     )
+
+
+def categories_of(given: Any) -> list[Any] | None:
+    """Return the labels of a pandas categorical in the order of its codes, or else None."""
+    categories = getattr(getattr(given, "cat", given), "categories", None)
+    return None if categories is None else as_label_list(categories, "The categories")
 
 
 def as_label_list(given: Any, what: str) -> list[Any]:
@@ -71,6 +75,10 @@ def as_count(given: Any, what: str, least: int, most: int) -> int:
     if count is None or not least <= count <= most:
         raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {given!r}.")
     return count
+
+
+def _decoded(label: Any) -> Any:
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else label
 
 
 def _are_whole(array: np.ndarray) -> bool:

@@ -45,7 +45,8 @@ class Monitor:
         probe_domains: `[rows]` Each row's domain, where tasks differ in that.
         classes: The label that each column of logits stands for. By default column j is the label
             j. If the labels are names or negative, or do not fit into logits that have one column
-            for each, the columns are the probe's labels in sorted order.
+            for each, the columns are the probe's labels in sorted order. Logits need `classes`
+            where labels have two orders: "2" and "10", or a categorical's own and the sorted one.
         every: Updates between those that are `due`. 0 leaves only the tasks' ends.
         dense_steps: Make so many updates of each task `due`, and then keep doubling the gaps.
         resume_at: The updates that the loop had made at the checkpoint that it restarts from. What
@@ -76,8 +77,10 @@ class Monitor:
         self._schedule = _schedule(every, dense_steps)
         if resume_at is not None:
             resume_at = inputs.as_count(resume_at, "resume_at", 0, limits.STEPS)
-        self._scorer = scorer = Scorer(probe_labels, probe_domains, classes)
-        place, live = Workdir(workdir), None
+        place = Workdir(workdir)
+        scorer = Scorer(probe_labels, probe_domains, classes, directory.stored_labels(place))
+        self._scorer = scorer
+        live = None
         if tensorboard is not None:
             live = Live(TensorBoard(tensorboard, place.path.name), resume_at or 0)
         wanted = directory.describe(scorer, method, seed)

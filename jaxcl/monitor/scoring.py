@@ -1,10 +1,11 @@
 """Count correct predictions by cell, as a trace stores them: domain × classes + class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcl.data.labels import sort_names
 from jaxcl.errors import InputError
 from jaxcl.monitor import inputs
 from jaxcl.utils import limits
@@ -14,7 +15,7 @@ class Rows(NamedTuple):
     """The examples of the probe or of a test set."""
 
     labels: np.ndarray  # [rows] As the caller has them.
-    classes: np.ndarray  # [rows] Each label's place among the probe's sorted ones.
+    classes: np.ndarray  # [rows] Each label's place in `Scorer.classes`.
     cells: np.ndarray  # [rows]
     size: np.ndarray  # [cells]
 
@@ -25,14 +26,19 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    """Knows the probe's classes and domains, and which column of logits is which class."""
+    """Knows the probe's classes and domains, and which column of logits is which class.
 
-    def __init__(self, labels: Any, domains: Any, outputs: Any):
+    `stored` has the classes and domains of the directory's earlier runs, whose order it keeps.
+    """
+
+    def __init__(self, labels: Any, domains: Any, outputs: Any, stored: Mapping[str, list[Any]]):
+        self._categories = inputs.categories_of(labels)
         labels = inputs.as_labels(labels, "probe_labels")
-        self.classes: list[Any] = sorted(set(labels.tolist()))
+        self.classes = _distinct(labels, stored.get("classes", []))
         self.domains: list[Any] = []
         if domains is not None:
-            self.domains = sorted(set(inputs.as_labels(domains, "probe_domains").tolist()))
+            domains = inputs.as_labels(domains, "probe_domains")
+            self.domains = _distinct(domains, stored.get("domains", []))
         self.shape = max(len(self.domains), 1), len(self.classes)
         if (cells := self.shape[0] * self.shape[1]) > limits.CELLS:
             raise InputError(f"Domains × classes is {cells:,}; the limit is {limits.CELLS:,}.")
@@ -101,7 +107,7 @@ class Scorer:
         if logits.dtype.kind not in "fiub":
             raise InputError(f"{what} has two dimensions, as logits do, but is {logits.dtype}.")
         width = logits.shape[1]
-        columns, fewest, most = layout = self._layout or _usual_layout(self.classes, width)
+        columns, fewest, most = layout = self._layout or self._only_layout(width, what)
         remedy = "Monitor(classes=...) says which class each column stands for."
         if not fewest <= width <= most:
             expected = f", for {most} classes" if width else ""
@@ -114,13 +120,37 @@ class Scorer:
         self._layout = layout
         return columns
 
+    def _only_layout(self, width: int, what: str) -> tuple[np.ndarray, int, float]:
+        """Return the layout of logits where `classes` is not given, unless there could be two."""
+        ordered = _ordered(self.classes)
+        indices = isinstance(ordered[0], int) and ordered[0] >= 0 and ordered[-1] < 2**31
+        if indices and (width != len(ordered) or ordered[-1] < width):
+            layout = np.array(self.classes), 1, np.inf  # Column j is label j. The head may grow.
+        else:
+            layout = _columns_in(ordered, self.classes), len(ordered), len(ordered)
+        rivals = {}
+        if isinstance(ordered[0], str):
+            rivals["as plain text, like scikit-learn and ImageFolder"] = sorted(ordered)
+        if self._categories is not None:
+            rivals["as the categories of probe_labels"] = self._categories
+        for reading, order in rivals.items():
+            if not np.array_equal(_columns_in(order, self.classes), layout[0]):
+                raise InputError(
+                    f"{what} has logits, whose columns could be ordered by the labels' values "
+                    f"({_listed(ordered)}) or {reading} ({_listed(order)}). List each column's "
+                    "label in Monitor(classes=...)."
+                )
+        return layout
 
-def _usual_layout(classes: Sequence[Any], width: int) -> tuple[np.ndarray, int, float]:
-    """Column j is the label j, in a head that may grow. Failing that, it is the j-th label."""
-    indices = isinstance(classes[0], int) and classes[0] >= 0 and classes[-1] < 2**31
-    if indices and (width != len(classes) or classes[-1] < width):
-        return np.array(classes), 1, np.inf
-    return np.arange(len(classes)), len(classes), len(classes)
+
+def _distinct(labels: np.ndarray, stored: list[Any]) -> list[Any]:
+    """Return each label once. Traces have no names, so a directory's order must stay."""
+    found = set(labels.tolist())
+    return stored if found == set(stored) else _ordered(list(found))
+
+
+def _ordered(labels: list[Any]) -> list[Any]:
+    return sort_names(labels) if isinstance(labels[0], str) else sorted(labels)
 
 
 def _columns_in(outputs: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
