@@ -1,29 +1,18 @@
 """All that can be known to be wrong with a method before it is traced."""
 
 import dataclasses
-import difflib
-import inspect
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from jaxcl.config.fields import METHOD_SECTIONS, converted, override
+from jaxcl.config.hook_signatures import check_hooks
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.methods import switches
 from jaxcl.methods.base import Part
 from jaxcl.methods.method import Method
-from jaxcl.methods.traits import (
-    HOOKS,
-    calls,
-    has_hook,
-    inherits_hook,
-    is_method,
-    needs_of,
-    parts_with,
-    traits_of,
-)
+from jaxcl.methods.traits import needs_of, parts_with, traits_of
 from jaxcl.utils.pytree import named
 
 _STREAM_FIELDS = "epochs", "first_task_epochs", "batch_size"
@@ -31,12 +20,6 @@ _EXCLUSIVE = {  # What each hook decides, in which a second part could have no s
     "choose": "choose what is replayed",
     "task_batches": "compose the batches",
     "admit": "decide what the memory keeps",
-}
-_SYNONYMS = {  # What a hook is likely to be called by mistake.
-    **dict.fromkeys(("head", "served"), "eval_weights"),
-    **dict.fromkeys(("weigh", "renorm"), "transform_batch"),
-    **{"keep": "task_rows", "batches": "task_batches", "consolidate": "end_task"},
-    "doubts": "warnings_for",
 }
 
 
@@ -126,25 +109,10 @@ def _check_parts(name: str, parts: Any) -> None:
                 'or not a word. Give its class another, as in name = "mine".'
             )
         taken.add(part.name)
+        check_hooks(part)
         for path, leaf in named(part).items():
             if isinstance(leaf, str) or callable(leaf):
                 raise InputError(
                     f"{type(part).__name__}.{path} is no number, and so cannot be traced. "
                     "Declare it with static(default=...)."
                 )
-        _check_hooks(type(part))
-
-
-def _check_hooks(kind: type) -> None:
-    """A function that is taken for no hook, and that nothing calls, would silently do nothing."""
-    absent = [hook for hook in HOOKS if not has_hook(kind, hook)]
-    for hook in (hook for hook in absent if inherits_hook(kind, hook)):
-        raise InputError(f"{kind.__name__}.{hook} hides a hook of its base class. Rename it.")
-    for key, member in vars(kind).items():
-        if is_method(member) and not calls(kind, key):
-            for hook in difflib.get_close_matches(_SYNONYMS.get(key, key), absent, 1, 0.88):
-                wanted = ", ".join(inspect.signature(getattr(Part, hook)).parameters)
-                if key not in HOOKS or key == hook:
-                    warnings.warn(
-                        f"{kind.__name__}.{key} is no hook. Is it {hook}({wanted})?", stacklevel=1
-                    )

@@ -1,18 +1,13 @@
 """Which hooks a method's parts have, and what those ask of the code around the step."""
 
-import functools
 import inspect
-import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxcl.methods.base import Needs, Part
 from jaxcl.methods.method import Method
 from jaxcl.methods.teachers import Teacher
 
 HOOKS = [name for name, member in vars(Part).items() if callable(member) and name[0] != "_"]
-# Parts were written before the other hooks had their names, and may have helpers of those names.
-_RESERVED = "params init choose loss gradients log after_step note end_task".split()  # noqa: SIM905
 
 
 class Traits(NamedTuple):
@@ -73,54 +68,16 @@ def traits_of(method: Method) -> Traits:
 
 
 def parts_with(method: Method, hook: str) -> list[Part]:
-    """Call a hook only on these. In another part, its name may be a field's or a helper's."""
-    return [part for part in method.parts if has_hook(type(part), hook)]
+    """Return the parts to call this hook on."""
+    return [part for part in method.parts if has_hook(part, hook)]
+
+
+def has_hook(part: Part, hook: str) -> bool:
+    """Tell whether the part overrides the hook. A field of that name is a hyperparameter."""
+    overrides = inspect.getattr_static(part, hook) is not getattr(Part, hook)
+    return overrides and hook not in vars(type(part))["__dataclass_fields__"]
 
 
 def needs_of(part: Part) -> Needs:
     needs = getattr(part, "needs", None)
     return needs if isinstance(needs, Needs) else Needs()
-
-
-def has_hook(kind: Any, name: str) -> bool:
-    """Whether this class of parts overrides the hook. docs/extending.md gives the rule."""
-    if getattr(kind, name, None) is vars(Part)[name] or name in kind.__dataclass_fields__:
-        return False
-    member = inspect.getattr_static(kind, name)
-    return name in _RESERVED or (is_method(member) and _is_hook(kind, name, member))
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_hook(kind: type, name: str, member: Any) -> bool:
-    usual = vars(Part)[name]
-    given, wanted = inspect.signature(member), list(inspect.signature(usual).parameters)
-    try:
-        given.bind(*wanted)
-    except TypeError:
-        return False
-    return list(given.parameters) == wanted or inherits_hook(kind, name) or not calls(kind, name)
-
-
-def is_method(member: Any) -> bool:
-    """A plain function, or a wrapper of one such as `jax.jit` makes."""
-    return not isinstance(member, staticmethod | classmethod) and inspect.isfunction(
-        inspect.unwrap(member)
-    )
-
-
-def inherits_hook(kind: type, name: str) -> bool:
-    return any(issubclass(base, Part) and has_hook(base, name) for base in kind.__bases__)
-
-
-def calls(kind: type, name: str) -> bool:
-    """Whether the class's other methods read this attribute."""
-    members = (m for each in kind.__mro__ for key, m in vars(each).items() if key != name)
-    functions = (inspect.unwrap(member) for member in members if callable(member))
-    return any(name in _names_in(f.__code__) for f in functions if inspect.isfunction(f))
-
-
-def _names_in(code: Any) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

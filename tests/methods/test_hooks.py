@@ -1,6 +1,4 @@
-"""What each hook is given and may do. A part's own names stay its own."""
-
-import types
+"""What each hook is given and may do."""
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +20,14 @@ from jaxcl.methods import (
     Terms,
     WithStudent,
     layer_matrices,
-    static,
     with_layer_matrices,
 )
-from jaxcl.methods.traits import HOOKS, parts_with
+from jaxcl.methods.traits import parts_with
 from jaxcl.models.layer_matrices import layer_inputs, tapped
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage.description import conflict
-from tests.support import SMALL_RESNET, assert_same, finish, prepare, run, start, tiny
+from tests.support import SMALL_RESNET, assert_same, finish, run, start, tiny
 
 
 def config(*parts, **changes):
@@ -39,91 +36,6 @@ def config(*parts, **changes):
 
 def decay(forward, weight):
     return Terms(stability=weight * forward.mean((forward.logits**2).mean(-1)))
-
-
-class Plain(Part):
-    def loss(self, forward, own):
-        return decay(forward, 0.5)
-
-
-class Helpers(Part):
-    """Most take as many arguments as the hook does, and some by the same name."""
-
-    def loss(self, forward, own):
-        half = self.eval_weights(self.task_rows(1, 1), self.admit(2), own)
-        return decay(forward, half * self.start_task * self.transform_gradient(1, 1) * self.needs)
-
-    def eval_weights(self, a, b, own):
-        return a / b
-
-    def task_rows(self, rows, share):
-        return rows * share
-
-    def admit(self, x):
-        return x
-
-    start_task = property(lambda self: 1)
-    transform_gradient = staticmethod(min)
-    needs = 1
-    task_batches = 3
-    transform_batch = None
-
-
-@pytest.mark.slow
-def test_fields_and_helpers_may_have_the_names_of_hooks():
-    names = sorted({*HOOKS, "needs"} - {"loss"})
-    body = {"__annotations__": dict.fromkeys(names, float)}  # With no defaults.
-    body["loss"] = lambda self, forward, own: decay(forward, self.admit * self.log / 2)
-    fields = types.new_class("Fields", (Part,), {}, lambda space: space.update(body))
-    with pytest.raises(TypeError, match="missing 1 required"):
-        fields(*[1.0] * (len(names) - 1))
-    together = config(
-        CrossEntropy(), fields(*[1.0] * len(names)), Helpers(), **{"stream.online": True}
-    )
-    again = type("Again", (Plain,), {"name": "again"})()
-    expected = config(CrossEntropy(), Plain(), again, **{"stream.online": True})
-    ours, plain = (finish(start(each)).records[0] for each in (together, expected))
-    np.testing.assert_allclose(ours.loss, plain.loss, rtol=1e-5)
-    np.testing.assert_array_equal(ours.probe_correct, plain.probe_correct)
-
-
-@pytest.mark.filterwarnings("error")
-def test_no_helper_is_taken_for_a_hook():
-    method = config(Helpers()).recipes["mine"]
-    assert [hook for hook in HOOKS if parts_with(method, hook)] == ["loss"]
-
-
-def test_a_hook_may_name_its_parameters_freely():
-    class Few(Part):
-        def task_rows(self, _, indices):
-            return indices[:16]
-
-    class Gentler(Discriminant):
-        def eval_weights(self, a, b, c):
-            return super().eval_weights(a, b, c)
-
-    plan = prepare(config(CrossEntropy(), Few())).batch_plan("mine", 0)
-    assert plan.task_end.tolist() == [2, 4, 6]
-    assert parts_with(Method([Gentler()]), "eval_weights")
-    jitted = with_hook("transform_gradient", jax.jit(lambda self, g, forward, own: (g, own)))
-    assert parts_with(Method([jitted]), "transform_gradient")
-
-
-@pytest.mark.parametrize(
-    ("name", "hook"),
-    [("after_steps", "after_step"), ("head", "eval_weights"), ("admit", "admit")],
-)
-def test_a_function_that_would_do_nothing_gets_a_warning(name, hook):
-    with pytest.warns(UserWarning, match=rf"Odd.{name} is no hook. Is it {hook}\(self, "):
-        config(type("Odd", (Part,), {name: lambda self: None})())
-
-
-def test_a_field_may_not_hide_a_hook():
-    class Hiding(Discriminant):
-        eval_weights: int = static(default=3)
-
-    with pytest.raises(jaxcl.InputError, match=r"Hiding\.eval_weights hides a hook"):
-        config(CrossEntropy(), Hiding())
 
 
 @pytest.mark.parametrize(
