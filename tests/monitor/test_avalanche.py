@@ -5,6 +5,7 @@ In an environment without jaxcl's other dependencies, add --noconftest.
 
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,6 +179,25 @@ def test_a_checkpoint_takes_the_record_back_to_its_step():
     learner, python, numpy = pickle.loads(checkpoint)
     random.setstate(python)
     np.random.set_state(numpy)
+    torch.set_rng_state(generator)
+    learner.train(data.train_stream[1:])
+    assert_same(jaxcl.load("work").trace(), expected)
+
+
+class Saving:
+    def after_training_exp(self, strategy, **_):
+        if strategy.experience.current_experience == 0:
+            Path("checkpoint").write_bytes(pickle.dumps((strategy, torch.get_rng_state())))
+
+    def after_eval(self, strategy, **_):
+        raise AssertionError("A plugin must not save a strategy that is being probed.")
+
+
+def test_a_checkpoint_that_another_plugin_writes_still_gets_its_tasks_test():
+    data = benchmark()
+    strategy([plugin(data), Saving()], nn.Linear(8, 6), "Naive").train(data.train_stream)
+    expected = jaxcl.load("work").trace()
+    learner, generator = pickle.loads(Path("checkpoint").read_bytes())
     torch.set_rng_state(generator)
     learner.train(data.train_stream[1:])
     assert_same(jaxcl.load("work").trace(), expected)
