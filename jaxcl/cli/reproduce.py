@@ -88,6 +88,8 @@ def _lines(row: Row, results: Results | None) -> Iterator[list[str]]:
     if done and model not in (None, *done[0].models):
         return
     label = row.label + (" (ema)" if model == "ema" else "")
+    if results and (failed := sum(results._at_chance(r, model or r.models[0]) for r in done)):
+        label += f" [{failed} at chance]"
     scores = [results._metrics(r, model or r.models[0]) for r in done] if results else []
     for metric, figure in row.expected.figures.items():
         now = Estimate.from_values([score[metric] for score in scores])

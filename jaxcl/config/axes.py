@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxcl.config.fields import names, override, value_at
+from jaxcl.config.fields import for_method, names, override, value_at
 from jaxcl.config.schema import Axis, Config, method_named
 from jaxcl.errors import InputError
 from jaxcl.utils import limits
@@ -85,14 +85,32 @@ def check_runs(config: Config) -> None:
 def settings(config: Config, method: str) -> list[Setting]:
     """The grid of one method."""
     points = [_points(axis.values) for axis in _axes_of(config, method)]
-    return [
+    grid = (
         {path: value for point in choice for path, value in point.items()}
         for choice in itertools.product(*points)
-    ]
+    )
+    return [_reaching(config, method, setting) for setting in grid]
+
+
+def changes(config: Config, method: str, setting: Setting) -> Setting:
+    """Keep the fields in which a setting differs from the config. They name its runs."""
+    overrides = method_named(config.recipes, method).overrides
+    own = {f"recipes.{method}.{path}": value for path, value in overrides}
+    return {p: v for p, v in setting.items() if v != own.get(p, value_at(config, p))}
+
+
+def _reaching(config: Config, method: str, setting: Setting) -> Setting:
+    """Name each field that the method sets for itself by its own path, which alone reaches it."""
+    declared = dict(method_named(config.recipes, method).overrides)
+    its_config = for_method(applied(config, setting), method)
+    own = set(dict(method_named(its_config.recipes, method).overrides))
+    # A stand-in follows from the model's fields, so it takes none of them over.
+    own -= {path for path in own if path.startswith("model.") and path not in declared}
+    return {f"recipes.{method}.{p}" if p in own else p: value for p, value in setting.items()}
 
 
 def _axes_of(config: Config, method: str) -> tuple[Axis, ...]:
-    """A later axis takes a field over from an earlier one."""
+    """A later axis takes a field over from an earlier one, and a method's own from a shared one."""
     axes: tuple[Axis, ...] = ()
     for axis in config.sweep:
         fields = {f: values for f, values in axis.values.items() if owner(f) in (None, method)}
@@ -100,6 +118,8 @@ def _axes_of(config: Config, method: str) -> tuple[Axis, ...]:
             for path in fields:
                 axes = without(axes, path)
             axes += (Axis(_distinct(fields)),)
+    for path in [path for axis in axes for path in axis.values if owner(path)]:
+        axes = without(axes, path.removeprefix(f"recipes.{method}."))
     return axes
 
 

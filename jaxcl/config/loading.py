@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxcl.config.axes import validate_axes, without
 from jaxcl.config.checks import validate
-from jaxcl.config.fields import lost_to_stand_in, names, override
+from jaxcl.config.fields import as_dict, lost_to_stand_in, names, override
 from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.recipes import er_ace, mir, rar
@@ -53,9 +53,15 @@ def load_config(
     changed = {path.split(".")[1] for path in overrides or {} if path.startswith("recipes.")}
     for name in sorted(changed - set(config.methods)):
         warnings.warn(f"recipes.{name} is set, but {name} is not among the methods.", stacklevel=2)
-    for name in (name for name in config.methods if name not in changed):
-        for path in dict(method_named(config.recipes, name).overrides).keys() & (overrides or {}):
-            warnings.warn(f"{name} sets {path} for itself, as recipes.{name}.{path}.", stacklevel=2)
+    for name in config.methods:
+        for path, value in method_named(config.recipes, name).overrides:
+            own = f"recipes.{name}.{path}"
+            if path in (overrides or {}) and own not in (overrides or {}):
+                warnings.warn(
+                    f"{name} sets {path} for itself, and keeps {as_dict(value)}. "
+                    f"To change that, set {own}, or sweep {path}.",
+                    stacklevel=2,
+                )
     settings = [path for path in overrides or {} if not path.endswith(".on_frozen_features")]
     for name in config.methods:
         for message in lost_to_stand_in(config, name, settings):

@@ -54,6 +54,8 @@ class Sweep:
         self.config = config = validate(config)
         self.datasets: dict[Data, Dataset] = {}
         self.runs: list[RunId] = []
+        self._stream_notes: dict[Stream, list[str]] = {}
+        self.notes: dict[str, dict[str, None]] = {}  # What was warned of, in order, by method.
         self._load = functools.partial(sources.load, data_dir=data_dir, shown=shown)
         self._stream = functools.cache(self._new_stream)
         self._pretrained = functools.cache(
@@ -64,8 +66,7 @@ class Sweep:
         self._experiments: dict[tuple[str, str], Experiment] = {}
         for method in config.methods:
             for setting in axes.settings(config, method):
-                changes = {path: v for path, v in setting.items() if v != value_at(config, path)}
-                run = RunId.from_changes(method, changes, 0)
+                run = RunId.from_changes(method, axes.changes(config, method, setting), 0)
                 self._experiments[run[:2]] = self._prepare(method, setting)
                 self.runs += [run._replace(seed=seed) for seed in config.seeds]
 
@@ -129,7 +130,10 @@ class Sweep:
                 raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
             sizes.check_run(config, stream)
             model = self._model(config.model, config.compute, stream)
-            return Experiment.build(config, model, self._version)
+            experiment = Experiment.build(config, model, self._version)
+            notes = *self._stream_notes[stream], *experiment.notes
+            self.notes.setdefault(method, {}).update(dict.fromkeys(notes))
+            return experiment
         except InputError as error:
             if not setting:
                 raise
@@ -146,9 +150,17 @@ class Sweep:
         if data not in self.datasets:
             self.datasets[data] = self._load(data)
         dataset = self.datasets[data]
-        return Stream.build(
-            dataset, _fitted(chosen, dataset) if sources.is_own(data) else chosen, probe
-        )
+        fitted = _fitted(chosen, dataset) if sources.is_own(data) else chosen
+        stream = Stream.build(dataset, fitted, probe)
+        self._stream_notes[stream] = list(stream._notes())
+        if fitted != chosen:
+            note = (
+                f"The data has {dataset.classes} classes, so the stream has {fitted.tasks} tasks, "
+                f"not {chosen.tasks}."
+            )
+            warnings.warn(note, stacklevel=1)
+            self._stream_notes[stream].append(note)
+        return stream
 
     def _traces(self) -> dict[str, dict[str, str]]:
         traces: dict[str, dict[str, str]] = {}
@@ -195,10 +207,4 @@ def _fitted(stream: settings.Stream, dataset: Dataset) -> settings.Stream:
     listed = any(cuts) or not isinstance(stream.class_order, str)
     if not default or listed or dataset.classes * stream.visits >= stream.tasks:
         return stream
-    tasks = dataset.classes * stream.visits
-    warnings.warn(
-        f"The data has {dataset.classes} classes, so the stream has {tasks} tasks, "
-        f"not {stream.tasks}.",
-        stacklevel=1,
-    )
-    return dataclasses.replace(stream, tasks=tasks)
+    return dataclasses.replace(stream, tasks=dataset.classes * stream.visits)

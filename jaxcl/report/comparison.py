@@ -14,13 +14,22 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.report import monitored
 from jaxcl.report.cells import Estimate
 from jaxcl.report.options import Options, only
+from jaxcl.report.provenance import remarks
 from jaxcl.results.results import Results
+from jaxcl.results.settings import at, field_of
 from jaxcl.storage import edits
-from jaxcl.storage.description import data_fingerprints, differences, identity, is_monitored
-from jaxcl.storage.trace import Record
+from jaxcl.storage.description import (
+    data_fingerprints,
+    differences,
+    identity,
+    is_monitored,
+    overrides_in,
+)
+from jaxcl.storage.trace import Record, RunId
 
 DIRECTORY = "directory"  # A field, where nothing else tells two directories' methods apart.
 _TASKS = "stream.tasks"
+_SECTIONS = "model", "optimizer", "augmentation", "memory", "stream"  # A method may have its own.
 
 # The fields that decide which examples are scored. The others are about training.
 _SCORED = (
@@ -56,6 +65,7 @@ class Series:
     setting: dict[str, Any]  # The fields that vary in the comparison, as far as it has them.
     stage: str  # "sweep", or "selected" for the reruns of `--select`.
     runs: list[Run]
+    sources: dict[Results, RunId]  # One of its runs in each directory that has some.
     given_name: str | None = None
 
     @property
@@ -82,6 +92,25 @@ class Series:
     @property
     def done(self) -> list[Run]:
         return self.with_status("done")
+
+    @functools.cached_property
+    def at_chance(self) -> list[Run]:
+        """Its finished runs that ended at chance. They are in its means."""
+        return [run for run in self.done if run.results._at_chance(run.record, self.model)]
+
+    @property
+    def is_tuning(self) -> bool:
+        """Whether a selection has chosen among its runs, whose best is therefore partly luck."""
+        return self.stage == "sweep" and any(self.method in r._choices for r in self.sources)
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether a selection has chosen its setting."""
+        return any(
+            rerun[:2] == run[:2]
+            for results, run in self.sources.items()
+            for rerun in results._reruns
+        )
 
     def with_status(self, status: str) -> list[Run]:
         return [run for run in self.runs if run.record.status == status]
@@ -124,28 +153,35 @@ class Comparison:
     def at_stage(self, stage: str) -> list[Series]:
         return [series for series in self.series if series.stage == stage]
 
+    @property
+    def has_choices(self) -> bool:
+        return any(results._choices for results in self.loaded)
+
+    @functools.cached_property
+    def remarks(self) -> dict[Results, list[str]]:
+        return {results: remarks(results) for results in self.loaded}
+
     @functools.cached_property
     def reported(self) -> list[Series]:
-        """All the series but the tuning of a method that its directory has rerun."""
-        rerun = {(run.results, s.method) for s in self.at_stage("selected") for run in s.runs}
-        return [
-            series
-            for series in self.series
-            if series.stage == "selected" or (series.runs[0].results, series.method) not in rerun
-        ]
+        """All the series but the tuning of a method that has been selected."""
+        return [series for series in self.series if not series.is_tuning]
+
+    @property
+    def unselected(self) -> list[Series]:
+        """The series that are reported although no selection chose them."""
+        return [series for series in self.reported if series.stage == "sweep"]
 
     @functools.cached_property
     def shown(self) -> list[Series]:
-        """The series to draw: those reported, and of many settings only the best."""
-        shown = []
+        """The series to draw: those reported, and of many unselected settings only the best."""
+        hidden = set()
         for method in self.methods:
-            kept = [series for series in self.reported if series.method == method]
-            if len(kept) > _MOST_OF_A_METHOD or len(self.series) > _MOST_SHOWN:
-                ranked = sorted(kept, key=lambda series: -series.score)
+            own = [series for series in self.unselected if series.method == method]
+            if len(own) > _MOST_OF_A_METHOD or len(self.reported) > _MOST_SHOWN:
+                ranked = sorted(own, key=lambda series: -series.score)
                 best = {series.problem: series.setting for series in reversed(ranked)}
-                kept = [series for series in kept if series.setting == best[series.problem]]
-            shown += kept
-        return shown
+                hidden |= {series for series in own if series.setting != best[series.problem]}
+        return [series for series in self.reported if series not in hidden]
 
     def settings(self, series: Series, among: Sequence[Series]) -> list[str]:
         """As text, its fields that differ from those of `among` or its method's other series."""
@@ -163,28 +199,24 @@ class Comparison:
         return name or ("er" if "er" in self.methods else next(iter(self.methods), None))
 
     def pairs(self, baseline: str | None) -> list[tuple[Series, Series]]:
-        """Each series with the baseline's on the same setting, or else with its only one."""
-        bases = {
+        """Pair each series with the baseline's counterpart, which is at the same stage."""
+        bases = [
             s for s in self.series if s.method == baseline and s.model == s.runs[0].record.models[0]
-        }
-        on_setting, on_problem = collections.defaultdict(list), collections.defaultdict(list)
-        for base in filter(bases.__contains__, self.series):
-            on_setting[base.stage, base.circumstances].append(base)
-            on_problem[base.stage, base.problem].append(base)
-        pairs = []
-        for series in (series for series in self.series if series not in bases):
-            alike = on_setting[series.stage, series.circumstances]
-            if series.method == baseline:  # Its moving average.
-                alike = [base for base in alike if base.setting == series.setting]
-            rivals = on_problem[series.stage, series.problem]
-            if not alike and len(rivals) == 1:
-                alike = rivals
-            pairs += [(series, base) for base in alike]
-        return pairs
+        ]
+        rivals = collections.defaultdict(list)
+        for base in bases:
+            rivals[base.stage, base.problem].append(base)
+        return [
+            (series, base)
+            for series in self.series
+            if series not in bases
+            for base in _counterparts(series, rivals[series.stage, series.problem])
+        ]
 
     def _gather_series(self) -> list[Series]:
         found: dict[tuple[str, str, str, str], dict[int, Run]] = {}
         settings = {}
+        sources: dict[tuple[str, ...], dict[Results, RunId]] = collections.defaultdict(dict)
         for run in (Run(results, record) for results in self.loaded for record in results._records):
             if (stage := run.results._stage(run.record)) == "superseded":
                 continue
@@ -193,15 +225,41 @@ class Comparison:
             for model in run.record.models:
                 key = run.record.method, model, stage, json.dumps(setting)
                 settings[key], seeds = setting, found.setdefault(key, {})
+                sources[key][run.results] = run.record.id
                 twin = seeds.get(run.record.seed)
                 self.twins += bool(twin) and model == run.record.models[0]
                 seeds[run.record.seed] = max(twin or run, run, key=lambda r: len(r.record.loss))
         runs = {key: [seeds[seed] for seed in sorted(seeds)] for key, seeds in found.items()}
-        names = self.options.names
         return [
-            Series(key[0], key[1], settings[key], key[2], runs[key], names.get(key[0]))
+            Series(
+                method=key[0],
+                model=key[1],
+                stage=key[2],
+                setting=settings[key],
+                runs=runs[key],
+                sources=sources[key],
+                given_name=self.options.names.get(key[0]),
+            )
             for key in found
         ]
+
+
+def _counterparts(series: Series, bases: Sequence[Series]) -> list[Series]:
+    """Choose among the baseline's series of the same stage that score the same examples."""
+    if any(base.method == series.method for base in bases):  # This is its moving average.
+        return [base for base in bases if base.setting == series.setting]
+    if series.stage == "selected":  # Each has its own best setting, so equal ones mean nothing.
+        alike = [base for base in bases if base.sources.keys() & series.sources.keys()]
+        alike = alike or [base for base in bases if _given(base) == _given(series)]
+    else:
+        alike = [base for base in bases if base.circumstances == series.circumstances]
+    return alike or (list(bases) if len(bases) == 1 else [])
+
+
+def _given(series: Series) -> dict[str, Any]:
+    """Return what its directory's config has for the shared fields that vary."""
+    config = series.runs[0].results.config
+    return {path: at(config, path) for path in series.setting if not path.startswith("recipes.")}
 
 
 def differing(series: Series, others: Sequence[Series]) -> list[str]:
@@ -211,14 +269,15 @@ def differing(series: Series, others: Sequence[Series]) -> list[str]:
 
 
 def _in_words(series: Series, paths: Sequence[str]) -> list[str]:
-    return [f"{short(path)}={series.setting[path]}" for path in paths]
+    return list(dict.fromkeys(f"{short(path)}={series.setting[path]}" for path in paths))
 
 
 def short(path: str) -> str:
     """A field's name, without the sections that it is clear without."""
     keys = path.split(".")
-    if keys[0] == "recipes":
-        return ".".join(keys[2:])
+    if keys[0] == "recipes" and keys[2] not in _SECTIONS:
+        return field_of(path)
+    path = field_of(path)
     return keys[-1] if "_" in keys[-1] and keys[-1] != "batch_size" else path
 
 
@@ -242,10 +301,12 @@ def _differing_fields(a: Results, b: Results) -> list[str]:
             f"The runs of {a.workdir} and {b.workdir} cannot be compared: {'; '.join(reasons)}. "
             "Report on each alone, or put them in one table with --side-by-side."
         )
-    for key in "recipes", "weight_fingerprints":
-        both = [name for name in a.config[key] if name in b.config[key]]
-        one, other = ({name: results.config[key][name] for name in both} for results in (a, b))
-        found += differences(one, other, key)
+    for name in a.config["recipes"]:
+        if name in b.config["recipes"]:
+            found += differences(_recipe(a, name), _recipe(b, name), f"recipes.{name}")
+    both = a.config["weight_fingerprints"].keys() & b.config["weight_fingerprints"].keys()
+    one, other = ({name: r.config["weight_fingerprints"][name] for name in both} for r in (a, b))
+    found += differences(one, other, "weight_fingerprints")
     known = [{*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)]
     verdicts = (edits.verdict(a.config, b.config, path) for path in known[0] & known[1])
     # A method may be built of other parts, or of other code, under the same name.
@@ -255,3 +316,11 @@ def _differing_fields(a: Results, b: Results) -> list[str]:
         for path, one, other in found
         if path != "data.source"
     ]
+
+
+def _recipe(results: Results, name: str) -> dict[str, Any]:
+    """Return a stored method, with each of its overrides as a field that is not None."""
+    recipe = results.config["recipes"][name]
+    if not (overrides := overrides_in(recipe)):
+        return recipe
+    return recipe | {"overrides": None} | {path: [value] for path, value in overrides.items()}

@@ -2,14 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from jaxcl.evaluation import schedule
 from jaxcl.report import monitored
 from jaxcl.report.comparison import Comparison, Run, Series
-from jaxcl.results import edges
+from jaxcl.results import edges, metrics, settings
 from jaxcl.results.results import Results
 from jaxcl.storage.description import is_monitored, overrides_in, stand_in
 from jaxcl.storage.trace import Record
@@ -25,7 +25,7 @@ def finished_runs(comparison: Comparison) -> list[Run]:
 
 
 def on_summary(comparison: Comparison) -> list[str]:
-    return [*on_metrics(comparison), *on_selection(comparison), *on_left_out(comparison)]
+    return [*on_metrics(comparison), *on_selection(comparison), *on_runs(comparison)]
 
 
 def on_seeds(chosen: Sequence[Series]) -> list[str]:
@@ -55,12 +55,15 @@ def on_caveats(comparison: Comparison) -> list[str]:
         notes.append("With evaluation.probe=test, that probe is a part of the test set.")
     for method in sorted({run.record.method for run in done if _at_once(run)}):
         notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
-    notes += _on_overrides(comparison)
+    notes += _by_directory(comparison, _on_overrides)
     accepted = (edit for results in comparison.loaded for edit in results.config["accepted_edits"])
     if edited := sorted({path for edit in accepted for path in edit["code"]}):
         notes.append(f"With --accept-edits, runs went on after edits to {', '.join(edited)}.")
     notes += monitored.caveats(comparison.loaded)
-    return notes + on_schedule(comparison, "the minima and WC-ACC are upper bounds")
+    notes += on_schedule(comparison, "the minima and WC-ACC are upper bounds")
+    if not all(metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in done):
+        notes.append("Plasticity and AAA are undefined without evaluations within tasks.")
+    return notes
 
 
 def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
@@ -70,27 +73,52 @@ def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
 
 
 def on_selection(comparison: Comparison) -> list[str]:
-    lines = [
-        f"  {method}: {in_words(choice['setting']) or 'its only setting'} "
-        f"({choice['metric']} {100 * choice['score']:.1f})"
-        for results in comparison.loaded
-        for method, choice in results.config["selected"].items()
-    ]
-    lines += [warning for results in comparison.loaded for warning in edges.warnings(results)]
-    return ["Selected on the probe, and rerun on fresh seeds:", *lines] if lines else []
+    if not comparison.has_choices:
+        return []
+    title = "Selected on the probe, and rerun on fresh seeds:"
+    lines = _listed(title, _by_directory(comparison, _on_choices))
+    lines += _by_directory(comparison, edges.warnings)
+    if others := {series.method: None for series in comparison.unselected}:
+        lines.append(f"Not selected, and so not on fresh seeds: {', '.join(others)}.")
+    return lines
 
 
-def on_left_out(comparison: Comparison) -> list[str]:
-    """The runs that are in no mean."""
-    several = len(comparison.loaded) > 1
-    notes = [
-        f"{results.workdir}: {note}" if several else note
-        for results in comparison.loaded
-        for note in _notes_on_left_out(results)
-    ]
+def on_runs(comparison: Comparison) -> list[str]:
+    """Name the runs that ended at chance or are in no mean, and say what was warned of."""
+    notes = _by_directory(comparison, _on_left_out)
     if comparison.twins:
         notes.append(f"Runs that two directories have count once: {comparison.twins:,} of them.")
-    return notes
+    title = "Ended at chance, as when a network's units die, and still counted in the means:"
+    notes += _listed(title, _by_directory(comparison, _on_chance))
+    return notes + _listed("On the data and its stream:", on_data(comparison))
+
+
+def on_data(comparison: Comparison) -> list[str]:
+    return _by_directory(comparison, comparison.remarks.__getitem__)
+
+
+def _listed(title: str, lines: Sequence[str]) -> list[str]:
+    return [title, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _by_directory(comparison: Comparison, notes_on: Callable[[Results], list[str]]) -> list[str]:
+    """Gather the directories' notes. One that does not hold for all of them names its own."""
+    found = {results: notes_on(results) for results in comparison.loaded}
+    shared = set.intersection(*map(set, found.values()))
+    notes = (
+        note if note in shared else f"{results.workdir}: {note}"
+        for results, own in found.items()
+        for note in own
+    )
+    return list(dict.fromkeys(notes))
+
+
+def _on_choices(results: Results) -> list[str]:
+    return [
+        f"{method}: {in_words(choice.setting) or 'its only setting'} "
+        f"({choice.metric} {100 * choice.score:.1f})"
+        for method, choice in results._choices.items()
+    ]
 
 
 def _when_evaluated(run: Run) -> str | None:
@@ -101,18 +129,25 @@ def _when_evaluated(run: Run) -> str | None:
     return f"at only some steps of {record.method}" if len(record.step) < len(record.loss) else None
 
 
-def _on_overrides(comparison: Comparison) -> list[str]:
-    methods: dict[str, dict[str, None]] = {}  # By what they set.
-    stand_ins: dict[str, None] = {}
-    for results in comparison.loaded:
-        for name, recipe in results.config["recipes"].items():
-            if head := stand_in(recipe, results.config.get("model", {})):
-                stand_ins[f"On these frozen features, {name} is {head}."] = None
-                continue
-            shared = {path: results._unswept("", path) for path in overrides_in(recipe)}
-            if changed := {p: v for p, v in overrides_in(recipe).items() if v != shared[p]}:
-                methods.setdefault(in_words(changed), {})[name] = None
-    alone = [f"For {', '.join(names)} alone: {settings}." for settings, names in methods.items()]
+def _on_overrides(results: Results) -> list[str]:
+    """Give what each method set for itself in all its runs. What was swept is in its rows."""
+    config = results.config
+    methods: dict[str, list[str]] = {}  # By what they set.
+    stand_ins = []
+    for name, recipe in config["recipes"].items():
+        if head := stand_in(recipe, config.get("model", {})):
+            stand_ins.append(f"On these frozen features, {name} is {head}.")
+            continue
+        runs = {record.setting: record for record in results._records if record.method == name}
+        kept = {
+            path: value
+            for path, value in overrides_in(recipe).items()
+            if value != settings.at(config, path)
+            and all(results._value(record, path) == value for record in runs.values())
+        }
+        if kept:
+            methods.setdefault(in_words(kept), []).append(name)
+    alone = [f"For {', '.join(names)} alone: {kept}." for kept, names in methods.items()]
     return [*stand_ins, *alone]
 
 
@@ -120,19 +155,34 @@ def _at_once(run: Run) -> bool:
     return run.value(f"recipes.{run.record.method}.all_data.at_once") is True
 
 
-def _notes_on_left_out(results: Results) -> list[str]:
+def _on_chance(results: Results) -> list[str]:
+    records = [
+        record
+        for record in results._records
+        if results._stage(record) != "superseded"
+        and any(results._at_chance(record, model) for model in record.models)
+    ]
+    groups = itertools.groupby(records, lambda record: record.id[:2])
+    return [_which(results, list(alike)) for _, alike in groups]
+
+
+def _which(results: Results, records: Sequence[Record]) -> str:
+    """Name some runs of one method and setting."""
+    setting = in_words(settings.plain(results._setting(records[0])))
+    noun = "seeds" if len(records) > 1 else "seed"
+    seeds = ", ".join(str(record.seed) for record in records)
+    return ", ".join(filter(None, [records[0].method, setting, f"{noun} {seeds}"]))
+
+
+def _on_left_out(results: Results) -> list[str]:
     records = [record for record in results._records if record.status != "done"]
     notes = []
-    for _, group in itertools.groupby(records, lambda r: (r.method, r.setting, r.status)):
+    for (*_, status), group in itertools.groupby(records, lambda r: (*r.id[:2], r.status)):
         alike = list(group)
-        first, seeds = alike[0], ", ".join(str(record.seed) for record in alike)
-        setting = in_words(results._setting(first))
-        noun = "seeds" if len(alike) > 1 else "seed"
-        which = filter(None, [first.method, setting, f"{noun} {seeds}"])
         step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
         # A monitor is not told how long a run will be.
         reached = step if is_monitored(results.config) else f"{step} of {steps}"
-        notes.append(f"{first.status.capitalize()} at step {reached}: {', '.join(which)}.")
+        notes.append(f"{status.capitalize()} at step {reached}: {_which(results, alike)}.")
     waiting = collections.Counter(run.method for run in results._not_started())
     counts = [f"{n:,} {'runs' if n > 1 else 'run'} of {method}" for method, n in waiting.items()]
     if counts:

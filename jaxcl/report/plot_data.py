@@ -166,9 +166,12 @@ class PlotData:
         count = " or ".join(map(str, seeds)) if len(seeds) < 3 else f"{seeds[0]} to {seeds[-1]}"
         said = ["One seed." if seeds == [1] else f"Mean ± deviation over {count} seeds."]
         shown = self.comparison.shown
-        if any(series.stage == "selected" for series in shown):
-            said.append("The settings that were selected, on fresh seeds.")
-        elif len(shown) < len(self.comparison.series):
+        unselected = [series for series in shown if series.stage == "sweep"]
+        if len(unselected) < len(shown):
+            names = ", ".join(dict.fromkeys(series.name for series in unselected))
+            but = f"; not selected: {names}" if names else ""
+            said.append(f"The settings that were selected, on fresh seeds{but}.")
+        if len(unselected) < len(self.comparison.unselected):
             said.append("Best settings by val_acc.")
         drawn = [line.series for line in self.lines]
         if unseen := [_label(self.comparison, s, shown) for s in shown if s not in drawn]:
@@ -204,6 +207,7 @@ def _label(comparison: Comparison, series: Series, among: Sequence[Series]) -> s
     rest = collections.Counter(record.status for _, record in series.runs if record not in drawn)
     words = [] if series.done else [f"{len(drawn)} {drawn[0].status}"]
     words += [f"less {count} {status}" for status, count in rest.items()]
+    words += [f"{len(series.at_chance)} at chance"] if series.at_chance else []
     name = f"{series.name} [{', '.join(words)}]" if words else series.name
     return ", ".join([name, *comparison.settings(series, among)])
 

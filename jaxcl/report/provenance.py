@@ -14,3 +14,14 @@ def provenance(results: Results) -> dict[str, Any]:
     except ValueError:
         return {}
     return stored if isinstance(stored, dict) else {}
+
+
+def remarks(results: Results) -> list[str]:
+    """List what was said of the data, and of the streams that the directory's methods met."""
+    stored = provenance(results)
+    data = [stored.get("data", {}), *stored.get("other_data", ())]
+    notes = [note for each in data for note in each.get("notes", ())]
+    for command in stored.get("commands", ()):
+        by_method = command.get("notes", {})
+        notes += [note for name in results.config["methods"] for note in by_method.get(name, ())]
+    return list(dict.fromkeys(notes))

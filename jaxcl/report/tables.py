@@ -25,24 +25,26 @@ _COLUMNS = {
 }
 # Where classes return, most tasks bring nothing new, and the papers count by class.
 _BY_CLASS = {"class_acc": "class ACC", "class_min_acc": "class min-ACC"}
+_AT_CHANCE = "at_chance"
 _OTHERS = {"class_min_acc_inclusive": "inclusive class min-ACC", SEEDS: "seeds", MEMORY: "memory"}
+_OTHERS |= {_AT_CHANCE: "at chance"}
 TITLES = {name: name for name in metrics.NAMES} | _COLUMNS | _BY_CLASS | _OTHERS
 
-_FAILED = "diverged", "unfinished"
+_FAILED = "diverged", "unfinished", _AT_CHANCE
 _DIPS = {"depth": "depth", "lasting": "lasting", "recovered": "recovered", "recovery": "steps"}
 
 
 def closing_text(comparison: Comparison) -> str:
     """The metrics as a terminal shows them."""
     if not notes.finished_runs(comparison):
-        return "\n".join(["No run has reached its end.", *notes.on_left_out(comparison)])
+        return "\n".join(["No run has reached its end.", *notes.on_runs(comparison)])
 
     def block(stage: str) -> list[str]:
         table = summary(comparison, comparison.at_stage(stage))
         return aligned(table.lines) if table.rows else []
 
     blocks = [block("sweep"), notes.on_selection(comparison), block("selected")]
-    blocks.append([*notes.on_metrics(comparison), *notes.on_left_out(comparison)])
+    blocks.append([*notes.on_metrics(comparison), *notes.on_runs(comparison)])
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
@@ -51,7 +53,7 @@ def summary(comparison: Comparison, chosen: Sequence[Series]) -> Table:
     failed = failures(chosen)
     memory = [MEMORY] if any(_memory_matters(series.runs[0]) for series in chosen) else []
     keys = [SEEDS, *failed, *_metrics(comparison), *memory]
-    if options.columns:  # No choice of columns hides that runs are missing from a mean.
+    if options.columns:  # No choice of columns hides that runs have failed.
         keys = [*options.columns, *failed]
     columns = _name_columns(comparison, chosen) | {key: TITLES.get(key, key) for key in keys}
     remarks = [
@@ -65,13 +67,13 @@ def summary(comparison: Comparison, chosen: Sequence[Series]) -> Table:
 
 def selected(comparison: Comparison) -> Table:
     """The reruns of a selection, with the methods that had none."""
-    return summary(comparison, comparison.reported if comparison.at_stage("selected") else [])
+    return summary(comparison, comparison.reported if comparison.has_choices else [])
 
 
 def whole_summary(comparison: Comparison) -> Table:
     """People see a selection's reruns in a table of their own. Programs find them here too."""
     table = summary(comparison, comparison.at_stage("sweep"))
-    if not comparison.at_stage("selected"):
+    if not comparison.has_choices:
         return table
     every = [_identity(comparison, series) | measured(series) for series in comparison.series]
     remark = "These are the runs of the tuning, whose best is partly luck. Report `selected`."
@@ -79,15 +81,21 @@ def whole_summary(comparison: Comparison) -> Table:
 
 
 def failures(chosen: Sequence[Series]) -> list[str]:
-    """The columns that count the runs which are missing from a mean, where there are any."""
-    return [key for key in _FAILED if any(series.with_status(key) for series in chosen)]
+    """List the columns that count failed runs, where there are any."""
+    counts = [_failed(series) for series in chosen]
+    return [key for key in _FAILED if any(each[key] for each in counts)]
+
+
+def _failed(series: Series) -> dict[str, int]:
+    runs = series.with_status("diverged"), series.with_status("unfinished"), series.at_chance
+    return dict(zip(_FAILED, map(len, runs), strict=True))
 
 
 def measured(series: Series) -> dict[str, Any]:
     size = series.runs[0].record.memory_bytes
     return (
         {SEEDS: len(series.done)}
-        | {status: len(series.with_status(status)) for status in _FAILED}
+        | _failed(series)
         | {name: series.estimate(name) for name in metrics.NAMES}
         | {MEMORY: Shown(size, decimal(size)) if size > 0 else ABSENT}
     )
@@ -111,22 +119,26 @@ def differences(comparison: Comparison, baseline: str | None) -> Table:
         settings = comparison.settings(base, [series, *rivals])
         own, named = (", ".join([name, *settings]) for name in (base.own_name, base.name))
         row = _identity(comparison, series) | {"baseline": Shown(own, named)}
+        seeds = sorted(series.values("acc").keys() & base.values("acc").keys())
+        failed = {run.record.seed for run in (*series.at_chance, *base.at_chance)}
+        row |= {"pairs": len(seeds), _AT_CHANCE: len(failed.intersection(seeds))}
         for name in metrics.NAMES:
-            ours, theirs = series.values(name), base.values(name)
-            paired = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-            row |= {"pairs": len(paired), name: Interval.from_values(paired)}
-        rows.append((series, row))
-    columns = {"baseline": "baseline", "pairs": "pairs"} | {
-        k: TITLES[k] for k in _metrics(comparison)
-    }
+            ours = series.values(name)
+            theirs = base.values(name)
+            row[name] = Interval.from_values([ours[seed] - theirs[seed] for seed in seeds])
+        # A row that people see compares two series that they see.
+        rows.append((None if base.is_tuning else series, row))
+    columns = {"baseline": "baseline", "pairs": "pairs", _AT_CHANCE: TITLES[_AT_CHANCE]}
+    columns |= {key: TITLES[key] for key in _metrics(comparison)}
     remarks = [
         "Each method less the baseline, in points, paired by the seeds that both finished,",
         "with Student's 95% confidence interval.",
     ]
-    paired_with = {series for pair in pairs for series in pair}
-    if alone := {s.own_name: None for s in comparison.series if s not in paired_with}:
-        remarks.append(f"Left out where no baseline has the same setting: {', '.join(alone)}.")
-    shared = [*notes.on_caveats(comparison), *notes.on_left_out(comparison)]
+    paired = {series for series, _ in rows}
+    alone = [s for s in comparison.reported if s not in paired and s.method != baseline]
+    if names := ", ".join(dict.fromkeys(series.own_name for series in alone)):
+        remarks.append(f"Left out where no baseline has the same setting and stage: {names}.")
+    shared = [*notes.on_caveats(comparison), *notes.on_runs(comparison)]
     return _reported(comparison, columns, rows, remarks, shared)
 
 
@@ -136,38 +148,45 @@ def dips(comparison: Comparison, measure: Callable[[Series], list[Switches]], ea
     for series in (series for series in comparison.series if series.done):
         # [depth, lasting and recovery; seeds; switches]
         values = np.stack([run[:3] for run in measure(series)], 1)
-        head, count = _identity(comparison, series), values.shape[2]
+        head = _identity(comparison, series) | {_AT_CHANCE: len(series.at_chance)}
+        count = values.shape[2]
+        if not all(metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in series.done):
+            values[[0, 2]] = np.nan  # The depth would only repeat what lasts.
         if each:
             by_task = [{"task": k + 1} | _dip(*values[..., k, None]) for k in range(count)]
             rows += [(series, head | cells) for cells in by_task]
         elif count:
             rows.append((series, head | _dip(*values)))
-    columns = ({"task": "into task"} if each else {}) | {SEEDS: "seeds"} | _DIPS
+    columns = ({"task": "into task"} if each else {}) | {SEEDS: "seeds"}
+    columns |= {_AT_CHANCE: TITLES[_AT_CHANCE]} | _DIPS
     remarks = [
         "The old tasks' mean accuracy, in points below where it stood before a switch: at its",
         "lowest (depth), and at the new task's end (lasting). Of the switches with a dip, so",
         f"many recovered {RECOVERED:.0%} of it by then, in a median of so many steps.",
         *notes.on_schedule(comparison, "depths are lower bounds"),
     ]
-    return _reported(comparison, columns, rows, remarks, notes.on_left_out(comparison))
+    return _reported(comparison, columns, rows, remarks, notes.on_runs(comparison))
 
 
 def _reported(
     comparison: Comparison,
     columns: dict[str, str],
-    rows: Sequence[tuple[Series, dict[str, Any]]],
+    rows: Sequence[tuple[Series | None, dict[str, Any]]],
     remarks: list[str],
     caveats: Sequence[str],
 ) -> Table:
     """After a selection, the rows of the tuning go only to the CSV file."""
-    reported = set(comparison.reported)
-    kept = [(series, row) for series, row in rows if series in reported] or rows
+    kept = [(series, row) for series, row in rows if series and not series.is_tuning]
     columns = _name_columns(comparison, list({series: None for series, _ in kept})) | columns
+    if any(row[_AT_CHANCE] for _, row in kept):
+        remarks = [*remarks, "Runs that ended at chance are counted, and are in the means."]
+    else:
+        del columns[_AT_CHANCE]
     return Table(columns, [r for _, r in kept], remarks, caveats, all_rows=[r for _, r in rows])
 
 
 def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[str, Any]:
-    steps, dips = recovery[recovery == recovery], np.count_nonzero(depth)
+    steps, dips = recovery[recovery == recovery], np.count_nonzero(depth > 0)
     median = float(np.median(steps)) if len(steps) else None
     return {
         "seeds": len(depth),
@@ -181,8 +200,7 @@ def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[s
 def _identity(comparison: Comparison, series: Series) -> dict[str, Any]:
     row = {"method": Shown(series.method, series.name), "model": series.model}
     row |= {path: series.setting.get(path, ABSENT) for path in comparison.fields}
-    selected = any(results.config["selected"] for results in comparison.loaded)
-    return row | ({"stage": series.stage} if selected else {})
+    return row | ({"stage": series.stage} if comparison.has_choices else {})
 
 
 def _name_columns(comparison: Comparison, chosen: Sequence[Series]) -> dict[str, str]:

@@ -15,6 +15,9 @@ NAMES = (
     *("forgetting_from_best", "forward_transfer", "class_min_acc_inclusive"),
 )
 LOWER_IS_BETTER = "forgetting", "forgetting_from_best", "wf10", "wf100"
+_OF_EVERY_STEP = "wf10", "wf100", "wp10", "wp100"
+# From task ends alone these would be other metrics: plasticity, for one, the learning accuracy.
+_WITHIN_TASKS = "plasticity", "aaa", "class_min_acc_inclusive"
 
 
 def compute(trace: Trace) -> dict[str, float]:
@@ -40,12 +43,41 @@ def compute(trace: Trace) -> dict[str, float]:
     }
     if trace.next_accuracy is not None:  # An untrained network is right by chance alone.
         values["forward_transfer"] = _mean(trace.next_accuracy - 1 / len(by_class))
-    if (span == 1).all():
+    unmeasured = undefined(np.diff(starts), trace.task_end)
+    if "wf10" not in unmeasured:
         series = [a[starts[i] :, i].copy() for i in tasks]
         for window in 10, 100:
             values[f"wf{window}"] = _mean(_largest_drop(s, window) for s in series)
             values[f"wp{window}"] = _mean(_largest_drop(-s, window) for s in series)
+    values |= dict.fromkeys(unmeasured, np.nan)
     return {name: float(values.get(name, np.nan)) for name in NAMES}
+
+
+def undefined(evaluations: np.ndarray, task_end: np.ndarray) -> tuple[str, ...]:
+    """Return the metrics that so many `[tasks]` evaluations cannot give."""
+    if not sees_within_tasks(evaluations, task_end):
+        return *_WITHIN_TASKS, *_OF_EVERY_STEP
+    return _OF_EVERY_STEP if evaluations.sum() < task_end[-1] else ()
+
+
+def sees_within_tasks(evaluations: np.ndarray, task_end: np.ndarray) -> bool:
+    """Tell whether at least half of the tasks of several steps were evaluated more than once."""
+    seen = evaluations[np.diff(task_end, prepend=0) > 1] > 1
+    return bool(2 * seen.sum() >= len(seen))
+
+
+def at_chance(class_accuracy: np.ndarray, answers: int = 1) -> bool:
+    """Tell whether `[classes]` accuracies are hardly above those of a model that ignores its input.
+
+    Such a model, as one whose units have died, gets as many classes right as it has `answers`: one,
+    or one for each task if it is told the task. The margin is narrow, since a model that only
+    forgets may be right on no more than its last two classes.
+    """
+    scored = class_accuracy[np.isfinite(class_accuracy)]
+    if len(scored) <= answers:
+        return False
+    chance = answers / len(scored)
+    return bool(scored.mean() <= chance + min(chance / 3, 0.05))
 
 
 def _mean(values: Iterable[float]) -> float:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
-from jaxcl.results import metrics
+from jaxcl.results import choices, metrics, settings
 from jaxcl.storage import files
-from jaxcl.storage.description import overrides_in, swept_fields
+from jaxcl.storage.description import swept_fields
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.trace import Record, RunId, Trace, seeds_by_method
 from jaxcl.storage.workdir import Workdir
@@ -41,8 +41,9 @@ class Results:
         """The rows of `results.csv`: a dict for each evaluated model of each run that has ended.
 
         The keys are `method`, `seed`, `model`, each swept field, `status` (`"done"` or
-        `"diverged"`), the metrics as fractions, `memory_bytes` and, after `select`, `stage`.
-        A value that is undefined is NaN.
+        `"diverged"`), the metrics as fractions, `memory_bytes`, `at_chance` and, after `select`,
+        `stage`. A value that is undefined is NaN. `at_chance` is true for a model that finished
+        no better than a constant answer, as when its units have died.
         """
         rows = []
         for record in self._records:
@@ -51,6 +52,7 @@ class Results:
                 row |= {**self._setting(record), "status": record.status}
                 row |= self._metrics(record, model) | {"stage": self._stage(record)}
                 row |= {"memory_bytes": record.memory_bytes} if record.memory_bytes >= 0 else {}
+                row |= {"at_chance": self._at_chance(record, model)}
                 rows.append({column: row.get(column, math.nan) for column in self._columns})
         return rows
 
@@ -93,7 +95,7 @@ class Results:
     @functools.cached_property
     def _columns(self) -> list[str]:
         stage = ["stage"] if self.config["selected"] else []
-        measured = *metrics.NAMES, "memory_bytes"
+        measured = *metrics.NAMES, "memory_bytes", "at_chance"
         return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
 
     def _find(
@@ -103,12 +105,12 @@ class Results:
             raise InputError(f'where must look like {{"memory.size": 500}}, not {where!r}.')
         found = [r for r in self._records if method in (None, r.method) and seed in (None, r.seed)]
         for path, wanted in (where or {}).items():
-            if path not in self._swept and isinstance(_at(self.config, path), dict):
+            if path not in self._swept and isinstance(settings.at(self.config, path), dict):
                 raise unknown("swept field", path, self._swept)
             found = [record for record in found if _same(self._value(record, path), wanted)]
         if len(found) != 1:
             asked = f"method={method!r} and seed={seed!r}" + (f", where {where}" if where else "")
-            raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._choices()}")
+            raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._on_hand()}")
         return found[0]
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
@@ -116,20 +118,17 @@ class Results:
             self._computed[record, model] = metrics.compute(record.trace(model))
         return self._computed.get((record, model), {})
 
+    def _at_chance(self, record: Record, model: str) -> bool:
+        if record.status != "done":
+            return False
+        last = record.replace(step=record.step[-1:], probe_correct=record.probe_correct[-1:])
+        is_told_task = self._value(record, "evaluation.task_incremental") is True
+        answers = len(record.task_end) if is_told_task else 1
+        return metrics.at_chance(last.class_accuracy(model), answers)
+
     def _value(self, record: Record, path: str) -> Any:
         """A config field's value in this run. Another method's hyperparameter is NaN."""
-        if path.startswith("recipes.") and path.split(".")[1] != record.method:
-            return math.nan
-        changes, prefix = record.id.changes, f"recipes.{record.method}."
-        field = path.removeprefix(prefix)
-        value = changes.get(prefix + field, changes.get(field, self._unswept(record.method, path)))
-        return math.nan if isinstance(value, dict) else value
-
-    def _unswept(self, method: str, path: str) -> Any:
-        """A method may override what the others share. A dict, if there is no such field."""
-        field = path.removeprefix(f"recipes.{method}.")
-        shared = _at(self.config, field if isinstance(_at(self.config, path), dict) else path)
-        return overrides_in(self.config["recipes"].get(method, {})).get(field, shared)
+        return settings.value(self.config, record.id, path)
 
     def _setting(self, record: Record) -> dict[str, Any]:
         values = {path: self._value(record, path) for path in self._swept}
@@ -141,13 +140,12 @@ class Results:
         return "superseded" if self._reruns and record.seed not in self._seeds else "sweep"
 
     @functools.cached_property
+    def _choices(self) -> dict[str, choices.Choice]:
+        return choices.read(self.config, [record.id for record in self._records])
+
+    @functools.cached_property
     def _reruns(self) -> list[RunId]:
-        """The runs that each method's latest `--select` has asked for."""
-        reruns = []
-        for method, choice in self.config["selected"].items():
-            changes = {p: v for p, v in choice["setting"].items() if v != self._unswept(method, p)}
-            reruns += [RunId.from_changes(method, changes, seed) for seed in choice["seeds"]]
-        return reruns
+        return [run for choice in self._choices.values() for run in choice.reruns]
 
     def _not_started(self) -> list[RunId]:
         """The runs that some command has asked for, and that have no trace."""
@@ -164,16 +162,16 @@ class Results:
         setting = [(v is not None, isinstance(v, str), v) for v in self._setting(record).values()]
         return self.config["methods"].index(record.method), setting, record.seed
 
-    def _choices(self) -> str:
+    def _on_hand(self) -> str:
         values: dict[str, dict[Any, None]] = {}
         for record in self._records:
             for path, value in self._setting(record).items():
                 values.setdefault(path, {})[value] = None
         by_method = seeds_by_method(record.id for record in self._records)
-        choices = f"Name one of its methods and seeds (--method, --seed): {by_method}."
+        text = f"Name one of its methods and seeds (--method, --seed): {by_method}."
         if listed := {path: list(found) for path, found in values.items()}:
-            choices += f" In where={{...}} or --where, name one value of each of {listed}."
-        return choices
+            text += f" In where={{...}} or --where, name one value of each of {listed}."
+        return text
 
 
 def load(workdir: str | os.PathLike[str]) -> Results:
@@ -224,14 +222,6 @@ class Reader:
 
 def _csv(results: Results) -> str:
     return csv_text([results._columns, *(row.values() for row in results.rows)])
-
-
-def _at(config: dict[str, Any], path: str) -> Any:
-    """The value at a dotted path, or a dict if there is no such field."""
-    node: Any = config
-    for key in str(path).split("."):
-        node = node.get(key, {}) if isinstance(node, dict) else {}
-    return node
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -26,6 +26,7 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
     command = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "runs": seeds_by_method(runs),
+        "notes": {method: list(job.sweep.notes[method]) for method in seeds_by_method(runs)},
         "arguments": job.arguments,
         "shard": job.shard,
         "process": process,

@@ -17,12 +17,11 @@ from jaxcl.results.results import Results
 from jaxcl.storage.trace import Record
 
 _ON_THE_TEST_SET = "acc", "class_acc", "forgetting", "forgetting_from_best", "forward_transfer"
-_NEED_EVERY_STEP = "wf10", "wf100", "wp10", "wp100"
 _NEED_TWO_TASKS = "min_acc", "class_min_acc"
 _FIRST_FRESH_SEED = 1000
 
 
-class Choice(NamedTuple):
+class Winner(NamedTuple):
     record: Record  # One run of the chosen setting.
     score: float
 
@@ -38,23 +37,25 @@ def check(sweep: Sweep, metric: str) -> None:
         raise unknown("probe metric", metric, allowed)
     if len({run[:2] for run in sweep.runs}) == len(sweep.config.methods):
         raise InputError("--select has nothing to choose from. Add a --sweep over some field.")
-    for config in (sweep.experiment(run).config for run in sweep.runs):
-        evaluation = config.evaluation
-        if evaluation.probe == "test":
+    for run in {run[:2]: run for run in sweep.runs}.values():
+        experiment = sweep.experiment(run)
+        if experiment.config.evaluation.probe == "test":
             raise InputError(
                 "--select would choose on the test set, since evaluation.probe is test. Set it to "
                 "held_out or, on CORe50, to last_group."
             )
-        skips = evaluation.every != 1 or evaluation.dense_steps or evaluation.last_pass_only
-        if metric in _NEED_EVERY_STEP and skips:
+        plan = experiment.batch_plan(run.method, run.seed)
+        starts = np.append(0, plan.task_end[:-1])
+        evaluations = np.add.reduceat(np.sign(experiment.probe_rows(plan)), starts)
+        if metric in metrics.undefined(evaluations, plan.task_end):
             raise InputError(
                 f"--select {metric} needs evaluation.every=1, and no dense_steps or last_pass_only."
             )
-        if metric in _NEED_TWO_TASKS and config.stream.tasks == 1:
+        if metric in _NEED_TWO_TASKS and len(plan.task_end) == 1:
             raise InputError(f"--select {metric} needs two tasks or more.")
 
 
-def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | None:
+def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Winner] | None:
     """Each method's best setting, by its first model's mean over seeds. None until all have ended.
 
     A setting that diverged on any seed is out. A tie goes to the earlier in the grid.
@@ -62,14 +63,14 @@ def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Choice] | Non
     records = {record.id: record for record in results._records if record.status != "unfinished"}
     if not records.keys() >= set(sweep.runs):
         return None
-    chosen: dict[str, Choice] = {}
+    chosen: dict[str, Winner] = {}
     sign = -1 if metric in metrics.LOWER_IS_BETTER else 1
     for (method, _), runs in itertools.groupby(sweep.runs, lambda run: run[:2]):
         by_seed = [records[run] for run in runs]
         if all(record.status == "done" for record in by_seed):
             score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
             if method not in chosen or sign * score > sign * chosen[method].score:
-                chosen[method] = Choice(by_seed[0], score)
+                chosen[method] = Winner(by_seed[0], score)
     return chosen
 
 

@@ -216,6 +216,11 @@ class Record:
         """[evaluations] The task that each evaluation falls in."""
         return np.searchsorted(self.task_end, self.step)
 
+    @property
+    def evaluations(self) -> np.ndarray:
+        """[tasks] The number of evaluations in each."""
+        return np.bincount(self.task, minlength=len(self.task_end))
+
     def task_accuracy(self, model: str) -> np.ndarray:
         correct = self.probe_correct[:, self.models.index(model)]
         return self._by_task(correct, self.probe_size, self.task)

@@ -16,8 +16,9 @@ from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.report import reproducing
 from jaxcl.report.report import summary
+from jaxcl.results.settings import value
 from jaxcl.storage.description import conflict
-from tests.support import assert_same, run, tiny
+from tests.support import assert_same, prepare, run, tiny
 
 RATE = "optimizer.learning_rate"
 
@@ -77,7 +78,6 @@ def test_selecting_the_shared_value_of_an_overridden_field_reruns_it():
         ({f"recipes.er.{RATE}": -1}, rf"recipes\.er\.{RATE} cannot be -1"),
         ({"recipes.er.model.name": "mpl"}, "model.name"),
         ({"recipes.er": er().replace(overrides={"stream.tasks": 2})}, "fields of model, optimizer"),
-        ({f"recipes.er.{RATE}": 1, "sweep": {RATE: [1, 2]}}, "a sweep over that would not reach"),
         ({"optimizer.schedule": "cosine", "stream.online": True}, "schedule needs task boundaries"),
     ],
 )
@@ -91,8 +91,31 @@ def test_setting_a_field_that_a_method_overrides_gets_a_warning():
     Path("mine.py").write_text(
         f"import jaxcl\ndef get_config(): return jaxcl.load_config('digits', {settings})"
     )
-    with pytest.warns(UserWarning, match=f"er sets {RATE} for itself"):
-        jaxcl.load_config("mine.py", {RATE: 2})
+    for other in {}, {"recipes.er.memory.size": 5}:
+        with pytest.warns(UserWarning, match=f"er sets {RATE} for itself, and keeps 1"):
+            jaxcl.load_config("mine.py", {RATE: 2} | other)
+    for remedy in {f"recipes.er.{RATE}": 2}, {"sweep": {RATE: [2]}}:
+        config = jaxcl.load_config("mine.py", remedy | {"methods": "er"})
+        assert prepare(config).run("er", 0).optimizer.learning_rate == 2
+
+
+@pytest.mark.parametrize(("path", "own", "swept"), [(RATE, 0.01, 0.05), ("memory.size", 9, 20)])
+def test_a_sweep_reaches_a_method_that_sets_the_field_for_itself(path, own, swept):
+    """The swept value is the experiment's, which the method would otherwise not have."""
+    results = run(tiny({f"recipes.er.{path}": own, "sweep": {path: [swept]}}))
+    assert [row[path] for row in results.rows] == [swept] * 2
+    assert_same(results.trace(seed=1).loss, run(tiny(), "plain").trace(seed=1).loss)
+    assert "For er alone" not in summary(results)
+
+
+def test_a_stand_in_has_the_shared_rate_and_refuses_a_sweep_that_it_would_ignore():
+    frozen = {"methods": "steady", "model.name": "linear", "model.width": None}
+    sweep = Sweep(tiny(frozen | {"sweep": {RATE: [0.05, 0.1]}}))
+    assert [value(sweep.description, each, RATE) for each in sweep.runs[::2]] == [0.05, 0.1]
+    with pytest.raises(jaxcl.InputError, match="Run ranpac"):
+        Sweep(tiny(frozen | {"sweep": {"stream.epochs": [1, 2]}}))
+    sweep = Sweep(tiny(frozen | {"methods": "ranpac", "sweep": {"stream.epochs": [1, 2]}}))
+    assert [sweep.experiment(each).config.stream.epochs for each in sweep.runs[::2]] == [1, 2]
 
 
 class Measuring(Part):

@@ -63,7 +63,8 @@ def test_the_table_has_a_column_for_each_swept_field():
     grid = {WEIGHT: [2, 1], "memory.batch_size": [None, 16]}
     results = run(tiny({"methods": "er,er_ed", "sweep": grid}))
     rows = list(csv.reader(Path("work/results.csv").read_text().splitlines()))
-    assert rows[0] == ["method", "seed", "model", *grid, "status", *metrics.NAMES, "memory_bytes"]
+    measured = *metrics.NAMES, "memory_bytes", "at_chance"
+    assert rows[0] == ["method", "seed", "model", *grid, "status", *measured]
     assert [(row[0], *row[3:5]) for row in rows[1::2]] == [
         (method, weight, size)
         for method, weight in [("er", ""), ("er_ed", "1.0"), ("er_ed", "2.0")]

@@ -20,7 +20,8 @@ def test_what_a_run_leaves():
     stored = json.loads(Path("work/config.json").read_text())
     assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (6, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES, "memory_bytes"]
+    measured = *metrics.NAMES, "memory_bytes", "at_chance"
+    assert list(rows[0]) == ["method", "seed", "model", "status", *measured]
     assert [tuple(row.values())[:4] for row in rows] == [
         ("er", seed, model, "done") for seed in "01" for model in ("student", "ema")
     ]
