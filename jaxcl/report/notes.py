@@ -24,8 +24,8 @@ def finished_runs(comparison: Comparison) -> list[Run]:
     return [run for series in comparison.series for run in series.done]
 
 
-def on_summary(comparison: Comparison) -> list[str]:
-    return [*on_metrics(comparison), *on_selection(comparison), *on_runs(comparison)]
+def on_summary(comparison: Comparison, tuning: bool = False) -> list[str]:
+    return [*on_metrics(comparison), *on_selection(comparison), *on_runs(comparison, tuning)]
 
 
 def on_seeds(chosen: Sequence[Series]) -> list[str]:
@@ -83,18 +83,27 @@ def on_selection(comparison: Comparison) -> list[str]:
     return lines
 
 
-def on_runs(comparison: Comparison) -> list[str]:
-    """Name the runs that ended at chance or are in no mean, and say what was warned of."""
-    notes = _by_directory(comparison, _on_left_out)
+def on_runs(comparison: Comparison, tuning: bool = False) -> list[str]:
+    """Name the runs that ended at chance or are in no mean, and say what was warned of.
+
+    The runs of a selection's tuning are named only below a table that has them.
+    """
+
+    stages = ("selected", "sweep") if tuning else ("selected",)
+
+    def meant(results: Results) -> list[Record]:
+        chosen = results._choices
+        return [
+            r for r in results._records if r.method not in chosen or results._stage(r) in stages
+        ]
+
+    notes = _by_directory(comparison, lambda results: _on_left_out(results, meant(results)))
+    at_chance = _by_directory(comparison, lambda results: _on_chance(results, meant(results)))
     if comparison.twins:
         notes.append(f"Runs that two directories have count once: {comparison.twins:,} of them.")
     title = "Ended at chance, as when a network's units die, and still counted in the means:"
-    notes += _listed(title, _by_directory(comparison, _on_chance))
-    return notes + _listed("On the data and its stream:", on_data(comparison))
-
-
-def on_data(comparison: Comparison) -> list[str]:
-    return _by_directory(comparison, comparison.remarks.__getitem__)
+    remarks = _by_directory(comparison, comparison.remarks.__getitem__)
+    return notes + _listed(title, at_chance) + _listed("On the data and its stream:", remarks)
 
 
 def _listed(title: str, lines: Sequence[str]) -> list[str]:
@@ -155,14 +164,9 @@ def _at_once(run: Run) -> bool:
     return run.value(f"recipes.{run.record.method}.all_data.at_once") is True
 
 
-def _on_chance(results: Results) -> list[str]:
-    records = [
-        record
-        for record in results._records
-        if results._stage(record) != "superseded"
-        and any(results._at_chance(record, model) for model in record.models)
-    ]
-    groups = itertools.groupby(records, lambda record: record.id[:2])
+def _on_chance(results: Results, records: Sequence[Record]) -> list[str]:
+    failed = [r for r in records if any(results._at_chance(r, model) for model in r.models)]
+    groups = itertools.groupby(failed, lambda record: record.id[:2])
     return [_which(results, list(alike)) for _, alike in groups]
 
 
@@ -174,8 +178,8 @@ def _which(results: Results, records: Sequence[Record]) -> str:
     return ", ".join(filter(None, [records[0].method, setting, f"{noun} {seeds}"]))
 
 
-def _on_left_out(results: Results) -> list[str]:
-    records = [record for record in results._records if record.status != "done"]
+def _on_left_out(results: Results, records: Sequence[Record]) -> list[str]:
+    records = [record for record in records if record.status != "done"]
     notes = []
     for (*_, status), group in itertools.groupby(records, lambda r: (*r.id[:2], r.status)):
         alike = list(group)

@@ -37,14 +37,14 @@ _DIPS = {"depth": "depth", "lasting": "lasting", "recovered": "recovered", "reco
 def closing_text(comparison: Comparison) -> str:
     """The metrics as a terminal shows them."""
     if not notes.finished_runs(comparison):
-        return "\n".join(["No run has reached its end.", *notes.on_runs(comparison)])
+        return "\n".join(["No run has reached its end.", *notes.on_runs(comparison, tuning=True)])
 
     def block(stage: str) -> list[str]:
         table = summary(comparison, comparison.at_stage(stage))
         return aligned(table.lines) if table.rows else []
 
     blocks = [block("sweep"), notes.on_selection(comparison), block("selected")]
-    blocks.append([*notes.on_metrics(comparison), *notes.on_runs(comparison)])
+    blocks.append([*notes.on_metrics(comparison), *notes.on_runs(comparison, tuning=True)])
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
@@ -58,7 +58,7 @@ def summary(comparison: Comparison, chosen: Sequence[Series]) -> Table:
     columns = _name_columns(comparison, chosen) | {key: TITLES.get(key, key) for key in keys}
     remarks = [
         *(notes.on_seeds(chosen) if SEEDS not in keys else ()),
-        *notes.on_summary(comparison),
+        *notes.on_summary(comparison, tuning=any(series.is_tuning for series in chosen)),
     ]
     place = {series: i for i, series in enumerate(chosen)}
     bold = {(place[series], key) for series, key in best(chosen, keys)} if options.bold else ()

@@ -10,10 +10,11 @@ import pytest
 
 import jaxcl
 from jaxcl.data import sources
+from jaxcl.monitor import journal
 from jaxcl.results import metrics
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
-from tests.report.test_options import markdown
+from tests.report.test_options import markdown, selected
 from tests.report.test_report import SIZES
 from tests.support import load, run, tiny
 from tools.benchmark.report import PROBE, fill, made_up
@@ -76,6 +77,17 @@ def test_a_run_at_chance_is_marked_in_every_table_and_figure(monkeypatch):
     assert jaxcl.Report("a", side_by_side=True).table().filter(like="at_chance").values.sum() == 1
 
 
+def test_a_failed_run_of_the_tuning_is_named_only_below_the_tuning(monkeypatch):
+    selected("a", [0.05] * 5)
+    record = made_up(RunId.from_changes("er", {RATE: 0.2}, 1), 1, **SIZES)
+    record.probe_correct[-1] = 0
+    Workdir("a").write_record(record)
+    monkeypatch.setattr(jaxcl.Report, "_figure", lambda *_: None)
+    jaxcl.Report("a").write("out")
+    named = [f.name for f in Path("out/tables").glob("*.md") if "chance" in f.read_text("utf-8")]
+    assert named == ["summary.md"]
+
+
 @pytest.mark.parametrize("every", [0, 1000])
 def test_task_ends_alone_leave_the_means_over_steps_undefined(every):
     dense = run(tiny(), "dense").rows[0]
@@ -132,3 +144,17 @@ def test_what_was_warned_of_is_in_the_provenance_and_below_every_table(monkeypat
         assert r"of its rows \*left\* out" in Path(f"out/tables/{name}.md").read_text("utf-8")
         latex = Path(f"out/tables/{name}.tex").read_text("utf-8").splitlines()
         assert {f"% {' '.join(note.split())}" for note in (remark, *said)} <= set(latex)
+
+
+@pytest.mark.filterwarnings("ignore:A task's last update was not evaluated")
+def test_a_monitors_long_run_is_marked_as_a_short_one_is(monkeypatch):
+    monkeypatch.setattr(journal, "_PART_STEPS", 5)
+    monkeypatch.setattr(journal, "_ONE_FILE_ACCURACIES", 0)
+    labels = np.arange(40) % 4
+    with jaxcl.Monitor("work", labels, method="mine") as monitor:
+        for classes in [0, 1], [2, 3]:
+            monitor.start_task(classes)
+            for step in range(20):
+                monitor.record(np.zeros_like(labels) if step == 10 else None)
+    (row,) = pandas.read_csv("work/results.csv").itertuples()
+    assert row.at_chance and row.val_acc == 0.25 and np.isnan([row.plasticity, row.aaa]).all()

@@ -243,6 +243,12 @@ def test_a_stored_run_keeps_its_own_rate_when_the_shared_one_is_swept(trained):
         assert row["acc"] == pytest.approx(measured(truth)["acc"])
 
 
+def test_a_selection_of_format_2_keeps_its_reruns():
+    report = jaxcl.Report(Path(__file__).parents[1] / "formats/2/sweep", methods="er_ed")
+    rows = report.table("selected")[["model", RATE, "stage"]].values.tolist()
+    assert rows == [["student", 0.05, "selected"], ["ema", 0.05, "selected"]]
+
+
 def test_directories_that_differ_in_a_methods_own_rate_name_it(trained):
     run(tiny({"methods": "steady"}), "a")
     run(tiny({"methods": "steady", OWN_RATE: 0.003}), "b")

@@ -117,7 +117,8 @@ def test_one_run_diverges_and_its_neighbours_finish():
     healthy = run(tiny(rates | {"sweep": {"optimizer.learning_rate": [0.01, 0.05]}}), "healthy")
     assert results.rows[:4] == healthy.rows[4:]
     assert (
-        "er,0,student,1e+20,diverged" + "," * 17 + "1360\n" in Path("work/results.csv").read_text()
+        "er,0,student,1e+20,diverged" + "," * 17 + "1360,False\n"
+        in Path("work/results.csv").read_text()
     )
     trace = results.trace(seed=0, where={"optimizer.learning_rate": 1e20})
     assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
