@@ -20,7 +20,8 @@ def test_what_a_run_leaves():
     stored = json.loads(Path("work/config.json").read_text())
     assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (6, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES, "memory_bytes"]
+    measured = *metrics.NAMES, "memory_bytes", "at_chance"
+    assert list(rows[0]) == ["method", "seed", "model", "status", *measured]
     assert [tuple(row.values())[:4] for row in rows] == [
         ("er", seed, model, "done") for seed in "01" for model in ("student", "ema")
     ]
@@ -116,7 +117,8 @@ def test_one_run_diverges_and_its_neighbours_finish():
     healthy = run(tiny(rates | {"sweep": {"optimizer.learning_rate": [0.01, 0.05]}}), "healthy")
     assert results.rows[:4] == healthy.rows[4:]
     assert (
-        "er,0,student,1e+20,diverged" + "," * 17 + "1360\n" in Path("work/results.csv").read_text()
+        "er,0,student,1e+20,diverged" + "," * 17 + "1360,False\n"
+        in Path("work/results.csv").read_text()
     )
     trace = results.trace(seed=0, where={"optimizer.learning_rate": 1e20})
     assert np.isfinite(trace.loss).tolist() == [True, False] and trace.step.tolist() == [1]
