@@ -58,12 +58,6 @@ def _check_settings(config: Config) -> None:
 def _check_sweep(name: str, config: Config) -> None:
     """With the overrides of the method `name`."""
     swept = {p for axis in config.sweep if name in (axis.methods or [name]) for p in axis.values}
-    overrides = dict(method_named(config.recipes, name).overrides)
-    for path in (p for p in sorted(swept) if p in overrides or f"recipes.{name}.{p}" in swept):
-        raise InputError(
-            f"{name} sets {path} for itself, so a sweep over that would not reach it. Sweep "
-            f"recipes.{name}.{path}, and give the other methods an Axis of their own."
-        )
     if config.memory.per_class and "memory.size" in swept:
         raise InputError("memory.per_class takes the place of memory.size. Sweep that instead.")
     if config.optimizer.transform and "optimizer.momentum" in swept:

@@ -89,10 +89,13 @@ def _row(workdir: Workdir, config: Description, path: str) -> list[dict[str, Any
     if (found := workdir.head(path)) is None:
         return []
     head, parts = found
-    results = Results(workdir.path, config, [head])
+    pieces = itertools.chain((workdir.part(head, name) for name in parts), [head])
+    # `at_chance` reads the last evaluation, which may lie in a part.
+    latest = itertools.chain([head], (workdir.part(head, name) for name in reversed(parts)))
+    record = next((piece for piece in latest if len(piece.step)), head)
+    results = Results(workdir.path, config, [record])
     if parts and head.status == "done":
-        pieces = itertools.chain((workdir.part(head, name) for name in parts), [head])
-        results._computed[head, MODEL] = long_runs.compute(head, pieces)
+        results._computed[record, MODEL] = long_runs.compute(head, pieces)
     return results.rows
 
 

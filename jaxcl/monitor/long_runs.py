@@ -27,7 +27,8 @@ def compute(head: Record, pieces: Iterable[Record]) -> dict[str, float]:
         for block in (slice(first, first + rows) for first in range(0, len(piece.step), rows)):
             last = piece.replace(step=piece.step[block], probe_correct=piece.probe_correct[block])
             totals.add(last)
-    return metrics.compute(totals.minima(last.trace(MODEL))) | totals.over_steps()
+    values = metrics.compute(totals.minima(last.trace(MODEL))) | totals.over_steps()
+    return values | dict.fromkeys(metrics.undefined(totals.evaluations, head.task_end), np.nan)
 
 
 class _Totals:
@@ -35,7 +36,8 @@ class _Totals:
         self._lowest = np.full((tasks, tasks), np.inf)  # Within each task, of each task.
         self._class_lowest = np.full((tasks, classes), np.inf)
         self._own_sum, self._own_steps = np.zeros(tasks), np.zeros(tasks)
-        self._average_sum, self._step, self._evaluations = 0.0, 0, 0
+        self._average_sum, self._step = 0.0, 0
+        self.evaluations = np.zeros(tasks, int)
         self._drops = {name: np.zeros(tasks) for name in _WINDOWED}
         self._recent = np.zeros((0, tasks))
 
@@ -50,7 +52,8 @@ class _Totals:
         self._own_sum += np.bincount(task, span * accuracy[np.arange(len(task)), task], tasks)
         self._own_steps += np.bincount(task, span, tasks)
         self._average_sum += span @ np.nanmean(accuracy, axis=1)
-        self._step, self._evaluations = block.step[-1], self._evaluations + len(task)
+        self._step = block.step[-1]
+        self.evaluations += block.evaluations
 
         joined = np.concatenate([self._recent, accuracy])  # A window may reach into this block.
         self._recent = joined[-_OVERLAP:]
@@ -66,15 +69,15 @@ class _Totals:
         return dataclasses.replace(
             last,
             step=np.arange(tasks + 1) + 1,
+            task_end=np.append(np.arange(1, tasks), tasks + 1),
             task=np.append(np.arange(tasks), tasks - 1),
             accuracy=np.vstack([self._lowest, last.accuracy[-1]]),
             class_accuracy=np.vstack([self._class_lowest, last.class_accuracy[-1]]),
         )
 
     def over_steps(self) -> dict[str, float]:
-        dense = self._evaluations == self._step
         return {
             "plasticity": float((self._own_sum / self._own_steps).mean()),
             "aaa": float(self._average_sum / self._step),
-            **{name: float(each.mean()) if dense else np.nan for name, each in self._drops.items()},
+            **{name: float(each.mean()) for name, each in self._drops.items()},
         }

@@ -35,6 +35,7 @@ class Experiment:
     network: Network
     model: PreparedModel
     code: Mapping[str, str]  # As `trace_user_code` hashes it.
+    notes: tuple[str, ...] = ()  # What it warned of.
     _memory_bytes: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
@@ -51,12 +52,15 @@ class Experiment:
         code = preflight.trace_user_code(
             config, run, example, stream.largest_task, version or object()
         )
-        for warning in _warnings(run, config.memory, stream):
-            warnings.warn(f"{name} {warning}", stacklevel=1)
+        notes = [f"{name} {warning}" for warning in _warnings(run, config.memory, stream)]
+        if config.evaluation.task_incremental and (stream.task_cells.sum(1) == 1).any():
+            notes.append("With evaluation.task_incremental, a task of one class is always right.")
+        for note in notes:
+            warnings.warn(note, stacklevel=1)
         network = preflight.with_code_versions(run, code).network
         if "model.network" in code:
             code["model.network"] += model.encoder_code
-        return cls(config, stream, network, model, code)
+        return cls(config, stream, network, model, code, tuple(notes))
 
     @property
     def example(self) -> np.ndarray:
@@ -179,8 +183,4 @@ def _check_scoring(config: Config, stream: Stream) -> None:
         raise InputError(
             "evaluation.task_incremental needs each class to be in one task, and in this stream "
             "classes return."
-        )
-    if config.evaluation.task_incremental and (stream.task_cells.sum(1) == 1).any():
-        warnings.warn(
-            "With evaluation.task_incremental, a task of one class is always right.", stacklevel=1
         )

@@ -235,13 +235,23 @@ def test_every_stored_kind_resumes(method):
     np.testing.assert_allclose(aaa[:models], KINDS[method]["aaa"][:models], rtol=1e-6)
 
 
+def own_code():
+    """The user's file, after renaming the two helpers that have the names of hooks."""
+    with pytest.raises(jaxcl.InputError, match="If it is not meant as that hook, rename it"):
+        jaxcl.load_config(FIVE / "own_code.py")
+    code = (FIVE / "own_code.py").read_text()
+    code = code.replace("transform_batch", "project").replace("eval_weights", "distance")
+    Path("own_code.py").write_text(code)
+    return jaxcl.load_config("own_code.py")
+
+
 @pytest.mark.slow
 def test_a_directory_with_a_users_code_keeps_its_name_and_resumes():
     shutil.copytree(FIVE / "own", "work")
     expected = json.loads((FIVE / "own.json").read_text())
-    config = jaxcl.load_config(FIVE / "own_code.py")
+    config = own_code()
     assert Sweep(config).default_workdir().name == expected["workdir"]
-    results = run(config)
+    results = run(config, accept_edits=True)
     for method, loss in expected["loss"].items():
         np.testing.assert_allclose(results.trace(method).loss, loss, rtol=1e-3)
     # A bias before a normalisation has only rounding for its gradient, which Adam magnifies. The
@@ -251,10 +261,10 @@ def test_a_directory_with_a_users_code_keeps_its_name_and_resumes():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:The source code")
+@pytest.mark.filterwarnings("error:The source code of (?!recipes.mine)")
 def test_a_learner_and_a_model_with_a_users_code_open():
     expected, rows = json.loads((FIVE / "own.json").read_text()), load("digits").train
-    config = jaxcl.load_config(FIVE / "own_code.py")
+    config = own_code()
     learner = jaxcl.Learner.load(FIVE / "own_learner.safetensors", config=config)
     for model in learner, jaxcl.load_model(FIVE / "own_model", network=config.model.network):
         np.testing.assert_allclose(model.logits(rows.x[:4]), expected["logits"], atol=1e-4)

@@ -8,6 +8,7 @@ import jaxcl
 from jaxcl.main import take_overrides
 from jaxcl.report.provenance import provenance
 from jaxcl.results.ledger import METRICS, Figure, Line
+from jaxcl.storage.description import overrides_in
 
 
 def lines(workdir: Path, data: str, hardware: str) -> Iterator[Line]:
@@ -15,7 +16,11 @@ def lines(workdir: Path, data: str, hardware: str) -> Iterator[Line]:
     results = jaxcl.load(workdir)
     for run in results.rows:
         experiment, overrides, commit = _origin(run, provenance(results).get("commands", []))
-        overrides |= {path: str(run[path]) for path in results._swept if run[path] == run[path]}
+        swept = {path: str(run[path]) for path in results._swept if run[path] == run[path]}
+        # Only a method's own path reaches a field that it sets for itself.
+        own = overrides_in(results.config["recipes"][run["method"]])
+        prefix = f"recipes.{run['method']}."
+        overrides |= {prefix * (path in own) + path: value for path, value in swept.items()}
         overrides |= {"data.source": data} if "data.source" in overrides else {}
         # Rounded as the file has them, so that the tables made now equal those made from it.
         figures = {
