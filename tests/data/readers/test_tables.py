@@ -53,6 +53,7 @@ def test_row_numbers_and_excluded_columns_are_no_features():
     dataset = load("t.csv", label_column="kind", exclude="Note")
     assert dataset.fingerprint == as_arrays(X, Y)
     assert "not used: unnamed: 0, id, note" in dataset.notes[0]
+    assert load("t.csv", label_column="kind").fingerprint == dataset.fingerprint
 
 
 def test_a_folder_of_tables_keeps_its_split_and_matches_columns_by_name():

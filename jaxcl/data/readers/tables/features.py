@@ -15,8 +15,10 @@ _THOUSANDS = r"[-+]?[1-9]\d{0,2}(,\d{3})+\s*"
 
 
 def choose(table: Table, columns: Sequence[str]) -> list[str]:
-    """Leave out row numbers, empty columns, and the labels in another form."""
+    """Leave out row numbers, columns that are empty or one word all down, and the labels in another form."""
     labels = table.frame[table.label_column()].astype(str).str.strip().factorize()[0]
+    # With one class, or one row of each, many a column pairs with the labels.
+    can_tell = 2 <= labels.max() + 1 <= len(labels) / 2
 
     def is_feature(name: str) -> bool:
         column = table.frame[name]
@@ -25,8 +27,10 @@ def choose(table: Table, columns: Sequence[str]) -> list[str]:
         if inventory.matches(name, table.data.trust) or isinstance(column.iloc[0], np.ndarray):
             return True
         # Both are numbered in order of appearance, so one differs unless it is the other renamed.
-        repeats_labels = np.array_equal(column.factorize()[0], labels)
-        return not _ROW_NUMBERS.fullmatch(name) and not (repeats_labels and _can_tell(labels))
+        codes = column.factorize()[0]
+        repeats_labels = can_tell and np.array_equal(codes, labels)
+        is_remark = not codes.any() and re.fullmatch(r"(?!True|False)\D+", str(column.iloc[0]))
+        return not (_ROW_NUMBERS.fullmatch(name) or repeats_labels or is_remark)
 
     return list(filter(is_feature, columns))
 
@@ -35,11 +39,6 @@ def read(table: Table, columns: Sequence[str]) -> np.ndarray:
     """Return [rows, features] float32. A cell may hold a vector."""
     frame = _with_decimal_points(table, table.frame[list(columns)])
     return np.hstack([_numbers(table, frame[name]) for name in columns])
-
-
-def _can_tell(labels: np.ndarray) -> bool:
-    """With one class, or one row of each, many a column pairs with the labels."""
-    return 2 <= labels.max() + 1 <= len(labels) / 2
 
 
 def _with_decimal_points(table: Table, frame: Frame) -> Frame:
