@@ -15,7 +15,7 @@ _THOUSANDS = r"[-+]?[1-9]\d{0,2}(,\d{3})+\s*"
 
 
 def choose(table: Table, columns: Sequence[str]) -> list[str]:
-    """Leave out row numbers, columns that are empty or one word all down, and the labels in another form."""
+    """Leave out row numbers, columns with nothing or one word all down, and the labels renamed."""
     labels = table.frame[table.label_column()].astype(str).str.strip().factorize()[0]
     # With one class, or one row of each, many a column pairs with the labels.
     can_tell = 2 <= labels.max() + 1 <= len(labels) / 2
