@@ -14,6 +14,7 @@ Beside = Callable[[str], Path | None]  # Finds a file by its name.
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _PICKLED = ".pth", ".pt", ".bin", ".zip"
+_ON_HUB = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 
 
 def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
@@ -29,33 +30,37 @@ def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
             raise InputError(f"model.weights is the folder {source}, which has no {_WEIGHTS}.")
         if os.path.isfile(place):
             return place, functools.partial(_beside, place)
-    if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    named = _ON_HUB.fullmatch(source)
+    if path.suffix == ".safetensors" or not named:
         raise InputError(
             f"model.weights is {source}, and there is nothing at {path.absolute()}. Name a "
             ".safetensors file, or a model on Hugging Face such as timm/resnet18.a1_in1k."
         )
-    _fetched(source, _CONFIG)  # It is small, and every model has one.
-    return _fetched(source, _WEIGHTS), functools.partial(_fetched, source)
+    # Every model has a config. Its folder is named by its commit, from which the rest must come.
+    config = _fetched(source, named["repository"], named["revision"], _CONFIG)
+    beside = functools.partial(_fetched, source, named["repository"], config.parent.name)
+    return beside(_WEIGHTS), beside
 
 
 def _beside(weights: Path, name: str) -> Path | None:
     return first(weights.parent, name) if weights.name == _WEIGHTS else None
 
 
-def _fetched(repository: str, name: str) -> Path:
+def _fetched(source: str, repository: str, revision: str | None, name: str) -> Path:
     """A copy that was downloaded before is used as it is, so a run resumes without a network."""
     import huggingface_hub as hub
 
     try:
-        if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
+        cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+        if isinstance(cached, str):
             return Path(cached)
         if not offline():
-            return Path(hub.hf_hub_download(repository, name))
+            return Path(hub.hf_hub_download(repository, name, revision=revision))
         reason = "JAXCL_OFFLINE forbids a download"
     except Exception as error:  # Which ones the Hub's client raises depends on its version.
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
         reason = f"the Hub answered {status}" if status else "it could not be reached"
     raise InputError(
-        f"Could not get {name} of {repository} from Hugging Face: {reason}. Check the name and "
+        f"Could not get {name} of {source} from Hugging Face: {reason}. Check the name and "
         f"the network, or set model.weights to a folder with its {_WEIGHTS} and {_CONFIG}."
     )
