@@ -55,6 +55,7 @@ class Network:
     resize: Resize | None = None
     freezing: Freezing = Freezing()  # What it freezes must come as `Weights.frozen` in each call.
     cosine_scale: float | None = None
+    takes_ids: bool = False  # The module gets int32 inputs as they are.
 
     def init(self, key: Array) -> Weights:
         with code_version.scope(self.version):
@@ -135,8 +136,10 @@ class Network:
     @functools.cached_property
     def _adapter(self) -> adapters.Nnx | adapters.Linen:
         with code_version.scope(self.version):
+            dtype = jnp.int32 if self.takes_ids else jnp.float32
+            example = jax.ShapeDtypeStruct(self.input_shape, dtype)
             return adapters.adapter_for(
-                self.architecture, self.input_shape, self.classes, self.width, self.freezing.fixed
+                self.architecture, example, self.classes, self.width, self.freezing.fixed
             )
 
     def _trained_part(self, weights: Weights, key: Array) -> Weights:
@@ -152,9 +155,7 @@ class Network:
             with jax.default_matmul_precision(self.precision):
                 layers = freezing.whole(layers, weights.frozen.params)
         cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), layers))
-        mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
-        x = self.resize.apply(x.astype(jnp.float32)) if self.resize else x.astype(jnp.float32)
-        x = ((x - mean) / std).astype(self.dtype)
+        x = x.astype(jnp.int32) if self.takes_ids else self._normalised(x)
         with jax.default_matmul_precision(self.precision), code_version.scope(self.version):
             result, statistics = self._adapter.call(cast, x, valid, key)
             output = self._output(result, x.shape[0])
@@ -163,6 +164,11 @@ class Network:
             elif self.cosine_scale:
                 output = output.replace(logits=self.cosine_scale * _cosines(layers, output))
         return output, statistics
+
+    def _normalised(self, x: Array) -> Array:
+        mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
+        x = self.resize.apply(x.astype(jnp.float32)) if self.resize else x.astype(jnp.float32)
+        return ((x - mean) / std).astype(self.dtype)
 
     def _output(self, result: Any, rows: int) -> Output:
         is_tuple = isinstance(result, tuple) and len(result) in (2, 3)

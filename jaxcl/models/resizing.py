@@ -24,13 +24,18 @@ class Resize:
     interpolation: Interpolation = "bicubic"
     rounds_margin_down: bool = False  # As transformers does. torchvision rounds it to even.
 
+    @property
+    def scaled_side(self) -> int:
+        """The shorter side, after scaling and before the crop."""
+        return int(self.size / (self.crop or 1) + 1e-6)
+
     def apply(self, x: Array) -> Array:
         """`x[rows, height, width, channels]` has values from 0 to 255."""
         shorter = min(x.shape[1:3])
         # Columns first. Recent versions of Pillow turn that round where the height shrinks most.
         for axis, formula in (2, "nhwc,vw->nhvc"), (1, "nhwc,vh->nvwc"):
             side = x.shape[axis]
-            scaled = int(self.size / self.crop + 1e-6) * side // shorter if self.crop else self.size
+            scaled = self.scaled_side * side // shorter if self.crop else self.size
             margin = (scaled - self.size) / 2
             first = int(margin) if self.rounds_margin_down else round(margin)
             weights = pillow_weights(side, scaled, self.interpolation)[first : first + self.size]

@@ -40,7 +40,8 @@ class Model:
         mask_unseen: Leave classes not yet trained on out of the softmax and of predictions.
         cosine_scale: Make the logits this multiple of the cosines between the features and the
             columns of the layer named `head`, whose bias is then not used.
-        weights: Pretrained weights: a name on Hugging Face, or a path.
+        weights: Pretrained weights: a path, or a name on Hugging Face, which may end in
+            `@REVISION`.
         latent_layer: The last frozen layer of a backbone, whose output is cached and replayed.
         network: What builds a Flax module of your own, in place of `name`.
         tuning: What is trained: "all"; a linear "head" on the frozen features or, without
@@ -55,8 +56,11 @@ class Model:
         crop: The share of the shorter side that is then kept. None is a transformer's own, or
             else the whole image, stretched.
         mean: Subtracted from each channel, after bytes are divided by 255. None is the checkpoint's
-            own, or else the data's.
+            own or, without `weights`, the data's.
         std: What they are then divided by.
+        attention_heads: Of a transformer whose checkpoint does not give them.
+        input_dtype: What `network` is given: "int32" for ids, which arrive unchanged, or "float"
+            for normalised values. None is "float", unless the inputs could be ids.
     """
 
     name: str = "mlp"
@@ -80,6 +84,8 @@ class Model:
     std: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = (
         None
     )
+    attention_heads: Size | None = None
+    input_dtype: Literal["int32", "float"] | None = None
 
 
 def is_cached(model: Model) -> bool:

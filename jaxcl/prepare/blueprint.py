@@ -99,8 +99,10 @@ class Blueprint:
         network = Network(
             architecture, self.shape, classes, width, self.mean, self.std, resize=self.resize
         )
+        if not is_users:
+            return network
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        return dataclasses.replace(network, version=object()) if is_users else network
+        return dataclasses.replace(network, version=object(), takes_ids=self.dtype == "int32")
 
     def _freezing(self) -> Freezing:
         model = self.model

@@ -49,14 +49,14 @@ def run(config: Config, method: str, seed: int, network: Network, rows: int | No
 def can_shift(config: Config, shape: tuple[int, ...]) -> bool:
     """Whether the network's inputs are pictures, which a shift leaves what they are."""
     scrambled = config.stream.scenario == "permuted" or is_cached(config.model)
-    return len(shape) == 3 and not scrambled
+    return len(shape) == 3 and not scrambled and config.model.input_dtype != "int32"
 
 
 def check_inputs(config: Config, shape: tuple[int, ...], dtype: str) -> None:
     """Of what the trained layers are given."""
     config.augmentation.check(shape, dtype)
-    if config.memory.dtype != "float32" and dtype == "uint8":
+    if config.memory.dtype != "float32" and dtype != "float32":
         raise InputError(
             f"memory.dtype={config.memory.dtype} is for latents and other floats. The inputs are "
-            "bytes, which the memory keeps as they are."
+            f"{dtype}, which the memory keeps as they are. Set memory.dtype=float32."
         )

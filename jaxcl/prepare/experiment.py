@@ -13,6 +13,7 @@ from jaxcl import engine
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Config, Memory
 from jaxcl.core.state import State
+from jaxcl.data import sources
 from jaxcl.engine import replay
 from jaxcl.engine.batch_plan import BatchPlan, passes
 from jaxcl.engine.spec import Run
@@ -21,7 +22,7 @@ from jaxcl.evaluation import schedule
 from jaxcl.evaluation.accuracy import Scoring
 from jaxcl.methods.traits import needs_of, parts_with
 from jaxcl.models.network import Network
-from jaxcl.prepare import build, preflight
+from jaxcl.prepare import build, doubts, preflight
 from jaxcl.prepare.prepared_model import PreparedModel
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.streams.stream import Stream
@@ -62,6 +63,14 @@ class Experiment:
     def example(self) -> np.ndarray:
         """Shaped like one input."""
         return np.zeros(self.stream.dataset.shape, self.stream.dataset.train.x.dtype)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why no new run may start, with the remedy."""
+        data = self.config.data
+        from_files = isinstance(data.source, str) and data.source not in sources.NAMES
+        sized = bool(data.image_size) or not from_files
+        return doubts.find(self.config, self.model.pretrained, self.model.inputs, sized)
 
     def run(self, method: str, seed: int) -> Run:
         run = build.run(self.config, method, seed, self.network, int(self.stream.task_size.sum()))

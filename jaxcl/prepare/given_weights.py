@@ -40,12 +40,28 @@ def complete(blueprint: Blueprint, pretrained: Pretrained | None) -> Blueprint:
         changes |= {"relu_cap": pretrained.relu_cap, "transformer": pretrained.transformer}
         loaded = dotted(pretrained.weights.params) if model.network else ["layers"]
         changes["pretrained_names"] = tuple(loaded)
+    if pretrained and pretrained.transformer and model.attention_heads:
+        heads = model.attention_heads
+        changes["transformer"] = dataclasses.replace(pretrained.transformer, heads=heads)
+    if model.input_dtype == "int32":
+        changes["dtype"] = "int32"
     for field in (field for field in ("mean", "std") if getattr(model, field)):
         scale = 255 if blueprint.dtype == "uint8" else 1
         changes[field] = tuple(scale * value for value in getattr(model, field))
     changes["resize"] = _resize(model, pretrained.resize if pretrained else None)
     check_blueprint(blueprint := dataclasses.replace(blueprint, **changes), pretrained)
     return blueprint
+
+
+def side_taken(model: Model, pretrained: Pretrained | None) -> int | None:
+    """Find the side of the images that the network takes, before any crop. None is any side.
+
+    The user's own weights say nothing of it, and so need not be given.
+    """
+    resize = _resize(model, pretrained.resize if pretrained else None)
+    if resize:
+        return resize.scaled_side
+    return pretrained.side if pretrained else None
 
 
 def given_weights(blueprint: Blueprint, pretrained: Pretrained | None) -> GivenWeights:

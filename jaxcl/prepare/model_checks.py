@@ -38,6 +38,15 @@ def check_model(config: Config) -> None:
             raise InputError(f"{reason}, so it needs model.weights.")
     if model.tuning == "prompts" and model.name != "vit":
         raise InputError(f"Prompts are tokens, so they need model.name=vit, not {model.name}.")
+    if model.attention_heads and model.name != "vit":
+        raise InputError(f"model.attention_heads is for vit, not {model.name}. Set it to None.")
+    if model.input_dtype == "int32" and not model.network:
+        raise InputError(
+            f"model.input_dtype=int32 is for model.network, and {model.name} looks up no ids. "
+            "Set it to None."
+        )
+    if model.input_dtype == "int32" and (model.mean or model.std):
+        raise InputError("Ids are not normalised. Set model.mean and model.std to None.")
     if model.prompts_used > model.prompts:
         raise InputError(f"model.prompts_used cannot be above model.prompts, {model.prompts}.")
     if is_cached(model) and config.augmentation != Augmentation():
@@ -94,8 +103,24 @@ def check_blueprint(blueprint: Blueprint, pretrained: Pretrained | None) -> None
         and backbone.last in (model.latent_layer, model.frozen if model.tuning == "lora" else None)
     ):
         raise InputError(f"With all layers frozen, none is left for {model.tuning}. Freeze fewer.")
+    if pretrained and model.attention_heads:
+        _check_heads(model.attention_heads, model.weights, pretrained)
     if pretrained and model.frozen is not None and model.tuning != "head":
         _check_frozen(blueprint, pretrained.weights)
+
+
+def _check_heads(heads: int, source: str | None, pretrained: Pretrained) -> None:
+    size = pretrained.transformer
+    assert size is not None
+    if "attention_heads" not in pretrained.unstated and heads != size.heads:
+        raise InputError(
+            f"model.attention_heads is {heads}, and by its config.json {source} has {size.heads}. "
+            "Set it to None, or correct that file."
+        )
+    if size.width % heads:
+        raise InputError(
+            f"model.attention_heads is {heads}, which does not divide the width of {size.width}."
+        )
 
 
 def _check_frozen(blueprint: Blueprint, pretrained: Weights) -> None:

@@ -143,7 +143,11 @@ class Algorithm:
         blueprint, x = self._setup.blueprint, jnp.asarray(x)
         if (*x.shape[1:], 1) == blueprint.shape:  # Grey images.
             x = x[..., None]
-        if x.shape[1:] != blueprint.shape or (x.dtype == "uint8") != (blueprint.dtype == "uint8"):
+        if blueprint.dtype == "int32":
+            suits = bool(jnp.issubdtype(x.dtype, jnp.integer))
+        else:
+            suits = (x.dtype == "uint8") == (blueprint.dtype == "uint8")
+        if x.shape[1:] != blueprint.shape or not suits:
             wanted = f"{blueprint.dtype}(rows, {', '.join(map(str, blueprint.shape))})"
             raise InputError(f"x is {x.dtype}{x.shape}, and by the sample it must be {wanted}.")
         x = x.astype(blueprint.dtype)

@@ -21,7 +21,7 @@ from jaxcl.kernels import tuned
 from jaxcl.models import pretrained
 from jaxcl.prepare import build
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights
+from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights, side_taken
 from jaxcl.results.results import load
 from jaxcl.serving import bundles
 from jaxcl.serving.predictor import Trained
@@ -72,14 +72,16 @@ class Finished:
         config = restored(stored, record.method, record.id.changes, code, remedy)
         warn_of_edits(stored, fingerprints(config, {}))
         state = _last_state(place, record)
-        data = _data(place, stored, record)
+        model = for_method(config, record.method).model
+        load_weights = functools.partial(pretrained.load, model, data_dir=paths.data(data_dir))
+        loaded = load_weights(()) if model.weights and not model.network else None
+        data = _data(place, stored, record, side_taken(model, loaded))
         # Before format 5, only the memory tells what type the inputs had.
         held = state.get("memory-rows-x", np.float32(0)).dtype
         dtype = data.get("dtype", "uint8" if held == np.uint8 else "float32")
         shape, scale = tuple(data["shape"]), (tuple(data["mean"]), tuple(data["std"]))
         names = tuple(data["class_names"])
-        model = for_method(config, record.method).model
-        loaded = pretrained.load(model, shape, paths.data(data_dir)) if model.weights else None
+        loaded = load_weights(shape) if model.weights and model.network else loaded
         if loaded and loaded.fingerprint != stored["weight_fingerprints"][model.weights]:
             raise InputError(
                 f"{model.weights} no longer has the weights that the run started from."
@@ -126,15 +128,17 @@ def _last_state(workdir: Workdir, record: Record) -> dict[str, np.ndarray]:
     return {name: np.asarray(rows[record.checkpoint_row]) for name, rows in stored.items()}
 
 
-def _data(workdir: Workdir, stored: Description, record: Record) -> dict[str, Any]:
-    """What provenance.json says of this run's data."""
+def _data(
+    workdir: Workdir, stored: Description, record: Record, side: int | None
+) -> dict[str, Any]:
+    """What provenance.json says of this run's data, for a network that takes images of `side`."""
     changes = record.id.changes
     swept = {
         f"data.{key}": changes[f"data.{key}"] for key in stored["data"] if f"data.{key}" in changes
     }
-    wanted = (
-        stored["swept_data_fingerprints"][in_words(swept)] if swept else stored["data_fingerprint"]
-    )
+    known = {"": stored["data_fingerprint"]} | stored["swept_data_fingerprints"]
+    at_side = known.get(in_words(swept | {"side": side}))
+    wanted = at_side or known[in_words(swept)]
     file = workdir.path / "provenance.json"
     try:
         content = json.loads(files.read(file) or b"{}")

@@ -42,20 +42,14 @@ def are_loaded(files: Sequence[decoding.File]) -> bool:
     return all(isinstance(file, decoding.Loaded) for file in files)
 
 
-def common_shape(files: Sequence[decoding.File], side: int | None, needed: int) -> tuple[int, ...]:
-    """As the readers choose it, and with their warnings.
-
-    `side` is `data.image_size`. Without it, images are not resized to less than `needed`.
-    """
-    shape, notes = decoding.common_shape(files, side)
-    if not side:
-        (size, *others) = set(map(decoding.size_as_seen, files))
-        if not others and (size == shape[:2] or are_loaded(files)):
-            # PIL images of one size are as good as an array, which is kept however large it is.
-            shape, notes = decoding.common_shape(files, max(size))
-            shape = decoding.Shape(*size, shape.channels)
-        elif needed:
-            shape, notes = decoding.common_shape(files, max(needed, shape.height))
+def common_shape(
+    files: Sequence[decoding.File], image_size: int | None, side: int | None
+) -> tuple[int, ...]:
+    """Choose it as the readers do, with their warnings. `side` is what the network takes."""
+    sizes = set(map(decoding.size_as_seen, files)) if are_loaded(files) else set()
+    if len(sizes) == 1:  # As good as an array, which is kept however large it is.
+        side = max(*sizes.pop())
+    shape, notes = decoding.common_shape(files, image_size, side)
     for note in notes:
         warnings.warn(note, stacklevel=1)
     return tuple(shape)

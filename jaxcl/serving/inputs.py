@@ -7,25 +7,18 @@ import numpy as np
 from jaxcl.config.schema import Config
 from jaxcl.data import column_names
 from jaxcl.data.column_names import Names
+from jaxcl.data.inputs import Inputs
 from jaxcl.data.readers import arrays
 from jaxcl.data.summary import summarise
 from jaxcl.errors import InputError
-from jaxcl.models.pretrained import Pretrained
-from jaxcl.models.settings import Model
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.serving import images
 
-
-def side_needed(model: Model, transformer: Pretrained | None) -> int:
-    """Of the smallest square that a transformer does not enlarge, or 0 if there is none."""
-    if transformer is None or transformer.resize is None:
-        return 0
-    size, crop = model.image_size or transformer.resize.size, model.crop or transformer.resize.crop
-    return int(size / (crop or 1) + 1e-6)
+_INT32 = -(2**31), 2**31 - 1
 
 
-def blueprint_for(config: Config, sample: Any, classes: int) -> Blueprint:
-    """For inputs like those of `sample`."""
+def sample_rows(config: Config, sample: Any) -> Inputs:
+    """Convert `sample` as the readers convert a data set."""
     array = arrays.as_array("sample", sample)
     dtype = np.dtype(np.uint8 if array.dtype in (np.uint8, bool) else np.float32)
     x = arrays.inputs("sample", array, dtype, config.data.channels)
@@ -33,9 +26,14 @@ def blueprint_for(config: Config, sample: Any, classes: int) -> Blueprint:
         raise InputError(
             f"In batches of shape {array.shape}, nothing tells the channels. Pass them last."
         )
+    return x
+
+
+def blueprint_for(config: Config, x: Inputs, classes: int) -> Blueprint:
+    """For inputs like `x`."""
     found, shape = summarise(x, np.zeros(1), x[:1], np.zeros(1), {}), x.shape[1:]
     return Blueprint(
-        config.model, config.compute, shape, dtype.name, found.mean, found.std, classes
+        config.model, config.compute, shape, x.dtype.name, found.mean, found.std, classes
     )
 
 
@@ -56,7 +54,8 @@ def rows(
         return np.zeros((0, *shape), dtype)
     array = column_names.reorder(array, column_names.from_table(x), columns, where)
     first = len(shape) == 3 and array.shape[1:] == (shape[2], *shape[:2]) != shape
-    inputs = arrays.inputs(where, array, np.dtype(np.float32), "first" if first else "last")
+    exact = np.dtype(np.float64 if dtype == "int32" else np.float32)
+    inputs = arrays.inputs(where, array, exact, "first" if first else "last")
     if inputs.shape[1:] != shape:
         one = " For a single example, pass x[None]." if array.shape in (shape, shape[:-1]) else ""
         wanted = ", ".join(map(str, ("rows", *shape)))
@@ -67,4 +66,6 @@ def rows(
             f"The model takes bytes, whole numbers from 0 to 255, and {where} has others, from "
             f"{values.min():.4g} to {values.max():.4g}. Pass the images unscaled."
         )
+    if dtype == "int32" and len(wrong := values[values != values.clip(*_INT32).round()]):
+        raise InputError(f"The model takes ids that fit int32, and {where} has {wrong[0]:.12g}.")
     return values.astype(dtype)

@@ -20,12 +20,12 @@ from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.methods.traits import traits_of
 from jaxcl.models import pretrained
-from jaxcl.prepare import build, preflight
+from jaxcl.prepare import build, doubts, preflight
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights
+from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights, side_taken
 from jaxcl.prepare.model_checks import check_model
 from jaxcl.serving import images
-from jaxcl.serving.inputs import blueprint_for, side_needed
+from jaxcl.serving.inputs import blueprint_for, sample_rows
 from jaxcl.serving.predictor import Trained
 from jaxcl.utils import limits, paths
 from jaxcl.utils.pytree import size_in_bytes
@@ -61,17 +61,20 @@ class Standalone:
         given = _USUAL if config is None else config
         config, classes = single_run(given, method, seed), at_least(classes, 2)
         own, loaded = for_method(config, method), None
-        model, side = own.model, given.data.image_size
-        if model.name == "vit" and not model.network:  # First, as it says how large images must be.
+        model = own.model
+        if model.weights and not model.network:  # First, as they say how large images must be.
             loaded = pretrained.load(model, (), paths.data(None))
         if (files := images.files_in(sample, "sample")) is not None:
-            shape = images.common_shape(files, side, side_needed(model, loaded))
+            shape = images.common_shape(files, given.data.image_size, side_taken(model, loaded))
             sample = images.decoded(files, shape)
             own = override(own, "data.channels", "last")
-        blueprint = blueprint_for(own, sample, classes)
-        if model.weights and loaded is None:
-            loaded = pretrained.load(model, blueprint.shape, paths.data(None))
-        blueprint = complete(blueprint, loaded)
+        x = sample_rows(own, sample)
+        if model.weights and model.network:
+            loaded = pretrained.load(model, x.shape[1:], paths.data(None))
+        blueprint = complete(blueprint_for(own, x, classes), loaded)
+        sized = bool(given.data.image_size) or files is None
+        if doubt := doubts.find(own, loaded, x, sized):
+            raise InputError(doubt)
         return cls(config, blueprint, given_weights(blueprint, loaded))
 
     def trained(self, weights: Weights, active: Array) -> Trained:

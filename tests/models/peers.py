@@ -1,4 +1,4 @@
-"""Seeded weights and images, on which `tools/record_peers.py` has run timm and pytorchcv."""
+"""Seeded weights and images, on which the scripts `tools/record_*.py` have run the peers."""
 
 import json
 from pathlib import Path
@@ -80,4 +80,34 @@ def write_miniature(name, folder, shapes=None):
     tensors = random_tensors(shapes)
     tensors |= {name: array / 3 for name, array in tensors.items() if array.ndim in (2, 4)}
     save_file(tensors, Path(folder, "model.safetensors"))
+    return str(folder)
+
+
+SAVED_BY_TIMM = Path(__file__).with_name("peers_timm.npz")
+_NARROW = {"embed_dim": 24, "depth": 2, "img_size": 32, "num_classes": 5}
+_TINY = "vit_tiny_patch16_224"
+TIMM_PLAIN = {  # Each with its architecture, and the arguments of `timm.create_model`.
+    "tiny": (_TINY, _NARROW),
+    "small": ("vit_small_patch8_224", _NARROW),
+    "own_heads": ("vit_small_patch16_224", _NARROW | {"num_heads": 12, "patch_size": 4}),
+    "deit": ("deit_base_patch16_224", _NARROW | {"drop_path_rate": 0.1, "act_layer": "gelu"}),
+    "dinov2": ("vit_small_patch14_dinov2", _NARROW | {"img_size": 42, "num_classes": 0}),
+    "dynamic": (_TINY, _NARROW | {"dynamic_img_size": True}),
+}
+TIMM_OTHER = {  # They have the tensors of a plain one.
+    "act_layer": (_TINY, _NARROW | {"act_layer": "quick_gelu"}),
+    "global_pool": (_TINY, _NARROW | {"global_pool": "avg", "fc_norm": False}),
+    "patches": (_TINY, _NARROW | {"img_size": 40}),
+    "positions": (_TINY, _NARROW | {"img_size": (16, 64)}),
+}
+
+
+def write_as_timm_saved(name, folder):
+    """Write the config.json of timm's `save_for_hf`, and random weights of its shapes."""
+    with np.load(SAVED_BY_TIMM) as recorded:
+        config = recorded[f"{name}_config"].item()
+        shapes = json.loads(recorded[f"{name}_shapes"].item())
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "config.json").write_text(config)
+    save_file(random_tensors(shapes), Path(folder, "model.safetensors"))
     return str(folder)

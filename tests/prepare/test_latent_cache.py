@@ -141,7 +141,7 @@ def test_only_unwritten_and_damaged_pieces_are_computed_after_an_interruption():
         ({"model.width": 8}, "Set model.width=None"),
         ({"model.name": "mlp"}, "are for mobilenet_v1, resnet18, resnet50, vit"),
         ({"augmentation.flip": True}, "each is encoded only once"),
-        ({"model.latent_layer": None, "memory.dtype": "uint8"}, "The inputs are bytes"),
+        ({"model.latent_layer": None, "memory.dtype": "uint8"}, "The inputs are uint8"),
         ({"data.source": {"x": np.eye(90), "y": np.arange(90) % 6}}, "RGB images of bytes"),
         ({"stream.online": True, "methods": "ar1"}, "ar1 needs task boundaries"),
         ({"stream.online": True, "stream.first_task_epochs": 2}, "epochs needs task boundaries"),

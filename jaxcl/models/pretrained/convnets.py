@@ -13,11 +13,13 @@ from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import Network
-from jaxcl.models.pretrained import tensors
+from jaxcl.models.pretrained import tensors, timm_config
 from jaxcl.models.pretrained.tensors import IMAGENET, INCEPTION, Channels, Pretrained, TensorFile
 
 _UNITS = [(stage, unit) for stage, count in enumerate((1, 2, 2, 6, 2)) for unit in range(count)]
 _LEAVES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "variance": "running_var"}
+_SIDE = 224  # Of each of these architectures, in timm and in pytorchcv.
+_PLAIN = {"in_chans": (3,), "global_pool": ("avg", ""), "output_stride": (32,)}
 
 
 def _timm_resnet(stages: tuple[int, ...], layer: int, inner: str) -> tuple[str, str]:
@@ -50,13 +52,14 @@ class _Publisher(NamedTuple):
     classifier: str
     preprocessing: tuple[Channels, Channels]  # Unless a config.json says otherwise.
     cap: float | None = None
+    varies: bool = True  # Whether its checkpoints differ in their preprocessing.
 
 
 _PUBLISHERS = (  # The first whose first block's last convolution is in the file is taken.
     _Publisher("resnet50", functools.partial(_timm_resnet, (3, 4, 6, 3)), "fc.", IMAGENET),
     _Publisher("resnet18", functools.partial(_timm_resnet, (2, 2, 2, 2)), "fc.", IMAGENET),
     _Publisher("mobilenet_v1", _timm_mobilenet, "classifier.", INCEPTION, cap=6.0),
-    _Publisher("mobilenet_v1", _pytorchcv_mobilenet, "output.", IMAGENET),
+    _Publisher("mobilenet_v1", _pytorchcv_mobilenet, "output.", IMAGENET, varies=False),
 )
 
 
@@ -82,12 +85,20 @@ def read(file: TensorFile, model: str, config: Path | None) -> Pretrained:
             raise InputError(
                 f"{file.where} is a {name}, which filters before it strides. {file.remedy}"
             )
-        about = told.get("pretrained_cfg")
-        mean, std = tensors.in_bytes(
-            *((about["mean"], about["std"]) if about else publisher.preprocessing)
-        )
-    digest = tensors.fingerprint(weights, [model, mean, std, publisher.cap])
-    return Pretrained(weights, digest, (mean, std), publisher.cap)
+        odd = timm_config.odd_arguments(told, (), _PLAIN)
+        about = told.get("pretrained_cfg") or {}
+        usual = dict(zip(("mean", "std"), publisher.preprocessing, strict=True))
+        mean, std = tensors.in_bytes(*(about.get(key, usual[key]) for key in usual))
+        side = int(max(about.get("input_size", [_SIDE])))
+    return Pretrained(
+        weights,
+        tensors.fingerprint(weights, [model, mean, std, publisher.cap]),
+        (mean, std),
+        publisher.cap,
+        side=side,
+        unstated=tuple(key for key in usual if publisher.varies and key not in about),
+        flaw=f"{file.where} has {odd[0]}, which {model} has not. {file.remedy}" if odd else None,
+    )
 
 
 def _publisher(model: str, file: TensorFile) -> _Publisher:

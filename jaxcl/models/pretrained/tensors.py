@@ -27,6 +27,13 @@ _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pretrained:
+    """Weights, with what their files say about them.
+
+    Where the files are silent, a value here only holds the place of the setting that `unstated`
+    names. Those values are a stored format: the fingerprint has them, and runs of up to format 6
+    were made with them.
+    """
+
     weights: Weights  # Of the whole network but its head.
     fingerprint: str
     normalisation: tuple[Channels, Channels] | None = None  # The mean and deviation, of RGB bytes.
@@ -34,6 +41,9 @@ class Pretrained:
     transformer: Dimensions | None = None
     resize: Resize | None = None
     smooths_positions: bool = False  # For another image size: timm's way, and not transformers'.
+    side: int | None = None  # Of the images that it was trained on, if it has no `resize`.
+    unstated: tuple[str, ...] = ()  # Fields of `Model` that a new run must set.
+    flaw: str | None = None  # Why no new run may start from it, whatever is set.
 
 
 class TensorFile:

@@ -3,8 +3,7 @@
 import dataclasses
 import math
 import re
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +11,11 @@ from jaxcl.core.state import Weights
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.models import resizing
-from jaxcl.models.pretrained import tensors
+from jaxcl.models.pretrained import tensors, timm_config
 from jaxcl.models.pretrained.hub import Beside
 from jaxcl.models.pretrained.tensors import Channels, Pretrained, TensorFile
 from jaxcl.models.resizing import Resize
 from jaxcl.models.transformer import Dimensions
-
-Preprocessing = tuple[tuple[Channels, Channels], Resize]
 
 _TO_TIMM = {  # transformers' names, in the order in which they are replaced.
     r"^(vit|dinov2)\.": "",
@@ -36,9 +33,31 @@ _TO_TIMM = {  # transformers' names, in the order in which they are replaced.
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
 }
 _UNUSED = "head.", "classifier.", "pooler.", "mask_token"
-_HEADS = {192: 3, 384: 6, 768: 12, 1024: 16}  # By width. timm's files do not say.
+# The width and the attention heads of timm's architectures, by the word in their names.
+_SIZES = {"tiny": (192, 3), "small": (384, 6), "base": (768, 12), "large": (1024, 16)}
+_SIZES |= {"huge": (1280, 16)}
+_ARCHITECTURE = re.compile(r"(?:vit|deit)_([a-z]+)_patch\d+_(?:\d+|dino\w*)")
+_FREE = (  # Arguments of timm's that are read, or that the tensors show.
+    *("img_size", "dynamic_img_size", "dynamic_img_pad", "num_heads", "patch_size", "embed_dim"),
+    *("depth", "init_values", "mlp_ratio", "qkv_bias", "proj_bias", "qk_norm", "class_token"),
+    *("reg_tokens", "no_embed_class", "pre_norm", "final_norm", "fc_norm"),
+    *("scale_attn_norm", "scale_mlp_norm"),
+)
+_PLAIN = {
+    "in_chans": (3,),
+    "global_pool": ("token", ""),
+    "act_layer": ("gelu", None),
+    "norm_layer": ("layernorm", None),
+    "pos_embed": ("learn",),
+}
 _INTERPOLATIONS: dict[Any, resizing.Interpolation] = {2: "bilinear", 3: "bicubic"}
 _INTERPOLATIONS |= {name: name for name in _INTERPOLATIONS.values()}
+
+
+class _Preprocessing(NamedTuple):
+    normalisation: tuple[Channels, Channels]
+    resize: Resize
+    stated: dict[str, bool]  # By the field of `Model`.
 
 
 def read(file: TensorFile, beside: Beside) -> Pretrained:
@@ -52,24 +71,30 @@ def read(file: TensorFile, beside: Beside) -> Pretrained:
     config = tensors.read_json(beside("config.json"))
     processor = {} if is_timm else tensors.read_json(beside("preprocessor_config.json"))
     with reading(f"The config of {file.where}"):
-        size = _dimensions(file, config, is_timm)
+        heads = _stated_heads(config, file.shape("patch_embed.proj.weight")[0])
+        size = _dimensions(file, config, heads, is_timm)
         side = size.patch * math.isqrt(file.shape("pos_embed")[1] - 1)
         usual = tensors.IMAGENET if size.layer_scale else tensors.INCEPTION
-        normalisation, resize = (
+        normalisation, resize, stated = (
             _timm(config, usual, side) if is_timm else _processor(processor, usual, side)
-        )
-    if not (config if is_timm else processor):
-        warnings.warn(
-            f"No preprocessing comes with {file.where}, so its mean and std are taken to be "
-            f"{usual}. Set model.mean and model.std, or keep it as model.safetensors beside its "
-            ".json files.",
-            stacklevel=1,
         )
     weights = Weights({"layers": _layers(file, size, side // size.patch)}, {})
     file.check_none_left("a plain ViT or DINOv2", _UNUSED)
-    settings = [normalisation, vars(size), vars(resize)]
+    stated = {"attention_heads": bool(heads)} | stated
+    # Each of timm's networks with these tensors has GELU and one epsilon. transformers' differ.
+    needs_config = (
+        f"{file.where} is a model of transformers, whose attention heads, activation and epsilon "
+        "only its config.json has. Use a folder with its model.safetensors and .json files."
+    )
     return Pretrained(
-        weights, tensors.fingerprint(weights, settings), normalisation, None, size, resize, is_timm
+        weights,
+        tensors.fingerprint(weights, [normalisation, vars(size), vars(resize)]),
+        normalisation,
+        transformer=size,
+        resize=resize,
+        smooths_positions=is_timm,
+        unstated=tuple(field for field in stated if not stated[field]),
+        flaw=None if is_timm or heads else needs_config,
     )
 
 
@@ -96,30 +121,48 @@ def _as_in_timm(name: str) -> str:
     return name
 
 
-def _dimensions(file: TensorFile, config: dict[str, Any], is_timm: bool) -> Dimensions:
-    """Some variants have the tensors of a plain one, and only their config tells."""
+def _stated_heads(config: dict[str, Any], width: int) -> int | None:
+    """Find the attention heads. The tensors are the same for any number of them."""
+    arguments = config.get("model_args") or {}
+    if heads := config.get("num_attention_heads") or arguments.get("num_heads"):
+        return int(heads)
+    named = _ARCHITECTURE.fullmatch(config.get("architecture", ""))
+    if not named or named[1] not in _SIZES:
+        return None
+    usual_width, heads = _SIZES[named[1]]
+    # With another width, it was built with arguments that the config leaves out.
+    return heads if arguments.get("embed_dim", usual_width) == width else None
+
+
+def _dimensions(
+    file: TensorFile, config: dict[str, Any], heads: int | None, is_timm: bool
+) -> Dimensions:
     width, _, patch, _ = file.shape("patch_embed.proj.weight")
     depth = len({name.split(".")[1] for name in file.tensors if name.startswith("blocks.")})
-    heads, scaled = (
-        config.get("num_attention_heads", _HEADS.get(width)),
-        "blocks.0.ls1.gamma" in file.tensors,
-    )
-    plain = {"hidden_act": "gelu", "global_pool": "token", "model_args": None}
-    odd = [
-        f"{key}={config[key]}" for key, usual in plain.items() if config.get(key, usual) != usual
-    ]
-    if not re.fullmatch(
-        r"(vit|deit)_[a-z]+_patch\d+_(\d+|dino\w*)",
-        name := config.get("architecture", "vit_any_patch1_1"),
-    ):
-        odd.append(f"the architecture {name}")
-    if odd or not (heads and depth) or width % heads:
-        reason = odd[0] if odd else f"{depth} blocks of width {width}"
+    scaled = "blocks.0.ls1.gamma" in file.tensors
+    heads = heads or dict(_SIZES.values()).get(width, 1)  # If unstated, it only holds the place.
+    odd = _oddities(config)
+    if not depth or heads < 1 or width % heads:
+        odd.append(f"{depth} blocks of width {width} with {heads} heads")
+    if odd:
         raise InputError(
-            f"{file.where} has {reason}, which jaxcl's transformer has not. {file.remedy}"
+            f"{file.where} has {odd[0]}, which jaxcl's transformer has not. {file.remedy}"
         )
     epsilon = config.get("layer_norm_eps", 1e-6 if is_timm or scaled else 1e-12)
-    return Dimensions(width, depth, int(heads), patch, float(epsilon), scaled)
+    return Dimensions(width, depth, heads, patch, float(epsilon), scaled)
+
+
+def _oddities(config: dict[str, Any]) -> list[str]:
+    """List what makes this another network. It may have the tensors of a plain one."""
+    odd = timm_config.odd_arguments(config, _FREE, _PLAIN)
+    if config.get("hidden_act", "gelu") != "gelu":
+        odd.append(f"hidden_act={config['hidden_act']}")
+    if "architecture" in config and not _ARCHITECTURE.fullmatch(config["architecture"]):
+        odd.append(f"the architecture {config['architecture']}")
+    sides = (config.get("model_args") or {}).get("img_size", config.get("image_size"))
+    if isinstance(sides, list) and len(set(sides)) > 1:
+        odd.append(f"positions for images of {sides}")
+    return odd
 
 
 def _layers(file: TensorFile, size: Dimensions, grid: int) -> dict[str, Any]:
@@ -164,14 +207,25 @@ def _layers(file: TensorFile, size: Dimensions, grid: int) -> dict[str, Any]:
     return layers
 
 
-def _timm(config: dict[str, Any], usual: tuple[Channels, Channels], side: int) -> Preprocessing:
+def _timm(config: dict[str, Any], usual: tuple[Channels, Channels], side: int) -> _Preprocessing:
     about = config.get("pretrained_cfg", {})
+    arguments = config.get("model_args") or {}
+    sides = arguments.get("img_size", side)
+    if arguments.get("dynamic_img_size"):  # Then its images need not fit its positions.
+        sides = about.get("input_size", sides)
     crop = float(about.get("crop_pct", 0.9))
-    resize = Resize(side, crop, _INTERPOLATIONS[about.get("interpolation", "bicubic")])
-    return tensors.in_bytes(about.get("mean", usual[0]), about.get("std", usual[1])), resize
+    resize = Resize(
+        int(np.max(sides)), crop, _INTERPOLATIONS[about.get("interpolation", "bicubic")]
+    )
+    normalisation = tensors.in_bytes(about.get("mean", usual[0]), about.get("std", usual[1]))
+    crops_centre = "crop_pct" in about and about.get("crop_mode", "center") == "center"
+    stated = {"mean": "mean" in about, "std": "std" in about, "crop": crops_centre}
+    return _Preprocessing(normalisation, resize, stated)
 
 
-def _processor(about: dict[str, Any], usual: tuple[Channels, Channels], side: int) -> Preprocessing:
+def _processor(
+    about: dict[str, Any], usual: tuple[Channels, Channels], side: int
+) -> _Preprocessing:
     def length(size: Any) -> int:
         return (
             int(size.get("shortest_edge") or size["height"])
@@ -189,6 +243,7 @@ def _processor(about: dict[str, Any], usual: tuple[Channels, Channels], side: in
     if not about.get("do_normalize", True):
         about = about | {"image_mean": [0] * 3, "image_std": [1] * 3}
     resize = Resize(size, size / scaled if crops else None, interpolation, rounds_margin_down=True)
-    return tensors.in_bytes(
-        about.get("image_mean", usual[0]), about.get("image_std", usual[1])
-    ), resize
+    mean = about.get("image_mean", usual[0])
+    std = about.get("image_std", usual[1])
+    stated = {"mean": "image_mean" in about, "std": "image_std" in about, "crop": "size" in about}
+    return _Preprocessing(tensors.in_bytes(mean, std), resize, stated)

@@ -18,7 +18,8 @@ def read(file: TensorFile, model: Model, shape: tuple[int, ...]) -> Pretrained:
     """A layer that the file lacks starts at random, and so does the head."""
     assert model.network is not None
     shape = (model.image_size, model.image_size, shape[-1]) if model.image_size else shape
-    network = Network(model.network, shape, 2, model.width, version=object())
+    takes_ids = model.input_dtype == "int32"
+    network = Network(model.network, shape, 2, model.width, version=object(), takes_ids=takes_ids)
     shapes, wider = network.weight_shapes, dataclasses.replace(network, classes=3).weight_shapes
     ours = by_name(shapes)
     heads = tuple(n for n, leaf in dotted(wider.params).items() if leaf.shape != ours[n].shape)
@@ -39,4 +40,4 @@ def read(file: TensorFile, model: Model, shape: tuple[int, ...]) -> Pretrained:
 
     weights = shapes.replace(params=taken(shapes.params), statistics=taken(shapes.statistics))
     file.check_none_left("model.network", heads)
-    return Pretrained(weights, fingerprint(weights, sorted(found)))
+    return Pretrained(weights, fingerprint(weights, sorted(found)), unstated=("mean", "std"))
