@@ -26,7 +26,7 @@ Build = Callable[[Array], Any]
 
 def adapter_for(
     architecture: Callable[..., Any],
-    shape: tuple[int, ...],
+    example: jax.ShapeDtypeStruct,
     classes: int,
     width: int | None,
     fixed: tuple[str, ...],
@@ -51,7 +51,8 @@ def adapter_for(
         raise InputError("model.width is set, and model.network takes no width. Set it to None.")
 
     def build(key: Array) -> Any:
-        offered = {"shape": shape, "classes": classes, "rngs": nnx.Rngs(key), "width": width}
+        offered = {"shape": example.shape, "classes": classes, "width": width}
+        offered["rngs"] = nnx.Rngs(key)
         return architecture(**{k: v for k, v in offered.items() if k in names and v is not None})
 
     built = []
@@ -63,7 +64,7 @@ def adapter_for(
     if (abstract := nnx.eval_shape(look)) is not None:
         return Nnx(build, abstract, fixed)
     if isinstance(built[0], linen.Module):
-        return Linen(built[0], shape, fixed)
+        return Linen(built[0], example, fixed)
     raise InputError(f"model.network must build a Flax module, and gave {built[0]!r}.")
 
 
@@ -122,12 +123,13 @@ class Nnx:
 
 
 class Linen:
-    def __init__(self, module: linen.Module, shape: tuple[int, ...], fixed: tuple[str, ...]):
-        self._module, self._shape, self._fixed = module, shape, fixed
+    def __init__(self, module: linen.Module, example: jax.ShapeDtypeStruct, fixed: tuple[str, ...]):
+        self._module, self._example, self._fixed = module, example, fixed
         self.shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def init(self, key: Array) -> Weights:
-        x, options = jnp.zeros((2, *self._shape)), _options(self._module, jnp.ones(2, bool))
+        x = jnp.zeros((2, *self._example.shape), self._example.dtype)
+        options = _options(self._module, jnp.ones(2, bool))
         variables = dict(self._module.init(key, x, **options))
         return Weights(variables.pop("params", {}), variables)
 

@@ -23,6 +23,7 @@ from jaxcl.models.pretrained import Pretrained
 from jaxcl.models.settings import Model
 from jaxcl.prepare import platforms, workdir_name
 from jaxcl.prepare.experiment import Experiment
+from jaxcl.prepare.given_weights import side_taken
 from jaxcl.prepare.model_checks import check_model
 from jaxcl.prepare.prepared_model import prepare_model
 from jaxcl.storage.description import (
@@ -52,7 +53,7 @@ class Sweep:
     ):
         """Raises `InputError` if the config or the data is wrong at any point of the grid."""
         self.config = config = validate(config)
-        self.datasets: dict[Data, Dataset] = {}
+        self.datasets: dict[tuple[Data, int | None], Dataset] = {}  # By the network's side too.
         self.runs: list[RunId] = []
         self._stream_notes: dict[Stream, list[str]] = {}
         self.notes: dict[str, dict[str, None]] = {}  # What was warned of, in order, by method.
@@ -90,7 +91,8 @@ class Sweep:
         """What `config.json` holds: the config with its methods spelt out, and the hashes."""
         config = self.config
         recipes = {name: method_named(config.recipes, name) for name in config.methods}
-        data = {self._label(key): dataset.fingerprint for key, dataset in self.datasets.items()}
+        data = self._data_fingerprints()
+        names = {self._label(key): _names(dataset) for (key, _), dataset in self.datasets.items()}
         return upgraded(
             {
                 "format_version": FORMAT_VERSION,
@@ -98,7 +100,7 @@ class Sweep:
                 "planned": self._planned(),
                 "data_fingerprint": data.pop("", None),
                 "swept_data_fingerprints": data,
-                "name_fingerprints": {self._label(k): _names(d) for k, d in self.datasets.items()},
+                "name_fingerprints": names,
                 "weight_fingerprints": {
                     e.config.model.weights: e.model.fingerprint
                     for e in self._experiments.values()
@@ -121,11 +123,12 @@ class Sweep:
                 raise InputError(message)
             config = dataclasses.replace(for_method(config, method), seeds=self.config.seeds)
             check_model(config)
-            if config.model.weights and not config.model.network:
-                self._load_weights(config.model, ())  # A wrong name fails before any data is read.
+            is_published = config.model.weights and not config.model.network
+            loaded = self._load_weights(config.model, ()) if is_published else None
             evaluation = config.evaluation
             probe = Probe(evaluation.probe, evaluation.probe_per_class)
-            stream = self._stream(config.data, config.stream, probe)
+            side = side_taken(config.model, loaded)
+            stream = self._stream(config.data, side, config.stream, probe)
             if setting.get("stream.tasks", stream.tasks) != stream.tasks:
                 raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
             sizes.check_run(config, stream)
@@ -145,11 +148,13 @@ class Sweep:
             return self._pretrained(model, shape)
         return self._pretrained(Model(name=model.name, weights=model.weights), ())
 
-    def _new_stream(self, data: Data, chosen: settings.Stream, probe: Probe) -> Stream:
+    def _new_stream(
+        self, data: Data, side: int | None, chosen: settings.Stream, probe: Probe
+    ) -> Stream:
         settings.check(chosen)
-        if data not in self.datasets:
-            self.datasets[data] = self._load(data)
-        dataset = self.datasets[data]
+        if (data, side) not in self.datasets:
+            self.datasets[data, side] = self._load(data, side=side)
+        dataset = self.datasets[data, side]
         fitted = _fitted(chosen, dataset) if sources.is_own(data) else chosen
         stream = Stream.build(dataset, fitted, probe)
         self._stream_notes[stream] = list(stream._notes())
@@ -189,9 +194,19 @@ class Sweep:
         seeds = list(self.config.seeds)
         return [{"method": m, "settings": grid, "seeds": seeds} for m, grid in grids.items()]
 
-    def _label(self, data: Data) -> str:
+    def _data_fingerprints(self) -> dict[str, str]:
+        """By label. One without a side stands for all sides, if they give the same data."""
+        found = {self._label(*key): dataset.fingerprint for key, dataset in self.datasets.items()}
+        for data, _ in self.datasets:
+            alike = {d.fingerprint for (other, _), d in self.datasets.items() if other == data}
+            if len(alike) == 1:
+                found[self._label(data)] = alike.pop()
+        return found
+
+    def _label(self, data: Data, side: int | None = None) -> str:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
-        return in_words({path: value for path, _, value in changes})
+        setting = {path: value for path, _, value in changes}
+        return in_words(setting | {"side": side} if side else setting)
 
 
 def _names(dataset: Dataset) -> str:

@@ -62,6 +62,7 @@ class Job:
         self.redo = _methods_to_redo(self.sweep.config.methods, redo, shards=self.shard[1])
         self.budget = planning.device_bytes(device_memory)  # Of each accelerator, or of the host.
         self.workdir = Workdir(workdir or self.sweep.default_workdir())
+        self._refuse_doubts()
         self.trackers = [] if callback is None else [callback]
         if tensorboard is not None:
             self.trackers.append(TensorBoard(tensorboard, self.workdir.path.name))
@@ -88,6 +89,16 @@ class Job:
             return runs
         devices = jax.device_count() // jax.process_count()  # The same on every host.
         return scheduling.runs_of_host(planning.groups(self.sweep, runs), host, hosts, devices)
+
+    def _refuse_doubts(self) -> None:
+        """Refuse a model that is in doubt, unless the work directory has its runs under way."""
+        for run in {run[:2]: run for run in self.sweep.runs}.values():
+            if doubt := self.sweep.experiment(run).doubt:
+                stored = self.workdir.check(self.sweep.description, self.redo, self.accept_edits)
+                planned = stored["planned"] if stored and run.method not in self.redo else []
+                grids = [grid["settings"] for grid in planned if grid["method"] == run.method]
+                if not any(run.changes in grid for grid in grids):
+                    raise InputError(doubt)
 
 
 def parse_part(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:

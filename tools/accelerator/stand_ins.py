@@ -1,5 +1,6 @@
 """Random images and weights, which cost as much to compute with as real ones."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -41,5 +42,9 @@ def resnet18(site: Site) -> Path:
         tensors[f"{convolution}.weight"] = random.normal(0, deviation, shape).astype(np.float32)
         for name, value in ("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1):
             tensors[f"{norm}.{name}"] = np.full(shape[0], value, np.float32)
-    save_file(tensors, file := site.work("resnet18.safetensors"))
-    return file
+    folder = site.work("resnet18")
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    about = {"pretrained_cfg": {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}}
+    (folder / "config.json").write_text(json.dumps(about))
+    return folder
