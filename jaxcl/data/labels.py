@@ -22,7 +22,7 @@ def encode(
     """
     found = [_distinct(where, _flat(where, column), whole) for where, column in columns.items()]
     every = {name for distinct, _ in found for name in distinct}
-    found = [(_unify_spelling(distinct, every), index) for distinct, index in found]
+    found = [([_shortest(name, every) for name in distinct], index) for distinct, index in found]
     names = sort_names({name for distinct, _ in found for name in distinct})
     place = {name: i for i, name in enumerate(names)}
     numbers = [np.array([place[n] for n in distinct], np.int32)[i] for distinct, i in found]
@@ -47,12 +47,10 @@ def normalise_accents(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _unify_spelling(names: list[str], every: set[str]) -> list[str]:
-    """One file may have 1.0 where another has 1. Within a column, they stay two names."""
-    here = set(names)
-    short = {name: re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name) for name in here}
-    elsewhere = every - here
-    return [short[name] if short[name] in elsewhere else name for name in names]
+def _shortest(name: str, every: set[str]) -> str:
+    """Return 1 for 1.0, where both occur."""
+    short = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name)
+    return short if short in every else name
 
 
 def _flat(where: str, column: np.ndarray) -> np.ndarray:

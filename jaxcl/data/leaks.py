@@ -11,6 +11,7 @@ from jaxcl.data.settings import Arrays, Data
 from jaxcl.data.summary import row_hashes
 from jaxcl.errors import InputError
 
+_RANGES = "each class has its own range of values"
 _LEAST_CHANGES = 15  # Where chance gives fewer changes of label, having none means nothing.
 
 
@@ -23,27 +24,30 @@ def check_columns(dataset: Dataset, place: str, data: Data) -> None:
     distinct = np.sort(np.unique(row_hashes(x), return_index=True)[1])
     x = x[distinct].astype(np.float64)
     y = np.unique(dataset.train.y[rows][distinct], return_inverse=True)[1]
-    for column, name in enumerate(dataset.feature_names or map(str, range(width))):
-        if inventory.matches(name, data.trust):
-            continue
-        how = _leak(x, y, column, total, has_groups=dataset.train.group is not None)
-        if how:
-            is_table = dataset.feature_names and not isinstance(data.source, Arrays)
-            remove = f"set data.exclude={name}" if is_table else "delete it"
-            raise InputError(
-                f"In {place}, the column {name} gives the label away: {how}. If it is an id, a "
-                f"counter or made from the label, {remove}. If it is a true feature, set "
-                f"data.trust={name}."
-            )
+    names, has_groups = dataset.feature_names or range(width), dataset.train.group is not None
+    found = {column: _leak(x[:, column], y, total, has_groups) for column in range(width)}
+    measured = [column for column, how in found.items() if how == _RANGES]
+    if measured and _are_apart(np.delete(x, measured, 1), y):
+        found |= dict.fromkeys(measured, "")
+    found = {c: how for c, how in found.items() if not inventory.matches(f"{names[c]}", data.trust)}
+    if leaking := [column for column, how in found.items() if how]:
+        listed = ",".join(f"{names[column]}".replace(",", "?") for column in leaking)
+        is_table = dataset.feature_names and not isinstance(data.source, Arrays)
+        remove = f"set data.exclude={listed}" if is_table else "delete it"
+        raise InputError(
+            f"In {place}, the column {listed} gives the label away: {found[leaking[0]]}. If it is "
+            f"an id, a counter or made from the label, {remove}. If it is a true feature, set "
+            f"data.trust={listed}."
+        )
 
 
-def _leak(x: np.ndarray, y: np.ndarray, column: int, total: int, has_groups: bool) -> str:
-    """Say how a column tells the labels, or return "". `x` has some of `total` rows, in order.
+def _leak(values: np.ndarray, y: np.ndarray, total: int, has_groups: bool) -> str:
+    """Say how a column tells the labels, or return "". It has some of `total` rows, in order.
 
     With the rows sorted by the column, the measure is how seldom the label changes from one row to
     the next, against how often it would by chance.
     """
-    values, shares = x[:, column], np.bincount(y) / len(y)
+    shares = np.bincount(y) / len(y)
     order = np.lexsort((np.random.default_rng(0).random(len(y)), values))
     changes, tied = np.diff(y[order]) != 0, np.diff(values[order]) == 0
     if tied.all():
@@ -51,15 +55,17 @@ def _leak(x: np.ndarray, y: np.ndarray, column: int, total: int, has_groups: boo
     chance = 1 - np.square(shares).sum()
     seen, expected = np.array([changes.sum(), chance * len(y)]) - (len(shares) - 1)
     steps, is_varied = np.diff(values), tied.mean() < 0.5
-    is_sorted = is_varied and ((steps >= 0).all() or (steps <= 0).all())
-    is_serial = not tied.any() and (values % 1 == 0).all() and np.ptp(values) < 2 * total
+    is_rounded = np.abs(values).min() > 2**24  # As float32 makes neighbouring time stamps equal.
+    is_sorted = (is_varied or is_rounded) and ((steps >= 0).all() or (steps <= 0).all())
+    is_serial = (
+        (is_rounded or not tied.any()) and not (values % 1).any() and np.ptp(values) < 2 * total
+    )
     if (is_sorted or is_serial) and len(y) >= 12 and seen < expected / 2:
         return "it numbers rows that were in the order of their classes"
     if expected < _LEAST_CHANGES:
         return ""
     if seen <= expected / 50:
-        is_harmless = is_varied and _are_apart(np.delete(x, column, 1), y)
-        return "" if is_harmless else "each class has its own range of values"
+        return _RANGES if (~tied).sum() >= 2 * len(shares) else "it is the label in another form"
     if is_varied:
         return ""
     # A subject's number does this, which is harmless once subjects are kept to one side.
@@ -71,12 +77,12 @@ def _leak(x: np.ndarray, y: np.ndarray, column: int, total: int, has_groups: boo
 
 
 def _are_apart(x: np.ndarray, y: np.ndarray) -> bool:
-    """Tell whether these columns separate the classes too, so that one more gives nothing away."""
+    """Tell whether these columns separate the classes too, so that others give nothing away."""
     means = np.stack([x[y == label].mean(0) for label in range(y.max() + 1)])
     scale = (x - means[y]).std(0) + 1e-12
     x, means = (x - x.mean(0)) / scale, (means - x.mean(0)) / scale
     nearest = (2 * x @ means.T - np.square(means).sum(1)).argmax(1)
-    return not x.size or (nearest == y).mean() >= 0.99
+    return not x.size or (nearest == y).mean() >= 0.985
 
 
 def find_repeats(dataset: Dataset, place: str, data: Data) -> str | None:

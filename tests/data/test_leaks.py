@@ -23,6 +23,7 @@ LEAKS = {
     "a counter from the end": (-ROW, Y, ROW),
     "a counter over several sites": (ROW, ROW // 20 % 4, ROW),
     "a counter from before a shuffle": (ROW + 1000, SITES, SHUFFLED),
+    "a time stamp in seconds": (1_700_000_000 + ROW, Y, ROW),
     "the time of recording": (np.cumsum(RANDOM.random(400)), SITES, ROW),
     "a code with each class's own range": (Y * 10**4 + RANDOM.permutation(400), Y, SHUFFLED),
     "the score that the label was cut from": (Y + RANDOM.random(400), Y, SHUFFLED),
@@ -73,6 +74,12 @@ def test_the_label_under_other_names_is_left_out_of_a_table():
     assert dataset.feature_names == ("a", "b") and "not used: no" in dataset.notes[0]
 
 
+def test_two_leaks_do_not_excuse_each_other():
+    x = np.c_[NOISE, 10 * Y + RANDOM.random(400), Y + RANDOM.random(400) / 2]
+    with pytest.raises(InputError, match=r"data\.trust=3,4"):
+        load({"x": x, "y": Y})
+
+
 def test_a_subjects_number_is_harmless_once_subjects_stay_on_one_side():
     column, y, _ = LEAKS["a subject's number"]
     assert load({"x": np.c_[NOISE, column], "y": y, "group": column}).shape == (4,)
@@ -109,7 +116,7 @@ def test_a_few_repeats_are_left_out_and_counted_also_when_cached():
         assert "2 of 40 test images and 2 of 60 training images" in dataset.notes[0]
 
 
-@pytest.mark.parametrize("name", ["is_train", "test_idx", "fold"])
+@pytest.mark.parametrize("name", ["is_train", "test_idx", "fold", "Xtest"])
 def test_an_array_that_may_hold_a_split_is_refused(name):
     source = {"x": NOISE, "y": Y, name: ROW % 2}
     with pytest.raises(InputError, match=rf"{name} may hold one.*data\.split=random"):

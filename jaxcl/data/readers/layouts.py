@@ -21,6 +21,7 @@ _LAYOUTS = (
     "each class, a list of images, a CSV or Parquet table, IDX files, or the files of CIFAR, "
     "Mini-ImageNet or CORe50."
 )
+_TEST_WORDS = {"split", *splits.TEST_NAMES}
 
 
 def locate(path: Path, data: Reading) -> Origin:
@@ -96,7 +97,7 @@ def _folder(folder: Path, files: Sequence[Path], data: Reading) -> Origin:
     if found:
         return found.popitem()[1]
     # Lists for each split are the data, unless folders with classes in them are split too.
-    has_lists = train and train.label_columns() and len(tables) > 1
+    has_lists = train and train.label_columns() and len(tables) > 1 and len(tables["train"]) == 1
     is_split = len({place.split for place in places if place.levels}) > 1
     if tables and (not places or firsts or (has_lists and (data.label_column or not is_split))):
         return table_files.locate(folder, files, tables, data)
@@ -108,17 +109,24 @@ def _folder(folder: Path, files: Sequence[Path], data: Reading) -> Origin:
 
 
 def _signs_beside(path: Path, data: Reading) -> Iterator[str]:
-    """Describe a labelled test.csv beside train.csv, or the like, that would be passed over."""
-    inner, files = listing(path.parent) if splits.named_in(path.stem) else ([], [])
-    for other in (other for other in (*inner, *files) if other.suffix == path.suffix):
-        is_twin = splits.other_words(other.stem) == splits.other_words(path.stem)
-        if not is_twin or splits.named_in(other.stem) in (None, splits.named_in(path.stem)):
+    """Describe what lies beside the source and is named for its test set, as test.csv may be."""
+    place = path.parent if splits.is_split(path.parent.name) else path
+    inner, files = listing(place.parent)
+    others = splits.data_files([*files, *listing(place.parent / "meta")[1]])
+    if splits.named_in(place.stem) == "train":
+        others += [
+            folder for folder in inner if listing(folder)[0] or (folder / path.name).exists()
+        ]
+    for other in others:
+        is_its = set(splits.other_words(other.stem)) <= {*splits.words(place.stem), "split"}
+        if other == path or not is_its or not set(splits.words(other.stem)) & _TEST_WORDS:
             continue
-        if examples.is_table(other) and table_files.lacks_labels(other, path, data):
-            continue
-        if other.is_file() or listing(other)[0]:
-            one = "save both in one file" if other.suffix == ".npz" else "name their folder"
-            yield f"{other} lies beside it. To read each as its split, {one}."
+        if not (
+            examples.is_table(path)
+            and examples.is_table(other)
+            and table_files.lacks_labels(other, path, data)
+        ):
+            yield f"{other} lies beside it. Name their folder, with one named train, or join them."
 
 
 def _check_settings(path: Path, files: Sequence[Path], data: Reading) -> None:

@@ -1,7 +1,7 @@
 """Tell which split a name stands for, and find the signs of a split that was not read."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxcl.data.files import reading
@@ -17,9 +17,12 @@ _FILLERS = {"set", "data", "dataset", "split", "list", "seg", "image", "images",
 _DIVISIONS = {"split", "splits", "fold", "folds", "kfold", "partition", "subset", "setid"}
 # A word for a test set as a cell, a key or a part of a path, and not as a word in a sentence.
 _TEST_VALUE = re.compile(
-    rb"""(?i)(?:^|[\n"',;\t/>_]) *(?:test|val|validation)(?:ing)?[\r\n"',;\t/<:_]"""
+    rb"""(?i)(?:^|[\n"',;\t/>_]) *(?:test(?:ing)?|val(?:idation)?|eval|holdout)[\r\n"',;\t/<:_]"""
 )
-_DATA_FILES = ".csv .tsv .txt .json .jsonl .yaml .yml .xml .mat .pkl .npy .npz .parquet .xlsx"
+_DATA_FILES = re.compile(
+    r"(?i)\.([ct]sv|txt|li?st|data?|jsonl?|ya?ml|xml|mat|pkl|np[yz]|parquet|xlsx)"
+)
+NAMES_SIGN = "Its images' paths name splits. To follow those, set data.split=names."
 
 
 def words(name: str) -> list[str]:
@@ -55,7 +58,13 @@ def choose(found: Collection[str]) -> dict[str, str]:
 def suggests_split(name: str) -> bool:
     """Tell whether a column, an array or a file is named like a split, as is_test and fold are."""
     own = words(name)
-    return own == ["set"] or any(word in _DIVISIONS or _SPLIT.fullmatch(word) for word in own)
+    is_joined = any(re.match("(is|x|y)?(train|test)", word) for word in own)
+    return own == ["set"] or is_joined or bool(named_in(name) or _DIVISIONS.intersection(own))
+
+
+def in_path(parts: Sequence[str]) -> str:
+    """Return the split that is named last in a path, or else nothing."""
+    return next(filter(None, map(named_in, reversed(parts))), "")
 
 
 def divide(names: Iterable[str]) -> bool:
@@ -65,9 +74,13 @@ def divide(names: Iterable[str]) -> bool:
     return len(found) > 1 and bool(tests if "train" in found else tests - set(LOOSE_NAMES))
 
 
+def data_files(files: Iterable[Path]) -> list[Path]:
+    return [path for path in files if _DATA_FILES.fullmatch(path.suffix)]
+
+
 def signs_in_files(unread: Iterable[Path]) -> Iterator[str]:
     """Describe each file that may hold a split, by its name or by the words in it."""
-    for path in (path for path in unread if path.suffix.lower() in _DATA_FILES.split()):
+    for path in data_files(unread):
         with reading(path), path.open("rb") as file:
             content = file.read(2**24)
         if suggests_split(path.stem) or _TEST_VALUE.search(content):

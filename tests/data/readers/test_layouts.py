@@ -155,9 +155,9 @@ def test_heaps_are_no_classes_and_the_list_that_is_pointed_to_reads(heaps):
     download = Download().fill(*heaps, count=12)
     download.write("sample_submission.csv", "id,label\n0,0\n")
     download.write("train.csv", "id,label\n" + "".join(f"{i},{i % 2}\n" for i in range(12)))
-    with pytest.raises(InputError, match=r"data\.source=.*train\.csv") as error:
+    with pytest.raises(InputError, match="If a list has the labels, make that the source"):
         download.read()
-    download.root = Path(re.search(r"data\.source=(.*)\.$", str(error.value))[1])
+    download.root = Path("photos/train.csv")
     if "train_masks" in heaps:
         with pytest.raises(InputError, match=r"could be .*train_masks.*data\.exclude"):
             download.read()
@@ -185,7 +185,6 @@ def test_a_missing_training_image_is_not_replaced_by_its_namesake_among_the_test
         (["images/a", "images/b", "masks/a", "masks/b"], {"exclude=masks": "a b"}),
         (["a", "b", "a/edges", "b/edges"], {"exclude=edges": "a b", "layout=class": "a b"}),
         (["a", "b", "valid/a", "valid/b"], {"exclude=valid": "a b"}),
-        (["train/a", "train/b", "test/a", "test/b", "pred"], {"exclude=pred": "a b"}),
         (["maps", "charts"], {"layout=class": "charts maps"}),
         (["art/a", "art/b", "real/a"], {"layout=domain/class": "a b", "layout=class": "art real"}),
     ],
@@ -215,7 +214,7 @@ def test_masks_among_the_images_are_refused_until_a_setting_says_what_they_are(n
     download = Download().fill("a", "b")
     for file in download.images:
         Image.fromarray(noise(1, 1)).save(download.root / name.format(file[:-4]))
-    with pytest.raises(InputError, match=r"12 of the 24 .*data\.exclude=\*.*data\.trust=masks"):
+    with pytest.raises(InputError, match=r"6 of the 12 .*data\.exclude=\*.*data\.trust=masks"):
         download.read()
     assert len(load("photos", exclude=pattern).train.y) == 10
     assert len(load("photos", trust="masks,scales", repeats="keep").train.y) == 20
@@ -254,9 +253,34 @@ def test_a_split_in_the_images_names_is_refused_until_one_is_chosen(shape):
     assert len(download.read(split="random")[2]) == 4
 
 
+@pytest.mark.parametrize("stray", ["seg_pred", "test-multiple_fruits", "extra/a"])
+def test_a_folder_beside_two_splits_is_left_out_and_counted(stray):
+    download = Download().fill("train/a", "train/b", "test/a", "test/b", stray)
+    dataset, train, test = download.read()
+    assert (len(train), len(test)) == (12, 12) and f"left out: 6, such as {stray}" in dataset.notes[
+        0
+    ]
+
+
+def test_a_split_in_the_paths_of_a_list_is_refused_until_one_is_chosen():
+    download = Download().fill("train/a", "train/b", "test/a", "test/b")
+    download.write("all.csv", "path,label\n" + "".join(f"{f},{f[-7]}\n" for f in download.images))
+    download.root /= "all.csv"
+    with pytest.raises(InputError, match=r"data\.split=names"):
+        download.read()
+    assert set(download.read(split="names")[2]) == {f for f in download.images if "test" in f}
+
+
+@pytest.mark.parametrize("name", ["meta/test.txt", "train_test_split.txt", "real_test.txt"])
+def test_a_split_beside_the_folder_that_is_named_is_refused(name):
+    Download().fill("real/a", "real/b").write(name, "real/a/0.png\nreal/b/0.png\n")
+    with pytest.raises(InputError, match=f"{name} lies beside it"):
+        load("photos/real")
+
+
 def test_a_folder_of_training_images_is_not_read_without_the_test_folder_beside_it():
     Download().fill("train/a", "train/b", "test/a", "test/b")
-    with pytest.raises(InputError, match=r"test lies beside it.*name their folder"):
+    with pytest.raises(InputError, match=r"test lies beside it.*Name their folder"):
         load("photos/train")
     assert len(load("photos/train", split="random", trust="scales").test.y) == 2
 

@@ -170,7 +170,7 @@ def test_a_folder_of_tables_that_is_not_read_gets_its_true_cause():
 def test_a_whole_number_is_one_class_with_or_without_its_point():
     write_tables(train="a,label\n1,0.0\n2,1.0\n3,2.0\n", test="a,label\n1.5,0\n2.5,1\n3.5,2\n")
     assert load("t").class_names == ("0", "1", "2")
-    assert load({"x": X, "y": ["1", "1.0"] * 9}).class_names == ("1", "1.0")
+    assert load({"x": X, "y": ["1", "1.0", "2"] * 6}).class_names == ("1", "2")
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
@@ -330,10 +330,44 @@ def test_a_test_table_is_passed_over_only_if_it_has_no_labels():
     with pytest.raises(InputError, match=r"test\.csv has no column named label"):
         load("t")
     Path("t/test.csv").write_text(table(rows=range(12, 18)))
-    with pytest.raises(InputError, match=r"test\.csv lies beside it.*name their folder"):
+    with pytest.raises(InputError, match=r"test\.csv lies beside it.*Name their folder"):
         load("t/train.csv")
     assert load("t").fingerprint == as_arrays(X, Y, 12)
     Path("t/train.csv").write_text(table())
     for unlabelled in table("a,b", "{a},{b}"), table(line="{a},{b},"):
         Path("t/test.csv").write_text(unlabelled)
         assert load("t").fingerprint == load("t/train.csv").fingerprint == as_arrays(X, Y)
+
+
+@pytest.mark.parametrize(("decimal", "bad"), [("point", "1,5"), ("comma", "0.25")])
+def test_only_a_mark_between_thousands_is_dropped(decimal, bad):
+    Path("t.csv").write_text(table("a;b;label", "1,5;0.25;{y}"))
+    with pytest.raises(InputError, match=f"line 2 has '{bad}' .* needs a finite number"):
+        load("t.csv", decimal=decimal)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("data", "data_test.csv"), ("train_clean", "test.tsv"), ("train/rows", "test/rows.csv")],
+)
+def test_a_test_table_near_the_one_that_is_named_is_not_passed_over(train, test):
+    for name in f"{train}.csv", test:
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(table())
+    with pytest.raises(InputError, match="lies beside it"):
+        load(f"{train}.csv")
+    assert load(f"{train}.csv", split="random").fingerprint == as_arrays(X, Y)
+
+
+def test_test_rows_may_be_marked_and_the_others_left_blank():
+    rows = table("a,b,label,istest", "{a},{b},{y},", range(12))
+    Path("t.csv").write_text(rows + table("", "{a},{b},{y},1", range(12, 18)))
+    with pytest.raises(InputError, match=r"data\.split=istest=VALUE"):
+        load("t.csv")
+    assert load("t.csv", split="istest=1").fingerprint == as_arrays(X, Y, 12)
+
+
+def test_true_and_false_are_features():
+    rows = (f"{X[i, 0]},{i % 2 == 1},{Y[i]}\n" for i in range(18))
+    Path("t.csv").write_text("a,flag,label\n\n" + "".join(rows))
+    assert load("t.csv").fingerprint == as_arrays(np.c_[X[:, 0], np.arange(18) % 2], Y)

@@ -51,20 +51,21 @@ def places(root: Path, images: Iterable[Path], layout: str | None) -> list[Place
         for folder, own in by_folder.items()
     ]
     needed = len((layout or "class").split("/"))
-    for depth in range(max(len(place.levels) for place in found)):
-        has_room = not layout or any(len(place.levels) > needed for place in found)
-        if has_room and _are_splits({p.levels[depth] for p in found if len(p.levels) > depth}):
-            found = [_take_split(place, depth) for place in found if place.levels]
-            break
+    depths = range(max(len(place.levels) for place in found))
+    depth = next((d for test in (_are_splits, _has_splits) for d in depths if test(found, d)), None)
+    if depth is not None and (not layout or len(depths) > needed):
+        rest = min(splits.other_words(p.names[depth]) for p in found if len(p.levels) > depth)
+        found = [_take_split(place, depth, rest) for place in found if place.levels]
     each_split = dict.fromkeys(place.split for place in found)
     return [p for s in each_split for p in _unwrap([p for p in found if p.split == s], needed)]
 
 
-def _are_splits(folders: set[Path]) -> bool:
-    """Tell whether all these folders of one level are named for splits, and for nothing else.
+def _are_splits(found: Sequence[Place], depth: int) -> bool:
+    """Tell whether all the folders of one level are named for splits, and for nothing else.
 
     Beside cars_train, cars_test is a split. Beside bus, train is not.
     """
+    folders = {place.levels[depth] for place in found if len(place.levels) > depth}
     named = {(folder.parent, splits.named_in(folder.name)) for folder in folders}
     kinds = {split for _, split in named}
     rests = {splits.other_words(folder.name) for folder in folders}
@@ -72,11 +73,21 @@ def _are_splits(folders: set[Path]) -> bool:
     return is_plain and None not in kinds and len(named) == len(folders)
 
 
-def _take_split(place: Place, depth: int) -> Place:
+def _has_splits(found: Sequence[Place], depth: int) -> bool:
+    """Tell whether a level has, beside others, splits with the same folders in them."""
+    named = [p for p in found if len(p.levels) > depth + 1 and splits.is_split(p.names[depth])]
+    train = {p.names[depth + 1] for p in named if splits.named_in(p.names[depth]) == "train"}
+    others = (p for p in named if splits.named_in(p.names[depth]) != "train")
+    return _are_splits(named, depth) and any(place.names[depth + 1] in train for place in others)
+
+
+def _take_split(place: Place, depth: int, rest: tuple[str, ...]) -> Place:
     if len(place.levels) <= depth:  # As cat/1.jpg is beside cat/test/.
         return place
     levels = place.levels[:depth] + place.levels[depth + 1 :]
-    return Place(place.images, levels, splits.named_in(place.levels[depth].name) or "train")
+    name = place.levels[depth].name
+    is_stray = splits.other_words(name) != rest
+    return Place(place.images, levels, name if is_stray else splits.named_in(name) or name)
 
 
 def _unwrap(found: list[Place], needed: int) -> list[Place]:
@@ -109,6 +120,7 @@ def check_classes_by_name(root: Path, train: Sequence[Place]) -> None:
     for name in (name for name in classes if name.lower() in owners):
         owners[name.lower()].add(name)
     if shared := [name for name, own in owners.items() if len(own) > 1]:
+        shared.sort(key=lambda name: name not in _MASKS)
         raise InputError(
             f"The layout of {root} is ambiguous: {some(sorted(with_folders))} hold folders such as "
             f"{some(shared)}, and either could be the classes. If the inner ones are, set "
@@ -139,19 +151,20 @@ def check_none_lost(root: Path, folders: set[Path], files: Sequence[Path], data:
 
 
 def check_no_masks(root: Path, found: Sequence[Place], level: int) -> None:
-    """Refuse images of which a large part is named like masks, or pairs with the others."""
-    counts, total = collections.Counter[str](), sum(len(place.images) for place in found)
+    """Refuse a class of which a large part is named like masks, or pairs with the rest."""
+    counts, sizes = collections.Counter[tuple[str, str]](), collections.Counter[str]()
     for place in found:
-        folders = {word for name in place.names[level + 1 :] for word in splits.words(name)}
-        possible = _MASKS - set(splits.words(place.names[level]))
+        label, stems = place.names[level], collections.Counter(f.stem for f in place.images)
+        possible, folders = _MASKS - set(splits.words(label)), " ".join(place.names[level + 1 :])
+        sizes[label] += len(place.images)
         for image in place.images:
-            counts.update(f"*{word}*" for word in possible & {*folders, *splits.words(image.stem)})
-        stems = collections.Counter(image.stem for image in place.images)
-        counts.update(f"*{image.suffix}" for image in place.images if stems[image.stem] > 1)
-    for pattern, count in sorted(counts.items(), key=lambda item: item[0] != "*.png"):
-        if total / 4 <= count < total:
+            words = possible.intersection(splits.words(f"{folders} {image.stem}"))
+            counts.update((f"*{word}*", label) for word in words)
+            counts[f"*{image.suffix}", label] += stems[image.stem] > 1
+    for (pattern, label), count in sorted(counts.items(), key=lambda item: item[0][0] != "*.png"):
+        if max(2, sizes[label] / 4) <= count < sizes[label]:
             raise InputError(
-                f"In {root}, {count:,} of the {total:,} images are named {pattern}, and may be "
-                f"masks of the others. If so, set data.exclude={pattern}. If they are examples, "
-                "set data.trust=masks."
+                f"In {root}, {count:,} of the {sizes[label]:,} images of {label!r} are named "
+                f"{pattern}, and may be masks of the others. If so, set data.exclude={pattern}. If "
+                "they are examples, set data.trust=masks."
             )

@@ -33,20 +33,23 @@ def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Rea
         if not data.layout:
             folder_tree.check_classes_by_name(root, training)
     except InputError as error:
-        raise InputError(f"{error}{_advice(root, files)}") from None
+        raise InputError(f"{error} If a list has the labels, make that the source.") from None
     folder_tree.check_none_lost(root, {place.levels[level] for place in training}, files, data)
     if not inventory.matches("masks", data.trust):
         folder_tree.check_no_masks(root, training, level)
     listed = list(lists.beside(root, files, data))
     in_split = {image: place.split for place in places for image in place.images}
     # A class may be named test once the layout says that it is one.
-    skipped = level if data.layout else None
-    named = {image: _split_word(root, image, own, skipped) for image, own in train.items()}
+    skipped = classes if data.layout else ()
+    named = {
+        image: splits.in_path([p for p in image.parts[len(root.parts) :] if p not in skipped])
+        for image in train
+    }
     labelled = train | _label_held_out(root, places, classes, layout, listed)
     if not data.layout:
         _check_labels_agree(root, labelled, listed, data)
     if data.split == "names":
-        in_split |= {image: splits.named_in(word) or "train" for image, word in named.items()}
+        in_split |= {image: split or "train" for image, split in named.items()}
     elif data.split != "random":
         in_split |= _listed_splits(listed, {image: in_split[image] for image in labelled})
     chosen = splits.choose({in_split[image] for image in labelled})
@@ -56,18 +59,11 @@ def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Rea
     }
     signs = [sign for each in listed for sign in each.signs]
     if splits.divide(named.values()):
-        signs.append("Its images' paths name splits. To follow those, set data.split=names.")
+        signs.append(splits.NAMES_SIGN)
     images, columns = _tabulate(by_role, layout)
     read = [each.path for each in listed if each.labels or each.splits]
     used = list(itertools.chain(read, *images.values()))
     return Origin(root, used, lambda: assemble_images(root, images, columns, data), signs=signs)
-
-
-def _advice(root: Path, files: Sequence[Path]) -> str:
-    """Point to a list that may have the labels, for a message about folders that do not."""
-    found = [f for f in files if examples.is_table(f) and f.parent == root]
-    found.sort(key=lambda file: (splits.named_in(file.stem) != "train", file.suffix == ".txt"))
-    return f" If {found[0].name} has the labels, set data.source={found[0]}." if found else ""
 
 
 def _label_images(root: Path, places: Sequence[Place], layout: Sequence[str]) -> Labelled:
@@ -150,13 +146,6 @@ def _listed_splits(listed: Sequence[ImageList], by_folder: dict[Path, str]) -> d
     if has_own or not tested:
         return {}
     return dict.fromkeys(by_folder, "unlisted" if "train" in found else "train") | merged
-
-
-def _split_word(root: Path, image: Path, levels: Sequence[str], skipped: int | None) -> str:
-    """Return the last part of its path that has a word for a split, or else nothing."""
-    parts = reversed(image.parts[len(root.parts) :])
-    kept = (part for part in parts if skipped is None or part != levels[skipped])
-    return next(filter(splits.named_in, kept), "")
 
 
 def _tabulate(

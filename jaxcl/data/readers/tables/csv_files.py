@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 import warnings
 from collections.abc import Sequence
@@ -23,12 +24,11 @@ from jaxcl.data.readers.tables.table import (
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
-SUFFIXES = ".csv", ".tsv", ".txt"
+SUFFIXES = ".csv", ".tsv", ".txt", ".data"
 # A path ends with its extension, so it may have spaces in it.
 _PATH = rf"(?i:.*(?:{'|'.join(map(re.escape, decoding.SUFFIXES))}))"
 _PATH_AND_LABEL = re.compile(rf'"?({_PATH})"?(?:[\s,;|]+(.+?))?[\s,;|]*')
 _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"
-_NUMBER_MARKS = {None: {}, "point": {"thousands": ","}, "comma": {"decimal": ",", "thousands": "."}}
 _HEAD_LINES = 60
 
 
@@ -40,15 +40,18 @@ def read(path: Path, data: Data, head: bool = False) -> Table:
     with reading(path):
         check_memory(path, 8 * path.stat().st_size, "Save it as Parquet, or as .npy files.")
         content = path.read_bytes()
-        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-        lines = list(io.TextIOWrapper(io.BytesIO(content), found["encoding"] or "utf-8"))
+        searched = 2**20 if head else len(content) + 1
+        found = chardet.detect(content, max_bytes=searched, include_encodings=_ENCODINGS)
+        errors = "replace" if head else "strict"
+        text = io.TextIOWrapper(io.BytesIO(content), found["encoding"] or "utf-8", errors)
+        lines = list(itertools.islice(text, _HEAD_LINES if head else None))
         top = lines[:_HEAD_LINES]
-        dialect = clevercsv.Detector().detect("".join(top), ",;\t|", method="consistency")
+        sample = "\n".join(line.rstrip("\n")[:2000] for line in top)
+        dialect = clevercsv.Detector().detect(sample, ",;\t|", method="consistency")
         separator = (dialect and dialect.delimiter) or " "
         rows = [[cell.strip() for cell in _cells(line, separator)] for line in top]
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty.")
-    lines = top if head else lines
     start = _first_row(rows, data)
     if start is None and (max(map(len, rows)) == 1 or any(map(_match_path, top))):
         return _paths_and_labels(path, data, lines)
@@ -66,10 +69,11 @@ def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
     wanted = {*label_names(data), *FILE_COLUMNS, "split"}
     usual = np.median([sum(map(bool, row)) for row in rows if any(row)])
     for line, row in enumerate(rows):
-        names = {cell.lower() for cell in row if cell}
+        names, filled = {cell.lower() for cell in row if cell}, sum(map(bool, row))
         is_header = names & wanted and not any(name.endswith(decoding.SUFFIXES) for name in names)
-        is_wide = len(names) > 1 and len(row) >= usual
-        if (sum(map(bool, row)) > 1 and label_number(data) is not None) or (is_header and is_wide):
+        if label_number(data) is not None and filled > usual / 2:
+            return line
+        if is_header and len(names) > 1 and filled + (not row[0]) >= usual:  # An index has no name.
             return line
     return None
 
@@ -109,10 +113,10 @@ def _parse(
             na_values=[""],
             skip_blank_lines=False,
             skipinitialspace=True,
-            **_NUMBER_MARKS[data.decimal],
+            decimal="," if data.decimal == "comma" else ".",
         )
     frame.index = pandas.RangeIndex(1, len(frame) + 1, name="line")
-    frame = frame.dropna(how="all")
+    frame = frame.copy().dropna(how="all")  # A copy has its columns in a few blocks, for speed.
     for line in frame.index[frame[names[width:]].notna().any(axis=1)][:1]:
         raise InputError(f"{path}, line {line} has more cells than the header. Quote its text.")
     notes = _note_titles(path, lines[:start])

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -44,7 +45,16 @@ def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: Finder
         listed.append((table, finder.images(table, table.texts(table.label_column()), folders)))
     check_listed_once(listed)
     images = [image for _, own in listed for image in own]
-    return Origin(place, [*files, *images], lambda: _dataset(place, tables, data, images))
+    top = len(Path(os.path.commonpath(images)).parts)
+    by_name = [[splits.in_path(image.parts[top:]) for image in own] for _, own in listed]
+    if data.split == "names":
+        tables = [
+            (t, [s or "train" for s in own]) for (t, _), own in zip(listed, by_name, strict=True)
+        ]
+    signs = [splits.NAMES_SIGN] if splits.divide(by_name[0]) else []
+    return Origin(
+        place, [*files, *images], lambda: _dataset(place, tables, data, images), signs=signs
+    )
 
 
 def _read_all(files: Mapping[Path, str], data: Data) -> Tables:
@@ -119,7 +129,8 @@ def _input_columns(tables: Sequence[Table]) -> list[str]:
     first = tables[0]
     for table in (table for table in tables if table.class_names != first.class_names):
         raise InputError(f"{first.path} and {table.path} give their labels other class names.")
-    pictures = [name for name in first.kept if name in (*first.images, first.file_column())]
+    holders = *first.images, first.file_column()
+    pictures = [name for name in first.kept if name in holders]
     if len(pictures) > 1:
         raise InputError(
             f"{first.path} is ambiguous: its images could be in the column {pictures[0]} or "

@@ -11,7 +11,7 @@ from jaxcl.errors import InputError
 
 _ROW_NUMBERS = re.compile(r"id|idx|index|row|unnamed: \d+|__index_level_\d+__|.*[_ ]id")
 _WITH_COMMA = r"[-+\d.]*,[-+\d.,eE]+\s*"
-_THOUSANDS = r"[-+]?[1-9]\d{0,2}(,\d{3})+\s*"
+_GROUPED = r"[-+]?[1-9]\d?\d?({}\d\d\d)+([.,]\d*)?\s*"  # In thousands, by the mark given.
 
 
 def choose(table: Table, columns: Sequence[str]) -> list[str]:
@@ -22,7 +22,7 @@ def choose(table: Table, columns: Sequence[str]) -> list[str]:
 
     def is_feature(name: str) -> bool:
         column = table.frame[name]
-        if column.isna().all() or name in table.class_names:
+        if name in table.class_names or column.first_valid_index() is None:
             return False
         if inventory.matches(name, table.data.trust) or isinstance(column.iloc[0], np.ndarray):
             return True
@@ -43,21 +43,25 @@ def read(table: Table, columns: Sequence[str]) -> np.ndarray:
 
 def _with_decimal_points(table: Table, frame: Frame) -> Frame:
     """Read 1,5 as 1.5. Where a comma may mark thousands instead, `data.decimal` must say."""
-    unparsed = (name for name in frame.columns if frame[name].dtype.kind == "O")
-    cells = {n: frame[n].astype(str) for n in unparsed if np.isscalar(frame[n].iloc[0])}
+    unparsed = frame.select_dtypes(exclude=["number", "bool", "datetime"])
+    cells = {
+        n: own.astype(str) for n, own in unparsed.items() if isinstance(own.iloc[0], str | float)
+    }
+    if table.data.decimal:
+        mark = {"point": ",", "comma": "."}[table.data.decimal]
+        for name, own in cells.items():
+            is_grouped = own.str.fullmatch(_GROUPED.format(re.escape(mark)), na=False)
+            cells[name] = own.str.replace(mark, "").where(is_grouped, own.str.replace(mark, "?"))
     commas = [own[own.str.fullmatch(_WITH_COMMA, na=False)] for own in cells.values()]
-    commas = [own for own in commas if len(own)]
-    if not commas or table.data.decimal == "point":
-        return frame
-    has_points = any(own.str.contains(".", regex=False).any() for own in cells.values())
-    has_points |= (frame.select_dtypes(float) % 1 > 0).any(axis=None)
-    in_doubt = has_points or all(own.str.fullmatch(_THOUSANDS).all() for own in commas)
-    if in_doubt and not table.data.decimal:
-        raise InputError(
-            f"{table.path}, line {commas[0].index[0]} has {commas[0].iloc[0]!r} in the column "
-            f"{commas[0].name}, where a comma may be decimal or mark thousands. Set "
-            "data.decimal=comma or data.decimal=point."
-        )
+    if (commas := [own for own in commas if len(own)]) and not table.data.decimal:
+        has_points = any(own.str.contains(".", regex=False).any() for own in cells.values())
+        has_points |= (frame.select_dtypes(float) % 1 > 0).any(axis=None)
+        if has_points or all(own.str.fullmatch(_GROUPED.format(",")).all() for own in commas):
+            raise InputError(
+                f"{table.path}, line {commas[0].index[0]} has {commas[0].iloc[0]!r} in the column "
+                f"{commas[0].name}, where a comma may be decimal or mark thousands. Set "
+                "data.decimal=comma or data.decimal=point."
+            )
     return frame.assign(**{name: own.str.replace(",", ".") for name, own in cells.items()})
 
 

@@ -1,6 +1,7 @@
 """A table as it was read, and what each of its columns holds."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -41,7 +42,7 @@ class Table:
     images: Sequence[str] = ()  # The columns that hold encoded images.
     class_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def kept(self) -> list[str]:
         return [name for name in self.spelling if not inventory.matches(name, self.data.exclude)]
 
@@ -69,7 +70,8 @@ class Table:
         found = [name for name in label_names(self.data) if name in self.kept]
         if self.data.label_column:
             number, every = label_number(self.data), list(self.spelling)
-            return found or ([] if number is None else every[number:][:1])
+            fits = number is not None and -len(every) <= number < len(every)
+            return found or ([every[number or 0]] if fits else [])
         coded = [n for n in self.kept if n in self.class_names and n not in ("split", *IDS)]
         if "label" in found and (coded or self.file_column()):
             return ["label"]
@@ -97,7 +99,7 @@ class Table:
         rest = [name for name in self.kept if name not in others]
         if self.images or self.frame.empty:
             return None
-        first = self.frame.iloc[:1].to_dict("records")[0]
+        first = dict(zip(self.frame.columns, self.frame.iloc[:1].to_numpy(object)[0], strict=True))
         found = [name for name in rest if name == "filename"]
         found += [name for name in rest if str(first[name]).lower().endswith(decoding.SUFFIXES)]
         found += [name for name in rest if "".join(splits.words(name)) in FILE_COLUMNS]
@@ -106,7 +108,9 @@ class Table:
     def split_columns(self) -> list[str]:
         """Return the columns that may hold a split, by their names or by their values."""
         labels = self.label_columns()
-        rest = (name for name in self.kept if name not in (*labels, *self.images))
+        texts = {*self.frame.select_dtypes(exclude=["number", "bool"]), *self.class_names}
+        rest = (name for name in self.kept if name in texts or splits.suggests_split(name))
+        rest = (name for name in rest if name not in (*labels, *self.images))
         rest = (name for name in rest if not inventory.matches(name, self.data.trust))
         return [name for name in rest if name == "split" or self._may_be_split(name)]
 
@@ -114,7 +118,8 @@ class Table:
         """Return each row's split, if a column says which it is beyond doubt."""
         column, _, value = (self.data.split or "").lower().partition("=")
         if value and column in self.kept:
-            cells = self.texts(column)
+            is_blank = self.frame[column].isna().any()  # As where only the test rows are marked.
+            cells = self.frame[column].fillna("").astype(str) if is_blank else self.texts(column)
             if value not in map(str.lower, cells):
                 raise InputError(
                     f"data.split is {column}={value}, which no row of {self.path} has."
@@ -124,7 +129,7 @@ class Table:
             return ["test" if cell.lower() == value else rest[cell] for cell in cells]
         found = self.split_columns()
         found = ["split"] if "split" in found else found
-        if len(found) != 1:
+        if len(found) != 1 or (found != ["split"] and self.frame[found[0]].isna().any()):
             return None
         cells = [cell.lower() for cell in self.texts(found[0])]
         if not set(cells) <= {*splits.TRAIN_NAMES, *splits.TEST_NAMES}:
@@ -135,7 +140,7 @@ class Table:
         """Describe each column that may hold a split, with the settings that decide."""
         signs = []
         for name in self.split_columns():
-            values = self.class_names.get(name) or sorted(set(map(str, self.frame[name].dropna())))
+            values = self.class_names.get(name) or sorted(set(map(str, self.frame[name])))
             if len(values) > 1:
                 signs.append(
                     f"The column {name} of {self.path} has {', '.join(values[:6])}. Name the value "
@@ -147,12 +152,11 @@ class Table:
     def _may_be_split(self, name: str) -> bool:
         """False of a test_score with many values, of valid and invalid, and of bus and train."""
         column, named = self.frame[name].dropna(), splits.suggests_split(name)
-        is_text = column.dtype.kind == "O" or name in self.class_names
-        if not (named or is_text) or column.empty or isinstance(column.iloc[0], np.ndarray | dict):
+        if column.empty or isinstance(column.iloc[0], np.ndarray | dict):
             return False
         values = self.class_names.get(name) or list(map(str, column.unique()))
         if len(values) > splits.MOST_FOLDS or any(
             re.search(r"\.\d*[1-9]", value) for value in values
         ):
             return False
-        return splits.divide(values) or (named and 2 * len(values) <= len(column))
+        return splits.divide(values) or (named and 2 * len(values) <= len(self.frame))

@@ -26,23 +26,26 @@ def by_split(root: Path, files: Sequence[Path]) -> Splits:
     shards = [path for path in files if path.suffix.lower() in parquet.SUFFIXES]
     texts = [path for path in filter(examples.is_table, files) if root in path.parents[:2]]
     found: Splits = collections.defaultdict(list)
-    for path in shards or texts:
+    for path in dict.fromkeys([*shards, *texts]):
         folders = () if path.suffix == ".txt" else path.parent.parts[len(root.parts) :]
         above = filter(splits.is_split, folders)
         split = splits.named_in(path.stem) or next(map(splits.named_in, above), "")
         found[split or ""].append(path)
-    unnamed = found.pop("", [])
-    return dict(found) or ({"train": unnamed} if shards else {})
+    found.pop("", None)
+    return dict(found) or ({"train": shards} if shards else {})
 
 
 def lacks_labels(path: Path, train: Path, data: Data) -> bool:
     """Tell whether it is a competition's test table: without the labels' column, or with -1 in it.
 
-    One with all of the training table's columns has its labels, whatever it calls them.
+    One with a column that the training table lacks may have its labels in that.
     """
     table, training = (examples.read_table(each, data, head=True) for each in (path, train))
     if not table.label_columns():
-        return len(table.spelling) < len(training.spelling)
+        is_list = table.file_column() and training.file_column()
+        return set(table.spelling) < set(training.spelling) or bool(
+            is_list and len(table.kept) == 1
+        )
     column = table.label_column()
     heads_and_wholes = (examples.read_table(path, data, head) for head in (True, False))
     return all(own.frame[column].dropna().isin([-1, "-1"]).all() for own in heads_and_wholes)
