@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import types
 from typing import Any
 
 from jaxcl.errors import InputError
@@ -24,9 +25,9 @@ def check_hooks(part: Part) -> None:
             _check_field(part, hook)
         else:
             _check_bases(kind, hook)
-    for name in sorted(set(dir(kind)) - set(dir(Part)) - fields):
+    for name in sorted(set(dir(kind)) - set(dir(Part)) - fields - _names_used_by(kind)):
         if not name.startswith("_") and callable(getattr(kind, name)):
-            _check_helper(part, name)
+            _check_unused(part, name)
     if "needs" not in fields and not isinstance(getattr(part, "needs", Needs()), Needs):
         raise InputError(f"{kind.__name__}.needs must be a Needs(...). Rename anything else.")
 
@@ -60,7 +61,8 @@ def _check_bases(kind: type, hook: str) -> None:
         )
 
 
-def _check_helper(part: Part, name: str) -> None:
+def _check_unused(part: Part, name: str) -> None:
+    """Refuse a misspelt hook. What the class itself calls is a helper, and does not come here."""
     for hook in HOOKS:
         if not has_hook(part, hook) and _resembles(part, name, hook):
             raise InputError(
@@ -70,16 +72,23 @@ def _check_helper(part: Part, name: str) -> None:
 
 
 def _resembles(part: Part, name: str, hook: str) -> bool:
-    """Tell whether a method takes the hook's arguments, and nearly has its name or its job."""
+    """Tell whether a method takes the hook's arguments, under a close name or by their names."""
     wanted = _WANTED[hook]
     names = _receivers(getattr(part, name), wanted)
-    if names is None:
-        return False
-    if difflib.SequenceMatcher(None, name.lower(), hook).ratio() >= _CLOSE:
-        return True
-    # A hook that the part has may well pass its arguments on to a helper.
-    passed_on = any(has_hook(part, other) for other in HOOKS if _WANTED[other] == wanted)
-    return len(wanted) > 1 and names == wanted and (hook in name.split("_") or not passed_on)
+    is_close = difflib.SequenceMatcher(None, name.lower(), hook).ratio() >= _CLOSE
+    return names is not None and (is_close or (len(wanted) > 1 and names == wanted))
+
+
+def _names_used_by(kind: type) -> set[str]:
+    """Return the attributes and globals that the class's methods read."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    functions = filter(inspect.isfunction, map(inspect.unwrap, members))
+    return {name for function in functions for name in _names_in(function.__code__)}
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    nested = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, nested))
 
 
 def _receivers(function: Any, arguments: list[str]) -> list[str] | None:

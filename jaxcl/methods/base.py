@@ -1,5 +1,7 @@
 """`Part`, one idea of a method, with the hooks through which it acts."""
 
+import dataclasses
+import inspect
 import re
 from typing import ClassVar
 
@@ -54,6 +56,9 @@ class Part(Node):
     name: ClassVar[str] = ""
 
     def __init_subclass__(cls, kw_only: bool = False) -> None:
+        for field in inspect.get_annotations(cls).keys() - vars(cls).keys():
+            if inspect.isfunction(getattr(cls, field, None)):  # It would become the default.
+                setattr(cls, field, dataclasses.field())
         super().__init_subclass__(kw_only)
         cls.name = cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 

@@ -1,5 +1,6 @@
 """Which hooks a method's parts have, and what those ask of the code around the step."""
 
+import dataclasses
 import inspect
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ def parts_with(method: Method, hook: str) -> list[Part]:
 def has_hook(part: Part, hook: str) -> bool:
     """Tell whether the part overrides the hook. A field of that name is a hyperparameter."""
     overrides = inspect.getattr_static(part, hook) is not getattr(Part, hook)
-    return overrides and hook not in vars(type(part))["__dataclass_fields__"]
+    return overrides and all(field.name != hook for field in dataclasses.fields(type(part)))
 
 
 def needs_of(part: Part) -> Needs:

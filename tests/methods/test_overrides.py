@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -50,6 +51,7 @@ OVERRIDES = {
     "partial": part(task_rows=staticmethod(functools.partial(first_rows, None))),
     "partial method": part(task_rows=functools.partialmethod(first_rows, count=16)),
     "object": part(task_rows=Chooser()),
+    "class variable": part(task_rows=first_rows, __annotations__={"task_rows": ClassVar[Callable]}),
     "property": part(task_rows=property(lambda self: Chooser())),
     "of the instance": part(__post_init__=lambda self: vars(self).update(task_rows=Chooser())),
 }
@@ -137,13 +139,39 @@ def test_a_misspelt_hook_is_refused(name, function, hook):
     config(part(**{f"_{name}": function}))
 
 
-def test_a_hook_may_pass_its_arguments_to_a_helper():
-    def penalty(self, forward, own):
+@pytest.mark.parametrize("name", ["penalty", "log_ratio", "gradient", "logp"])
+def test_a_helper_that_the_part_calls_may_resemble_a_hook(name):
+    def helper(self, forward, own):
         return Terms()
 
-    config(part(loss=penalty, penalty=penalty, gradient=lambda self, x: x))
-    with pytest.raises(jaxcl.InputError, match="Did you mean loss"):
-        config(part(log=penalty, compute_loss=penalty))
+    def loss(self, forward, own):
+        terms = (self.penalty, self.log_ratio, self.gradient, self.logp)
+        return terms[0](forward, own)
+
+    config(part(loss=jax.jit(loss), **{name: helper}))
+    with pytest.raises(jaxcl.InputError, match="looks like a hook"):
+        config(part(**{name: helper}))
+
+
+def test_a_helper_may_be_called_from_a_nested_function():
+    class Mixing(Part):
+        def mix(self, context, batch, own):
+            return batch
+
+        def loss(self, forward, own):
+            return jax.vmap(lambda batch: self.mix(None, batch, own))(forward)
+
+    config(Mixing())
+
+
+def test_a_field_with_the_name_of_a_hook_needs_no_default():
+    class Required(Part):
+        log: float
+        weight: float
+
+    assert not parts_with(config(Required(1.0, 2.0)).recipes["mine"], "log")
+    with pytest.raises(TypeError, match="missing 1 required"):
+        Required(weight=2.0)
 
 
 def test_needs_of_another_type_are_refused():
