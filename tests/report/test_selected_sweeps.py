@@ -243,6 +243,19 @@ def test_a_stored_run_keeps_its_own_rate_when_the_shared_one_is_swept(trained):
         assert row["acc"] == pytest.approx(measured(truth)["acc"])
 
 
+def test_a_better_setting_that_the_latest_grid_left_out_is_named(trained):
+    changes = {"methods": "steady"}
+    first = run(tiny(changes | {"sweep": {RATE: RATES}}), "a", select="val_acc")
+    best = first.config["selected"]["steady"]["setting"][RATE]
+    assert "better" not in str(jaxcl.Report("a"))
+    others = [rate for rate in RATES if rate != best]
+    run(tiny(changes | {"sweep": {RATE: others}}), "a", select="val_acc")
+    assert f"steady's {RATE}={best} has a better val_acc" in str(jaxcl.Report("a"))
+    again = run(tiny(changes | {"sweep": {RATE: RATES}}), "a", select="val_acc")
+    assert again.config["selected"] == first.config["selected"]
+    assert "better" not in str(jaxcl.Report("a"))
+
+
 def test_a_selection_of_format_2_keeps_its_reruns():
     report = jaxcl.Report(Path(__file__).parents[1] / "formats/2/sweep", methods="er_ed")
     rows = report.table("selected")[["model", RATE, "stage"]].values.tolist()
