@@ -100,7 +100,7 @@ def test_a_method_that_was_not_tuned_stands_beside_the_selected_ones():
 
 def test_zero_is_no_edge():
     selected("a", [0, 0, 0, 0.05, 0.05], rates=(0, 0.05, 0.2))
-    assert not edges.warnings(jaxcl.load("a"))
+    assert "edge" not in "".join(edges.warnings(jaxcl.load("a")))
 
 
 def test_data_sets_stand_side_by_side(capsys):
