@@ -16,7 +16,7 @@ from jaxcl.report.cells import Estimate
 from jaxcl.report.options import Options, only
 from jaxcl.report.provenance import remarks
 from jaxcl.results.results import Results
-from jaxcl.results.settings import at, field_of
+from jaxcl.results.settings import at, field_of, without_repeats
 from jaxcl.storage import edits
 from jaxcl.storage.description import (
     data_fingerprints,
@@ -140,7 +140,7 @@ class Comparison:
         others = [path for pair in pairs for path in _differing_fields(*pair)]
         others += [_TASKS] if any(map(monitored.task_counts_differ, loaded)) else []
         self.fields = list(dict.fromkeys([*swept, *others]))
-        self.twins = 0  # Runs that a second directory has too.
+        self.twins = 0  # Runs that were made twice, as in two directories.
         self.series = self._gather_series()
         if chosen:
             self.series.sort(key=lambda series: chosen.index(series.method))
@@ -269,7 +269,7 @@ def differing(series: Series, others: Sequence[Series]) -> list[str]:
 
 
 def _in_words(series: Series, paths: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(f"{short(path)}={series.setting[path]}" for path in paths))
+    return [f"{short(path)}={series.setting[path]}" for path in without_repeats(paths)]
 
 
 def short(path: str) -> str:

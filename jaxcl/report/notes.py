@@ -78,9 +78,7 @@ def on_selection(comparison: Comparison) -> list[str]:
     title = "Selected on the probe, and rerun on fresh seeds:"
     lines = _listed(title, _by_directory(comparison, _on_choices))
     lines += _by_directory(comparison, edges.warnings)
-    if others := {series.method: None for series in comparison.unselected}:
-        lines.append(f"Not selected, and so not on fresh seeds: {', '.join(others)}.")
-    return lines
+    return lines + _by_directory(comparison, _on_unselected)
 
 
 def on_runs(comparison: Comparison, tuning: bool = False) -> list[str]:
@@ -88,19 +86,18 @@ def on_runs(comparison: Comparison, tuning: bool = False) -> list[str]:
 
     The runs of a selection's tuning are named only below a table that has them.
     """
-
     stages = ("selected", "sweep") if tuning else ("selected",)
 
-    def meant(results: Results) -> list[Record]:
+    def named(results: Results) -> list[Record]:
         chosen = results._choices
         return [
             r for r in results._records if r.method not in chosen or results._stage(r) in stages
         ]
 
-    notes = _by_directory(comparison, lambda results: _on_left_out(results, meant(results)))
-    at_chance = _by_directory(comparison, lambda results: _on_chance(results, meant(results)))
+    notes = _by_directory(comparison, lambda results: _on_left_out(results, named(results)))
+    at_chance = _by_directory(comparison, lambda results: _on_chance(results, named(results)))
     if comparison.twins:
-        notes.append(f"Runs that two directories have count once: {comparison.twins:,} of them.")
+        notes.append(f"Runs that were made twice count once: {comparison.twins:,} of them.")
     title = "Ended at chance, as when a network's units die, and still counted in the means:"
     remarks = _by_directory(comparison, comparison.remarks.__getitem__)
     return notes + _listed(title, at_chance) + _listed("On the data and its stream:", remarks)
@@ -128,6 +125,11 @@ def _on_choices(results: Results) -> list[str]:
         f"({choice.metric} {100 * choice.score:.1f})"
         for method, choice in results._choices.items()
     ]
+
+
+def _on_unselected(results: Results) -> list[str]:
+    methods = dict.fromkeys(r.method for r in results._records if r.method not in results._choices)
+    return [f"Not selected, and so not on fresh seeds: {', '.join(methods)}."] if methods else []
 
 
 def _when_evaluated(run: Run) -> str | None:

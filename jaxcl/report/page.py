@@ -66,12 +66,10 @@ def _narrowed(table: Table, fields: Sequence[str]) -> Table:
     """With one column for all the settings, which can wrap where a column for each cannot."""
     if not (paths := [key for key in table.columns if key in fields]):
         return table
-
-    def in_words(row: Mapping[str, Any]) -> str:
-        words = (f"{short(path)}={row[path]}" for path in paths if row[path] is not ABSENT)
-        return ", ".join(dict.fromkeys(words))
-
-    rows = [row | {"setting": in_words(row)} for row in table.rows]
+    rows = [
+        row | {"setting": ", ".join(f"{short(p)}={row[p]}" for p in paths if row[p] is not ABSENT)}
+        for row in table.rows
+    ]
     others = {key: title for key, title in table.columns.items() if key not in paths}
     return table._replace(columns={"method": "method", "setting": "setting"} | others, rows=rows)
 

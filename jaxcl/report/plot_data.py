@@ -168,7 +168,12 @@ class PlotData:
         shown = self.comparison.shown
         unselected = [series for series in shown if series.stage == "sweep"]
         if len(unselected) < len(shown):
-            names = ", ".join(dict.fromkeys(series.name for series in unselected))
+            selected = {series.name for series in shown if series.stage == "selected"}
+            others = (
+                _label(self.comparison, series, shown) if series.name in selected else series.name
+                for series in unselected
+            )
+            names = "; ".join(dict.fromkeys(others))
             but = f"; not selected: {names}" if names else ""
             said.append(f"The settings that were selected, on fresh seeds{but}.")
         if len(unselected) < len(self.comparison.unselected):

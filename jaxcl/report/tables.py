@@ -13,6 +13,7 @@ from jaxcl.report.comparison import Comparison, Run, Series, differing
 from jaxcl.report.options import MEMORY, SEEDS
 from jaxcl.report.switches import RECOVERED, Switches
 from jaxcl.results import metrics
+from jaxcl.results.settings import without_repeats
 from jaxcl.utils.text import aligned
 
 # Stability can be bought by not learning, so the minima never stand alone.
@@ -150,7 +151,7 @@ def dips(comparison: Comparison, measure: Callable[[Series], list[Switches]], ea
         values = np.stack([run[:3] for run in measure(series)], 1)
         head = _identity(comparison, series) | {_AT_CHANCE: len(series.at_chance)}
         count = values.shape[2]
-        if not all(metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in series.done):
+        if not _sees_dips(series):
             values[[0, 2]] = np.nan  # The depth would only repeat what lasts.
         if each:
             by_task = [{"task": k + 1} | _dip(*values[..., k, None]) for k in range(count)]
@@ -159,13 +160,19 @@ def dips(comparison: Comparison, measure: Callable[[Series], list[Switches]], ea
             rows.append((series, head | _dip(*values)))
     columns = ({"task": "into task"} if each else {}) | {SEEDS: "seeds"}
     columns |= {_AT_CHANCE: TITLES[_AT_CHANCE]} | _DIPS
+    depths = "lower bounds" if any(map(_sees_dips, comparison.series)) else "undefined"
     remarks = [
         "The old tasks' mean accuracy, in points below where it stood before a switch: at its",
         "lowest (depth), and at the new task's end (lasting). Of the switches with a dip, so",
         f"many recovered {RECOVERED:.0%} of it by then, in a median of so many steps.",
-        *notes.on_schedule(comparison, "depths are lower bounds"),
+        *notes.on_schedule(comparison, f"depths are {depths}"),
     ]
     return _reported(comparison, columns, rows, remarks, notes.on_runs(comparison))
+
+
+def _sees_dips(series: Series) -> bool:
+    seen = [metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in series.done]
+    return bool(seen) and all(seen)
 
 
 def _reported(
@@ -204,7 +211,7 @@ def _identity(comparison: Comparison, series: Series) -> dict[str, Any]:
 
 
 def _name_columns(comparison: Comparison, chosen: Sequence[Series]) -> dict[str, str]:
-    fields = comparison.fields
+    fields = without_repeats(comparison.fields)
     if not comparison.options.settings:
         twins = [(s, [other for other in chosen if other.name == s.name]) for s in chosen]
         needed = {path for series, others in twins for path in differing(series, others)}

@@ -1,7 +1,7 @@
 """The value that each config field had in a stored run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxcl.storage.description import Description, overrides_in, stand_in
@@ -49,6 +49,11 @@ def departures(config: Description, method: str, setting: Mapping[str, Any]) -> 
 def plain(setting: Mapping[str, Any]) -> dict[str, Any]:
     """Name each field of one method's setting once, without `recipes.<method>`."""
     return {field_of(path): given for path, given in setting.items()}
+
+
+def without_repeats(paths: Sequence[str]) -> list[str]:
+    """Leave out a method's own path of a field whose shared path is there, with the same value."""
+    return [path for path in paths if field_of(path) == path or field_of(path) not in paths]
 
 
 def field_of(path: str) -> str:

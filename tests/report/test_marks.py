@@ -105,6 +105,7 @@ def test_task_ends_alone_leave_the_means_over_steps_undefined(every):
     assert sparse["acc"] == dense["acc"] and sparse["min_acc"] >= dense["min_acc"]
     report = jaxcl.Report("work")
     assert "Plasticity and AAA are undefined" in str(report)
+    assert "depths are undefined" in str(report)
     dips = report.table("dips")
     assert dips[["depth", "recovered", "recovery"]].isna().all(axis=None)
     assert dips.lasting[0] == pytest.approx(jaxcl.Report("dense").table("dips").lasting[0])

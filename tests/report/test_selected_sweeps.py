@@ -256,6 +256,25 @@ def test_a_better_setting_that_the_latest_grid_left_out_is_named(trained):
     assert "better" not in str(jaxcl.Report("a"))
 
 
+def test_a_field_that_is_swept_under_two_paths_has_one_column(trained, monkeypatch):
+    axes = [Axis({RATE: RATES[:2]}), Axis({OWN_RATE: RATES[2:4]})]
+    run(tiny({"methods": "er,steady", "sweep": axes}), "a")
+    report = jaxcl.Report("a")
+    monkeypatch.setattr(report, "_figure", lambda name: None)
+    report.write("out")
+    titles, *rows = markdown("out/tables/summary.md")
+    assert titles[:3] == ["method", RATE, "seeds"]
+    assert tuple(float(row[1]) for row in rows) == RATES[:4]
+
+
+def test_a_method_that_only_one_directory_selected_is_told_apart(trained):
+    run(tiny({"methods": "er", "sweep": {RATE: RATES[:2]}}), "a", select="val_acc")
+    run(tiny({"methods": "er", "memory.size": 30}), "b")
+    report = jaxcl.Report("a", "b")
+    assert "b: Not selected, and so not on fresh seeds: er." in str(report)
+    assert "memory.size=30" in report.figure().get_suptitle()
+
+
 def test_a_selection_of_format_2_keeps_its_reruns():
     report = jaxcl.Report(Path(__file__).parents[1] / "formats/2/sweep", methods="er_ed")
     rows = report.table("selected")[["model", RATE, "stage"]].values.tolist()
