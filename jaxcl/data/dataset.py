@@ -157,6 +157,3 @@ class Origin(NamedTuple):
     notes: Sequence[str] = ()
     signs: Sequence[str] = ()  # As a `Dataset` has them.
     is_benchmark: bool = False  # Its files have a published order, which `data.sample` keeps.
-
-    def with_notes(self, *notes: str) -> "Origin":
-        return self._replace(notes=(*self.notes, *notes))

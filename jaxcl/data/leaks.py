@@ -57,9 +57,8 @@ def _leak(values: np.ndarray, y: np.ndarray, total: int, has_groups: bool) -> st
     steps, is_varied = np.diff(values), tied.mean() < 0.5
     is_rounded = np.abs(values).min() > 2**24  # As float32 makes neighbouring time stamps equal.
     is_sorted = (is_varied or is_rounded) and ((steps >= 0).all() or (steps <= 0).all())
-    is_serial = (
-        (is_rounded or not tied.any()) and not (values % 1).any() and np.ptp(values) < 2 * total
-    )
+    is_dense = not (values % 1).any() and np.ptp(values) < 2 * total
+    is_serial = is_dense and (is_rounded or not tied.any())
     if (is_sorted or is_serial) and len(y) >= 12 and seen < expected / 2:
         return "it numbers rows that were in the order of their classes"
     if expected < _LEAST_CHANGES:

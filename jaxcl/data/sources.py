@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxcl.data import cache, leaks
 from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.readers import arrays, assembly, inventory, layouts
-from jaxcl.data.readers.benchmarks import catalog, digits, tfds
+from jaxcl.data.readers.benchmarks import catalog, tfds
 from jaxcl.data.readers.images import decoding
 from jaxcl.data.settings import Arrays, Data, Reading
 from jaxcl.errors import InputError, unknown
@@ -42,7 +42,7 @@ def load(
         read = functools.partial(arrays.load, "the dict", given, given.get, data.channels)
         dataset = _from_origin(Origin(Path("the dict"), (), read), data, shown)
     elif source == "digits":
-        dataset = _from_origin(Origin(Path(source), (), digits.load), data, shown)
+        dataset = _from_origin(Origin(Path(source), (), catalog.digits), data, shown)
     else:
         reading = Reading(**vars(data), network_side=None if source in NAMES else side)
         dataset = _from_origin(locate(reading, data_dir, shown), reading, shown)

@@ -14,7 +14,7 @@ import jaxcl
 from jaxcl import InputError
 from jaxcl.config import Axis
 from jaxcl.data.dataset import Split
-from jaxcl.data.readers.benchmarks import digits
+from jaxcl.data.readers.benchmarks import catalog
 from jaxcl.models.mlp import MLP
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results.results import Reader
@@ -100,12 +100,12 @@ def test_damage_is_named_with_its_remedy():
 
 @pytest.mark.parametrize("sweep", [{}, {"data.classes": [4, 5]}])
 def test_one_changed_pixel_is_refused(monkeypatch, sweep):
-    config, dataset = tiny({"sweep": sweep}), digits.load()
+    config, dataset = tiny({"sweep": sweep}), catalog.digits()
     Workdir("work").open(Sweep(config).description)
     x = np.array(dataset.train.x)
     x[np.argmin(dataset.train.y), 0, 0] += 1
     changed = dataclasses.replace(dataset, train=Split(x, dataset.train.y))
-    monkeypatch.setattr(digits, "load", lambda: changed)
+    monkeypatch.setattr(catalog, "digits", lambda: changed)
     with pytest.raises(InputError, match=r"data_fingerprint.* there and"):
         run(config)
 

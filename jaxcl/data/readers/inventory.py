@@ -43,4 +43,5 @@ def note_unused(origin: Origin, root: Path, files: Sequence[Path]) -> Origin:
     # One of each type, from each folder at the top.
     kinds = {(file.parts[len(root.parts)], file.suffix): file for file in reversed(left)}
     shown = ", ".join(relative_name(root, file) for file in sorted(kinds.values())[:12])
-    return origin.with_notes(f"Files in {root} that were left out: {len(left):,}, such as {shown}.")
+    note = f"Files in {root} that were left out: {len(left):,}, such as {shown}."
+    return origin._replace(notes=(*origin.notes, note))

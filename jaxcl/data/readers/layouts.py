@@ -114,18 +114,13 @@ def _signs_beside(path: Path, data: Reading) -> Iterator[str]:
     inner, files = listing(place.parent)
     others = splits.data_files([*files, *listing(place.parent / "meta")[1]])
     if splits.named_in(place.stem) == "train":
-        others += [
-            folder for folder in inner if listing(folder)[0] or (folder / path.name).exists()
-        ]
+        others += [own for own in inner if listing(own)[0] or (own / path.name).exists()]
     for other in others:
         is_its = set(splits.other_words(other.stem)) <= {*splits.words(place.stem), "split"}
         if other == path or not is_its or not set(splits.words(other.stem)) & _TEST_WORDS:
             continue
-        if not (
-            examples.is_table(path)
-            and examples.is_table(other)
-            and table_files.lacks_labels(other, path, data)
-        ):
+        are_tables = examples.is_table(path) and examples.is_table(other)
+        if not (are_tables and table_files.lacks_labels(other, path, data)):
             yield f"{other} lies beside it. Name their folder, with one named train, or join them."
 
 

@@ -16,9 +16,8 @@ _SPLIT = re.compile(rf"({'|'.join((*TRAIN_NAMES, *TEST_NAMES))})(val|set|data|li
 _FILLERS = {"set", "data", "dataset", "split", "list", "seg", "image", "images", "img", "imgs"}
 _DIVISIONS = {"split", "splits", "fold", "folds", "kfold", "partition", "subset", "setid"}
 # A word for a test set as a cell, a key or a part of a path, and not as a word in a sentence.
-_TEST_VALUE = re.compile(
-    rb"""(?i)(?:^|[\n"',;\t/>_]) *(?:test(?:ing)?|val(?:idation)?|eval|holdout)[\r\n"',;\t/<:_]"""
-)
+_EDGE = rb"""[\r\n"',;\t/<>:_]"""
+_TEST_VALUE = re.compile(rb"(?i)(^|%b) *(test(ing)?|e?val|validation|holdout)%b" % (_EDGE, _EDGE))
 _DATA_FILES = re.compile(
     r"(?i)\.([ct]sv|txt|li?st|data?|jsonl?|ya?ml|xml|mat|pkl|np[yz]|parquet|xlsx)"
 )

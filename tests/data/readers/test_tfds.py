@@ -38,7 +38,7 @@ def test_the_newest_version_and_the_default_config_are_chosen():
     Path("data/few_digits/a/1.9.0/features.json").write_text("{")
     Path("data/few_digits/.config").mkdir()
     Path("data/few_digits/.config/metadata.json").write_text('{"default_config_name": "a"}')
-    with pytest.warns(UserWarning, match="splits are not used: test"):
+    with pytest.warns(UserWarning, match="splits are not used: 'test'"):
         assert load("tfds:few_digits").classes == load("tfds:few_digits/a:1.10.*").classes == 3
     with pytest.raises(InputError, match=r"1\.9\.0 is damaged"):
         load("tfds:few_digits/a:1.9.0")

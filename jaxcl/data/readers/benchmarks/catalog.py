@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxcl.data import downloads
-from jaxcl.data.dataset import Origin
+from jaxcl.data.dataset import Dataset, Origin, Split, rank_in_class
 from jaxcl.data.downloads import Download
 from jaxcl.data.readers.benchmarks import cifar, core50, mini_imagenet, mnist
 from jaxcl.errors import InputError
@@ -75,6 +77,14 @@ BENCHMARKS = {
     ),
     "core50": Benchmark(core50.locate, ("CORe50", ""), advice=core50.ADVICE),
 }
+
+
+def digits() -> Dataset:
+    """Read the bundled digits, credited in `digits.txt`. Each class's every fifth is for testing."""
+    table = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), np.uint8, delimiter=",")
+    rows = Split(table[:, :-1].reshape(-1, 8, 8, 1), table[:, -1].astype(np.int32))
+    is_test = rank_in_class(rows.y) % 5 == 4
+    return Dataset(rows.take(~is_test), rows.take(is_test), tuple("0123456789"))
 
 
 def on_disk(name: str, root: Path, side: int | None = None) -> Origin | None:

@@ -38,11 +38,8 @@ def locate_among(place: Path, files: Sequence[Path]) -> Origin | None:
     """Find the one set of IDX files in a folder, or the set that the file `place` is one of."""
     sets = _sets([file for file in files if len(file.parts) <= len(place.parts) + 2])
     if place.is_file():
-        sets = {
-            key: own
-            for key, own in _sets(listing(place.parent)[1]).items()
-            if key in _sets([place])
-        }
+        beside = _sets(listing(place.parent)[1])
+        sets = {key: beside[key] for key in _sets([place])}
     if len(sets) > 1:
         one, other = (next(iter(one_set.values())) for one_set in list(sets.values())[:2])
         raise InputError(

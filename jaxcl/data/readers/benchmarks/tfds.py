@@ -22,7 +22,7 @@ from jaxcl.data.readers.assembly import assemble_images
 from jaxcl.data.readers.images.decoding import Embedded
 from jaxcl.data.readers.splits import TEST_NAMES
 from jaxcl.data.settings import Reading
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 from jaxcl.utils import buckets, paths
 
 Record = Callable[[], bytes]
@@ -102,8 +102,7 @@ def _read(folder: Path, data: Reading) -> Dataset:
     columns = {f"y_{name}": y for name, (_, y) in splits.items()}
     dataset = assemble_images(folder, images, columns, data)
     if unused := [name for name in info.splits if name not in ("train", tested)]:
-        note = f"In {folder}, these splits are not used: {', '.join(unused)}."
-        dataset = dataset.with_notes(note)
+        dataset = dataset.with_notes(f"In {folder}, these splits are not used: {some(unused)}.")
     with reading(folder):
         names = tuple(info.features[label].int2str(int(name)) for name in dataset.class_names)
     return dataclasses.replace(dataset, class_names=names)

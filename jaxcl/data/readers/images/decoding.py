@@ -75,7 +75,8 @@ def common_shape(
     """
     headers = np.array(_map_in_threads(_header, files))
     sizes, channels = headers[:, :2], int(headers[:, 2].max())
-    notes = _check_depth([file for file, header in zip(files, headers, strict=True) if header[3]])
+    deep = [file for file, header in zip(files, headers, strict=True) if header[3]]
+    notes = _check_depth(deep) if deep else []
     are_alike = (sizes == sizes[0]).all()
     if not side and are_alike and sizes.max() <= max(_LARGEST_KEPT, network_side or 0):
         return Shape(int(sizes[0, 0]), int(sizes[0, 1]), channels), notes
@@ -92,17 +93,14 @@ def common_shape(
 def _check_depth(deep: Sequence[File]) -> list[str]:
     """Refuse 16-bit images of which the top 8 bits would keep little, as of a 12-bit camera's."""
 
-    def brightest(file: File) -> int:
+    for file in deep:
         with _open_image(file) as image:
-            return int(np.asarray(image).max())
-
-    if deep and not any(brightest(file) >= 2**14 for file in deep):
-        raise InputError(
-            f"Images such as {deep[0]} use less than a quarter of the range of their 16 bits, and "
-            "only the top 8 would be kept. Scale them to that range, or save them as arrays."
-        )
-    note = "Of {:,} images such as {}, only the top 8 of 16 bits are kept."
-    return [note.format(len(deep), deep[0])] if deep else []
+            if np.asarray(image).max() >= 2**14:
+                return [f"{len(deep):,} images such as {file} keep the top 8 of 16 bits."]
+    raise InputError(
+        f"Images such as {deep[0]} use less than a quarter of the range of their 16 bits, and "
+        "only the top 8 would be kept. Scale them to that range, or save them as arrays."
+    )
 
 
 def size_as_seen(file: File) -> tuple[int, int]:

@@ -1,8 +1,9 @@
-"""Read images whose folders give their classes, and maybe their split, domain, group and task."""
+"""Read images whose folders give their classes and ids, with any lists that lie beside them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,21 @@ from jaxcl.data import labels
 from jaxcl.data.dataset import Origin
 from jaxcl.data.readers import inventory, splits
 from jaxcl.data.readers.assembly import assemble_images
-from jaxcl.data.readers.images import folder_tree, lists
+from jaxcl.data.readers.images import decoding, folder_tree
+from jaxcl.data.readers.images.finder import Finder
 from jaxcl.data.readers.images.folder_tree import Place
-from jaxcl.data.readers.images.lists import ImageList
 from jaxcl.data.readers.tables import examples
 from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError, some
 
 Labelled = dict[Path, tuple[str, ...]]  # Each image's name at each level of the layout.
+
+
+class ImageList(NamedTuple):
+    path: Path
+    labels: dict[Path, str]  # Empty if it has none, and so is `splits`.
+    splits: dict[Path, str]
+    signs: list[str]
 
 
 def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Reading) -> Origin:
@@ -37,7 +45,7 @@ def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Rea
     folder_tree.check_none_lost(root, {place.levels[level] for place in training}, files, data)
     if not inventory.matches("masks", data.trust):
         folder_tree.check_no_masks(root, training, level)
-    listed = list(lists.beside(root, files, data))
+    listed = list(_lists_beside(root, files, data))
     in_split = {image: place.split for place in places for image in place.images}
     # A class may be named test once the layout says that it is one.
     skipped = classes if data.layout else ()
@@ -64,6 +72,44 @@ def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Rea
     read = [each.path for each in listed if each.labels or each.splits]
     used = list(itertools.chain(read, *images.values()))
     return Origin(root, used, lambda: assemble_images(root, images, columns, data), signs=signs)
+
+
+def _lists_beside(root: Path, files: Sequence[Path], data: Reading) -> Iterator[ImageList]:
+    """Read each table near the top that names some of the images."""
+    finder = Finder(root, None, files)
+    tables = list(filter(examples.is_table, files))
+    # A file that is named after an image describes that one, as its bounding boxes do.
+    stems = {file.stem for file in files if decoding.is_image(file)} if tables else set()
+    for path in tables:
+        is_near = root in path.parents[: 1 if path.suffix.lower() == ".txt" else 2]
+        is_named = splits.named_in(path.stem) and path.stem not in stems
+        if (is_near or is_named) and "submission" not in path.name.lower():
+            try:
+                yield from _read_list(path, finder, data)
+            except InputError as error:
+                if is_named or path.suffix.lower() != ".txt":  # Any other may be no table at all.
+                    remedy = f"To do without it, set data.exclude={path.name}."
+                    raise InputError(f"{error} {remedy}") from error
+
+
+def _read_list(path: Path, finder: Finder, data: Reading) -> Iterator[ImageList]:
+    named = splits.named_in(path.stem)
+    if named in splits.LOOSE_NAMES and not splits.is_split(path.stem):  # As eval_results.csv is.
+        named = None
+    table = examples.read_table(path, data, head=True)
+    column = table.file_column()
+    names = table.frame[column].dropna().astype(str) if column else ()
+    if not any(finder.candidates(path.parent, name) for name in names):
+        return
+    table = examples.read_table(path, data)
+    found, rows = table.label_columns(), len(table.frame)
+    labels = table.texts(found[0]) if len(found) == 1 else []
+    in_splits = table.row_splits() or ([named] * rows if named else [])
+    images = []
+    if labels or in_splits:
+        images = finder.images(table, labels or [""] * rows, in_splits or [""] * rows)
+    pairs = (dict(zip(images, values, strict=False)) for values in (labels, in_splits))
+    yield ImageList(path, next(pairs), next(pairs), [] if in_splits else table.signs())
 
 
 def _label_images(root: Path, places: Sequence[Place], layout: Sequence[str]) -> Labelled:

@@ -13,14 +13,7 @@ import numpy as np
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.readers.tables.table import (
-    FILE_COLUMNS,
-    IDS,
-    Frame,
-    Table,
-    label_names,
-    label_number,
-)
+from jaxcl.data.readers.tables.table import FILE_COLUMNS, IDS, Table, label_names, label_number
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
@@ -167,7 +160,7 @@ def _paths_and_labels(path: Path, data: Data, lines: list[str]) -> Table:
             raise InputError(f"{path}, line {number} is not an image's path and a label: {line!r}.")
         elif line.strip(",;|"):  # No path in this file has an extension.
             found[number] = line, None
-    frame: Frame = pandas.DataFrame.from_dict(found, "index", object, ["filename", "label"])
+    frame = pandas.DataFrame.from_dict(found, "index", object, ["filename", "label"])
     frame = frame.dropna(axis=1, how="all").rename_axis("line")
     spelling = {name: name for name in frame.columns}
     return Table(path, data, frame, spelling, _note_titles(path, lines[: start or 0]))

@@ -40,21 +40,17 @@ def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: Finder
         if not table.file_column():
             raise InputError(f"{table.path} has no column of image files, as the other lists have.")
         # A list that is named on its own is all for training, whatever folder it is of.
-        named = splits.named_in(table.path.stem) if len(set(in_splits)) == 1 else None
-        folders = [named or split for split in in_splits]
+        folder = splits.named_in(table.path.stem) if len(set(in_splits)) == 1 else None
+        folders = [folder or split for split in in_splits]
         listed.append((table, finder.images(table, table.texts(table.label_column()), folders)))
     check_listed_once(listed)
     images = [image for _, own in listed for image in own]
     top = len(Path(os.path.commonpath(images)).parts)
-    by_name = [[splits.in_path(image.parts[top:]) for image in own] for _, own in listed]
+    named = [splits.in_path(image.parts[top:]) for image in listed[0][1]]
     if data.split == "names":
-        tables = [
-            (t, [s or "train" for s in own]) for (t, _), own in zip(listed, by_name, strict=True)
-        ]
-    signs = [splits.NAMES_SIGN] if splits.divide(by_name[0]) else []
-    return Origin(
-        place, [*files, *images], lambda: _dataset(place, tables, data, images), signs=signs
-    )
+        tables[0][1][:] = [split or "train" for split in named]
+    origin = Origin(place, [*files, *images], lambda: _dataset(place, tables, data, images))
+    return origin._replace(signs=[splits.NAMES_SIGN] if splits.divide(named) else [])
 
 
 def _read_all(files: Mapping[Path, str], data: Data) -> Tables:
@@ -86,9 +82,8 @@ def _dataset(
     }
     inputs = _input_columns([table for table, _ in tables])
     if inputs[0] in first.images:
-        images = parquet.embedded_images(
-            [table.path for table, _ in tables], first.spelling[inputs[0]]
-        )
+        paths = [table.path for table, _ in tables]
+        images = parquet.embedded_images(paths, first.spelling[inputs[0]])
     if images:
         files = {role: [images[row] for row in own.tolist()] for role, own in rows.items()}
         dataset = assemble_images(place, files, columns, data)

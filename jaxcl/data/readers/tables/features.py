@@ -44,9 +44,7 @@ def read(table: Table, columns: Sequence[str]) -> np.ndarray:
 def _with_decimal_points(table: Table, frame: Frame) -> Frame:
     """Read 1,5 as 1.5. Where a comma may mark thousands instead, `data.decimal` must say."""
     unparsed = frame.select_dtypes(exclude=["number", "bool", "datetime"])
-    cells = {
-        n: own.astype(str) for n, own in unparsed.items() if isinstance(own.iloc[0], str | float)
-    }
+    cells = {n: own.astype(str) for n, own in unparsed.items() if type(own.iloc[0]) in (str, float)}
     if table.data.decimal:
         mark = {"point": ",", "comma": "."}[table.data.decimal]
         for name, own in cells.items():

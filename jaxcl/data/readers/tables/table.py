@@ -121,9 +121,7 @@ class Table:
             is_blank = self.frame[column].isna().any()  # As where only the test rows are marked.
             cells = self.frame[column].fillna("").astype(str) if is_blank else self.texts(column)
             if value not in map(str.lower, cells):
-                raise InputError(
-                    f"data.split is {column}={value}, which no row of {self.path} has."
-                )
+                raise InputError(f"data.split={column}={value} fits no row of {self.path}.")
             # Rows of a second test set are not trained on either.
             rest = {c: "holdout" if splits.divide([c, "train"]) else "train" for c in set(cells)}
             return ["test" if cell.lower() == value else rest[cell] for cell in cells]
@@ -155,8 +153,7 @@ class Table:
         if column.empty or isinstance(column.iloc[0], np.ndarray | dict):
             return False
         values = self.class_names.get(name) or list(map(str, column.unique()))
-        if len(values) > splits.MOST_FOLDS or any(
-            re.search(r"\.\d*[1-9]", value) for value in values
-        ):
+        has_fractions = any(re.search(r"\.\d*[1-9]", value) for value in values)
+        if has_fractions or len(values) > splits.MOST_FOLDS:
             return False
         return splits.divide(values) or (named and 2 * len(values) <= len(self.frame))

@@ -42,10 +42,8 @@ def lacks_labels(path: Path, train: Path, data: Data) -> bool:
     """
     table, training = (examples.read_table(each, data, head=True) for each in (path, train))
     if not table.label_columns():
-        is_list = table.file_column() and training.file_column()
-        return set(table.spelling) < set(training.spelling) or bool(
-            is_list and len(table.kept) == 1
-        )
+        has_only_paths = len(table.kept) == 1 and training.file_column() is not None
+        return has_only_paths or set(table.spelling) < set(training.spelling)
     column = table.label_column()
     heads_and_wholes = (examples.read_table(path, data, head) for head in (True, False))
     return all(own.frame[column].dropna().isin([-1, "-1"]).all() for own in heads_and_wholes)
@@ -62,8 +60,8 @@ def locate(root: Path, files: Sequence[Path], found: Splits, data: Reading) -> O
             break
         unlabelled += found[split]
     origin = examples.locate(root, chosen, data, Finder(root, None, files))
-    notes = (f"{path} is not used: it has no labels." for path in unlabelled)
-    return origin._replace(files=[*origin.files, *unlabelled]).with_notes(*notes)
+    notes = [f"{path} is not used: it has no labels." for path in unlabelled]
+    return origin._replace(files=[*origin.files, *unlabelled], notes=notes)
 
 
 def _one_set(root: Path, found: Splits, split: str) -> list[Path]:

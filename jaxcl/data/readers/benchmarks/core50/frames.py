@@ -19,6 +19,7 @@ from jaxcl.data.inputs import Inputs, select
 from jaxcl.data.readers import pickles
 from jaxcl.data.readers.arrays import read_header
 from jaxcl.data.readers.images import decoding
+from jaxcl.data.readers.images.decoding import File
 from jaxcl.errors import InputError
 from jaxcl.utils import paths
 
@@ -98,9 +99,7 @@ def _distinct(place: Path, listed: Sequence[int | None]) -> np.ndarray:
     return np.array(listed, int)
 
 
-def _decode(
-    place: Path, names: list[str], files: Sequence[decoding.File], side: int | None
-) -> Frames:
+def _decode(place: Path, names: list[str], files: Sequence[File], side: int | None) -> Frames:
     numbers = _distinct(place, [number_of(name) for name in names])
     shape = decoding.common_shape(files[:1], side)[0]._replace(channels=3)
     return Frames(place, numbers, decoding.decode_lazily(files, shape, as_seen=False))
