@@ -32,5 +32,5 @@ def test_each_import_is_a_dependency_or_in_an_extra_for_users():
     packages = {name.partition(".")[0] for name in imported()} - {"jaxcl", *sys.stdlib_module_names}
     packages -= {"avalanche", "torch"}  # Only for the Avalanche plugin, whose caller has both.
     providers = importlib.metadata.packages_distributions()
-    assert "tqdm" in packages
+    assert "tensorflow" in packages
     assert not [p for p in packages if declared.isdisjoint(map(canonical, providers.get(p, [p])))]

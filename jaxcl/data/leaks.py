@@ -18,11 +18,11 @@ _LEAST_CHANGES = 15  # Where chance gives fewer changes of label, having none me
 def check_columns(dataset: Dataset, place: str, data: Data) -> None:
     """Refuse feature vectors of which one column alone tells the class."""
     total, width = dataset.train.x.shape
-    count = min(max(4096, 20 * dataset.classes), max(256, 2**24 // width))
+    count = min(max(4096, 20 * dataset.classes), max(64, 2**22 // width))
     rows = np.sort(np.random.default_rng(0).permutation(total)[:count])
     x = dataset.train.x[rows]
     distinct = np.sort(np.unique(row_hashes(x), return_index=True)[1])
-    x = x[distinct].astype(np.float64)
+    x = x[distinct]
     y = np.unique(dataset.train.y[rows][distinct], return_inverse=True)[1]
     names, has_groups = dataset.feature_names or range(width), dataset.train.group is not None
     found = {column: _leak(x[:, column], y, total, has_groups) for column in range(width)}
@@ -47,7 +47,7 @@ def _leak(values: np.ndarray, y: np.ndarray, total: int, has_groups: bool) -> st
     With the rows sorted by the column, the measure is how seldom the label changes from one row to
     the next, against how often it would by chance.
     """
-    shares = np.bincount(y) / len(y)
+    values, shares = values.astype(np.float64), np.bincount(y) / len(y)
     order = np.lexsort((np.random.default_rng(0).random(len(y)), values))
     changes, tied = np.diff(y[order]) != 0, np.diff(values[order]) == 0
     if tied.all():

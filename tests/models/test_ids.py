@@ -48,7 +48,7 @@ class Intact(Part):
 
 def config(changes, x=X):
     own = {"data.source": {"x": x, "y": Y}, "model.network": Lookup, "optimizer.learning_rate": 0.5}
-    return tiny(SMALL | own | {"stream.epochs": 8} | changes)
+    return tiny(SMALL | own | {"stream.epochs": 8, "data.repeats": "keep"} | changes)
 
 
 def by_numpy(params, x):

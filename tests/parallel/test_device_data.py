@@ -74,7 +74,7 @@ def test_a_mapped_set_is_never_held_whole():
     np.save("big/y_train.npy", np.arange(600) % 2)
     tracemalloc.start()
     try:
-        assert load("big", train_per_class=230).train.x.shape == (460, 50_000)
+        assert load("big", train_per_class=230, repeats="keep").train.x.shape == (460, 50_000)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

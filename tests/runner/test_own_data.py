@@ -40,11 +40,11 @@ def digits_as(path):
 
 def test_the_digits_as_an_npz_are_the_same_runs_wherever_the_file_moves():
     digits_as("my digits.npz")
-    config = tiny({"data.source": "my digits.npz"})
+    config = tiny({"data.source": "my digits.npz", "data.sample": "first"})
     workdir = run(config, None, stop_after=4).workdir
     assert workdir.name.startswith("my_digits-")
     moved = Path(shutil.move("my digits.npz", "cache"))
-    resumed = run(tiny({"data.source": moved}), None)
+    resumed = run(tiny({"data.source": moved, "data.sample": "first"}), None)
     assert resumed.workdir == workdir
     assert_same(traces(resumed), traces(run(tiny())))
 
