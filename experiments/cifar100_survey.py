@@ -1,6 +1,6 @@
 """Online Split CIFAR-100 as in the survey of Soutif-Cormerais et al. (2023): 20 tasks of 5 classes.
 
-jaxcl run --config cifar100_survey           # meant for an accelerator: 14,280 steps a run
+jaxcl run --config cifar100_survey           # meant for an accelerator: 14,220 steps a run
 jaxcl run --config cifar100_survey:sparse    # for a CPU: far fewer evaluations
 jaxcl run --config cifar100_survey:small     # a few minutes a run
 
@@ -55,7 +55,9 @@ def get_config() -> Config:
     asymmetric = methods.AsymmetricCrossEntropy(new_weight=0.451, replay_weight=0.549)
     return Config(
         data=Data(source="cifar100"),
-        stream=Stream(tasks=20, class_order="shuffled", online=True, epochs=3, batch_size=10),
+        stream=Stream(
+            tasks=20, class_order="shuffled", online=True, epochs=3, batch_size=10, drop_last=True
+        ),
         augmentation=Augmentation(crop_padding=4, flip=True),
         model=Model(
             name="slim_resnet18", mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)

@@ -77,12 +77,17 @@ class BatchPlan:
 
     def _task(self, number: int) -> Task:
         stream = self.stream
-        sizes, y, stored = (
-            (stream.epochs(number), stream.batch_size),
-            stream.dataset.train.y,
-            self._stored[number],
+        return Task(
+            number=number,
+            seed=stream.seed,
+            epochs=stream.epochs(number),
+            batch_size=stream.batch_size,
+            y=stream.dataset.train.y,
+            stored=self._stored[number],
+            stream=stream.settings,
+            task_of_row=stream.task_of_rows,
+            drop_last=stream.settings.drop_last,
         )
-        return Task(number, stream.seed, *sizes, y, stored, stream.settings, stream.task_of_rows)
 
     def _trained_rows(self, task: int) -> np.ndarray:
         return trained_rows(self.run, self._task(task), self.stream.rows(task))

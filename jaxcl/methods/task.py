@@ -22,6 +22,7 @@ class Task(NamedTuple):
         stream: The config's section.
         task_of_row: [rows of the data] The task that trains on each, or -1. It needs
             `Needs(all_data=True)`, since a `Learner` has no such table.
+        drop_last: Whether an epoch leaves out a short last batch. A `Learner`'s never does.
     """
 
     number: int
@@ -32,6 +33,7 @@ class Task(NamedTuple):
     stored: np.ndarray
     stream: settings.Stream
     task_of_row: np.ndarray = np.zeros(0, int)
+    drop_last: bool = False
 
     def generator(
         self, purpose: Literal["order", "choice"], number: int | None = None
@@ -43,4 +45,5 @@ class Task(NamedTuple):
     def epochs_over(self, rows: np.ndarray, shuffle: bool = True) -> Batches:
         """The usual steps: this task's epochs over `rows`, each in a new order."""
         random = self.generator("order") if shuffle else None
-        return passes(rows, self.batch_size, self.epochs, self.stream.online, random)
+        online = self.stream.online
+        return passes(rows, self.batch_size, self.epochs, online, random, self.drop_last)

@@ -9,7 +9,7 @@ from jaxcl.storage import edits
 
 Description = dict[str, Any]
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 # What a later command may add to, as opposed to what all the runs of a directory share.
 _LISTS = "methods", "seeds", "sweep", "planned", "accepted_edits"
@@ -72,6 +72,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
             **{"rand_augment": 0, "magnitude": 9, "transform": None},
         },
     },
+    7: {"stream": {"drop_last": False}},
 }
 _ADDED_TO_RECIPES: dict[int, dict[str, Any]] = {
     5: {"repeats": 1}

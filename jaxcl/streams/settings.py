@@ -65,6 +65,7 @@ class Stream:
         epochs: Epochs per task or, if `online`, passes over each mini-batch.
         first_task_epochs: Epochs of the first task, if they differ from `epochs`.
         batch_size: New examples per step. For AR1*, new and replayed examples together.
+        drop_last: Leave out a task's last mini-batch if it is short, unless it is the only one.
         online: Whether the stream is task-free: the learner is told nothing about tasks.
         scenario: What sets one task apart from the next. `"classes"` is class-incremental.
             `"si_blurry"` is too, with blurry tasks of random sizes (Moon et al., 2023).
@@ -91,6 +92,7 @@ class Stream:
     epochs: Steps = 10
     first_task_epochs: Steps | None = None
     batch_size: PositiveCount = 128
+    drop_last: bool = False
     online: bool = False
     scenario: Scenario = "classes"
     class_order: Order = "natural"

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,15 +42,26 @@ class Batches:
     slot: np.ndarray | None = None
 
 
+def batch_count(rows: Any, size: int, drop_last: bool) -> Any:
+    """Count the mini-batches of one epoch. A short one is never dropped if it is the only one."""
+    return np.maximum(rows // size, 1) if drop_last else -(-rows // size)
+
+
 def passes(
-    rows: np.ndarray, size: int, epochs: int, online: bool, random: np.random.Generator | None
+    rows: np.ndarray,
+    size: int,
+    epochs: int,
+    online: bool,
+    random: np.random.Generator | None,
+    drop_last: bool = False,
 ) -> Batches:
     """Epochs over `rows` or, online, over each mini-batch in turn. Unshuffled without `random`."""
+    count = batch_count(len(rows), size, drop_last)
 
     def epoch() -> np.ndarray:
-        return in_blocks(rows if random is None else random.permutation(rows), size)
+        return in_blocks(rows if random is None else random.permutation(rows), size)[:count]
 
-    valid = (np.arange(len(rows) + -len(rows) % size) < len(rows)).reshape(-1, size)
+    valid = (np.arange(count * size) < len(rows)).reshape(-1, size)
     if online:
         return Batches(np.repeat(epoch(), epochs, 0), np.repeat(valid, epochs, 0))
     return Batches(np.concatenate([epoch() for _ in range(epochs)]), np.tile(valid, (epochs, 1)))
@@ -129,7 +140,8 @@ class Stream:
     def task_end(self) -> np.ndarray:
         """[tasks] The number of each task's last update."""
         epochs = [self.epochs(task) for task in range(self.tasks)]
-        return np.cumsum(-(-self.task_size // self.batch_size) * epochs)
+        batches = batch_count(self.task_size, self.batch_size, self.settings.drop_last)
+        return np.cumsum(batches * epochs)
 
     def epochs(self, task: int) -> int:
         return (task == 0 and self.settings.first_task_epochs) or self.settings.epochs
@@ -169,7 +181,9 @@ class Stream:
         rows = self.rows(task) if rows is None else rows
         as_given = self.settings.scenario == "arrival"
         random = None if as_given else generator(self.seed, Purpose.ORDER, task)
-        return passes(rows, self.batch_size, self.epochs(task), self.settings.online, random)
+        epochs = self.epochs(task)
+        settings = self.settings
+        return passes(rows, self.batch_size, epochs, settings.online, random, settings.drop_last)
 
     def with_dataset(self, dataset: Dataset) -> Self:
         """The same stream over other inputs, such as latents."""

@@ -18,7 +18,7 @@ from tests.support import assert_same, run, tiny, traces
 def test_what_a_run_leaves():
     results = run(tiny({"evaluation.ema": True}))
     stored = json.loads(Path("work/config.json").read_text())
-    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (6, 20, [0, 1])
+    assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (7, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
     assert list(rows[0]) == ["method", "seed", "model", "status", *metrics.NAMES, "memory_bytes"]
     assert [tuple(row.values())[:4] for row in rows] == [

@@ -133,7 +133,7 @@ def test_format_1_resumes(name):
     loss = run(tiny(SETTINGS[name])).trace(SETTINGS[name]["methods"], seed=0).loss
     expected = json.loads((ONE / "finished.json").read_text())[name]
     np.testing.assert_allclose(loss, expected, rtol=1e-3)
-    assert json.loads(Path("work/config.json").read_text())["format_version"] == 6
+    assert json.loads(Path("work/config.json").read_text())["format_version"] == 7
     kept = [row for row in jaxcl.load("work").rows if row["method"] == "er_ed"]
     assert kept == jaxcl.load(ONE / name).rows
 

@@ -353,3 +353,26 @@ def test_a_class_that_only_the_last_group_has_is_left_out_of_all_scoring():
     stream = prepare(jaxcl.load_config("digits", changes)).stream
     assert stream.tasks == 2 and y[stream.probe].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
     assert y[stream.test()].tolist() == sorted(y[y < 4])
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_drop_last_leaves_out_a_short_last_batch_unless_it_is_the_only_one(online):
+    y = labels([20, 35, 5])  # Less the probe, 16, 28 and 4 rows, in batches of 7.
+    settings = {"tasks": 3, "epochs": 2, "online": online}
+    whole = batches(experiment(y, settings))
+    cut = batches(experiment(y, settings | {"drop_last": True}))
+    assert [[len(batch) for batch in task] for task in cut] == [[7] * 4, [7] * 8, [4] * 2]
+    np.testing.assert_array_equal(cut[0], [batch for batch in whole[0] if len(batch) == 7])
+
+
+def test_the_survey_makes_as_many_steps_as_its_authors_code():
+    settings = vars(jaxcl.load_config("cifar100_survey").stream)
+    survey = experiment(labels([500] * 100), settings)
+    assert survey.batch_plan("er", 0).task_end.tolist() == list(range(711, 14_221, 711))
+
+
+def test_a_learner_drops_no_row_that_it_is_given():
+    config = jaxcl.load_config("digits:online", {"stream.drop_last": True, "stream.epochs": 1})
+    x, y = np.eye(config.stream.batch_size + 1), np.arange(config.stream.batch_size + 1) % 2
+    learner = jaxcl.Learner(x, 2, "er", config=config)
+    assert len(learner.observe(x, y).loss) == 2
