@@ -1,18 +1,16 @@
 """Split CIFAR-100 as in the elastic distillation paper: ten tasks of ten classes.
 
-jaxcl run --config cifar100              # meant for an accelerator: 12 runs of 3,800 steps
-jaxcl run --config cifar100:augmented    # with crops and flips, which fit the paper better
-jaxcl run --config cifar100:small        # for two cores: 2 runs of 1,050 steps
+jaxcl run --config cifar100          # meant for an accelerator: 12 runs of 3,800 steps
+jaxcl run --config cifar100:small    # for two cores: 2 runs of 1,050 steps
 
 `jaxcl reproduce` takes the same flags, and compares the runs with the paper's.
 """
 
-from jaxcl.config import Config, Data, Memory, Model, Optimizer, Stream
+from jaxcl.config import Augmentation, Config, Data, Memory, Model, Optimizer, Stream
 
 VARIANTS = {
     "online": {"methods": ("er", "er_ed", "er_mt_ed")},
-    # The paper names no augmentation, but Avalanche, which it ran on, has this one by default.
-    "augmented": {"augmentation.crop_padding": 4, "augmentation.flip": True},
+    "augmented": {},  # The same as no variant.
     # If the paper's batch of 128 counts the replayed half.
     "half_batch": {"stream.batch_size": 64},
     "small": {
@@ -37,13 +35,14 @@ PUBLISHED = {
         "er_mt_ed": {"acc": (32.5, 0.83)},
     },
 }
-PUBLISHED |= {"augmented": PUBLISHED[""], "online,augmented": PUBLISHED["online"]}
 
 
 def get_config() -> Config:
     return Config(
         data=Data(source="cifar100"),
         stream=Stream(tasks=10, epochs=10, batch_size=128),
+        # The paper names no augmentation, but Avalanche, which it ran on, has this one by default.
+        augmentation=Augmentation(crop_padding=4, flip=True),
         model=Model(name="resnet32"),
         memory=Memory(size=2000),
         optimizer=Optimizer(learning_rate=0.1, momentum=0.9),

@@ -51,6 +51,18 @@ def _tuned(method: methods.Method, rate: float, **memory: int) -> methods.Method
     return method.replace(overrides={"optimizer.learning_rate": rate, **overrides})
 
 
+def _scr() -> methods.Method:
+    overrides = {
+        # The survey's 0.0818 is for Avalanche's loss, which has a factor of τ / 0.07 = 2.5.
+        "optimizer.learning_rate": 0.2045,
+        "memory.batch_size": 118,
+        # Its first view is the image as it is.
+        "augmentation.crop_padding": 0,
+        "augmentation.flip": False,
+    }
+    return methods.scr(temperature=0.175).replace(overrides=overrides)
+
+
 def get_config() -> Config:
     asymmetric = methods.AsymmetricCrossEntropy(new_weight=0.451, replay_weight=0.549)
     return Config(
@@ -70,7 +82,7 @@ def get_config() -> Config:
             "mir": _tuned(methods.mir(candidates=13), 0.0140),  # The survey has 128 in all.
             "derpp": _tuned(methods.derpp(alpha=1.7e-7, beta=1.74), 0.0135),
             "agem": _tuned(methods.agem(), 0.0020, batch_size=200),
-            "scr": _tuned(methods.scr(temperature=0.175), 0.0818, batch_size=118),
+            "scr": _scr(),
             "lpr": _tuned(methods.lpr(), 0.1),
             "ocar_ace": methods.ocar(asymmetric=True),
         },

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from jaxcl.core.muon import muon
-from jaxcl.utils.bounds import Fraction, NonNegative, Positive
+from jaxcl.utils.bounds import Fraction, NonNegative, Positive, PositiveCount
 from jaxcl.utils.pytree import Node, static
 
 _NAMED: dict[str, Callable[[Any], Any]] = {"adam": optax.adam, "muon": muon}
@@ -28,6 +28,8 @@ class Optimizer(Node, kw_only=True):
             `optax.lion`, in place of SGD and its momentum.
         schedule: A factor of the rate within each task: "cosine", or a function of the updates
             made in the task and of all that it will have.
+        base_batch_size: The `stream.batch_size` that the rates are for. With another, they change
+            in proportion. None leaves them as they are.
     """
 
     learning_rate: Positive = 0.1
@@ -39,6 +41,20 @@ class Optimizer(Node, kw_only=True):
         static(default=None)
     )
     schedule: Literal["cosine"] | Callable[[Any, Any], Any] | None = static(default=None)
+    base_batch_size: PositiveCount | None = static(default=None)
+
+
+def for_batch(settings: Optimizer, batch_size: int) -> Optimizer:
+    """Scale the rates from `base_batch_size` to this one."""
+    if settings.base_batch_size is None:
+        return settings
+    factor = batch_size / settings.base_batch_size
+    later = settings.later_learning_rate
+    return settings.replace(
+        learning_rate=factor * settings.learning_rate,
+        later_learning_rate=later and factor * later,
+        base_batch_size=None,
+    )
 
 
 def learning_rate(settings: Optimizer, task: Array | None, position: Array | None) -> Any:

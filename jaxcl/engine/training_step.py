@@ -11,11 +11,12 @@ from jax import Array, lax
 from jaxcl.core import optimizer
 from jaxcl.core.state import Batch, Output, State, Weights
 from jaxcl.engine import hooks, replay
-from jaxcl.engine.rng import Purpose, key_for
+from jaxcl.engine.rng import Purpose, key_for, key_of
 from jaxcl.engine.spec import Run, in_its_code_version
 from jaxcl.evaluation.diagnostics import gradient_balance
 from jaxcl.kernels.normalisation import first_order
 from jaxcl.methods.arguments import Forward, Terms, Update
+from jaxcl.methods.parts.scr import Contrast
 from jaxcl.utils.pytree import Node, Tree
 
 
@@ -99,13 +100,16 @@ def _differentiate(
 
     The network sees the first `passed` rows. The others must be padding.
     """
-    x, valid = rows.x[:passed], rows.valid[:passed]
+    views = _second_views(run, state, rows.x)
+    x = jnp.concatenate([view[:passed] for view in (rows.x, *views.values())])
+    valid = jnp.tile(rows.valid[:passed], 1 + len(views))
     key = key_for(run.seed, Purpose.DROPOUT, state.step)
 
     def losses(params: Tree) -> tuple[Array, Tree]:
         weights = run.with_frozen(state.student.replace(params=params))
         with first_order():
             output, statistics = run.network.train(weights, x, valid, rows.renorm, key)
+        output = _by_view(output, list(views)) if views else output
         if spared := len(rows.y) - passed:  # Not zeros, which a loss may divide by.
             output = jax.tree.map(lambda a: jnp.pad(a, [(0, spared), (0, 0)], "edge"), output)
         return hooks.loss(run, state, forward_of(params, output)), (output, statistics)
@@ -125,3 +129,18 @@ def _differentiate(
             terms = Terms(optax.tree.sub(gradient, stability), stability)
     scalars = gradient_balance(terms.plasticity, terms.stability) if run.log_gradients else {}
     return Info(loss.sum(), scalars), gradient, output, statistics
+
+
+def _second_views(run: Run, state: State, x: Array) -> dict[str, Array]:
+    """Make the views that join the step's own pass, by the name of their part."""
+    key = key_for(run.seed, Purpose.NOISE, state.step)
+    parts = [part for part in run.method.parts if isinstance(part, Contrast) and part.one_pass]
+    return {part.name: part.augmented(key_of(part, key), x) for part in parts}
+
+
+def _by_view(output: Output, names: list[str]) -> Output:
+    """Cut a pass down to its first view, and expose the features of the others by name."""
+    assert output.features is not None
+    first_features, *others = jnp.split(output.features, 1 + len(names))
+    first: Output = jax.tree.map(lambda a: a[: len(first_features)], output)
+    return first.replace(exposed=(first.exposed or {}) | dict(zip(names, others, strict=True)))

@@ -84,11 +84,11 @@ def stable(*, weight: float = 1.0, momentum: float = 0.99) -> Method:
 def steady() -> Method:
     """The recommended method. It has one setting for all data, and makes no use of task boundaries.
 
-    It is replay with Muon, label smoothing and RandAugment, served from a growing average of the
-    weights with a fitted head. On frozen features it is `ranpac`.
+    It is replay with Muon, label smoothing and a RandAugment that keeps colours, served from a
+    growing average of the weights with a fitted head. On frozen features it is `ranpac`.
     """
     return Method(
-        (SmoothedCrossEntropy(0.3), RandAugment(), Discriminant(momentum=0.995)),
+        (SmoothedCrossEntropy(0.3), RandAugment(recolor=False), Discriminant(momentum=0.995)),
         ema=Ema(0.998, share=0.11),
         serve_ema=True,
         augment=True,
@@ -148,7 +148,7 @@ def rar(*, repeats: int = 10, original: bool = False) -> Method:
 
 def scr(*, temperature: float = 0.07) -> Method:
     """Supervised contrastive replay (Mai et al., 2021), which predicts by the nearest mean."""
-    return Method((Contrast(temperature),), nearest_mean=True, store_early=True)
+    return Method((Contrast(temperature, one_pass=True),), nearest_mean=True, store_early=True)
 
 
 def icarl() -> Method:
@@ -274,8 +274,14 @@ def l2p(*, weight: float = 0.1, task_free: bool = False) -> Method:
     With `task_free`, the softmax is over the classes of the batch, and not over the task's.
     """
     parts = AsymmetricCrossEntropy() if task_free else TaskCrossEntropy(), KeyPull(weight)
-    adam = {"optimizer.transform": "adam", "optimizer.learning_rate": 0.001875}
-    return Method(parts, replay=False, overrides={"model.tuning": "prompts"} | adam)
+    overrides = {
+        "model.tuning": "prompts",
+        "model.prompt_init": "small",
+        "optimizer.transform": "adam",
+        "optimizer.learning_rate": 0.001875,  # The authors' 0.03 is for a batch of 256.
+        "optimizer.base_batch_size": 16,
+    }
+    return Method(parts, replay=False, overrides=overrides)
 
 
 def _on_frozen_features(head: Part) -> Method:

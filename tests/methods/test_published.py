@@ -5,10 +5,12 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxcl
 from jaxcl import methods
 from jaxcl.config import Config, Memory, Model, Optimizer
+from jaxcl.config.fields import for_method
 from jaxcl.methods import Method
 from tests import reference
 from tests.support import run, tiny
@@ -75,13 +77,19 @@ class Reversed:
     def view(self, forward):
         return forward.x[:, ::-1]
 
+    def augmented(self, key, x):
+        return x[:, ::-1]
+
 
 @pytest.mark.slow
-def test_scr():
+@pytest.mark.parametrize("one_pass", [False, True])
+def test_scr(one_pass):
     class Contrast(Reversed, methods.Contrast):
         pass
 
-    _, first, rows, step = two_steps(methods.scr().replace(parts=[Contrast(0.5)]))
+    _, first, rows, step = two_steps(
+        methods.scr().replace(parts=[Contrast(0.5, one_pass=one_pass)])
+    )
     p = jax.tree.map(np.float64, step[0].learnt.student.params["_parts"]["contrast"])
 
     def loss(w):
@@ -95,6 +103,36 @@ def test_scr():
 
     assert first.loss == 0
     assert_is_a_step_down(loss, *step)
+
+
+def test_both_of_scrs_views_move_the_running_statistics():
+    class Shifted(methods.Contrast):
+        def augmented(self, key, x):
+            return x + 4
+
+    class Normed(nnx.Module):
+        def __init__(self, classes, rngs):
+            self.norm = nnx.BatchNorm(5, momentum=0, rngs=rngs)
+            self.head = nnx.Linear(5, classes, rngs=rngs)
+
+        def __call__(self, x):
+            features = self.norm(x)
+            return self.head(features), features
+
+    (part,) = methods.scr().parts
+    recipe = methods.scr().replace(parts=[Shifted(**vars(part))])
+    config = Config(model=Model(network=Normed), recipes={"mine": recipe})
+    learner = jaxcl.Algorithm(X, CLASSES, "mine", config)
+    state, _ = jax.jit(learner.step)(learner.init(0), X[:16], Y[:16], np.arange(16) < 9)
+    mean = state.learnt.student.statistics["norm"]["mean"]
+    np.testing.assert_allclose(mean, np.vstack([X[:9], X[:9] + 4]).mean(0), atol=1e-4)
+
+
+def test_the_surveys_scr_has_a_plain_first_view_and_steps_as_far_as_avalanches():
+    config = for_method(jaxcl.load_config("cifar100_survey"), "scr")
+    (part,) = config.recipes["scr"].parts
+    assert config.augmentation == methods.Augmentation() and part.one_pass
+    assert config.optimizer.learning_rate == pytest.approx(0.0818 * part.temperature / 0.07)
 
 
 @pytest.mark.slow

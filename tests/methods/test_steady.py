@@ -12,8 +12,9 @@ from jaxcl.config import Config, Memory, Model
 from jaxcl.config.fields import for_method
 from jaxcl.main import main
 from jaxcl.prepare.sweep import Sweep
+from tests.methods import colors
 from tests.serving.blobs import TEST, blobs
-from tests.support import assert_same, finish, prepare, run, start, tiny
+from tests.support import SMALL_RESNET, assert_same, finish, prepare, run, start, tiny
 
 
 def test_the_average_spans_a_share_of_the_steps_up_to_its_limit():
@@ -112,6 +113,42 @@ def test_only_colour_photographs_are_augmented_strongly():
     for scenario, operations in ("rotated", 1), ("permuted", 0):
         experiment = prepare(tiny({"methods": "steady", "stream.scenario": scenario}))
         assert experiment.run("steady", 0).method.parts[1].operations == operations
+
+
+def augmented(x, network=SMALL_RESNET, **settings):
+    batch = methods.Batch(x, np.zeros(len(x), int), np.ones(len(x), bool))
+    context = types.SimpleNamespace(key=jax.random.key(0), network=network)
+    part = methods.steady().parts[1].replace(**settings)
+    return np.asarray(part.transform_batch(context, batch, None).x)
+
+
+@pytest.mark.parametrize("kind", ["hue", "brightness"])
+def test_its_augmentation_leaves_a_class_that_is_a_colour(kind):
+    x, y = colors.images(kind, 50, 0)
+    assert (colors.classes_of(x, kind) == y).all()
+    assert (colors.classes_of(augmented(x), kind) == y).all()
+    assert (augmented(x) != x).any((1, 2, 3)).all()
+    assert (colors.classes_of(augmented(x, recolor=True), kind) != y).mean() > 0.1
+    np.testing.assert_array_equal(augmented(x, operations=0), x)
+    np.testing.assert_array_equal(augmented(x, prepare(tiny()).network), x)  # An MLP.
+
+
+@pytest.mark.slow
+def test_its_augmentation_costs_classes_of_brightness_no_worst_case_accuracy():
+    operations = "recipes.steady.rand_augment.operations"
+    changes = {"data.source": colors.source("brightness"), "stream.tasks": 3, "methods": "steady"}
+    changes |= {"model.network": colors.Convolutions, "model.width": None, "seeds": "100-102"}
+    rows = run(jaxcl.load_config("digits", changes | {"sweep": {operations: [0, 1]}})).rows
+    without, usual = (np.mean([r["min_acc"] for r in rows if r[operations] == n]) for n in (0, 1))
+    assert usual > max(without - 0.08, 0.65)  # Recolouring gives about 0.5.
+
+
+def test_its_augmentation_neither_darkens_nor_mirrors():
+    flat = np.full((64, 12, 20, 3), (200, 40, 90), np.uint8)
+    np.testing.assert_array_equal(augmented(flat), flat)
+    flat[:, :, :10] = 0
+    after = augmented(flat)[..., 0]
+    assert (after[:, :, :10].mean((1, 2)) + 50 < after[:, :, 10:].mean((1, 2))).all()
 
 
 def test_smoothing_is_over_the_classes_seen():

@@ -206,6 +206,17 @@ def test_l2ps_loss():
     assert ours == pytest.approx(expected.mean(), rel=1e-5)
 
 
+def test_l2p_starts_as_its_authors_code_does_and_scales_its_rate_by_the_batch():
+    for batch in 16, 40:
+        experiment = prepare(vit({"methods": "l2p", "stream.batch_size": batch}))
+        rate = experiment.run("l2p", 0).optimizer.learning_rate
+        assert rate == pytest.approx(0.03 * batch / 256)
+    params = jax.jit(experiment.network.init)(jax.random.key(0)).params
+    assert not any(leaf.any() for leaf in params["head"].values())
+    for leaf in params["prompts"].values():
+        assert 0 <= leaf.min() < 0.001 and 0.009 < leaf.max() < 0.01
+
+
 @pytest.mark.parametrize("method", ["l2p", "stable"])
 @pytest.mark.slow
 def test_a_tuned_transformer_learns_and_is_served_as_it_was_tested(method):

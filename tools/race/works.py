@@ -26,6 +26,7 @@ class Work:
 
 
 _BRIEFLY = {"stream.epochs": 1, "evaluation.probe": "test", "evaluation.probe_per_class": 25}
+_AS_THEY_ARE = {"augmentation.crop_padding": 0, "augmentation.flip": False}  # As the peers' images.
 
 WORKS = {
     "digits": Work("digits", seeds=64),
@@ -39,7 +40,7 @@ WORKS = {
     # The first half of the stream, with two steps a task and a probe of the usual size.
     "cifar100": Work(
         "cifar100",
-        overrides={"data.classes": 50, "stream.tasks": 5, **_BRIEFLY},
+        overrides={"data.classes": 50, "stream.tasks": 5, **_BRIEFLY, **_AS_THEY_ARE},
         rows=(25, 25),
     ),
     # The first fifth, likewise.

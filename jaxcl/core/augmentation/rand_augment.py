@@ -43,9 +43,35 @@ def apply(key: Array, x: Array, count: int, magnitude: int) -> Array:
     return lax.scan(step, x, draw_operations(key, count, len(x)))[0]
 
 
-def draw_operations(key: Array, count: int, rows: int) -> tuple[Array, Array]:
+def apply_keeping_colors(key: Array, x: Array, count: int, magnitude: int) -> Array:
+    """Puts each image through `count` of the warps alone, and then hides a patch of it."""
+
+    def step(x: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
+        operation, sign = (each[:, None, None, None] for each in drawn)
+        return _take(x, *_sources(x, operation, sign, magnitude)), None
+
+    warp_key, patch_key = jax.random.split(key)
+    warps = draw_operations(warp_key, count, len(x), Operation.ROTATE + 1)
+    return _cut_out(patch_key, lax.scan(step, x, warps)[0], magnitude)
+
+
+def _cut_out(key: Array, x: Array, magnitude: int) -> Array:
+    """Paints a random box in the image's mean colour. At magnitude 9 it has 0.4 of each side."""
+    rows, height, width, _ = x.shape
+    sides = jnp.array([height, width]).reshape(2, 1, 1, 1, 1)
+    down, across = jax.random.randint(key, (2, rows, 1, 1, 1), 0, sides)
+    reach = magnitude / 45
+    in_rows = jnp.abs(jnp.arange(height)[:, None, None] - down) < reach * height
+    in_columns = jnp.abs(jnp.arange(width)[:, None] - across) < reach * width
+    mean = jnp.round(x.mean((1, 2), jnp.float32, keepdims=True)).astype(x.dtype)
+    return jnp.where(in_rows & in_columns, mean, x)
+
+
+def draw_operations(
+    key: Array, count: int, rows: int, among: int = len(Operation)
+) -> tuple[Array, Array]:
     """Operations, and signs of 1 or -1 for those that have a direction: each `[count, rows]`."""
-    drawn = jax.random.randint(key, (count, rows), 0, 2 * len(Operation), jnp.int32)
+    drawn = jax.random.randint(key, (count, rows), 0, 2 * among, jnp.int32)
     return drawn // 2, 1 - 2 * (drawn % 2)
 
 
@@ -61,7 +87,15 @@ def operate(x: Array, operations: Array, signs: Array, magnitude: int) -> Array:
 
 def _warp(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:
     """Takes the nearest pixel, or black from outside the image."""
-    rows, height, width, channels = x.shape
+    _, height, width, _ = x.shape
+    source_x, source_y = _sources(x, operation, sign, magnitude)
+    inside = (source_x >= 0) & (source_x < width) & (source_y >= 0) & (source_y < height)
+    return jnp.where(inside, _take(x, source_x, source_y), 0)
+
+
+def _sources(x: Array, operation: Array, sign: Array, magnitude: int) -> tuple[Array, Array]:
+    """Finds where each pixel of a warped image comes from: across and down, in pixels."""
+    _, height, width, _ = x.shape
 
     def amount(of: Operation, size: float) -> Array:
         return jnp.where(operation == of, sign * jnp.float32(size), 0)
@@ -79,12 +113,17 @@ def _warp(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:
     source_y += amount(Operation.SHEAR_Y, shear) * across
     source_x -= amount(Operation.TRANSLATE_X, int(reach * width))
     source_y -= amount(Operation.TRANSLATE_Y, int(reach * height))
+    return source_x, source_y
 
-    inside = (source_x >= 0) & (source_x < width) & (source_y >= 0) & (source_y < height)
-    source = source_y.astype(jnp.int32) * width + source_x.astype(jnp.int32)
+
+def _take(x: Array, source_x: Array, source_y: Array) -> Array:
+    """Reads the pixels at these places. Beyond the image, its edge goes on."""
+    rows, height, width, channels = x.shape
+    across = source_x.astype(jnp.int32).clip(0, width - 1)
+    down = source_y.astype(jnp.int32).clip(0, height - 1)
+    source = (down * width + across).reshape(rows, -1, 1)
     pixels = x.reshape(rows, height * width, channels)
-    taken = jnp.take_along_axis(pixels, source.reshape(rows, -1, 1), axis=1, mode="clip")
-    return jnp.where(inside, taken.reshape(x.shape), 0)
+    return jnp.take_along_axis(pixels, source, axis=1, mode="clip").reshape(x.shape)
 
 
 def _blend(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:

@@ -1,10 +1,11 @@
-"""Strong augmentation that any data can take, since it leaves all but colour images alone."""
+"""Strong augmentation of colour images, which leaves all other inputs alone."""
 
 from typing import Annotated
 
 import jax.numpy as jnp
 from pydantic import Field
 
+from jaxcl.core.augmentation import rand_augment
 from jaxcl.methods import Augmentation, Batch, Context, Part, static
 
 
@@ -16,17 +17,27 @@ class RandAugment(Part):
     as they are.
 
     Attributes:
-        operations: For each image. 0 switches it off, as for classes that a turn or a tint changes.
+        operations: For each image. 0 switches it off.
         magnitude: Their strength, from 0 to 30.
+        recolor: Draw from all 14 operations, eight of which change colours, and so would change a
+            class that is a colour or a brightness. With False, as in `steady`, there are only
+            shears, shifts and turns, and then a patch is hidden (DeVries and Taylor, 2017).
+            Only a convolutional network or a transformer gets those.
     """
 
     operations: Annotated[int, Field(ge=0, le=100)] = static(default=1)
     magnitude: Annotated[int, Field(ge=0, le=30)] = static(default=9)
+    recolor: bool = static(default=True, kw_only=True)
 
     def transform_batch(self, context: Context, batch: Batch, own: None) -> Batch:
         """The batch, with each image changed in its own way."""
         x = batch.x
-        if x.ndim != 4 or x.dtype != jnp.uint8 or x.shape[-1] != 3:
+        if x.ndim != 4 or x.dtype != jnp.uint8 or x.shape[-1] != 3 or not self.operations:
             return batch
-        augmentation = Augmentation(rand_augment=self.operations, magnitude=self.magnitude)
-        return batch.replace(x=augmentation.apply(context.key, x))
+        if self.recolor:
+            augmentation = Augmentation(rand_augment=self.operations, magnitude=self.magnitude)
+            return batch.replace(x=augmentation.apply(context.key, x))
+        if not context.network.spatial:  # An MLP gains nothing on photographs, and learns slower.
+            return batch
+        x = rand_augment.apply_keeping_colors(context.key, x, self.operations, self.magnitude)
+        return batch.replace(x=x)

@@ -1,10 +1,10 @@
-"""Supervised contrastive replay (Mai et al., 2021): a loss that runs the network again."""
+"""Supervised contrastive replay (Mai et al., 2021): a loss on two views of each example."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.methods import Forward, SecondView, Setup, Terms, bounds, masked, unit
+from jaxcl.methods import Forward, SecondView, Setup, Terms, bounds, masked, static, unit
 
 
 class Contrast(SecondView):
@@ -16,10 +16,14 @@ class Contrast(SecondView):
 
     Attributes:
         temperature: τ.
+        one_pass: Put both views through the network as one batch. They then share its batch
+            statistics, and both move the running ones. Otherwise only the first view moves them.
+            The second is then `augmented`'s, and `view` is not called.
     """
 
     name = "contrast"
     temperature: bounds.Positive = 0.07
+    one_pass: bool = static(default=False, kw_only=True)
 
     def params(self, setup: Setup) -> dict[str, Array]:
         """The projection: a hidden layer as wide as the features, and 128 outputs."""
@@ -32,8 +36,11 @@ class Contrast(SecondView):
 
     def loss(self, forward: Forward, own: None) -> Terms:
         """As plasticity. It is 0 until there is something to replay."""
-        second = forward.apply(self.view(forward), first_order=True)
-        features = jnp.vstack([forward.features, second.features])  # type: ignore[list-item]
+        if self.one_pass:
+            second = forward.exposed[self.name]
+        else:
+            second = forward.apply(self.view(forward), first_order=True).features
+        features = jnp.vstack([forward.features, second])  # type: ignore[list-item]
         p = forward.own_params
         u = unit(jax.nn.relu(features @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"])
         y, valid = jnp.tile(forward.y, 2), jnp.tile(forward.valid, 2)

@@ -31,7 +31,10 @@ class SecondView(Part, kw_only=True):
 
     def view(self, forward: Forward) -> Array:
         """[rows, ...] `forward.x`, augmented."""
-        x = forward.x
+        return self.augmented(forward.key, forward.x)
+
+    def augmented(self, key: Array, x: Array) -> Array:
+        """[rows, ...] The second view of `x`."""
         if x.ndim != 4 or x.dtype != jnp.uint8 or x.shape[-1] not in (1, 3):
             return x
         augmentation = Augmentation(
@@ -40,4 +43,4 @@ class SecondView(Part, kw_only=True):
             color_jitter=self.color_jitter,
             grayscale=self.grayscale,
         )
-        return augmentation.apply(forward.key, x)
+        return augmentation.apply(key, x)
