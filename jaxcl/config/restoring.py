@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxcl.config import code_hash, jaxpr_hash, source_hash
@@ -14,7 +14,14 @@ from jaxcl.methods.base import Part
 from jaxcl.methods.method import Method
 from jaxcl.methods.teachers import Teacher
 from jaxcl.storage import edits
-from jaxcl.storage.description import CODE_FIELDS, Description, differences, is_code, overrides_in
+from jaxcl.storage.description import (
+    CODE_FIELDS,
+    Description,
+    as_begun,
+    differences,
+    is_code,
+    overrides_in,
+)
 
 _SECTIONS = "stream", "augmentation", "model", "memory", "optimizer", "evaluation", "compute"
 
@@ -85,6 +92,20 @@ def restored(
     for field, value in changes.items():
         config = config if field.startswith("data.") else override(config, field, value)
     return validate(config)
+
+
+def going_on(
+    config: Config, stored: Description, wanted: Description, redo: Sequence[str]
+) -> Config:
+    """Give the methods that an older directory holds the settings with which they began."""
+    for path, value in as_begun(stored, wanted, redo).items():
+        warnings.warn(
+            f"The stored runs began with {path}={value}, and go on so. For the method as it is "
+            f"now, choose another --workdir, or pass --redo {path.split('.')[1]}.",
+            stacklevel=1,
+        )
+        config = override(config, path, value)
+    return config
 
 
 def warn_of_edits(stored: Description, now: Description) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxcl.storage import edits
 
 Description = dict[str, Any]
+Difference = tuple[str, Any, Any]  # A dotted path, the stored value and the wanted one.
 
 FORMAT_VERSION = 7
 
@@ -17,6 +18,7 @@ _MAPS = (
     *("recipes", "selected", "swept_data_fingerprints", "name_fingerprints"),
     *("source_fingerprints", "code_fingerprints", "weight_fingerprints"),
 )
+_SWEPT = "as swept"
 # Like recipes, they may hold the user's code.
 CODE_FIELDS = "model.network", "optimizer.transform", "optimizer.schedule", "augmentation.transform"
 _BUILT_IN_CODE = {"optimizer.transform": ("adam", "muon"), "optimizer.schedule": ("cosine",)}
@@ -72,27 +74,75 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
             **{"rand_augment": 0, "magnitude": 9, "transform": None},
         },
     },
-    7: {"stream": {"drop_last": False}},
+    7: {
+        "stream": {"drop_last": False},
+        "model": {"prompt_init": "wide"},
+        "optimizer": {"base_batch_size": None},
+    },
 }
 _ADDED_TO_RECIPES: dict[int, dict[str, Any]] = {
     5: {"repeats": 1}
     | dict.fromkeys(("serve_ema", "nearest_mean", "augment", "store_early"), False)
 }
+# What `steady`, `scr` and `l2p` did before format 7, in fields that no command could then set.
+_FORMER = {
+    "rand_augment.recolor": True,
+    "contrast.one_pass": False,
+    "model.prompt_init": "wide",
+    "optimizer.base_batch_size": None,
+}
+# The fields in which a shipped experiment or method has changed. A refusal gives their flags.
+_CHANGED = (
+    *_FORMER,
+    "stream.drop_last",
+    "augmentation.crop_padding",
+    "augmentation.flip",
+    "optimizer.learning_rate",
+)
 
 
 def upgraded(stored: Description) -> Description:
     """In the present format."""
     for version in range(int(stored["format_version"]) + 1, FORMAT_VERSION + 1):
         stored = stored | {key: stored.get(key, {}) | new for key, new in _ADDED[version].items()}
-        new = _ADDED_TO_RECIPES.get(version, {})
-        stored |= {"recipes": {name: recipe | new for name, recipe in stored["recipes"].items()}}
+        recipes = {name: _upgraded_recipe(old, version) for name, old in stored["recipes"].items()}
+        stored |= {"recipes": recipes}
     return {
+        "first_format": int(stored["format_version"]),
         **stored,
         "format_version": FORMAT_VERSION,
         **{key: list(stored.get(key, ())) for key in _LISTS},
         **{key: dict(stored.get(key, {})) for key in _MAPS},
         "own_data": bool(stored.get("own_data")),
         "redos": int(stored.get("redos", 0)),
+    }
+
+
+def _upgraded_recipe(recipe: Description, version: int) -> Description:
+    recipe = recipe | _ADDED_TO_RECIPES.get(version, {})
+    if version != 7:
+        return recipe
+    # A part is known by its name and a field, so that subclasses count too.
+    if "magnitude" in recipe.get("rand_augment", ()):
+        recipe["rand_augment"] = recipe["rand_augment"] | {"recolor": True}
+    if "resized_crop" in recipe.get("contrast", ()):
+        recipe["contrast"] = recipe["contrast"] | {"one_pass": False}
+    if "key_pull" in recipe and (overrides := overrides_in(recipe)):
+        overrides |= {"model.prompt_init": "wide", "optimizer.base_batch_size": None}
+        recipe["overrides"] = sorted(map(list, overrides.items()))
+    return recipe
+
+
+def as_begun(stored: Description, wanted: Description, redo: Sequence[str]) -> dict[str, Any]:
+    """Find the settings, by path, with which methods stored before format 7 go on as they began."""
+    if stored["first_format"] >= 7 or is_monitored(stored):
+        return {}
+    return {
+        f"recipes.{name}.{path}": there
+        for name in wanted["recipes"]
+        if name not in redo
+        for path, there, _ in _recipe_differences(stored, wanted, name)
+        if (path, there) in _FORMER.items()
     }
 
 
@@ -103,7 +153,8 @@ def is_monitored(description: Mapping[str, Any]) -> bool:
 
 def identity(description: Mapping[str, Any]) -> Description:
     """The settings that all the runs of one directory share, except where they are swept."""
-    free = "format_version", "checkpoint", "data_fingerprint", "own_data", "redos", *_LISTS, *_MAPS
+    about = "format_version", "first_format", "data_fingerprint", "own_data", "redos"
+    free = "checkpoint", *about, *_LISTS, *_MAPS
     return {key: value for key, value in description.items() if key not in free}
 
 
@@ -141,8 +192,11 @@ def conflict(
     if old.get("data_fingerprint", "there") == new.get("data_fingerprint", "here"):
         # The same data may have moved, or be named by another path.
         stored = stored | {"data": stored["data"] | {"source": wanted["data"]["source"]}}
-    if changes := _in_words(identity(stored) | old, identity(wanted) | new):
-        return f"another experiment: {changes}. Choose another --workdir."
+    shared = list(differences(identity(stored) | old, identity(wanted) | new))
+    own = {n: _recipe_differences(stored, wanted, n) for n in wanted["recipes"] if n not in redo}
+    go_on = _flags_to_go_on(shared, own)
+    if shared:
+        return f"another experiment: {_in_words(shared)}. Choose another --workdir.{go_on}"
     if wanted["own_data"] and not any(
         "data_fingerprint" in key for key in old
     ):  # A path may hold anything by now.
@@ -150,10 +204,9 @@ def conflict(
             "runs on other settings of data, so nothing shows that it is the same data. "
             "Keep one of the earlier values in the sweep, or choose another --workdir."
         )
-    for name, recipe in wanted["recipes"].items():
-        changes = _in_words(stored["recipes"].get(name, recipe), recipe)
-        if changes and name not in redo:
-            return f"runs of another {name}: {changes}. {_remedy([name])}"
+    for name, changes in own.items():
+        if changes:
+            return f"runs of another {name}: {_in_words(changes)}. {_remedy([name])}{go_on}"
     for path in () if accept_edits else code_that_is("edited", stored, wanted, redo):
         return (
             f"runs from before the source code of {path.removeprefix('recipes.')} changed. "
@@ -161,6 +214,36 @@ def conflict(
             "--accept-edits."
         )
     return None
+
+
+def _recipe_differences(stored: Description, wanted: Description, name: str) -> list[Difference]:
+    """Compare a method in both. Where it does not override a field, it has the shared value."""
+    if name not in stored["recipes"]:
+        return []
+    paths = overrides_in(stored["recipes"][name]) | overrides_in(wanted["recipes"][name])
+    swept = {*swept_fields(stored), *swept_fields(wanted)}
+
+    def in_effect(description: Description) -> Description:
+        def shared(path: str) -> Any:
+            section, field = path.split(".")
+            return _SWEPT if path in swept else description[section][field]
+
+        recipe = description["recipes"][name]
+        own = overrides_in(recipe)
+        rest = {key: value for key, value in recipe.items() if key != "overrides" or not own}
+        return rest | {path: shared(path) for path in paths} | own
+
+    return list(differences(in_effect(stored), in_effect(wanted)))
+
+
+def _flags_to_go_on(shared: list[Difference], own: Mapping[str, list[Difference]]) -> str:
+    """Name the flags that remove these differences, if all are in fields of `_CHANGED`."""
+    by_prefix = {"": shared} | {f"recipes.{name}.": changes for name, changes in own.items()}
+    found = [(prefix, *each) for prefix, changes in by_prefix.items() for each in changes]
+    if any(path not in _CHANGED or there == _SWEPT for _, path, there, _ in found):
+        return ""
+    flags = " ".join(f"--config.{prefix}{path}={there}" for prefix, path, there, _ in found)
+    return f" The stored runs go on as they began with {flags}"
 
 
 def _conflict_with_monitor(stored: Description, wanted: Description) -> str | None:
@@ -211,11 +294,12 @@ def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -
         **{key: stored[key] | wanted[key] for key in _MAPS},
         "seeds": sorted({*stored["seeds"], *wanted["seeds"]}),
         "data_fingerprint": wanted["data_fingerprint"] or stored["data_fingerprint"],
+        "first_format": stored["first_format"],
         "redos": stored["redos"] + bool(redo),
     }
 
 
-def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+def differences(old: Any, new: Any, path: str = "") -> Iterator[Difference]:
     """The dotted path and both values, wherever two nested dicts differ."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
@@ -248,10 +332,10 @@ def _named_fingerprints(description: Description) -> dict[str, str]:
     return {name: value for name, value in named.items() if value}
 
 
-def _in_words(stored: Any, wanted: Any) -> str:
+def _in_words(changes: Sequence[Difference]) -> str:
     return "; ".join(
         f"{path} is {json.dumps(there)} there and {json.dumps(here)} here"
-        for path, there, here in differences(stored, wanted)
+        for path, there, here in changes
     )
 
 

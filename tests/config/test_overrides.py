@@ -56,13 +56,20 @@ def test_overrides_are_fields_to_set_sweep_export_and_repeat():
     np.testing.assert_allclose(results.trace(where={path: 0.2}).loss, expected, rtol=1e-5)
     assert "--config.recipes.er.model.width=4" in reproducing.commands(results)[0]
     assert main(["export", "work", f"--where={path}=0.2", "--out=model"]) == 0
-    with pytest.raises(jaxcl.InputError, match=r"runs of another er: overrides is .*4.* there"):
+    with pytest.raises(jaxcl.InputError, match=r"runs of another er: model.width is 4 there"):
         run(tiny({"recipes.er.model.width": 5}))
 
 
 def test_an_override_to_none_counts():
     unset, none = (Sweep(tiny(c)).description for c in ({}, {"recipes.er.model.width": None}))
-    assert "overrides is null there" in conflict(unset, none, ())
+    assert "model.width is 16 there and null here" in conflict(unset, none, ())
+
+
+def test_an_override_to_the_shared_value_counts_only_where_that_is_swept():
+    for sweep, differs in ((), False), ({"model.width": [4, 16]}, True):
+        changes = {"sweep": sweep}, {"recipes.er.model.width": 16}
+        unset, same = (Sweep(tiny(each)).description for each in changes)
+        assert bool(conflict(unset, same, ())) == differs
 
 
 def test_selecting_the_shared_value_of_an_overridden_field_reruns_it():

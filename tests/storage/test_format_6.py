@@ -37,7 +37,7 @@ def kinds(methods):
     return tiny(changes | {"memory.size": 8})
 
 
-@pytest.mark.filterwarnings("ignore:.*(replays only|not among the methods|for itself)")
+@pytest.mark.filterwarnings("ignore:.*(replays only|not among the methods|for itself|go on so)")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.slow
 def test_every_new_kind_resumes(method, expected):

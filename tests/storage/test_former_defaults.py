@@ -1,0 +1,78 @@
+"""Runs and learners that began under other defaults go on as they began.
+
+`formats/6/former_defaults.tar.xz` has a directory for each of `former_defaults.COMMANDS`, stopped
+at step 4, and learners of `steady` and `scr`. Its `finished.json` has the losses that each had when
+it was left to go on. It is never regenerated.
+"""
+
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxcl
+from jaxcl import InputError
+from jaxcl.prepare.sweep import Sweep
+from jaxcl.storage.workdir import Workdir
+from tests.storage.former_defaults import X, Y, config
+from tests.support import assert_same, run, traces
+
+ARCHIVE = Path(__file__).parents[1] / "formats" / "6" / "former_defaults.tar.xz"
+
+
+@pytest.fixture
+def expected():
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(filter="data")
+    return json.loads(Path("finished.json").read_text())
+
+
+def assert_losses(results, expected):
+    for method, loss in expected.items():
+        np.testing.assert_allclose(results.trace(method).loss, loss, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_method_goes_on_as_it_began_until_it_is_redone(expected):
+    for stop in 6, None:  # The second time, the directory is in the present format.
+        with pytest.warns(UserWarning, match="began with recipes.s.*, and go on so") as warned:
+            results = run(config("digits"), "digits", stop_after=stop)
+    assert_losses(results, expected["digits"])
+    assert [re.findall(r"--redo (\w+)", str(w.message)) for w in warned] == [["steady"], ["scr"]]
+    run(config("digits"), "digits", redo=["steady", "scr"])
+    redone, fresh = run(config("digits"), "digits"), run(config("digits"), "another")
+    assert_same(traces(redone), traces(fresh))
+    assert not np.allclose(fresh.trace("steady").loss, expected["digits"]["steady"], rtol=1e-4)
+
+
+def test_a_new_directory_takes_no_setting_from_its_runs():
+    former = config("digits", {"recipes.steady.rand_augment.recolor": True})
+    Workdir("work").open(Sweep(former).description)
+    with pytest.raises(InputError, match="recolor is true there and false here"):
+        run(config("digits"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(go on so|for itself)")
+@pytest.mark.parametrize("name", ["cifar100", "cifar100_survey"])
+@pytest.mark.slow
+def test_a_changed_experiment_is_refused_with_the_flags_that_resume_it(name, expected):
+    with pytest.raises(InputError, match="go on as they began with") as refusal:
+        run(config(name), name)
+    flags = dict(re.findall(r"--config\.(\S+)=(\S+)", str(refusal.value)))
+    assert_losses(run(config(name, flags), name), expected[name])
+
+
+def test_no_flags_are_named_where_they_would_not_be_enough(expected):
+    with pytest.raises(InputError, match=r"Choose another --workdir\.$"):
+        run(config("cifar100", {"memory.size": 9}), "cifar100")
+
+
+@pytest.mark.parametrize("method", ["steady", "scr"])
+@pytest.mark.slow
+def test_a_learner_keeps_its_method(method, expected):
+    jaxcl.Learner.load(f"{method}.safetensors").save("again.safetensors")
+    observed = jaxcl.Learner.load("again.safetensors").observe(X[16:32], Y[16:32])
+    np.testing.assert_allclose(observed.loss, expected[method], rtol=1e-4)
