@@ -1,6 +1,6 @@
 """Online Split CIFAR-100 as in the survey of Soutif-Cormerais et al. (2023): 20 tasks of 5 classes.
 
-jaxcl run --config cifar100_survey           # meant for an accelerator: 14,280 steps a run
+jaxcl run --config cifar100_survey           # meant for an accelerator: 14,220 steps a run
 jaxcl run --config cifar100_survey:sparse    # for a CPU: far fewer evaluations
 jaxcl run --config cifar100_survey:small     # a few minutes a run
 
@@ -51,11 +51,25 @@ def _tuned(method: methods.Method, rate: float, **memory: int) -> methods.Method
     return method.replace(overrides={"optimizer.learning_rate": rate, **overrides})
 
 
+def _scr() -> methods.Method:
+    overrides = {
+        # The survey's 0.0818 is for Avalanche's loss, which has a factor of τ / 0.07 = 2.5.
+        "optimizer.learning_rate": 0.2045,
+        "memory.batch_size": 118,
+        # Its first view is the image as it is.
+        "augmentation.crop_padding": 0,
+        "augmentation.flip": False,
+    }
+    return methods.scr(temperature=0.175).replace(overrides=overrides)
+
+
 def get_config() -> Config:
     asymmetric = methods.AsymmetricCrossEntropy(new_weight=0.451, replay_weight=0.549)
     return Config(
         data=Data(source="cifar100"),
-        stream=Stream(tasks=20, class_order="shuffled", online=True, epochs=3, batch_size=10),
+        stream=Stream(
+            tasks=20, class_order="shuffled", online=True, epochs=3, batch_size=10, drop_last=True
+        ),
         augmentation=Augmentation(crop_padding=4, flip=True),
         model=Model(
             name="slim_resnet18", mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)
@@ -68,7 +82,7 @@ def get_config() -> Config:
             "mir": _tuned(methods.mir(candidates=13), 0.0140),  # The survey has 128 in all.
             "derpp": _tuned(methods.derpp(alpha=1.7e-7, beta=1.74), 0.0135),
             "agem": _tuned(methods.agem(), 0.0020, batch_size=200),
-            "scr": _tuned(methods.scr(temperature=0.175), 0.0818, batch_size=118),
+            "scr": _scr(),
             "lpr": _tuned(methods.lpr(), 0.1),
             "ocar_ace": methods.ocar(asymmetric=True),
         },
