@@ -97,11 +97,12 @@ def restored(
 def going_on(
     config: Config, stored: Description, wanted: Description, redo: Sequence[str]
 ) -> Config:
-    """Give the methods that an older directory holds the settings with which they began."""
+    """Give the runs that an older directory holds the settings with which they began."""
     for path, value in as_begun(stored, wanted, redo).items():
+        redoing = f", or pass --redo {path.split('.')[1]}" if path.startswith("recipes.") else ""
         warnings.warn(
-            f"The stored runs began with {path}={value}, and go on so. For the method as it is "
-            f"now, choose another --workdir, or pass --redo {path.split('.')[1]}.",
+            f"The stored runs began with {path}={value}, and go on so. For today's default, "
+            f"choose another --workdir{redoing}.",
             stacklevel=1,
         )
         config = override(config, path, value)

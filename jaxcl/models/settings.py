@@ -52,6 +52,8 @@ class Model:
         prompts: The prompts in the pool.
         prompt_length: The tokens of each.
         prompts_used: How many each image takes.
+        prompt_init: "small" starts as L2P's authors do: a head of zeros, and prompts and keys
+            uniform on [0, 0.01). "wide" has a random head, and [−1, 1).
         image_size: Resize images to this side on the device. None is a transformer's own size.
         crop: The share of the shorter side that is then kept. None is a transformer's own, or
             else the whole image, stretched.
@@ -76,6 +78,7 @@ class Model:
     prompts: Size = 10
     prompt_length: Size = 5
     prompts_used: Size = 5
+    prompt_init: Literal["small", "wide"] = "wide"
     image_size: Size | None = None
     crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
     mean: Annotated[tuple[_Finite, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = (

@@ -29,6 +29,7 @@ class Prompts(NamedTuple):
     pool: int
     length: int
     used: int
+    start_small: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +75,10 @@ class PromptPool(nnx.Module):
     """
 
     def __init__(self, prompts: Prompts, width: int, rngs: nnx.Rngs):
+        low, high = (0.0, 0.01) if prompts.start_small else (-1.0, 1.0)
+
         def uniform(*shape: int) -> nnx.Param[Array]:
-            return nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-1))
+            return nnx.Param(jax.random.uniform(rngs.params(), shape, minval=low, maxval=high))
 
         self.keys = uniform(prompts.pool, width)
         self.tokens = uniform(prompts.pool, prompts.length, width)
@@ -100,6 +103,8 @@ class Layers(nnx.Module):
             )
         self.layers = nnx.Dict(layers)
         self.head = linear(size.width, classes, rngs) if part.head else None
+        if self.head and part.prompts and part.prompts.start_small:
+            nnx.update(self.head, jax.tree.map(jnp.zeros_like, nnx.state(self.head)))
         self.prompts = PromptPool(part.prompts, size.width, rngs) if part.prompts else None
 
     def __call__(self, x: Array) -> Any:

@@ -87,7 +87,8 @@ class Blueprint:
     def backbone(self) -> Backbone | Transformer | None:
         model = self.model
         if self.transformer:
-            prompts = Prompts(model.prompts, model.prompt_length, model.prompts_used)
+            small = model.prompt_init == "small"
+            prompts = Prompts(model.prompts, model.prompt_length, model.prompts_used, small)
             used = prompts if model.tuning == "prompts" else None
             return Transformer(self.transformer, self.transformer.depth, prompts=used)
         backbone = BACKBONES.get(model.name)

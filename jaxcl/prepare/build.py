@@ -2,6 +2,7 @@
 
 from jaxcl.config.schema import Config, method_named
 from jaxcl.core.augmentation import Augmentation
+from jaxcl.core.optimizer import for_batch
 from jaxcl.core.quantization import Quantization
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
@@ -29,7 +30,7 @@ def run(config: Config, method: str, seed: int, network: Network, rows: int | No
     return Run(
         seed=seed,
         method=recipe,
-        optimizer=config.optimizer,
+        optimizer=for_batch(config.optimizer, config.stream.batch_size),
         network=network,
         memory_size=capacity if recipe.replay else 0,
         replay_rows=replay_rows if recipe.replay else 0,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxcl.config.fields import names
+from jaxcl.config.restoring import going_on
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.parallel import planning, scheduling
@@ -62,6 +63,9 @@ class Job:
         self.redo = _methods_to_redo(self.sweep.config.methods, redo, shards=self.shard[1])
         self.budget = planning.device_bytes(device_memory)  # Of each accelerator, or of the host.
         self.workdir = Workdir(workdir or self.sweep.default_workdir())
+        if stored := self.workdir._stored():
+            begun = going_on(config, stored, self.sweep.description, self.redo)
+            self.sweep = self.sweep if begun is config else Sweep(begun, data_dir, shown)
         self._refuse_doubts()
         self.trackers = [] if callback is None else [callback]
         if tensorboard is not None:

@@ -18,6 +18,10 @@ _MAPS = (
     *("recipes", "selected", "swept_data_fingerprints", "name_fingerprints"),
     *("source_fingerprints", "code_fingerprints", "weight_fingerprints"),
 )
+_READING = (
+    *("image_size", "layout", "label_column", "exclude", "header", "decimal"),
+    *("split", "repeats", "trust"),
+)
 _SWEPT = "as swept"
 # Like recipes, they may hold the user's code.
 CODE_FIELDS = "model.network", "optimizer.transform", "optimizer.schedule", "augmentation.transform"
@@ -107,6 +111,8 @@ def upgraded(stored: Description) -> Description:
         stored = stored | {key: stored.get(key, {}) | new for key, new in _ADDED[version].items()}
         recipes = {name: _upgraded_recipe(old, version) for name, old in stored["recipes"].items()}
         stored |= {"recipes": recipes}
+        if version == 7 and stored.get("own_data") and _has_few_per_class(stored):
+            stored |= {"data": stored["data"] | {"sample": "first"}}
     return {
         "first_format": int(stored["format_version"]),
         **stored,
@@ -116,6 +122,10 @@ def upgraded(stored: Description) -> Description:
         "own_data": bool(stored.get("own_data")),
         "redos": int(stored.get("redos", 0)),
     }
+
+
+def _has_few_per_class(stored: Description) -> bool:
+    return bool(stored["data"]["train_per_class"]) or "data.train_per_class" in swept_fields(stored)
 
 
 def _upgraded_recipe(recipe: Description, version: int) -> Description:
@@ -134,10 +144,11 @@ def _upgraded_recipe(recipe: Description, version: int) -> Description:
 
 
 def as_begun(stored: Description, wanted: Description, redo: Sequence[str]) -> dict[str, Any]:
-    """Find the settings, by path, with which methods stored before format 7 go on as they began."""
+    """Find the settings, by path, with which runs stored before format 7 go on as they began."""
     if stored["first_format"] >= 7 or is_monitored(stored):
         return {}
-    return {
+    was_first = stored["data"].get("sample") == "first" and wanted["data"]["sample"] is None
+    return ({"data.sample": "first"} if was_first else {}) | {
         f"recipes.{name}.{path}": there
         for name in wanted["recipes"]
         if name not in redo
@@ -192,9 +203,19 @@ def conflict(
     if old.get("data_fingerprint", "there") == new.get("data_fingerprint", "here"):
         # The same data may have moved, or be named by another path.
         stored = stored | {"data": stored["data"] | {"source": wanted["data"]["source"]}}
+    if old == new and any("data_fingerprint" in key for key in old):
+        # Settings that only say how to read it do not make it other data.
+        free = (key for key in _READING if f"data.{key}" not in swept_fields(stored))
+        stored = stored | {"data": stored["data"] | {key: wanted["data"][key] for key in free}}
     shared = list(differences(identity(stored) | old, identity(wanted) | new))
     own = {n: _recipe_differences(stored, wanted, n) for n in wanted["recipes"] if n not in redo}
     go_on = _flags_to_go_on(shared, own)
+    if stored["first_format"] < 7 and stored["own_data"] and old != new:
+        go_on = (
+            " If the files are the same, the stored runs had their repeats and, for a pretrained "
+            "network, smaller images: go on with --config.data.repeats=keep, or with "
+            "--config.data.image_size set to the side in provenance.json."
+        )
     if shared:
         return f"another experiment: {_in_words(shared)}. Choose another --workdir.{go_on}"
     if wanted["own_data"] and not any(

@@ -44,4 +44,6 @@ def experiment(kind, changes=None):
         own["data.source"] = COUNTS | {"x": COUNTS["x"] / 7}
     else:
         own = {"model.network": Mine, "data.source": COUNTS}
+    if kind != "vit":
+        own["data.repeats"] = "keep"  # These counts coincide, and format 6 kept every row.
     return tiny(SMALL | own | (changes or {}))

@@ -113,7 +113,7 @@ def test_a_directory_whose_photographs_had_64_pixels_resumes_with_that_size():
     stored = json.loads(Path("work/config.json").read_text())
     stored["data"]["image_size"] = None  # As format 6 has it, where 64 was the default.
     stored["swept_data_fingerprints"] = {}
-    Path("work/config.json").write_text(json.dumps(stored))
-    with pytest.raises(InputError, match="another experiment"):
+    Path("work/config.json").write_text(json.dumps(stored | {"first_format": 6}))
+    with pytest.raises(InputError, match=r"another experiment.*--config\.data\.image_size"):
         run(config(probe))
     np.testing.assert_array_equal(run(at_64).trace().loss, run(at_64, "whole").trace().loss)
