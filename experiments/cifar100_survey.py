@@ -12,22 +12,17 @@ from jaxcl import methods
 from jaxcl.config import Augmentation, Config, Data, Evaluation, Memory, Model, Optimizer, Stream
 
 _SPARSE = {"evaluation.dense_steps": 4, "evaluation.test_every": 0}
-
-
-def _without(kind: type[methods.Part]) -> methods.Method:
-    whole = methods.steady()
-    return whole.replace(parts=tuple(part for part in whole.parts if not isinstance(part, kind)))
-
-
+# By default `steady` adds nothing to the crops and flips, so there would be no RandAugment to omit.
+_LOSS, _, _HEAD = methods.steady().parts
+_STRONG = methods.RandAugment(recolor=True)
+_WHOLE = methods.steady().replace(parts=(_LOSS, _STRONG, _HEAD))
 _ABLATION = {
-    "steady": methods.steady(),
-    "no_muon": methods.steady().replace(overrides={}),  # The experiment's SGD.
-    "no_smoothing": methods.steady().replace(
-        parts=(methods.CrossEntropy(), *methods.steady().parts[1:])
-    ),
-    "no_rand_augment": _without(methods.RandAugment),
-    "no_average": methods.steady().replace(serve_ema=False),
-    "no_fitted_head": _without(methods.Discriminant),
+    "steady": _WHOLE,
+    "no_muon": _WHOLE.replace(overrides={}),  # The experiment's SGD.
+    "no_smoothing": _WHOLE.replace(parts=(methods.CrossEntropy(), _STRONG, _HEAD)),
+    "no_rand_augment": _WHOLE.replace(parts=(_LOSS, _HEAD)),
+    "no_average": _WHOLE.replace(serve_ema=False),
+    "no_fitted_head": _WHOLE.replace(parts=(_LOSS, _STRONG)),
 }
 VARIANTS = {
     "sparse": _SPARSE,

@@ -143,6 +143,13 @@ def test_its_augmentation_costs_classes_of_brightness_no_worst_case_accuracy():
     assert usual > max(without - 0.08, 0.65)  # Recolouring gives about 0.5.
 
 
+def test_its_augmentation_gives_way_to_the_experiments_own():
+    for recolor, operations in (False, 0), (True, 1):
+        changes = {"augmentation.flip": True, "recipes.steady.rand_augment.recolor": recolor}
+        experiment = prepare(tiny({"methods": "steady"} | changes))
+        assert experiment.run("steady", 0).method.parts[1].operations == operations
+
+
 def test_its_augmentation_neither_darkens_nor_mirrors():
     flat = np.full((64, 12, 20, 3), (200, 40, 90), np.uint8)
     np.testing.assert_array_equal(augmented(flat), flat)

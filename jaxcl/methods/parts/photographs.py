@@ -22,7 +22,8 @@ class RandAugment(Part):
         recolor: Draw from all 14 operations, eight of which change colours, and so would change a
             class that is a colour or a brightness. With False, as in `steady`, there are only
             shears, shifts and turns, and then a patch is hidden (DeVries and Taylor, 2017).
-            Only a convolutional network or a transformer gets those.
+            Only a convolutional network or a transformer gets those, and only if the config has no
+            augmentation of its own.
     """
 
     operations: Annotated[int, Field(ge=0, le=100)] = static(default=1)
