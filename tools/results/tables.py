@@ -43,6 +43,10 @@ def _sparse(steps: int) -> dict[str, str]:
     return {"evaluation.dense_steps": str(steps), "evaluation.test_every": "0"}
 
 
+def _recolored(method: str) -> dict[str, str]:
+    return _own(method, rand_augment__recolor="true")
+
+
 def _control(experiment: str, rate: float, momentum: float) -> Row:
     setting = _own("er", serve_ema="true", augment="true", ema__momentum=momentum)
     return Row(experiment, "er", setting | {"optimizer.learning_rate": str(rate)}, "control")
@@ -63,23 +67,22 @@ _DISTILLATION = [
     row
     for with_boundaries, online in [
         ("cifar10", "cifar10:online"),
-        ("cifar100:augmented", "cifar100:online,augmented"),
+        ("cifar100", "cifar100:online"),
         ("mini_imagenet", "mini_imagenet:online"),
     ]
     for name, methods in [(with_boundaries, "er er_ed"), (online, "er er_ed er_mt_ed")]
     for row in _rows(name, methods, _FIRST_16)
 ]
+_UNAUGMENTED = {"augmentation.crop_padding": "0", "augmentation.flip": "false"}
 _AUGMENTED = [
-    row
-    for name in ("cifar100:online", "cifar100:online,augmented")
-    for row in _rows(name, "er er_mt_ed", _FIRST_16)
+    Row("cifar100:online", method, _FIRST_16 | setting, f"`{method}`{label}")
+    for label, setting in [("", {}), (", with no augmentation", _UNAUGMENTED)]
+    for method in ("er", "er_mt_ed")
 ]
 _HALF_BATCH = [Row(name, "er_ed", _FIRST_16) for name in ("cifar10", "cifar10:half_batch")]
 _HALF_BATCH_100 = [
-    Row("cifar100:augmented", "er_ed", _FIRST_16, "`er_ed`, 128 new and 128 replayed"),
-    Row(
-        "cifar100:augmented", "er_ed", {"stream.batch_size": "64"} | _AT_ENDS, "`er_ed`, 64 and 64"
-    ),
+    Row("cifar100", "er_ed", _FIRST_16, "`er_ed`, 128 new and 128 replayed"),
+    Row("cifar100", "er_ed", {"stream.batch_size": "64"} | _AT_ENDS, "`er_ed`, 64 and 64"),
 ]
 _SECOND_SEED = [
     Row("cifar10:online", "er_ed", _FIRST_16, "`er_ed`, seed 0"),
@@ -121,9 +124,14 @@ _SMALL_MINI = [
     *_rows("mini_imagenet:small", "er er_ed"),
     *_rows("mini_imagenet:small,online", "er er_ed er_mt_ed", _sparse(8)),
 ]
+_RECOLORED = "`steady`, recolouring"
 _STEADY = [
-    *_rows("cifar10:small,online", "stable steady", _sparse(8)),
-    *_rows("mini_imagenet:small,online", "stable steady", _sparse(8)),
+    row
+    for name in ("cifar10:small,online", "mini_imagenet:small,online")
+    for row in (
+        Row(name, "stable", _sparse(8)),
+        Row(name, "steady", _sparse(8) | _recolored("steady"), _RECOLORED),
+    )
 ]
 _AR1 = "ar1 ar1_undersample ar1_class_weight"
 _JOINT = {"recipes.joint.all_data.at_once": "true", "stream.epochs": "2"}
@@ -140,31 +148,48 @@ _MEMORIES = [
 ]
 _PAIRED = [f"{p}{m}" for m in ("class_acc", "class_min_acc_inclusive") for p in ("", PAPER)]
 _SPARSE = "cifar100_survey:sparse"
-_AVERAGE = _own("er", ema__momentum=0.997)
+_KEPT = {"stream.drop_last": "false"}
+_AVERAGE = _KEPT | _own("er", ema__momentum=0.997)
 _BOTH_MODELS = _AVERAGE | {"evaluation.ema": "true"}
 _NEAREST_MEAN = _AVERAGE | _own("er", serve_ema="true", nearest_mean="true")
 _ESTIMATED = "recipes.ocar.curvature.samples=1"
 _FOURTH = {"evaluation.every": "4", "evaluation.test_every": "0"}
+_TWO_PASSES = _own(
+    "scr",
+    contrast__one_pass="false",
+    augmentation__crop_padding=4,
+    augmentation__flip="true",
+    optimizer__learning_rate=0.0818,
+)
+_OTHER_SCR = "`scr`, with other views and rate"
 _SURVEY = [
-    Row(_SPARSE, "er", model="student", also=_BOTH_MODELS, published_as="cifar100_survey"),
-    *_rows(_SPARSE, "er_ace"),
-    *_rows(_SPARSE, "scr"),
-    _varied(_SPARSE, "lpr", {}, "recipes.lpr.proximal.rows=200"),
-    _varied(_SPARSE, "ocar", {}, _ESTIMATED),
+    Row(_SPARSE, "er", _KEPT, model="student", also=_BOTH_MODELS, published_as="cifar100_survey"),
+    *_rows(_SPARSE, "er_ace", _KEPT),
+    Row(_SPARSE, "scr", _KEPT | _TWO_PASSES, _OTHER_SCR),
+    _varied(_SPARSE, "lpr", _KEPT, "recipes.lpr.proximal.rows=200"),
+    _varied(_SPARSE, "ocar", _KEPT, _ESTIMATED),
     Row(_SPARSE, "er", _BOTH_MODELS, "`er` with averaged weights", model="ema"),
     Row(_SPARSE, "er", _NEAREST_MEAN, "The same, with a nearest-mean head", model="ema"),
-    *_rows(_SPARSE, "stable steady"),
-    Row("cifar100_survey", "steady", _FOURTH, "`steady`, evaluated every fourth mini-batch"),
+    *_rows(_SPARSE, "stable", _KEPT),
+    Row(_SPARSE, "steady", _KEPT | _recolored("steady"), _RECOLORED),
+    Row(
+        "cifar100_survey",
+        "steady",
+        _KEPT | _recolored("steady") | _FOURTH,
+        "The same, evaluated every fourth mini-batch",
+    ),
 ]
 _SURVEY_SMALL = [
-    *_rows("cifar100_survey:small", "er er_ace scr lpr mkd stable"),
+    *_rows("cifar100_survey:small", "er er_ace"),
+    Row("cifar100_survey:small", "scr", _TWO_PASSES, _OTHER_SCR),
+    *_rows("cifar100_survey:small", "lpr mkd stable"),
     Row("cifar100_survey:small", "ocar", _own("ocar", curvature__samples=None)),
     _varied("cifar100_survey:small", "ocar", {}, _ESTIMATED),
 ]
 _ABLATION = [
     Row("cifar100_survey:small,ablation", method, label=label)
     for method, label in {
-        "steady": "`steady`",
+        "steady": _RECOLORED,
         "no_muon": "With the survey's SGD for Muon",
         "no_smoothing": "Without label smoothing",
         "no_rand_augment": "Without RandAugment",
@@ -172,12 +197,13 @@ _ABLATION = [
         "no_fitted_head": "Without the fitted head",
     }.items()
 ]
-_FOUR_TASKS = {"data.train_per_class": "500"}
+_FOUR_TASKS = _KEPT | {"data.train_per_class": "500"}
 _SCHEDULES = [
-    Row("cifar100_survey:small", method, _FOUR_TASKS | setting, f"`{method}`, {label}")
-    for method in ("er", "steady")
+    Row("cifar100_survey:small", method, _FOUR_TASKS | own | setting, f"{name}, {label}")
+    for method, name, own in [("er", "`er`", {}), ("steady", _RECOLORED, _recolored("steady"))]
     for label, setting in [("every mini-batch", {"evaluation.dense_steps": "None"}), ("sparse", {})]
 ]
+_TUNED = "cifar100_vit:small,tuned"
 _SURVEY_COLUMNS = "aaa", "wc_acc", "plasticity"
 _HEADLINES = [
     *_DISTILLATION[:2],
@@ -201,9 +227,7 @@ TABLES = {
     ),
     "half_batch_100": Table(("Method", "acc", f"{PAPER}acc"), _HALF_BATCH_100),
     "second_seed": Table(("Experiment", "Method", "acc", f"{PAPER}acc"), _SECOND_SEED),
-    "augmented": Table(
-        ("Experiment", "Method", "acc", f"{PAPER}acc", "wc_acc", "aaa", "plasticity"), _AUGMENTED
-    ),
+    "augmented": Table(("Method", "acc", f"{PAPER}acc", "wc_acc", "aaa", "plasticity"), _AUGMENTED),
     "baselines": Table(
         (*_NAMED, *_USUAL),
         [
@@ -226,7 +250,10 @@ TABLES = {
     ),
     "vit_tiny": Table(
         ("Method", "acc", "min_acc", "plasticity"),
-        _rows("cifar100_vit:small,tuned", "ncm slda ranpac fecam er lora lora_er_ed l2p"),
+        [
+            *_rows(_TUNED, "ncm slda ranpac fecam er lora lora_er_ed"),
+            _varied(_TUNED, "l2p", {}, "recipes.l2p.model.prompt_init=wide"),
+        ],
     ),
     "latent": Table(("Method", "class_acc", "class_min_acc", "aaa", "plasticity"), _LATENT),
     "memories": Table(("Experiment", "Method", *_PAIRED), _MEMORIES),
