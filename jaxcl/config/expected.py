@@ -75,7 +75,8 @@ def train_alike(one: Config, other: Config, method: str) -> bool:
 
     def essence(config: Config) -> Any:
         fields, recipe = as_dict(config), as_dict(method_named(config.recipes, method))
-        fields["data"]["source"] = recipe["overrides"] = None  # The overrides are in the fields.
+        fields["data"] |= {"source": None, "sample": None}
+        recipe["overrides"] = None  # They are in the fields.
         scoring = [fields["evaluation"][key] for key in _SCORING]
         return [fields[section] for section in _TRAINING], scoring, recipe
 

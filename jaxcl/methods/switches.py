@@ -18,13 +18,24 @@ def check(name: str, method: Method, memory_size: int) -> None:
         raise InputError(f"{name} has a head of its own, so it cannot take nearest_mean.")
 
 
-def with_their_parts(method: Method, optimizer: Optimizer, can_shift: bool) -> Method:
-    """`can_shift` is whether the inputs are pictures, which stay what they are when moved."""
+def with_their_parts(
+    method: Method, optimizer: Optimizer, can_shift: bool, augmented: bool
+) -> Method:
+    """Add the parts of the switches, and turn off augmentation that does not suit.
+
+    `can_shift` is whether the inputs are pictures, which stay what they are when moved.
+    `augmented` is whether the config has an augmentation of its own.
+    """
     parts = [*method.parts, NearestMean()] if method.nearest_mean else list(method.parts)
     if not can_shift:
         still = {"resized_crop": 0.0, "flip": False}
         parts = [p.replace(**still) if isinstance(p, SecondView) else p for p in parts]
         parts = [p.replace(operations=0) if isinstance(p, RandAugment) else p for p in parts]
+    if augmented:  # Warps and patches on top of crops and flips cost accuracy.
+        parts = [
+            p.replace(operations=0) if isinstance(p, RandAugment) and not p.recolor else p
+            for p in parts
+        ]
     if method.serve_ema and isinstance(method.teacher, MeanTeacher) and not optimizer.transform:
         parts.append(_ServedTeachersLimit(momentum=optimizer.momentum))
     return method.replace(parts=tuple(parts))

@@ -15,7 +15,9 @@ from jaxcl.models.settings import is_cached
 def run(config: Config, method: str, seed: int, network: Network, rows: int | None = None) -> Run:
     """`config` is `for_method`. `rows` is how many the stream has to offer, if that is known."""
     recipe = method_named(config.recipes, method).replace(overrides=())
-    recipe = switches.with_their_parts(recipe, config.optimizer, can_shift(config, network.shape))
+    pictures = can_shift(config, network.shape)
+    augmented = config.augmentation != Augmentation()
+    recipe = switches.with_their_parts(recipe, config.optimizer, pictures, augmented)
     traits, capacity = traits_of(recipe), config.memory.capacity(network.classes)
     # Room beyond the size of the data only holds padding, but a method's own rule may count it.
     if rows is not None and not traits.admits:
@@ -23,7 +25,7 @@ def run(config: Config, method: str, seed: int, network: Network, rows: int | No
         offers = max(stream.epochs, stream.first_task_epochs or 0) if again else 1
         capacity = min(capacity, rows * offers)
     augmentation = config.augmentation
-    if recipe.augment and augmentation == Augmentation() and can_shift(config, network.shape):
+    if recipe.augment and pictures and not augmented:
         augmentation = Augmentation.suiting(network.shape)
     replay_rows = min(config.memory.batch_size or config.stream.batch_size, capacity)
     packed = config.memory.dtype != "float32"

@@ -45,8 +45,9 @@ class Line(NamedTuple):
 
     @property
     def setting(self) -> dict[str, str]:
-        """The overrides, less the place of the data's copy."""
-        return {path: value for path, value in self.overrides.items() if path != "data.source"}
+        """The overrides, less those that make a folder stand for the experiment's data."""
+        copy = "data.source", "data.sample"
+        return {path: value for path, value in self.overrides.items() if path not in copy}
 
     @property
     def command(self) -> str:
