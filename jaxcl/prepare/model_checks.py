@@ -52,8 +52,9 @@ def check_model(config: Config) -> None:
     if is_cached(model) and config.augmentation != Augmentation():
         raise InputError(
             "augmentation changes images, and with model.latent_layer or model.tuning=head, which "
-            "a streaming head sets, each is encoded only once. Use one or the other, or "
-            "model.frozen, which caches nothing."
+            "a streaming head sets, each is encoded only once. Switch it off, as with "
+            "augmentation.crop_padding=0 and augmentation.flip=false, or use model.frozen, which "
+            "caches nothing."
         )
 
 

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -170,9 +171,19 @@ def test_a_transform_must_keep_the_shape(transform, found):
 
 @pytest.mark.parametrize("field", STEPS)
 def test_the_built_in_steps_need_images(field):
-    message = "augmentation needs images, and the data has 4 features a row. Leave out augmentation"
+    message = "augmentation needs images, and the data has 4 features a row. Set augmentation"
     with pytest.raises(InputError, match=f"{message}.{field}"):
         Augmentation(**{field: STEPS[field]}).check((4,), "float32")
+
+
+@pytest.mark.filterwarnings("ignore:.*no test set")
+def test_vectors_run_with_the_settings_that_their_refusal_names():
+    own = {"data.source": {"x": np.random.default_rng(0).random((90, 4)), "y": np.arange(90) % 6}}
+    own |= {f"augmentation.{field}": value for field, value in STEPS.items()}
+    with pytest.raises(InputError, match="needs images") as refusal:
+        prepare(tiny(own))
+    remedy = dict(re.findall(r"(augmentation\.\w+)=([\w.]*\w)", str(refusal.value)))
+    assert prepare(tiny(own | remedy)).config.augmentation == Augmentation()
 
 
 @pytest.mark.parametrize("field", COLOR_STEPS)

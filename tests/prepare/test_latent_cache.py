@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import re
 import shutil
 from pathlib import Path
 
@@ -153,6 +154,14 @@ def test_only_unwritten_pieces_and_the_last_are_computed_after_an_interruption()
 def test_settings_that_cannot_work_are_refused(tensors, changes, message):
     with pytest.raises(InputError, match=message):
         prepare(tiny(FROZEN | changes))
+
+
+def test_crops_and_flips_are_switched_off_as_their_refusal_says(tensors):
+    augmented = FROZEN | {"augmentation.crop_padding": 4, "augmentation.flip": True}
+    with pytest.raises(InputError, match="encoded only once") as refusal:
+        prepare(tiny(augmented))
+    remedy = dict(re.findall(r"(augmentation\.\w+)=(\w+)", str(refusal.value)))
+    assert prepare(tiny(augmented | remedy)).model.latents
 
 
 @pytest.mark.slow

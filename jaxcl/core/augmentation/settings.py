@@ -101,10 +101,10 @@ class Augmentation:
     def check(self, shape: tuple[int, ...], dtype: str) -> None:
         """Raises an `InputError` if a built-in step does not suit rows of this shape and dtype."""
         if len(shape) != 3:
-            if fields := self._name_those_set(_NEED_IMAGES):
+            if settings := self._settings_without(_NEED_IMAGES):
                 raise InputError(
                     f"augmentation needs images, and the data has {shape[0]} features a row. "
-                    f"Leave out {fields}. For vectors there is augmentation.transform."
+                    f"Set {settings}. For vectors there is augmentation.transform."
                 )
             return
         height, width, channels = shape
@@ -122,6 +122,10 @@ class Augmentation:
 
     def _name_those_set(self, fields: tuple[str, ...]) -> str:
         return " and ".join(f"augmentation.{field}" for field in fields if getattr(self, field))
+
+    def _settings_without(self, fields: tuple[str, ...]) -> str:
+        used = [field for field in fields if getattr(self, field)]
+        return " and ".join(f"augmentation.{f}={getattr(Augmentation(), f)}" for f in used)
 
 
 def _call_transform(transform: Callable[[Any, Any], Any], key: Array, x: Array) -> Array:
