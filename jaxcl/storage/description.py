@@ -132,10 +132,10 @@ def _upgraded_recipe(recipe: Description, version: int) -> Description:
     recipe = recipe | _ADDED_TO_RECIPES.get(version, {})
     if version != 7:
         return recipe
-    # A part is known by its name and a field, so that subclasses count too.
-    if "magnitude" in recipe.get("rand_augment", ()):
+    # A part is known by its name and its fields, so that subclasses count too.
+    if {"operations", "magnitude"} <= set(recipe.get("rand_augment", ())):
         recipe["rand_augment"] = recipe["rand_augment"] | {"recolor": True}
-    if "resized_crop" in recipe.get("contrast", ()):
+    if {"temperature", "resized_crop"} <= set(recipe.get("contrast", ())):
         recipe["contrast"] = recipe["contrast"] | {"one_pass": False}
     if "key_pull" in recipe and (overrides := overrides_in(recipe)):
         overrides |= {"model.prompt_init": "wide", "optimizer.base_batch_size": None}
@@ -207,6 +207,9 @@ def conflict(
         # Settings that only say how to read it do not make it other data.
         free = (key for key in _READING if f"data.{key}" not in swept_fields(stored))
         stored = stored | {"data": stored["data"] | {key: wanted["data"][key] for key in free}}
+    dtype = wanted["model"]["input_dtype"]
+    if {stored["model"].get("input_dtype"), dtype} == {None, "float"}:  # Both normalise.
+        stored = stored | {"model": stored["model"] | {"input_dtype": dtype}}
     shared = list(differences(identity(stored) | old, identity(wanted) | new))
     own = {n: _recipe_differences(stored, wanted, n) for n in wanted["recipes"] if n not in redo}
     go_on = _flags_to_go_on(shared, own)

@@ -152,3 +152,15 @@ def test_runs_that_were_made_on_an_assumption_go_on_and_no_other_starts(kind):
         run(config, kind, redo=["er"])
     with pytest.raises(InputError, match="Set model"):
         run(unstated.experiment(kind, {"methods": "er,finetune"}), kind)
+
+
+@pytest.mark.filterwarnings("ignore:.*(jaxcl or JAX has changed|source code of|go on so)")
+@pytest.mark.slow
+def test_runs_on_counts_go_on_with_the_setting_that_new_ones_need():
+    with tarfile.open(Path(__file__).with_name("unstated.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    expected = json.loads(Path("finished.json").read_text())["counts"]
+    with pytest.raises(InputError, match='input_dtype is null there and "int32" here'):
+        run(unstated.experiment("counts", {"model.input_dtype": "int32"}), "counts")
+    config = unstated.experiment("counts", {"model.input_dtype": "float"})
+    np.testing.assert_allclose(run(config, "counts").trace().loss, expected["loss"], 1e-3, 1e-4)

@@ -16,6 +16,7 @@ import pytest
 import jaxcl
 from jaxcl import InputError
 from jaxcl.prepare.sweep import Sweep
+from jaxcl.storage.description import upgraded
 from jaxcl.storage.workdir import Workdir
 from tests.storage.former_defaults import X, Y, config
 from tests.support import assert_same, run, traces
@@ -76,3 +77,13 @@ def test_a_learner_keeps_its_method(method, expected):
     jaxcl.Learner.load(f"{method}.safetensors").save("again.safetensors")
     observed = jaxcl.Learner.load("again.safetensors").observe(X[16:32], Y[16:32])
     np.testing.assert_allclose(observed.loss, expected[method], rtol=1e-4)
+
+
+def test_a_users_part_of_the_same_name_gains_no_field(expected):
+    stored = json.loads(Path("digits/config.json").read_text())
+    own = {
+        "rand_augment": {"kind": "RandAugment", "magnitude": 5},
+        "contrast": {"kind": "MyViews", "resized_crop": 0.2},
+    }
+    stored["recipes"]["steady"] |= own
+    assert upgraded(stored)["recipes"]["steady"] == stored["recipes"]["steady"]
