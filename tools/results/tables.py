@@ -163,7 +163,9 @@ _TWO_PASSES = _own(
 )
 _OTHER_SCR = "`scr`, with other views and rate"
 _SURVEY = [
-    Row(_SPARSE, "er", _KEPT, model="student", also=_BOTH_MODELS, published_as="cifar100_survey"),
+    Row(_SPARSE, "er", label="`er`, as shipped", published_as="cifar100_survey"),
+    Row(_SPARSE, "steady", label="`steady`, as shipped"),
+    Row(_SPARSE, "er", _KEPT, model="student", also=_BOTH_MODELS),
     *_rows(_SPARSE, "er_ace", _KEPT),
     Row(_SPARSE, "scr", _KEPT | _TWO_PASSES, _OTHER_SCR),
     _varied(_SPARSE, "lpr", _KEPT, "recipes.lpr.proximal.rows=200"),
