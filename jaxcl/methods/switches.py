@@ -19,19 +19,19 @@ def check(name: str, method: Method, memory_size: int) -> None:
 
 
 def with_their_parts(
-    method: Method, optimizer: Optimizer, can_shift: bool, augmented: bool
+    method: Method, optimizer: Optimizer, can_shift: bool, warps_help: bool
 ) -> Method:
     """Add the parts of the switches, and turn off augmentation that does not suit.
 
     `can_shift` is whether the inputs are pictures, which stay what they are when moved.
-    `augmented` is whether the config has an augmentation of its own.
+    `warps_help` is whether a RandAugment that keeps colours is to stay on.
     """
     parts = [*method.parts, NearestMean()] if method.nearest_mean else list(method.parts)
     if not can_shift:
         still = {"resized_crop": 0.0, "flip": False}
         parts = [p.replace(**still) if isinstance(p, SecondView) else p for p in parts]
         parts = [p.replace(operations=0) if isinstance(p, RandAugment) else p for p in parts]
-    if augmented:  # Warps and patches on top of crops and flips cost accuracy.
+    if not warps_help:
         parts = [
             p.replace(operations=0) if isinstance(p, RandAugment) and not p.recolor else p
             for p in parts

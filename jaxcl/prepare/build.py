@@ -17,7 +17,9 @@ def run(config: Config, method: str, seed: int, network: Network, rows: int | No
     recipe = method_named(config.recipes, method).replace(overrides=())
     pictures = can_shift(config, network.shape)
     augmented = config.augmentation != Augmentation()
-    recipe = switches.with_their_parts(recipe, config.optimizer, pictures, augmented)
+    # An MLP gains nothing from warps and patches, and on top of crops and flips they cost accuracy.
+    warps_help = network.spatial and not augmented
+    recipe = switches.with_their_parts(recipe, config.optimizer, pictures, warps_help)
     traits, capacity = traits_of(recipe), config.memory.capacity(network.classes)
     # Room beyond the size of the data only holds padding, but a method's own rule may count it.
     if rows is not None and not traits.admits:

@@ -14,7 +14,7 @@ from jaxcl.main import main
 from jaxcl.prepare.sweep import Sweep
 from tests.methods import colors
 from tests.serving.blobs import TEST, blobs
-from tests.support import SMALL_RESNET, assert_same, finish, prepare, run, start, tiny
+from tests.support import assert_same, finish, prepare, run, start, tiny
 
 
 def test_the_average_spans_a_share_of_the_steps_up_to_its_limit():
@@ -99,6 +99,14 @@ def test_permuted_images_are_not_cropped_or_flipped(scenario, moved):
     assert part.flip == bool(part.resized_crop) == moved
 
 
+CONVOLUTIONS = {"model.name": "slim_resnet18", "model.width": 1}
+
+
+def operations_with(changes):
+    experiment = prepare(tiny({"methods": "steady"} | changes))
+    return experiment.run("steady", 0).method.parts[1].operations
+
+
 def test_only_colour_photographs_are_augmented_strongly():
     def changed(shape, dtype=np.uint8, **settings):
         x = np.random.default_rng(0).integers(0, 256, (16, *shape)).astype(dtype)
@@ -111,13 +119,13 @@ def test_only_colour_photographs_are_augmented_strongly():
     assert not any([changed((8, 8, 1)), changed((3,)), changed((8, 8, 3), np.float32)])
     assert not changed((8, 8, 3), operations=0)
     for scenario, operations in ("rotated", 1), ("permuted", 0):
-        experiment = prepare(tiny({"methods": "steady", "stream.scenario": scenario}))
-        assert experiment.run("steady", 0).method.parts[1].operations == operations
+        assert operations_with(CONVOLUTIONS | {"stream.scenario": scenario}) == operations
+    assert operations_with({}) == 0  # An MLP.
 
 
-def augmented(x, network=SMALL_RESNET, **settings):
+def augmented(x, **settings):
     batch = methods.Batch(x, np.zeros(len(x), int), np.ones(len(x), bool))
-    context = types.SimpleNamespace(key=jax.random.key(0), network=network)
+    context = types.SimpleNamespace(key=jax.random.key(0))
     part = methods.steady().parts[1].replace(**settings)
     return np.asarray(part.transform_batch(context, batch, None).x)
 
@@ -130,7 +138,6 @@ def test_its_augmentation_leaves_a_class_that_is_a_colour(kind):
     assert (augmented(x) != x).any((1, 2, 3)).all()
     assert (colors.classes_of(augmented(x, recolor=True), kind) != y).mean() > 0.1
     np.testing.assert_array_equal(augmented(x, operations=0), x)
-    np.testing.assert_array_equal(augmented(x, prepare(tiny()).network), x)  # An MLP.
 
 
 @pytest.mark.slow
@@ -146,8 +153,7 @@ def test_its_augmentation_costs_classes_of_brightness_no_worst_case_accuracy():
 def test_its_augmentation_gives_way_to_the_experiments_own():
     for recolor, operations in (False, 0), (True, 1):
         changes = {"augmentation.flip": True, "recipes.steady.rand_augment.recolor": recolor}
-        experiment = prepare(tiny({"methods": "steady"} | changes))
-        assert experiment.run("steady", 0).method.parts[1].operations == operations
+        assert operations_with(CONVOLUTIONS | changes) == operations
 
 
 def test_its_augmentation_neither_darkens_nor_mirrors():

@@ -49,6 +49,13 @@ class Augmentation:
         """A shift of up to a sixteenth of the side. It has no flip, which could change a class."""
         return cls(crop_padding=min(shape[:2]) // 16)
 
+    def apply_keeping_colors(self, key: Array, x: Array) -> Array:
+        """Applies RandAugment's shears, shifts and turns alone, and then hides a patch.
+
+        Of the fields, only `rand_augment` and `magnitude` count. `x` is as `apply` takes it.
+        """
+        return rand_augment.apply_keeping_colors(key, x, self.rand_augment, self.magnitude)
+
     def apply(self, key: Array, x: Array) -> Array:
         """Augments a batch.
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import jax.numpy as jnp
 from pydantic import Field
 
-from jaxcl.core.augmentation import rand_augment
 from jaxcl.methods import Augmentation, Batch, Context, Part, static
 
 
@@ -35,10 +34,6 @@ class RandAugment(Part):
         x = batch.x
         if x.ndim != 4 or x.dtype != jnp.uint8 or x.shape[-1] != 3 or not self.operations:
             return batch
-        if self.recolor:
-            augmentation = Augmentation(rand_augment=self.operations, magnitude=self.magnitude)
-            return batch.replace(x=augmentation.apply(context.key, x))
-        if not context.network.spatial:  # An MLP gains nothing on photographs, and learns slower.
-            return batch
-        x = rand_augment.apply_keeping_colors(context.key, x, self.operations, self.magnitude)
-        return batch.replace(x=x)
+        augmentation = Augmentation(rand_augment=self.operations, magnitude=self.magnitude)
+        apply = augmentation.apply if self.recolor else augmentation.apply_keeping_colors
+        return batch.replace(x=apply(context.key, x))
