@@ -92,7 +92,11 @@ def definitions(name: str) -> dict[str, Any]:
 def split_variants(experiment: str) -> tuple[str, list[str]]:
     name, colon, variants = experiment.rpartition(":")
     if not colon or os.path.isfile(experiment) or variants.endswith(".py"):
-        return experiment, []
+        name, variants = experiment, ""
+    # A clone's path to a shipped experiment also works from a wheel, where there is no such folder.
+    by_path = {Path("experiments", file.name): short for short, file in shipped().items()}
+    if not os.path.exists("experiments"):
+        name = by_path.get(Path(name), name)
     return name, names(variants)
 
 

@@ -163,3 +163,10 @@ def test_a_broken_experiment_file(old, new, message):
     Path("own.py").write_text(OWN.replace(old, new))
     with pytest.raises(InputError, match=message):
         load_config("own.py")
+
+
+def test_a_clones_path_to_an_experiment_works_until_there_is_such_a_folder():
+    assert jaxcl.load_config("experiments/digits.py:online") == jaxcl.load_config("digits:online")
+    Path("experiments").mkdir()
+    with pytest.raises(InputError, match="no experiment file"):
+        jaxcl.load_config("experiments/digits.py")
