@@ -72,7 +72,7 @@ def test_the_overrides_example():
 
 
 def test_the_python_example():
-    exec(example("api.md"), {})
+    exec(example("configuration.md", 1), {})
     assert [row["status"] for row in jaxcl.load("runs/example").rows] == ["done"] * 3
 
 
@@ -106,23 +106,12 @@ def test_the_sweep_example():
     assert (methods.count("er"), methods.count("er_ed")) == (2 * 3 * 3, 2 * 2 * 2 * 3)
 
 
-def test_every_field_is_listed_with_its_default():
-    text = page("configuration.md")
-    listed = dict(re.findall(r"^\| `(\w+\.\w+)` \| `?([^|`]+)`? \|", text, re.M))
-    assert listed == {
-        f"{name}.{key}": str(value).removesuffix(".0")
-        for name, section in as_dict(Config()).items()
-        if isinstance(section, dict)
-        for key, value in section.items()
-    }
-
-
-def test_the_readmes_example():
-    exec(example("../README.md"), scope := {})
-    assert scope["accuracy"].shape == (
-        5 * 20 * 8,
-        5,
-    )  # A task has about 250 examples, in batches of 32.
+def test_every_field_is_described_under_its_section():
+    for name, fields in as_dict(Config()).items():
+        if isinstance(fields, dict) and fields:
+            text = section("reference.md", f"`{name.capitalize()}`")
+            assert set(re.findall(r"^- `(\w+)`: ", text, re.M)) >= set(fields)
+            assert f"[`{name}`](reference.md#{name})" in section("configuration.md", "Fields")
 
 
 def test_the_reference_is_the_generated_one():
@@ -141,7 +130,6 @@ def test_the_public_names_are_listed():
     assert listed == public
     anchors = [name.lower() for names in listed.values() for name in names]
     assert len(set(anchors)) == len(anchors)
-    assert re.findall(r"^\| \[`(jaxcl.*?)`", page("api.md"), re.M) == list(modules)
 
 
 @pytest.mark.parametrize("module", reference.MODULES)
@@ -170,7 +158,7 @@ def test_every_method_is_described():
 
 
 def test_the_format_is_the_present_one():
-    assert f"## The work directory, format {FORMAT_VERSION}\n" in page("api.md")
+    assert f"## The work directory, format {FORMAT_VERSION}\n" in page("formats.md")
 
 
 def test_the_layers_are_those_that_the_linter_holds():

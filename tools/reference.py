@@ -25,7 +25,7 @@ _PREFACE = """\
 # API reference
 
 Generated from the docstrings by `python -m tools.reference`: edit those, not this page.
-[Terms](methods.md#terms) defines probe, memory, part and the like. Shapes are in brackets, with a
+[Terms](concepts.md#terms) defines probe, memory, part and the like. Shapes are in brackets, with a
 row for each example. `Optimizer`, methods, parts and most of what a hook is given are frozen
 dataclasses, of which `replace(**changes)` gives a changed copy."""
 _LISTS = "Args:", "Attributes:", "Raises:"

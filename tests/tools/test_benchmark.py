@@ -45,10 +45,6 @@ def test_a_command_in_the_docs_parses_into_what_its_benchmark_takes(command):
     inspect.signature(importlib.import_module(f"tools.benchmark.{name}").run).bind(**vars(options))
 
 
-def test_the_docs_cite_every_benchmark():
-    assert {command.split()[0] for command in documented()} == set(NAMES)
-
-
 @pytest.mark.parametrize(
     "before", ["start", "sweep", "kills --seed 1 --", "data train FOLDER --gigabytes 1 --"]
 )

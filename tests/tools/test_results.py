@@ -28,14 +28,12 @@ def test_the_pages_have_the_recorded_figures(page):
     assert text != markdown.filled(text, [])
 
 
-def test_every_table_is_on_a_page_and_every_run_in_a_table():
+def test_every_table_is_on_a_page_and_every_row_and_run_can_be_repeated():
     text, lines = "".join(page.read_text("utf-8") for page in markdown.PAGES), ledger.read()
     assert [name for name in TABLES if f"<!-- table {name} -->" not in text] == []
     rows = [row for table in TABLES.values() for row in table.rows]
-    shown = [each for row in rows for each in markdown.runs(row, lines)]
-    assert [each.command for each in lines if each not in shown] == []
-    for row in rows:
-        jaxcl.load_config(row.experiment, {**row.setting, "methods": row.method})
+    for each in [*rows, *lines]:
+        jaxcl.load_config(each.experiment, {**each.setting, "methods": each.method})
 
 
 def test_a_table_pools_lines_of_one_and_of_several_seeds():

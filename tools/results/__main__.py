@@ -1,4 +1,4 @@
-"""Keep the tables of the README and docs/results.md equal to experiments/results.csv.
+"""Keep the tables of the README and the manual equal to experiments/results.csv.
 
 python -m tools.results                    # rewrite the tables
 python -m tools.results commands survey    # print the commands that a table needs

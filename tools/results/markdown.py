@@ -12,7 +12,7 @@ from jaxcl.utils.text import aligned
 from tools.results.tables import PAPER, TABLES, Row, Table
 
 _ROOT = Path(__file__).parents[2]
-PAGES = _ROOT / "README.md", _ROOT / "docs/results.md"
+PAGES = _ROOT / "README.md", _ROOT / "docs/concepts.md", _ROOT / "docs/results.md"
 _TITLES = TITLES | {"plasticity": "Plasticity", "val_acc": "Probe", "class_acc": "Class ACC"}
 _TITLES |= {"class_min_acc": "Class min-ACC", "class_min_acc_inclusive": "Inclusive class min-ACC"}
 

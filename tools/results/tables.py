@@ -60,7 +60,6 @@ def _varied(experiment: str, method: str, base: Mapping[str, str], flag: str) ->
 
 _USUAL = "acc", "min_acc", "wc_acc", "aaa", "plasticity"
 _NAMED = "Experiment", "Method", "Seeds"
-_AT_ENDS = {"evaluation.every": "0"}
 
 _FIRST_16 = {"evaluation.dense_steps": "16"}
 _DISTILLATION = [
@@ -73,72 +72,35 @@ _DISTILLATION = [
     for name, methods in [(with_boundaries, "er er_ed"), (online, "er er_ed er_mt_ed")]
     for row in _rows(name, methods, _FIRST_16)
 ]
-_UNAUGMENTED = {"augmentation.crop_padding": "0", "augmentation.flip": "false"}
-_AUGMENTED = [
-    Row("cifar100:online", method, _FIRST_16 | setting, f"`{method}`{label}")
-    for label, setting in [("", {}), (", with no augmentation", _UNAUGMENTED)]
-    for method in ("er", "er_mt_ed")
-]
-_HALF_BATCH = [Row(name, "er_ed", _FIRST_16) for name in ("cifar10", "cifar10:half_batch")]
-_HALF_BATCH_100 = [
-    Row("cifar100", "er_ed", _FIRST_16, "`er_ed`, 128 new and 128 replayed"),
-    Row("cifar100", "er_ed", {"stream.batch_size": "64"} | _AT_ENDS, "`er_ed`, 64 and 64"),
-]
-_SECOND_SEED = [
-    Row("cifar10:online", "er_ed", _FIRST_16, "`er_ed`, seed 0"),
-    Row("cifar10:online", "er_ed", _AT_ENDS, "`er_ed`, seed 1"),
-]
-_SMALL_CIFAR = [
-    *_rows("cifar10:small", "er er_ed", {"evaluation.dense_steps": "20"}),
+_RECOLORED = "`steady`, recolouring"
+_STABLE = [
+    *_rows("digits:online", "er er_mt_ed"),
+    _control("digits:online", 0.025, 0.985),
+    *_rows("digits:online", "stable steady"),
+    _control("split_mnist:online", 0.06, 0.97),
+    *_rows("split_mnist:online", "stable steady"),
+    _control("cifar10:small,online", 0.025, 0.993),
+    Row("cifar10:small,online", "stable"),
     *(
-        _varied("cifar10:small", "er_ed", _sparse(20), flag)
-        for flag in (
-            "stream.batch_size=32",
-            "recipes.er_ed.distillation.weight=2",
-            "recipes.er_ed.distillation.temperature=2",
-            "model.mask_unseen=false",
+        row
+        for name in ("cifar10:small,online", "mini_imagenet:small,online")
+        for row in (
+            Row(name, "stable", _sparse(8)),
+            Row(name, "steady", _sparse(8) | _recolored("steady"), _RECOLORED),
         )
     ),
 ]
-_HEADLESS = _own("er_mt_ed", serve_ema="true", augment="true")
-_STABLE = [
-    *_rows("digits:online", "er er_ed er_mt_ed"),
-    _control("digits:online", 0.025, 0.985),
-    Row("digits:online", "er_mt_ed", _HEADLESS, "`stable` without its fitted head"),
-    Row(
-        "digits:online",
-        "stable",
-        _own("stable", distillation__weight=0),
-        "`stable` without distillation",
-    ),
-    *_rows("digits:online", "stable steady"),
-    *_rows("split_mnist:online", "er_ed er_mt_ed", _AT_ENDS),
-    _control("split_mnist:online", 0.06, 0.97),
-    *_rows("split_mnist:online", "stable steady"),
-    *_rows("cifar10:small,online", "er_ed er_mt_ed", _AT_ENDS),
-    _control("cifar10:small,online", 0.025, 0.993),
-    *_rows("cifar10:small,online", "stable"),
-]
 _MNISTS = "split_mnist", "rotated_mnist:small", "permuted_mnist:small"
-_SMALL_MINI = [
+_REDUCED = [
+    *(row for name in _MNISTS for row in _rows(name, "er er_ed")),
+    *_rows("cifar10:small", "er er_ed", {"evaluation.dense_steps": "20"}),
     *_rows("mini_imagenet:small", "er er_ed"),
     *_rows("mini_imagenet:small,online", "er er_ed er_mt_ed", _sparse(8)),
-]
-_RECOLORED = "`steady`, recolouring"
-_STEADY = [
-    row
-    for name in ("cifar10:small,online", "mini_imagenet:small,online")
-    for row in (
-        Row(name, "stable", _sparse(8)),
-        Row(name, "steady", _sparse(8) | _recolored("steady"), _RECOLORED),
-    )
 ]
 _AR1 = "ar1 ar1_undersample ar1_class_weight"
 _JOINT = {"recipes.joint.all_data.at_once": "true", "stream.epochs": "2"}
 _LATENT = [
     *_rows("cifar100_nic:small", _AR1),
-    *(_varied("cifar100_nic:small", m, {}, f"recipes.{m}.cwr.rule=once") for m in _AR1.split()),
-    _varied("cifar100_nic:small", "ar1_class_weight", {}, "memory.dtype=uint8"),
     Row("cifar100_nic:small", "joint", _JOINT, "`joint`, at once, for 2 epochs"),
 ]
 _MEMORIES = [
@@ -199,55 +161,32 @@ _ABLATION = [
         "no_fitted_head": "Without the fitted head",
     }.items()
 ]
-_FOUR_TASKS = _KEPT | {"data.train_per_class": "500"}
-_SCHEDULES = [
-    Row("cifar100_survey:small", method, _FOUR_TASKS | own | setting, f"{name}, {label}")
-    for method, name, own in [("er", "`er`", {}), ("steady", _RECOLORED, _recolored("steady"))]
-    for label, setting in [("every mini-batch", {"evaluation.dense_steps": "None"}), ("sparse", {})]
-]
 _TUNED = "cifar100_vit:small,tuned"
 _SURVEY_COLUMNS = "aaa", "wc_acc", "plasticity"
+_BESIDE_PAPER = "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"
+_BRIEF = "acc", "wc_acc", "plasticity"
 _HEADLINES = [
+    Row(_SPARSE, "er", published_as="cifar100_survey"),
+    Row(_SPARSE, "steady"),
     *_DISTILLATION[:2],
-    *_rows("split_mnist:online", "steady"),
-    *_rows("cifar100_vit:simplecil", "ncm ranpac"),
+]
+_BASELINES = [
+    *_rows("digits:tuned", "er er_ed finetune er_lwf er_ace derpp agem mir rar ewc"),
+    *_rows("digits:tuned_online", "er er_ed er_mt_ed finetune er_lwf er_ace derpp agem mir rar"),
 ]
 
 TABLES = {
     "first": Table(_USUAL, _rows("digits", "er er_ed steady"), as_printed=True),
-    "headlines": Table((*_NAMED, "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"), _HEADLINES),
+    "headlines": Table((*_NAMED, *_BESIDE_PAPER[:3]), _HEADLINES),
     "survey": Table(("Method", "Seeds", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _SURVEY),
-    "ablation": Table(("Method", "acc", *_SURVEY_COLUMNS), _ABLATION),
-    "schedules": Table(("Method", "acc", *_SURVEY_COLUMNS), _SCHEDULES),
-    "survey_small": Table(("Method", "Seeds", "acc", *_SURVEY_COLUMNS), _SURVEY_SMALL),
-    "distillation": Table(
-        (*_NAMED, "Data", "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"), _DISTILLATION
-    ),
-    "half_batch": Table(
-        ("Experiment", "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc", "min_acc", "plasticity"),
-        _HALF_BATCH,
-    ),
-    "half_batch_100": Table(("Method", "acc", f"{PAPER}acc"), _HALF_BATCH_100),
-    "second_seed": Table(("Experiment", "Method", "acc", f"{PAPER}acc"), _SECOND_SEED),
-    "augmented": Table(("Method", "acc", f"{PAPER}acc", "wc_acc", "aaa", "plasticity"), _AUGMENTED),
-    "baselines": Table(
-        (*_NAMED, *_USUAL),
-        [
-            *_rows("digits:tuned", "er er_ed finetune er_lwf er_ace derpp agem mir rar ewc"),
-            *_rows(
-                "digits:tuned_online", "er er_ed er_mt_ed finetune er_lwf er_ace derpp agem mir rar"
-            ),
-        ],
-    ),
-    "reduced": Table(
-        (*_NAMED, *_USUAL),
-        [*(row for name in _MNISTS for row in _rows(name, "er er_ed")), *_SMALL_MINI],
-    ),
-    "small_cifar": Table(("Method", *_USUAL), _SMALL_CIFAR),
-    "stable": Table((*_NAMED, *_USUAL), _STABLE),
-    "steady": Table((*_NAMED, *_USUAL), _STEADY),
+    "ablation": Table(("Method", *_BRIEF), _ABLATION),
+    "survey_small": Table(("Method", *_BRIEF), _SURVEY_SMALL),
+    "distillation": Table((*_NAMED, *_BESIDE_PAPER), _DISTILLATION),
+    "baselines": Table(("Experiment", "Method", *_BRIEF), _BASELINES),
+    "reduced": Table((*_NAMED, *_BRIEF), _REDUCED),
+    "stable": Table((*_NAMED, "acc", *_SURVEY_COLUMNS), _STABLE),
     "vit": Table(
-        ("Method", "acc", f"{PAPER}acc", "val_acc", "min_acc", "aaa", "plasticity"),
+        ("Method", "acc", f"{PAPER}acc", "min_acc", "plasticity"),
         _rows("cifar100_vit:simplecil", "ncm slda ranpac"),
     ),
     "vit_tiny": Table(
@@ -257,6 +196,6 @@ TABLES = {
             _varied(_TUNED, "l2p", {}, "recipes.l2p.model.prompt_init=wide"),
         ],
     ),
-    "latent": Table(("Method", "class_acc", "class_min_acc", "aaa", "plasticity"), _LATENT),
+    "latent": Table(("Method", "class_acc", "class_min_acc", "plasticity"), _LATENT),
     "memories": Table(("Experiment", "Method", *_PAIRED), _MEMORIES),
 }
