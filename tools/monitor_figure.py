@@ -20,7 +20,8 @@ from PIL import Image
 
 import jaxcl
 
-SEED, TASKS = 0, 5
+SEED = 0
+TASKS = 5
 
 
 def read(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +32,7 @@ def read(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def split_mnist(folder: Path) -> Any:
-    """As in jaxcl, 5% of each class's training examples are held out for the probe."""
+    """Read MNIST, and hold out 5% of each class for the probe, as jaxcl does."""
     import torch
     from avalanche.benchmarks import benchmark_from_datasets
     from avalanche.benchmarks.utils import classification_dataset
@@ -46,7 +47,8 @@ def split_mnist(folder: Path) -> Any:
         ]
 
     x, y = read(folder, "train")
-    held, generator = np.zeros(len(y), bool), np.random.default_rng(SEED)
+    held = np.zeros(len(y), bool)
+    generator = np.random.default_rng(SEED)
     for rows in (np.flatnonzero(y == label) for label in range(10)):
         held[generator.permutation(rows)[: len(rows) // 20]] = True
     return benchmark_from_datasets(
@@ -57,7 +59,7 @@ def split_mnist(folder: Path) -> Any:
 
 
 def replay(benchmark: Any, plugins: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
-    """With the settings of split_mnist:small. Returns the weights and Avalanche's accuracies."""
+    """Train as split_mnist:small does, and return the weights and Avalanche's accuracies."""
     import torch
     from avalanche.evaluation.metrics import accuracy_metrics
     from avalanche.training import Replay

@@ -17,7 +17,7 @@ peers: Any = importlib.import_module("tests.models.peers")
 
 
 def logits(model: Any, mean: Any, std: Any) -> np.ndarray:
-    """In float64, so that only jaxcl's rounding is left."""
+    """Record in float64, so that only jaxcl's rounding is left."""
     x = (peers.images() / 255 - mean) / std
     with torch.no_grad():
         return model.double().eval()(torch.tensor(x).permute(0, 3, 1, 2)).numpy()

@@ -38,7 +38,7 @@ def public_names(module: str) -> dict[str, Any]:
 
 
 def members(kind: type) -> dict[str, Any]:
-    """The public methods and properties that this class itself defines."""
+    """Find the public methods and properties that this class itself defines."""
     return {
         name: member
         for name, member in vars(kind).items()
@@ -48,7 +48,8 @@ def members(kind: type) -> dict[str, Any]:
 
 
 def page() -> str:
-    blocks, listed = [_PREFACE], set[str]()
+    blocks = [_PREFACE]
+    listed = set[str]()
     for module in MODULES:
         names = public_names(module)
         index = ", ".join(f"[`{name}`](#{name.lower()})" for name in names)
@@ -118,7 +119,7 @@ def _code(text: str) -> str:
 
 
 def _markdown(docstring: str) -> Iterator[str]:
-    """The paragraphs of a docstring in Google's style."""
+    """Convert the paragraphs of a docstring in Google's style."""
     for paragraph in inspect.cleandoc(docstring).split("\n\n"):
         title, _, rest = paragraph.partition("\n")
         body = textwrap.dedent(rest)

@@ -23,7 +23,8 @@ from jaxcl.utils import paths
 from tools.accelerator import checks, summary, table, timings
 from tools.accelerator.pieces import Piece, Result, Site
 
-_PIECE_SECONDS, _SECONDS_TO_SAVE = 440, 30
+_PIECE_SECONDS = 440
+_SECONDS_TO_SAVE = 30
 
 
 def pieces(site: Site) -> dict[str, Piece]:
@@ -31,8 +32,9 @@ def pieces(site: Site) -> dict[str, Piece]:
 
 
 def attempt(name: str, site: Site, seconds: float) -> Result:
-    """In processes of its own, so that nothing else holds the device, and all can be stopped."""
-    file, began = site.result(name), time.monotonic()
+    """Run a piece in its own processes, so that it has the device alone and can be stopped."""
+    file = site.result(name)
+    began = time.monotonic()
     file.unlink(missing_ok=True)
     command = [sys.executable, "-m", "tools.accelerator", *sys.argv[1:], f"--piece={name}"]
     with site.log(name).open("a") as log:
@@ -87,7 +89,8 @@ def main() -> None:
     names = [name for name in pieces(site) if name.startswith(tuple(args.only))]
     if not names:
         parser.error(f"--only leaves none of {' '.join(pieces(site))}")
-    device, end = site.claim(), time.monotonic() + 60 * args.minutes
+    device = site.claim()
+    end = time.monotonic() + 60 * args.minutes
     for name in names:
         result = site.read(name)
         while result.get("status") != "done" and (left := end - time.monotonic()) > 0:

@@ -16,7 +16,9 @@ from tools.accelerator.pieces import Piece, Result, Site, provenance, succeed
 Tolerance = tuple[float, float]  # Of the largest loss: in the first two steps, and in all.
 
 # Rounding grows with each step, and much faster where batch normalisation meets ReLU.
-_DENSE, _NORMALISED, _BFLOAT16 = (1e-4, 2e-3), (1e-3, 2e-2), (3e-2, 0.1)
+_DENSE = (1e-4, 2e-3)
+_NORMALISED = (1e-3, 2e-2)
+_BFLOAT16 = (3e-2, 0.1)
 
 # Three tasks of about four steps.
 _BRIEFLY = {"stream.tasks": 3, "stream.epochs": 2, "stream.batch_size": 16, "memory.size": 18}
@@ -77,7 +79,9 @@ def pieces() -> dict[str, Piece]:
 
 
 def _family(name: str, site: Site) -> Result:
-    flags, ours, theirs = _FAMILIES[name](site), _fresh(site, name), _fresh(site, f"{name}-cpu")
+    flags = _FAMILIES[name](site)
+    ours = _fresh(site, name)
+    theirs = _fresh(site, f"{name}-cpu")
     normalised = name in ("convolutional", "latent")
     alone = ["--runs-per-device=1"] if normalised else []
     succeed(site.start(ours, *flags, *alone), site.start(theirs, *flags, reference=True))
@@ -99,8 +103,9 @@ def _resuming(site: Site) -> Result:
 
 
 def _export(site: Site) -> Result:
-    """The exported program on the device, beside the exported weights on the CPU."""
-    folder, command = _fresh(site, "exported"), "from jaxcl.main import command; command()"
+    """Compare the exported program on the device with the exported weights on the CPU."""
+    folder = _fresh(site, "exported")
+    command = "from jaxcl.main import command; command()"
     flags = "export", _plain(site), "--seed=0", f"--out={folder}"
     succeed(subprocess.Popen([sys.executable, "-c", command, *flags]))
     succeed(
@@ -113,7 +118,7 @@ def _export(site: Site) -> Result:
 
 
 def _plain(site: Site) -> Path:
-    """The convolutional runs, one at a time in float32, which an earlier piece usually has made."""
+    """Train the convolutional runs one at a time in float32, unless an earlier piece has."""
     if not site.read("check-convolutional").get("devices"):
         succeed(
             site.start(site.work("convolutional"), *_convolutional(site), "--runs-per-device=1")

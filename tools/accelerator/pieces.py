@@ -22,7 +22,7 @@ class Site:
     small: bool
 
     def claim(self) -> str:
-        """The device's name. Results of another device or size would pass for this one's."""
+        """Name the device, and refuse a folder with results of another device or size."""
         ask = f"import jax; print(jax.devices({self.platform!r})[0].device_kind)"
         found = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True)
         if found.returncode:
@@ -49,7 +49,7 @@ class Site:
         return self._in("work", name)
 
     def start(self, workdir: Path, *flags: str, reference: bool = False) -> subprocess.Popen[bytes]:
-        """`jaxcl run`. The reference is the CPU with XLA's own operations."""
+        """Start `jaxcl run`. The reference is the CPU with XLA's own operations."""
         platform = "cpu" if reference else self.platform
         where = f"--workdir={workdir}", f"--platform={platform}", f"--data-dir={self.data_dir}"
         environment = os.environ | ({"JAXCL_KERNELS": "xla"} if reference else {})
@@ -65,7 +65,7 @@ Piece = Callable[[Site], Result]
 
 
 def succeed(*processes: subprocess.Popen[bytes]) -> None:
-    """Their messages are the last lines of the log."""
+    """Wait for the processes. A failure's message is the last lines of the log."""
     statuses = [process.wait() for process in processes]
     if any(statuses):
         sys.exit(1)

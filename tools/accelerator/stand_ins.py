@@ -14,7 +14,8 @@ def images(site: Site, classes: int, train: int, test: int) -> Path:
     """Shaped like CIFAR's, with so many of each class. A class is a pattern under noise."""
     file = site.work(f"images-{classes}-{train}-{test}.npz")
     if not file.exists():
-        random, arrays = np.random.default_rng(0), dict[str, Any]()
+        random = np.random.default_rng(0)
+        arrays = dict[str, Any]()
         patterns = random.integers(128, size=(classes, 4, 4, 3), dtype=np.uint8)
         for split, count in ("train", train), ("test", test):
             y = np.arange(classes * count) % classes
@@ -31,12 +32,14 @@ def resnet18(site: Site) -> Path:
     for stage, width in enumerate((64, 128, 256, 512), 1):
         before = max(64, width // 2)
         for block, number in (0, 1), (0, 2), (1, 1), (1, 2):
-            path, inputs = f"layer{stage}.{block}", before if (block, number) == (0, 1) else width
+            path = f"layer{stage}.{block}"
+            inputs = before if (block, number) == (0, 1) else width
             layers.append((f"{path}.conv{number}", f"{path}.bn{number}", (width, inputs, 3, 3)))
         if before < width:
             path = f"layer{stage}.0.downsample"
             layers.append((f"{path}.0", f"{path}.1", (width, before, 1, 1)))
-    random, tensors = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    tensors = {}
     for convolution, norm, shape in layers:
         deviation = np.prod(shape[1:]) ** -0.5
         tensors[f"{convolution}.weight"] = random.normal(0, deviation, shape).astype(np.float32)

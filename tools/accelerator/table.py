@@ -18,7 +18,7 @@ _SMALL = {"stream.epochs": 1, "stream.batch_size": 16, "model.width": 8, "memory
 
 
 def pieces(site: Site) -> dict[str, Piece]:
-    """One seed of every cell comes before the other five."""
+    """List the table's pieces, with one seed of every cell before the other five."""
     data, seeds = (_CHEAPEST_FIRST[:1], [1]) if site.small else (_CHEAPEST_FIRST, [1, 6])
     return {
         f"table-{count}-{config.replace(':', '-')}": functools.partial(_cells, config, count)
@@ -42,7 +42,8 @@ def _cells(config: str, seeds: int, site: Site) -> Result:
         except jaxcl.InputError as error:
             return {"status": "skipped", "cause": [str(error)]}
     workdir = site.work(config.replace(":", "-"))
-    status, stopped = site.start(workdir, *flags).wait(), 128 + signal.SIGTERM
+    status = site.start(workdir, *flags).wait()
+    stopped = 128 + signal.SIGTERM
     if status not in (0, 3, stopped) or not (workdir / "provenance.json").exists():
         sys.exit(1)
     kept = "method", "seed", "status", "acc", "min_acc", "wc_acc", "aaa", "plasticity"

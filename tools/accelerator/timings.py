@@ -15,7 +15,8 @@ from tools.race import works
 from tools.race.plan import Plan
 from tools.race.processes import child, side_by_side
 
-_ALONE, _VECTORISED = "--runs-per-device=1", "--runs-per-device=8"
+_ALONE = "--runs-per-device=1"
+_VECTORISED = "--runs-per-device=8"
 
 # For each work, jaxcl's entries with their processes and flags.
 _OURS: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -45,7 +46,8 @@ def pieces() -> dict[str, Piece]:
 
 
 def _ours(work: str, entry: str, site: Site) -> Result:
-    folder, (processes, *flags) = _prepared(work, site), _OURS[work][entry]
+    folder = _prepared(work, site)
+    (processes, *flags) = _OURS[work][entry]
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(0.75 / processes)
     if site.platform == "tpu" and processes > 1:
         return {"status": "skipped", "cause": ["A TPU serves one process at a time."]}
@@ -63,7 +65,8 @@ def _peer(work: str, entry: str, site: Site) -> Result:
 
 
 def _result(work: str, answer: dict[str, Any], site: Site) -> Result:
-    steps, tuned = len(Plan.read(_prepared(work, site)).timed), _tuning(work, site)
+    steps = len(Plan.read(_prepared(work, site)).timed)
+    tuned = _tuning(work, site)
     return {
         "status": "done",
         "work": work,
@@ -75,7 +78,7 @@ def _result(work: str, answer: dict[str, Any], site: Site) -> Result:
 
 
 def _tuning(work: str, site: Site) -> dict[str, Any] | None:
-    """The loop's best settings, and the device's peak. None without PyTorch on this device."""
+    """Find the loop's best settings and the device's peak, or None without PyTorch."""
     file = _prepared(work, site) / "tuning.json"
     if not file.exists():
         test = f"from tools.race.pytorch import DEVICE; exit(DEVICE.type != {site.platform!r})"
@@ -94,8 +97,9 @@ def _prepared(name: str, site: Site) -> Path:
 
 
 def _work(name: str, site: Site) -> works.Work:
-    """The race's, made long enough for an accelerator, or short enough for a trial."""
-    work, changes = works.WORKS[name], dict[str, Any]()
+    """Lengthen the race's work for an accelerator, or shorten it for a trial."""
+    work = works.WORKS[name]
+    changes = dict[str, Any]()
     if name == "digits":
         return dataclasses.replace(work, seeds=8 if site.small else 1000)
     if name == "cifar10":

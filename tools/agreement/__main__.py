@@ -64,8 +64,10 @@ def step_by_step(python: str, config: str, method: str, folder: Path) -> bool:
 def end_to_end(python: str, folder: Path) -> bool:
     config = jaxcl.load_config("split_mnist:online", ONLINE)
     results = jaxcl.run(config, folder / "work", progress=False, report=False)
-    data, file = sources.load(config.data, None, False), folder / "mnist.npz"
-    train, test = data.train, data.test
+    data = sources.load(config.data, None, False)
+    file = folder / "mnist.npz"
+    train = data.train
+    test = data.test
     np.savez(file, x_train=train.x[:], y_train=train.y, x_test=test.x[:], y_test=test.y)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         answers = list(pool.map(lambda seed: peer(python, "online", file, seed), config.seeds))
@@ -84,7 +86,8 @@ def main() -> int:
     )
     parser.add_argument("--peers", required=True, metavar="PYTHON", help="with avalanche-lib")
     parser.add_argument("--only", choices=("steps", "online"))
-    args, passed = parser.parse_args(), []
+    args = parser.parse_args()
+    passed = []
     with tempfile.TemporaryDirectory() as folder:
         if args.only != "online":
             passed += [step_by_step(args.peers, *case, Path(folder)) for case in CASES]

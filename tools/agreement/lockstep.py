@@ -30,7 +30,8 @@ def _load(file: Path) -> dict[str, Tensor]:
 class Lockstep(Naive):
     def __init__(self, folder: Path, rate_factor: float):
         settings = json.loads((folder / "settings.json").read_text())
-        self.folder, self.method = folder, settings["method"]
+        self.folder = folder
+        self.method = settings["method"]
         self.steps = [_load(folder / f"step-{i + 1}.npz") for i in range(settings["steps"])]
         self.errors: dict[str, list[float]] = {"loss": [], "weights": [], "update": []}
         mlp = settings["network"] == "mlp"
@@ -56,7 +57,9 @@ class Lockstep(Naive):
     def criterion(self) -> Tensor:
         if self.method != "er_ace":
             return super().criterion()
-        z, y, old = self.mb_output, self.mb_y, self.steps[self.clock.train_iterations]["replayed"]
+        z = self.mb_output
+        y = self.mb_y
+        old = self.steps[self.clock.train_iterations]["replayed"]
         if not old.any():  # ACECriterion needs a memory. Of two classes, the first step has both.
             return torch.nn.functional.cross_entropy(z[:, y.unique()], y)
         return ACECriterion()(z[~old], y[~old], z[old], y[old])
@@ -68,7 +71,8 @@ class Lockstep(Naive):
         super()._before_training_iteration(**kwargs)
 
     def _after_update(self, **kwargs: Any) -> None:
-        step, weights = self.clock.train_iterations, self.model.state_dict()
+        step = self.clock.train_iterations
+        weights = self.model.state_dict()
         theirs = _load(self.folder / f"weights-{step + 1}.npz")
         loss = self.loss.item() + self._teacher_entropy()
         self.errors["loss"].append(abs(self.steps[step]["loss"].item() / loss - 1))
@@ -92,7 +96,8 @@ class Lockstep(Naive):
 
 
 def main(folder: Path, rate_factor: float) -> None:
-    strategy, tasks = Lockstep(folder, rate_factor), []
+    strategy = Lockstep(folder, rate_factor)
+    tasks = []
     for task in range(1 + int(strategy.steps[-1]["task"])):
         new = (torch.cat([s[a][~s["replayed"]] for s in strategy.of_task(task)]) for a in "xy")
         tasks.append(dataset(*new))

@@ -21,12 +21,14 @@ from tools.race.with_avalanche import dataset
 def main(file: Path, seed: int) -> None:
     torch.set_num_threads(1)
     RNGManager.set_random_seeds(seed)
-    arrays, splits = np.load(file), {}
+    arrays = np.load(file)
+    splits = {}
     for split in "train", "test":
         x = (torch.from_numpy(arrays[f"x_{split}"]) / 255 - 0.1307) / 0.3081
         y = torch.from_numpy(arrays[f"y_{split}"]).long()
         splits[split] = [dataset(x[y // 2 == task], y[y // 2 == task]) for task in range(5)]
-    benchmark, model = benchmark_from_datasets(**splits), SimpleMLP(10, 784, 400, 2, 0)
+    benchmark = benchmark_from_datasets(**splits)
+    model = SimpleMLP(10, 784, 400, 2, 0)
     strategy = Naive(
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), 0.1),

@@ -42,7 +42,8 @@ _NAMES = {  # Each is applied in turn to jaxcl's name, to give Avalanche's.
 
 
 def in_pytorch(weights: Weights) -> dict[str, np.ndarray]:
-    arrays, head = {}, "linear" if "stem" in weights.params else "classifier"
+    arrays = {}
+    head = "linear" if "stem" in weights.params else "classifier"
     for path, array in jax.tree.leaves_with_path([weights.params, weights.statistics]):
         name = jax.tree_util.keystr(path[1:], simple=True, separator=".").replace("head", head)
         for pattern, replacement in _NAMES.items():
@@ -54,8 +55,10 @@ def in_pytorch(weights: Weights) -> dict[str, np.ndarray]:
 def record(config: str, method: str, folder: Path) -> None:
     sweep = Sweep(jaxcl.load_config(config, _SHORT | {"methods": method, "seeds": "0"}))
     experiment = sweep.experiment(sweep.runs[0])
-    run, plan = experiment.run(method, 0), experiment.batch_plan(method, 0)
-    network, train = run.network, plan.stream.dataset.train
+    run = experiment.run(method, 0)
+    plan = experiment.batch_plan(method, 0)
+    network = run.network
+    train = plan.stream.dataset.train
     state = steps.init(run, experiment.example, Weights({}, {}))
 
     def gather(index: np.ndarray, valid: np.ndarray) -> Any:

@@ -15,7 +15,6 @@ NAMES = (
     "kills",
     "monitor",
     "report",
-    "schedule",
     "start",
     "sweep",
 )
@@ -71,15 +70,10 @@ def _add_options(name: str, parser: argparse.ArgumentParser) -> None:
             for size, default in sizes.items():
                 flag(f"--{size}", type=int, default=default)
             flag("--rates", type=float, nargs="*", default=[], help="to sweep over")
-        case "schedule":
-            flag("config")
-            flag("dense_steps", type=int)
-            flag("--methods", default="er,er_ed")
-            flag("--seeds", default="0-2")
 
 
 def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
-    """A benchmark's name and options. Its docstring is read as text, since it may import JAX."""
+    """Parse a benchmark's name and options. Its docstring is read as text, to spare JAX."""
     listing = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
     benchmarks = listing.add_subparsers(metavar="NAME", required=True)
     for name in NAMES:

@@ -14,7 +14,8 @@ import numpy as np
 
 from tools.benchmark.processes import measure, measure_run
 
-CLASSES, SHAPE = 10, (64, 64, 3)
+CLASSES = 10
+SHAPE = (64, 64, 3)
 
 OPEN = """
 import sys, time
@@ -30,7 +31,7 @@ print(imported - began, opened - imported, time.perf_counter() - opened)
 
 
 def time_opening(source: str, data_dir: str, side: int) -> None:
-    """Each time in a new process. The first may decode, and is not counted."""
+    """Time opening the data in new processes. The first may decode, and is not counted."""
     command = [sys.executable, "-c", OPEN, source, data_dir, str(side)]
     first, *times = ([*map(float, measure(command, stderr=None).output.split())] for _ in range(6))
     imports, opening, reading = map(statistics.median, zip(*times, strict=True))
@@ -40,11 +41,10 @@ def time_opening(source: str, data_dir: str, side: int) -> None:
 
 def write(folder: Path, gigabytes: float) -> None:
     """Noise over a pattern for each class, so that there is something to learn. No test set."""
-    random, rows = np.random.default_rng(0), int(gigabytes * 1e9 / np.prod(SHAPE))
-    patterns, y = (
-        random.integers(32, size=(CLASSES, *SHAPE), dtype=np.uint8),
-        np.arange(rows) % CLASSES,
-    )
+    random = np.random.default_rng(0)
+    rows = int(gigabytes * 1e9 / np.prod(SHAPE))
+    patterns = random.integers(32, size=(CLASSES, *SHAPE), dtype=np.uint8)
+    y = np.arange(rows) % CLASSES
     folder.mkdir(parents=True, exist_ok=True)
     x = np.lib.format.open_memmap(folder / "x_train.npy", "w+", np.uint8, (rows, *SHAPE))
     for part in np.array_split(np.arange(rows), rows // 4096 + 1):

@@ -51,7 +51,7 @@ ABSURD = [
 
 
 def command(flags: list[str]) -> Spent:
-    """`jaxcl run` under the cap, with no compiled programs."""
+    """Measure `jaxcl run` under the cap, with no compiled programs."""
     with tempfile.TemporaryDirectory() as compiled:
         return measure_run(
             *("--config=digits", "--methods=er", *flags),
@@ -67,8 +67,10 @@ def cost(spent: Spent) -> str:
 
 def with_classes(classes: int, folder: str) -> Path:
     """Ten rows of 32 features to train on, and two to test, around a centre for each class."""
-    random, path = np.random.default_rng(0), Path(folder, f"{classes}.npz")
-    centres, arrays = 2 * random.normal(size=(classes, 32)), dict[str, Any]()
+    random = np.random.default_rng(0)
+    path = Path(folder, f"{classes}.npz")
+    centres = 2 * random.normal(size=(classes, 32))
+    arrays = dict[str, Any]()
     for split, rows in ("train", 10), ("test", 2):
         y = np.arange(classes).repeat(rows)
         arrays |= {f"x_{split}": centres[y] + random.normal(size=(len(y), 32)), f"y_{split}": y}
@@ -77,7 +79,7 @@ def with_classes(classes: int, folder: str) -> Path:
 
 
 def multiplications(overrides: dict[str, Any]) -> float:
-    """Of all the run's passes of the network, in training and in evaluation."""
+    """Count the multiplications of all the run's passes, in training and in evaluation."""
     sweep = Sweep(jaxcl.load_config("digits", overrides))
     experiment = sweep.experiment(sweep.runs[0])
     return float(np.sum(experiment.work("er")) * experiment.network.multiplications)
@@ -102,14 +104,14 @@ def absurd_commands() -> None:
 
 
 def planned_bytes(config: str, overrides: dict[str, Any]) -> int:
-    """With the programs' scratch space, by the compiler's analysis."""
+    """Measure the memory with the programs' scratch space, by the compiler's analysis."""
     sweep = Sweep(jaxcl.load_config(config, overrides))
     (group,) = planning.groups(sweep, sweep.runs)
     return planning.fit(group, 1, planning.device_bytes(None))[1]
 
 
 def steps_alone(config: str, memory: int, epochs: int, repeats: int) -> None:
-    """The settings take turns."""
+    """Time each setting, in turns."""
     base = {"methods": "er", "seeds": "0", "memory.size": memory, "stream.epochs": epochs}
     base["evaluation.test_every"] = 0
     settings = {
@@ -126,7 +128,8 @@ def steps_alone(config: str, memory: int, epochs: int, repeats: int) -> None:
             seconds[name].append(timed.seconds / steps)
             sizes[name] = steps, timed.held_bytes
     for name, times in seconds.items():
-        median, (steps, held) = statistics.median(times), sizes[name]
+        median = statistics.median(times)
+        (steps, held) = sizes[name]
         planned = planned_bytes(config, settings[name])
         ratio = median / statistics.median(seconds["as given"])
         print(

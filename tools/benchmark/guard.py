@@ -50,10 +50,8 @@ def run(
     probe_rows: int,
 ) -> None:
     data = sources.load(Data(source=source), None)
-    train, test = (
-        (data.train.x[:], data.train.y),
-        (data.test.x[:TEST_ROWS], data.test.y[:TEST_ROWS]),
-    )
+    train = (data.train.x[:], data.train.y)
+    test = (data.test.x[:TEST_ROWS], data.test.y[:TEST_ROWS])
     for method in methods:
         for seed in seeds:
             streams = _streams(train, rows, probe_rows, seed)
@@ -72,7 +70,8 @@ def run(
 
 
 def _measure(learner: jaxcl.Learner, streams: Streams, test: Rows, guarded: bool) -> None:
-    seconds, held = [], 0
+    seconds = []
+    held = 0
     for call in streams.clean:
         start = time.process_time()
         held += not learner.observe(*call).published
@@ -99,8 +98,9 @@ def _measure(learner: jaxcl.Learner, streams: Streams, test: Rows, guarded: bool
 def _follow(
     learner: jaxcl.Learner, calls: Sequence[Rows], test: Rows, rolls_back: bool
 ) -> tuple[np.ndarray, int]:
-    """[models, classes] The accuracy of each model that was served, and the calls held."""
-    served, held = [_class_accuracy(learner, test)], 0
+    """Return each served model's accuracies, [models, classes], and the calls held back."""
+    served = [_class_accuracy(learner, test)]
+    held = 0
     for call in calls:
         if learner.observe(*call).published:
             served.append(_class_accuracy(learner, test))
@@ -112,7 +112,8 @@ def _follow(
 
 
 def _streams(train: Rows, rows: int, probe_rows: int, seed: int) -> Streams:
-    (x, y), random = train, np.random.default_rng(seed)
+    (x, y) = train
+    random = np.random.default_rng(seed)
     by_class = [random.permutation(np.flatnonzero(y == label)) for label in np.unique(y)]
     pieces = [np.split(each, [probe_rows, probe_rows + rows]) for each in by_class]
     probe, first, rest = zip(*pieces, strict=True)
@@ -120,7 +121,8 @@ def _streams(train: Rows, rows: int, probe_rows: int, seed: int) -> Streams:
     clean = [task[i : i + CALL] for task in tasks for i in range(0, len(task), CALL)]
     mixed = random.choice(np.concatenate(rest), (MIXED_CALLS, CALL), replace=False)
 
-    bursts, slide = y[mixed], y[mixed]
+    bursts = y[mixed]
+    slide = y[mixed]
     for start in 6, 17, 28:
         bursts[start : start + 4] = (bursts[start : start + 4] + 1) % len(by_class)
     wrong = random.random(mixed.shape) < np.linspace(0, 1.5, MIXED_CALLS)[:, None]
@@ -139,5 +141,5 @@ def _class_accuracy(learner: jaxcl.Learner, test: Rows) -> np.ndarray:
 
 
 def _largest_fall(accuracy: np.ndarray) -> float:
-    """In points, below the best so far along the first axis."""
+    """Find the largest fall, in points, below the best so far along the first axis."""
     return float(100 * (np.maximum.accumulate(accuracy) - accuracy).max())

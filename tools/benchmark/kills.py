@@ -80,10 +80,12 @@ def arrays(workdir: Path) -> dict[str, bytes]:
 def run(kills: int, seed: int, flags: list[str]) -> int:
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
-        calm, began = Path(folder, "undisturbed"), time.monotonic()
+        calm = Path(folder, "undisturbed")
+        began = time.monotonic()
         finish(flags, calm)
         span = min(3.0, (time.monotonic() - began) / 10)
-        killed, victims = 0, [Path(folder, "killed-0")]
+        killed = 0
+        victims = [Path(folder, "killed-0")]
         while killed < kills:
             if when := kill_once(flags, victims[-1], chance, span):
                 killed += 1

@@ -19,8 +19,9 @@ POOL = 16  # Different predictions. A trace of so few compresses better than a r
 
 
 def made_up(kind: str, rows: int, classes: int) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
-    """The probe's labels, predictions of which about half are right, and the classes."""
-    random, y = np.random.default_rng(0), np.arange(rows) % classes
+    """Make the probe's labels, predictions of which about half are right, and the classes."""
+    random = np.random.default_rng(0)
+    y = np.arange(rows) % classes
     names = np.array([f"class {i}" if kind == "names" else i for i in range(classes)])
     pool = []
     for _ in range(POOL):
@@ -32,7 +33,9 @@ def made_up(kind: str, rows: int, classes: int) -> tuple[np.ndarray, list[np.nda
 
 def run(steps: int, rows: int, classes: int, tasks: int, predictions: str) -> None:
     labels, pool, names = made_up(predictions, rows, classes)
-    coming, seconds, each = itertools.cycle(pool), [], steps // tasks
+    coming = itertools.cycle(pool)
+    seconds = []
+    each = steps // tasks
     with tempfile.TemporaryDirectory() as folder:
         monitor = jaxcl.Monitor(folder, labels)
         for task in np.array_split(names, tasks):

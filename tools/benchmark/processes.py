@@ -21,13 +21,13 @@ class Spent(NamedTuple):
 
 
 def jaxcl_command(*arguments: object, preamble: str = "") -> list[str]:
-    """`jaxcl ARGUMENTS`, in a process that first runs the code in `preamble`."""
+    """Build `jaxcl ARGUMENTS`, for a process that first runs the code in `preamble`."""
     code = f"{preamble}from jaxcl.main import command; command()"
     return [sys.executable, "-c", code, *map(str, arguments)]
 
 
 def cache_in(folder: str) -> dict[str, str]:
-    """The variables that move jaxcl's cache, but not the data, which by default lies within it."""
+    """Return the variables that move jaxcl's cache, but not the data that lies within it."""
     return {"JAXCL_CACHE_DIR": folder, "JAXCL_DATA_DIR": str(paths.data())}
 
 
@@ -41,7 +41,7 @@ def measure(
     watch: Callable[[int], object] | None = None,
     **options: Any,
 ) -> Spent:
-    """`watch` gets the process's id once it has started. `options` are those of `Popen`."""
+    """Measure a process, and give its id to `watch`. `options` are those of `Popen`."""
     with tempfile.TemporaryFile("w+") as log:
         options = {"stdout": log, "stderr": log} | options
         began = time.perf_counter()
@@ -60,6 +60,6 @@ def measure(
 
 
 def measure_run(*flags: str, **options: Any) -> Spent:
-    """`jaxcl run` in a new work directory. The caller judges its exit status."""
+    """Measure `jaxcl run` in a new work directory. The caller judges its exit status."""
     with tempfile.TemporaryDirectory() as workdir:
         return measure(jaxcl_command("run", f"--workdir={workdir}", *flags), check=False, **options)

@@ -16,13 +16,15 @@ from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.storage.workdir import Workdir
 from tools.benchmark.processes import jaxcl_command, measure
 
-RATE, PROBE = "optimizer.learning_rate", 25
+RATE = "optimizer.learning_rate"
+PROBE = 25
 
 
 def made_up(run: RunId, number: int, steps: int, tasks: int, classes: int) -> Record:
-    """With more tasks than classes, the classes return."""
+    """Make up a run. With more tasks than classes, the classes return."""
     random = np.random.default_rng([number, run.seed])
-    task_end, step = np.arange(1, tasks + 1) * steps // tasks, np.arange(1, steps + 1)
+    task_end = np.arange(1, tasks + 1) * steps // tasks
+    step = np.arange(1, steps + 1)
     task = np.searchsorted(task_end, step)
     since = (step - np.append(0, task_end)[task]) / max(steps / tasks / 20, 1)
     first = np.arange(classes) * min(tasks, classes) // classes
@@ -53,7 +55,8 @@ def made_up(run: RunId, number: int, steps: int, tasks: int, classes: int) -> Re
 
 
 def fill(folder: Path, methods: int, seeds: int, rates: list[float], **sizes: int) -> None:
-    names, workdir = tuple(BUILT_IN)[:methods], Workdir(folder)
+    names = tuple(BUILT_IN)[:methods]
+    workdir = Workdir(folder)
     config: dict[str, Any] = as_dict(Config(methods=names, seeds=tuple(range(seeds))))
     config |= {"sweep": [{"values": {RATE: rates}, "methods": None}] if rates else []}
     workdir.open(upgraded(config | {"format_version": FORMAT_VERSION, "data_fingerprint": "none"}))
@@ -69,5 +72,6 @@ def run(folder: Path, **sizes: Any) -> None:
     if not folder.exists():
         fill(folder, **sizes)
     spent = measure(jaxcl_command("report", folder), stderr=None)
-    peak, page = spent.peak_bytes / 1e9, (folder / "report.html").stat().st_size / 1e6
+    peak = spent.peak_bytes / 1e9
+    page = (folder / "report.html").stat().st_size / 1e6
     print(f"{spent.seconds:.1f} s, {peak:.2f} GB at most, and a page of {page:.1f} MB")

@@ -27,7 +27,11 @@ from jaxcl.parallel.sharding import Layout
 from jaxcl.streams.stream import in_blocks
 from jaxcl.utils.pytree import Tree
 
-SHAPE, CLASSES, ROWS, PROBE_ROWS, EXAMPLES = (32, 32, 3), 10, 128, 500, 1000
+SHAPE = (32, 32, 3)
+CLASSES = 10
+ROWS = 128
+PROBE_ROWS = 500
+EXAMPLES = 1000
 Contender = tuple[float, Callable[[], object], int]  # Compile time, a call, and its steps.
 
 
@@ -50,8 +54,10 @@ def plain_resnet(params: Tree, x: Array) -> Array:
     """Slim ResNet-18 without jaxcl's row masks or running statistics, which would slow it."""
 
     def layer(params: Tree, x: Array, stride: int = 1) -> Array:
-        kernel, norm = params["conv"]["kernel"], params["norm"]
-        padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+        kernel = params["conv"]["kernel"]
+        norm = params["norm"]
+        padding = [(len(kernel) // 2,) * 2] * 2
+        layout = ("NHWC", "HWIO", "NHWC")
         x = lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout)
         return jax.nn.standardize(x, axis=(0, 1, 2)) * norm["scale"] + norm["bias"]
 
@@ -65,8 +71,10 @@ def plain_resnet(params: Tree, x: Array) -> Array:
 
 
 def baseline(network: Network, data: compiled.Examples, steps: int) -> Contender:
-    weights, sgd = network.init(jax.random.key(0)), optax.sgd(0.01, 0.9)
-    x, y = (data[0][:ROWS] - 128.0) / 64, data[1][:ROWS]
+    weights = network.init(jax.random.key(0))
+    sgd = optax.sgd(0.01, 0.9)
+    x = (data[0][:ROWS] - 128.0) / 64
+    y = data[1][:ROWS]
 
     def loss(params: Tree, x: Array, y: Array) -> Array:
         if network.architecture is CNN:
@@ -79,7 +87,8 @@ def baseline(network: Network, data: compiled.Examples, steps: int) -> Contender
         updates, momentum = sgd.update(jax.grad(loss)(params, x, y), momentum)
         return optax.apply_updates(params, updates), momentum
 
-    state, began = (weights.params, sgd.init(weights.params)), time.perf_counter()
+    state = (weights.params, sgd.init(weights.params))
+    began = time.perf_counter()
     program = jax.jit(step).lower(*state, x, y).compile()
     return (
         time.perf_counter() - began,
@@ -130,7 +139,8 @@ def compare(name: str, contenders: dict[str, Contender], repeats: int) -> None:
     reference = statistics.median(next(iter(times.values()))[1:])
     print(f"\n{name:<32}{'compile, s':>11}{'ms a step':>11}{'range':>16}{'ratio':>7}")
     for label, (_warm_up, *measured) in times.items():
-        median, spread = statistics.median(measured), f"{min(measured):.0f} to {max(measured):.0f}"
+        median = statistics.median(measured)
+        spread = f"{min(measured):.0f} to {max(measured):.0f}"
         numbers = f"{contenders[label][0]:11.1f}{median:11.0f}{spread:>16}{median / reference:7.2f}"
         print(f"  {label:<30}{numbers}", flush=True)
 

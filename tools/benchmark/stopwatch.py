@@ -17,8 +17,9 @@ class Timed(NamedTuple):
 
 @contextlib.contextmanager
 def calls(owner: type, name: str, after: Callable[[], None] | None = None) -> Iterator[list[float]]:
-    """The seconds of each call of a method. `after` follows each call, and is not timed."""
-    real, seconds = getattr(owner, name), []
+    """Time each call of a method. `after` follows each call, and is not timed."""
+    real = getattr(owner, name)
+    seconds = []
 
     def timed(*args: Any) -> Any:
         began = time.perf_counter()
@@ -36,7 +37,7 @@ def calls(owner: type, name: str, after: Callable[[], None] | None = None) -> It
 
 
 def run(config: str, overrides: dict[str, Any]) -> Timed:
-    """A run in a new work directory, with what its steps cost once they are compiled."""
+    """Run in a new work directory, and time the steps once they are compiled."""
     import jax
 
     from jaxcl.parallel.wave import Wave  # Its `advance` waits for the devices.

@@ -88,16 +88,19 @@ def h100s(count: int) -> tuple[Any, ...]:
 
 
 def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, int]]]:
-    """The chunk with one run on each device, and the tables that it must not copy."""
-    config, scale = jaxcl.load_config(case.config), ((0.5,), (0.25,))
+    """Compile the chunk with one run on each device, and list the tables that it must not copy."""
+    config = jaxcl.load_config(case.config)
+    scale = ((0.5,), (0.25,))
     model = dataclasses.replace(config.model, weights=None)  # So `case.shape` is that of latents.
     network = Blueprint(model, config.compute, case.shape, case.dtype, *scale, case.classes).network
-    run, example = build.run(config, case.method, 0, network), np.zeros(case.shape, case.dtype)
+    run = build.run(config, case.method, 0, network)
+    example = np.zeros(case.shape, case.dtype)
     state = jax.eval_shape(engine.init, run, network.weight_shapes, example)
 
     def shaped(tree: Any, *rows: int) -> Any:
         def leaf(a: Any) -> jax.ShapeDtypeStruct:
-            shape, dtype = (*rows, *np.shape(a)), jax.dtypes.result_type(a)
+            shape = (*rows, *np.shape(a))
+            dtype = jax.dtypes.result_type(a)
             return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(bool(rows)))
 
         return jax.tree.map(leaf, tree)
@@ -110,7 +113,8 @@ def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, 
     schedule = shaped(compiled.Schedule(np.int32(0), index[:, 0] > 0, index[:, 0]))
     runs, states, rows, probe = shaped((run, state, rows, probe), layout.width)
     program = compiled.chunk.lower(layout, runs, states, data, rows, data, probe, schedule)
-    kind, counts = {"uint8": "u8", "float32": "f32"}[case.dtype], (case.rows, run.memory_size)
+    kind = {"uint8": "u8", "float32": "f32"}[case.dtype]
+    counts = (case.rows, run.memory_size)
     tables = zip(("data", "memory"), counts, strict=True)
     return program.compile(), {name: (kind, count * example.size) for name, count in tables}
 
@@ -120,13 +124,16 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    names, faults = parser.parse_args().cases, []
+    names = parser.parse_args().cases
+    faults = []
     layout = Layout(h100s(2), blocks=1, block=1)  # With two, a collective would show.
     for name in names:
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):  # jaxcl decides by it.
             program, tables = compile_case(CASES[name], layout)
-        chunk, report = Chunk(program.as_text()), program.memory_analysis()
-        (step, loops), found = chunk.kernels(), chunk.faults(tables)
+        chunk = Chunk(program.as_text())
+        report = program.memory_analysis()
+        (step, loops) = chunk.kernels()
+        found = chunk.faults(tables)
         print(
             f"{name}: {report.temp_size_in_bytes / 1e6:,.0f} MB of scratch memory, {step} kernels "
             f"a step, and {loops} a turn of its inner loops. {', '.join(found) or 'No faults'}",

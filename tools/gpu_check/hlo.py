@@ -34,12 +34,12 @@ class Chunk:
         self._step = max(self._loops(self._entry), key=lambda body: len([*self._within(body)]))
 
     def kernels(self) -> tuple[int, list[int]]:
-        """Those of a step, and of one turn of each loop within it, most first."""
+        """Count the kernels of a step, and of one turn of each loop within it, most first."""
         inner = sorted(map(self._kernels, set(self._loops(self._step))), reverse=True)
         return self._kernels(self._step), inner
 
     def faults(self, tables: Mapping[str, tuple[str, int]]) -> list[str]:
-        """`tables` has the type, as XLA writes it, and the size of what a step must not copy."""
+        """Find a step's faults. `tables` has the XLA type and size of what it must not copy."""
         found = []
         for each in self._within(self._entry):
             if _COLLECTIVE.match(each.operation):
@@ -63,7 +63,7 @@ class Chunk:
         return [each.called[0] for each in self._within(name) if each.operation == "while"]
 
     def _kernels(self, name: str) -> int:
-        """A branch counts by its longer side, and a loop not at all."""
+        """Count kernels: a branch by its longer side, and a loop not at all."""
         total = 0
         for each in self._computations[name]:
             if each.operation in ("conditional", "call"):

@@ -25,7 +25,8 @@ _COLUMNS = "ms a step", "range", "ratio", "of peak", "process, s", "host GB", "d
 
 
 def race(name: str, folder: Path, args: argparse.Namespace) -> None:
-    plan, tuned = Plan.read(folder), child(args.peers, "tuning", folder)
+    plan = Plan.read(folder)
+    tuned = child(args.peers, "tuning", folder)
     peer = folder, tuned["threads"], tuned["block"]
     entries: dict[str, tuple[Any, ...]]
     entries = {f"jaxcl in {python}": (1, python, "with_jaxcl", folder) for python in args.also}

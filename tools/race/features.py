@@ -29,11 +29,13 @@ def _seconds_to_cache(name: str, count: int) -> float:
     from jaxcl.prepare.sweep import Sweep
 
     x = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
-    y, test = np.arange(count) % 2, count // 2
+    y = np.arange(count) % 2
+    test = count // 2
     source = {"x_train": x[test:], "y_train": y[test:], "x_test": x[:test], "y_test": y[:test]}
     changes = {"data.source": source, "model.weights": name, "stream.tasks": 1}
     sweep = Sweep(jaxcl.load_config("cifar100_vit", changes))
-    latents, began = sweep.experiment(sweep.runs[0]).model.latents, time.perf_counter()
+    latents = sweep.experiment(sweep.runs[0]).model.latents
+    began = time.perf_counter()
     assert latents is not None
     latents.compute()
     return time.perf_counter() - began
@@ -51,7 +53,8 @@ def with_timm(name: str, count: int) -> float:
 
 def _seconds_an_image(model: Callable[[Any], Any], x: Any, count: int) -> float:
     model(x)
-    began, calls = time.perf_counter(), max(1, count // len(x))
+    began = time.perf_counter()
+    calls = max(1, count // len(x))
     for _ in range(calls):
         model(x)
     return (time.perf_counter() - began) / (calls * len(x))
@@ -84,7 +87,8 @@ def main() -> None:
             for _ in range(args.repeats)
         ]
         for who, times in zip(pythons, zip(*rounds, strict=True), strict=True):
-            median, spread = statistics.median(times), f"{min(times):.1f} to {max(times):.1f}"
+            median = statistics.median(times)
+            spread = f"{min(times):.1f} to {max(times):.1f}"
             print(f"{name}, {who}: {median:.1f} ms an image ({spread})", flush=True)
 
 

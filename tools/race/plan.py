@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def timed(self) -> range:
-        """The steps of steady time, from 0. The first task has no replay, and warms up."""
+        """List the steps to time, from 0. The first task has no replay, and warms up."""
         return range(self.task_end[0], len(self.probe_rows))
 
     def write(self, folder: Path, **tables: Any) -> None:
@@ -46,5 +46,5 @@ class Plan:
 
 
 def answer(**values: Any) -> None:
-    """A child's last line of output."""
+    """Print a child's answer, as its last line of output."""
     print(json.dumps(values))

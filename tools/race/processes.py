@@ -11,7 +11,7 @@ from tools.benchmark.processes import cache_in, measure
 
 
 def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
-    """Its answer, with the time and the peak memory of its process."""
+    """Run a child, and return its answer with the time and the peak memory of its process."""
     command = [python, "-m", f"tools.race.{module}", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as cache:
         variables = {
@@ -25,7 +25,7 @@ def child(python: str, module: str, *arguments: object) -> dict[str, Any]:
 
 
 def side_by_side(copies: int, *command: Any) -> dict[str, Any]:
-    """So many processes at once, which is a peer's way to sweep. Its seconds are for one seed."""
+    """Run many processes at once, as a peer sweeps. The seconds are for one seed."""
     with ThreadPoolExecutor(copies) as pool:
         answers = list(pool.map(lambda _: child(*command), range(copies)))
     return answers[0] | {"seconds": statistics.mean(each["seconds"] for each in answers) / copies}

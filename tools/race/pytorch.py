@@ -43,10 +43,11 @@ def _stages(width: int, stages: int, depth: int) -> list[nn.Module]:
 
 
 def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
-    """The frozen layers and the trained ones. Their weights are random, which costs the same."""
+    """Build the frozen layers and the trained ones. Random weights cost the same."""
     torch.manual_seed(0)
     if plan.network == "mlp":
-        width, frozen = plan.width or 400, 0
+        width = plan.width or 400
+        frozen = 0
         layers = [nn.Flatten(), nn.Linear(math.prod(shape), width), nn.ReLU(True)]
         layers += [nn.Linear(width, width), nn.ReLU(True), nn.Linear(width, plan.classes)]
     elif plan.network == "resnet18":
@@ -56,11 +57,14 @@ def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, plan.classes, bias=False)]
     else:
         usual_width, stages, depth, pool = _RESNETS[plan.network]
-        width, frozen, shrunk = plan.width or usual_width, 0, 2 ** (stages - 1)
+        width = plan.width or usual_width
+        frozen = 0
+        shrunk = 2 ** (stages - 1)
         features = width * shrunk * math.prod(math.ceil(n / shrunk) // pool for n in shape[1:])
         layers = [_conv_norm(3, width, 3, 1), nn.ReLU(True), *_stages(width, stages, depth)]
         layers += [nn.AvgPool2d(pool), nn.Flatten(), nn.Linear(features, plan.classes)]
-    lower, upper = nn.Sequential(*layers[:frozen]).eval(), nn.Sequential(*layers[frozen:])
+    lower = nn.Sequential(*layers[:frozen]).eval()
+    upper = nn.Sequential(*layers[frozen:])
     assert sum(each.numel() for each in upper.parameters()) == plan.parameters
     return tuple(part.to(DEVICE, memory_format=torch.channels_last) for part in (lower, upper))
 
@@ -74,7 +78,8 @@ def optimiser(plan: Plan, model: nn.Module) -> torch.optim.SGD:
 
 def tensors(folder: Path, plan: Plan) -> dict[str, Tensor]:
     """Inputs are normalised beforehand, and images lie channels-last."""
-    data, loaded = np.load(folder / "data.npz"), {}
+    data = np.load(folder / "data.npz")
+    loaded = {}
     arrays = {"x": data["x_train"], "y": data["y_train"], **np.load(folder / "tables.npz")}
     for name, array in arrays.items():
         if name in ("x", "probe_x"):
@@ -91,7 +96,8 @@ def warm_up(
     """cuDNN tunes itself to each new shape, which like compilation is no part of steady time."""
     if DEVICE.type != "cuda":
         return
-    spare, new = copy.deepcopy(upper), set((data["index"] >= 0).sum(1).tolist())
+    spare = copy.deepcopy(upper)
+    new = set((data["index"] >= 0).sum(1).tolist())
     for rows in new:
         with torch.no_grad():
             x = lower(data["x"][:rows])

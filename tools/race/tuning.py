@@ -27,7 +27,8 @@ def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 def main(folder: Path) -> None:
     plan = Plan.read(folder)
     data = pytorch.tensors(folder, plan)
-    x, square = data["probe_x"], torch.rand(2048, 2048, device=pytorch.DEVICE)
+    x = data["probe_x"]
+    square = torch.rand(2048, 2048, device=pytorch.DEVICE)
     lower, upper = (part.eval() for part in pytorch.network(plan, x.shape[1:]))
     rate = 2 * len(square) ** 3 / best_seconds(lambda: square @ square, 2)
 

@@ -36,7 +36,9 @@ class Stopwatch(SupervisedPlugin):
 
     def __init__(self, plan: Plan):
         super().__init__()
-        self.plan, self.began, self.evaluated = plan, 0.0, 0
+        self.plan = plan
+        self.began = 0.0
+        self.evaluated = 0
 
     def before_training_iteration(self, strategy: Any, **_: Any) -> None:
         if strategy.clock.train_iterations == self.plan.timed.start:

@@ -39,19 +39,23 @@ class _Busy:
         return self._waiter.submit(lambda: self._seconds).result()
 
     def _watched(self, program: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        began, result = time.perf_counter(), program(*args, **kwargs)
+        began = time.perf_counter()
+        result = program(*args, **kwargs)
         # The last leaf is no part of the states, which the next call will reuse.
         self._waiter.submit(self._wait, began, jax.tree.leaves(result)[-1])
         return result
 
     def _wait(self, began: float, result: jax.Array) -> None:
         result.block_until_ready()
-        began, self._until = max(began, self._until), time.perf_counter()
+        began = max(began, self._until)
+        self._until = time.perf_counter()
         self._seconds += self._until - began
 
 
 def main(args: argparse.Namespace) -> None:
-    plan, real, busy = Plan.read(args.folder), Wave.advance, _Busy()
+    plan = Plan.read(args.folder)
+    real = Wave.advance
+    busy = _Busy()
     spent, began = np.zeros(2), np.zeros(2)  # On the clock, and on the devices.
     overrides = plan.overrides | {
         "compute.dtype": "bfloat16" if args.bfloat16 else "float32",
@@ -82,7 +86,8 @@ def main(args: argparse.Namespace) -> None:
             progress=False,
             report=False,
         )
-        trace, shares = results.trace(seed=0), _by_kind(Path(scratch))
+        trace = results.trace(seed=0)
+        shares = _by_kind(Path(scratch))
     answer(
         seconds=spent[0] / plan.seeds,
         host_share=1 - spent[1] / spent[0],
@@ -93,7 +98,7 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _by_kind(folder: Path) -> list[tuple[str, float]]:
-    """The share of each kind of XLA operation, and of the time between them, largest first."""
+    """Return the share of each kind of XLA operation and of the pauses, largest first."""
     operations = []
     for file in folder.rglob("*.xplane.pb"):
         planes = jax.profiler.ProfileData.from_file(str(file)).planes
@@ -102,14 +107,16 @@ def _by_kind(folder: Path) -> list[tuple[str, float]]:
             if "hlo_op" in dict(event.stats) and not re.match("while|cond|call|end:", kind):
                 operations.append((event.start_ns, event.start_ns + event.duration_ns, kind))
     seconds: dict[str, float] = collections.defaultdict(float)
-    busy_until, last = min(operations, default=[0])[0], ""
+    busy_until = min(operations, default=[0])[0]
+    last = ""
     for start, end, kind in sorted(operations):
         # The event of a product on a CPU ends once it has handed its work to other threads.
         waited_for = last if re.match("conv_|convolution|dot|ynn", last) else "between"
         seconds[waited_for] += max(0, start - busy_until) / 1e9
         seconds[kind] += (end - start) / 1e9
         if end > busy_until:
-            busy_until, last = end, kind
+            busy_until = end
+            last = kind
     shares = [(kind, spent / sum(seconds.values())) for kind, spent in seconds.items()]
     return sorted(shares, key=lambda share: -share[1])
 

@@ -33,10 +33,14 @@ def main(folder: Path, threads: int, block: int, bfloat16: int = 0, compiled: in
 def _train(
     plan: Plan, data: dict[str, Tensor], lower: Module, upper: Module, block: int, bfloat16: int
 ) -> dict[str, float | None]:
-    x, y, steps = data["x"], data["y"], len(plan.probe_rows)
+    x = data["x"]
+    y = data["y"]
+    steps = len(plan.probe_rows)
     batches, slots = ([row[row >= 0] for row in data[name]] for name in ("index", "slot"))
     correct = torch.zeros(steps, plan.classes, dtype=torch.long, device=x.device)
-    stored, stored_x, began = y[:0], x[:0], 0.0
+    stored = y[:0]
+    stored_x = x[:0]
+    began = 0.0
 
     autocast = functools.partial(torch.autocast, x.device.type, torch.bfloat16, bool(bfloat16))
 
@@ -50,10 +54,12 @@ def _train(
         upper.train()
 
     for start, end in itertools.pairwise([0, *plan.task_end]):
-        optimiser, stored_y = pytorch.optimiser(plan, upper), y[stored]
+        optimiser = pytorch.optimiser(plan, upper)
+        stored_y = y[stored]
         for step in range(start, min(end, steps)):
             with torch.no_grad(), autocast():
-                inputs, labels = lower(x[batches[step]]), y[batches[step]]
+                inputs = lower(x[batches[step]])
+                labels = y[batches[step]]
             if len(stored):
                 drawn = torch.randperm(len(stored), device=x.device)[: plan.replayed]
                 drawn = drawn[: len(slots[step])] if plan.latent_layer else drawn

@@ -87,9 +87,11 @@ def prepare(work: Work, folder: Path) -> None:
     seeds = work.seeds or jax.local_device_count()
     overrides |= {"data.source": str(folder / "data.npz"), "seeds": f"0-{seeds - 1}"}
     sweep = Sweep(jaxcl.load_config(work.config, overrides))
-    experiment, config = sweep.experiment(sweep.runs[0]), sweep.config
+    experiment = sweep.experiment(sweep.runs[0])
+    config = sweep.config
     steps = experiment.batch_plan(work.method, 0)
-    stream, latents = steps.stream, experiment.model.latents
+    stream = steps.stream
+    latents = experiment.model.latents
     scale = latents.encoder if latents else experiment.network
     plan = Plan(
         config=work.config,

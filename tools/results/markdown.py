@@ -85,7 +85,7 @@ def _seeds(found: Sequence[Line]) -> str:
 
 
 def _printed(table: Table, lines: Sequence[Line]) -> list[list[str]]:
-    """As `jaxcl run` ends."""
+    """Lay a table out as `jaxcl run` prints it."""
     cells = [["method", "seeds", *(TITLES[metric] for metric in table.columns)]]
     for row in table.rows:
         found = runs(row, lines)

@@ -12,7 +12,7 @@ from jaxcl.storage.description import overrides_in
 
 
 def lines(workdir: Path, data: str, hardware: str) -> Iterator[Line]:
-    """Each has a command for that run alone, in which `data` stands for a folder of images."""
+    """Make a line for each run, with its own command. `data` stands for a folder of images."""
     results = jaxcl.load(workdir)
     for run in results.rows:
         experiment, overrides, commit = _origin(run, provenance(results).get("commands", []))
@@ -31,7 +31,7 @@ def lines(workdir: Path, data: str, hardware: str) -> Iterator[Line]:
 
 
 def merged(old: Sequence[Line], new: Iterator[Line]) -> list[Line]:
-    """A run replaces any line of the same row that has its seed."""
+    """Add the new lines. A run replaces any line of the same row that has its seed."""
     added = list(new)
     replaced = {(*_row(line), seed) for line in added for seed in line.seeds}
     kept = [line for line in old if replaced.isdisjoint((*_row(line), s) for s in line.seeds)]
@@ -43,7 +43,7 @@ def _row(line: Line) -> tuple[Any, ...]:
 
 
 def _origin(run: dict[str, Any], commands: Sequence[Any]) -> tuple[str, dict[str, str], str]:
-    """The experiment, the overrides and the commit of the last command that trained the run."""
+    """Return the experiment, overrides and commit of the last command that trained the run."""
     own = [each for each in commands if run["seed"] in each["runs"].get(run["method"], ())]
     if not own or not own[-1]["arguments"]:
         raise jaxcl.InputError(f"{run['method']} was not trained by `jaxcl run`.")

@@ -35,7 +35,7 @@ def _rows(experiment: str, methods: str, setting: Mapping[str, str] = {}) -> lis
 
 
 def _own(method: str, **fields: object) -> dict[str, str]:
-    """A method's settings, with `__` for a dot."""
+    """Spell out a method's settings, with `__` for a dot."""
     return {f"recipes.{method}.{k.replace('__', '.')}": str(v) for k, v in fields.items()}
 
 
