@@ -22,30 +22,35 @@ from jaxcl.storage import description
 from jaxcl.utils import limits
 from jaxcl.utils.pytree import Node
 
-METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory", "stream"  # It may override these.
+METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory", "stream"  # A method may set them.
+
+_hints = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
 def override(config: Config, path: str, value: Any) -> Config:
-    """`config` with one field changed. Text is converted to the field's type."""
-    keys = path.split(".")
-    if keys[0] == "recipes" and len(keys) > 1:
-        name, *rest = keys[1:]
-        if rest and _is_override(method := method_named(config.recipes, name), rest):
-            field = ".".join(rest)
-            value = value_at(_set(config, f"recipes.{name}.", rest, value), field)
-            value = method.replace(overrides=dict(method.overrides) | {field: value})
-        elif rest:
-            value = _set(method, f"recipes.{name}.", rest, value)
-        return dataclasses.replace(config, recipes={**config.recipes, name: value})
+    """Return `config` with one field changed. Text is converted to the field's type."""
     if path in ("recipes", "sweep"):
         return dataclasses.replace(config, **{path: value})
-    return _set(config, "", keys, value)
+    if not path.startswith("recipes."):
+        return _set(config, "", path.split("."), value)
+    _, name, *keys = path.split(".")
+    if keys:
+        method = method_named(config.recipes, name)
+        if keys[0] in METHOD_SECTIONS:
+            field = ".".join(keys)
+            value = value_at(_set(config, f"recipes.{name}.", keys, value), field)
+            value = method.replace(overrides=dict(method.overrides) | {field: value})
+        else:
+            value = _set(method, f"recipes.{name}.", keys, value)
+    return dataclasses.replace(config, recipes={**config.recipes, name: value})
 
 
 def for_method(config: Config, name: str) -> Config:
-    """`config` with the fields that this method overrides, and its stand-in if that applies."""
+    """Return `config` with one method's overrides applied, and any stand-in in its place."""
     method = method_named(config.recipes, name)
-    if head := stand_in(config, name):
+    head = _stand_in(config, method)
+    if head:
         models = {path: value for path, value in method.overrides if path.startswith("model.")}
         method = BUILT_IN[head]()
         method = method.replace(overrides=models | dict(method.overrides))
@@ -55,60 +60,62 @@ def for_method(config: Config, name: str) -> Config:
     return config
 
 
-def stand_in(config: Config, name: str) -> str | None:
-    """The streaming head that runs in this method's place, if one does."""
-    method = method_named(config.recipes, name)
+def lost_to_stand_in(config: Config, name: str, paths: Iterable[str]) -> Iterator[str]:
+    """Yield a message for each of these fields that a method's stand-in would ignore."""
+    for path in paths:
+        if path.startswith(f"recipes.{name}.") and not path.startswith(f"recipes.{name}.model."):
+            head = _stand_in(config, method_named(config.recipes, name))
+            if head:
+                yield (
+                    f"On frozen features {name} is {head}, so {path} changes nothing. "
+                    f"Run {head}, and use its settings."
+                )
+
+
+def _stand_in(config: Config, method: Method) -> str | None:
+    """Name the streaming head that runs in a method's place on frozen features, if one does."""
     fields = {"on_frozen_features": method.on_frozen_features, "overrides": list(method.overrides)}
     return description.stand_in(fields, vars(config.model))
 
 
-def lost_to_stand_in(config: Config, name: str, paths: Iterable[str]) -> Iterator[str]:
-    """A message for each of these fields that does nothing, since the method has a stand-in."""
-    head, own = stand_in(config, name), f"recipes.{name}."
-    for path in paths if head else ():
-        if path.startswith(own) and not path.startswith(f"{own}model."):
-            yield (
-                f"On frozen features {name} is {head}, so {path} changes nothing. "
-                f"Run {head}, and use its settings."
-            )
-
-
 def value_at(config: Config, path: str) -> Any:
-    keys, node = path.split("."), config
+    node: Any = config
+    keys = path.split(".")
     if keys[0] == "recipes":
-        name, *keys = keys[1:]
-        method: Any = method_named(config.recipes, name)
-        node = for_method(config, name) if keys and _is_override(method, keys) else method
-    return functools.reduce(lambda node, key: _children(node)[key], keys, node)
-
-
-def _is_override(method: Method, keys: list[str]) -> bool:
-    return keys[0] in METHOD_SECTIONS and keys[0] not in _children(method)
-
-
-def is_traced(config: Config, path: str) -> bool:
-    """Whether programs take this field as an argument."""
-    section, _, name = path.rpartition(".")
-    if not (section and isinstance(owner := value_at(config, section), Node)):
-        return False
-    return any(f.name == name and not f.metadata.get("static") for f in dataclasses.fields(owner))  # type: ignore[arg-type]
-
-
-def converted(node: Any, prefix: str = "") -> Any:
-    """`node` with every value held to its field's type and bounds."""
-    for key, value in _children(node).items():
-        node = _set(node, prefix, [key], value)
+        _, name, *keys = keys
+        is_override = keys and keys[0] in METHOD_SECTIONS
+        node = for_method(config, name) if is_override else method_named(config.recipes, name)
+    for key in keys:
+        node = _children(node)[key]
     return node
 
 
+def is_traced(config: Config, path: str) -> bool:
+    """Tell whether compiled programs take this field as an argument."""
+    section, _, name = path.rpartition(".")
+    owner: Any = section and value_at(config, section)
+    fields = dataclasses.fields(owner) if isinstance(owner, Node) else ()  # type: ignore[arg-type]
+    return any(field.name == name and not field.metadata.get("static") for field in fields)
+
+
+def converted(node: Any, prefix: str = "") -> Any:
+    """Return a config, a section or a method with each value in its field's type and bounds."""
+    hints = _hints(type(node))
+    changes = {
+        key: _convert(prefix + key, hints.get(key, type(value)), value)
+        for key, value in _children(node).items()
+    }
+    return _replaced(node, changes)
+
+
 def as_dict(node: Any) -> Any:
-    """Plain values for JSON. A method's parts and its teacher also give their class."""
+    """Convert to plain values for JSON. Arrays of data and code are only named: they are hashed."""
     if isinstance(node, Mapping):
         return {key: as_dict(value) for key, value in node.items()}
     if isinstance(node, Arrays):
-        return repr(node)  # They have a fingerprint.
+        return repr(node)
     if callable(node):
-        return getattr(node, "__qualname__", type(node).__name__)  # Its code has a fingerprint.
+        return getattr(node, "__qualname__", type(node).__name__)
     if isinstance(node, np.ndarray | np.generic | jax.Array):
         return node.tolist()
     if not _is_section(node):
@@ -119,18 +126,23 @@ def as_dict(node: Any) -> Any:
     if isinstance(node, Method):
         for key, piece in [("teacher", node.teacher), *((p.name, p) for p in node.parts)]:
             plain[key] = {"kind": type(piece).__name__, **plain[key]}
-        if node.overrides:  # As pairs, so that one which sets None differs from none at all.
+        if node.overrides:  # As pairs, so that an override to None differs from no override.
             plain["overrides"] = as_dict(node.overrides)
     return plain
 
 
+def names(text: str) -> list[str]:
+    """Split a list that is written with commas."""
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
 def _is_section(value: Any) -> bool:
-    """A Linen module is a dataclass too, but its fields are code's."""
+    # A Linen module is a dataclass too, but counts as code.
     return dataclasses.is_dataclass(value) and not callable(value)
 
 
 def _children(node: Any) -> dict[str, Any]:
-    """A node's fields. A method's parts count as fields; recipes, sweep and overrides do not."""
+    """Return a node's fields. A method's parts count as fields; recipes and sweep do not."""
     children = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     if isinstance(node, Config):
         del children["recipes"], children["sweep"]
@@ -138,6 +150,12 @@ def _children(node: Any) -> dict[str, Any]:
         del children["overrides"]
         children |= {part.name: part for part in children.pop("parts")}
     return children
+
+
+def _replaced(node: Any, children: dict[str, Any]) -> Any:
+    if isinstance(node, Method):
+        children["parts"] = tuple(children.pop(part.name, part) for part in node.parts)
+    return dataclasses.replace(node, **children)
 
 
 def _paths(node: Any, prefix: str) -> Iterator[str]:
@@ -149,39 +167,28 @@ def _paths(node: Any, prefix: str) -> Iterator[str]:
 
 
 def _set(node: Any, prefix: str, keys: list[str], value: Any) -> Any:
-    (key, *rest), children = keys, _children(node)
+    key, *rest = keys
+    children = _children(node)
     if key not in children or (rest and not _is_section(children[key])):
         raise unknown("field", prefix + ".".join(keys), _paths(node, prefix))
     if rest:
         value = _set(children[key], f"{prefix}{key}.", rest, value)
-    hints = _hints(type(node))  # type: ignore[arg-type]
-    value = _convert(prefix + key, hints.get(key, type(children[key])), value)
-    if key in hints:
-        return dataclasses.replace(node, **{key: value})
-    return node.replace(parts=tuple(value if part.name == key else part for part in node.parts))
-
-
-@functools.cache
-def _hints(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind, include_extras=True)
-
-
-@functools.cache
-def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(annotation)
+    else:
+        value = _convert(prefix + key, _hints(type(node)).get(key, type(children[key])), value)
+    return _replaced(node, {key: value})
 
 
 def _convert(path: str, annotation: Any, given: Any) -> Any:
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
-        if not isinstance(given, annotation):
-            fields = ", ".join(f"{path}.{field.name}" for field in dataclasses.fields(annotation))
-            remedy = f" Set one of its fields: {fields}." if fields else ""
-            remedy += f" Write {given.__name__}()." if isinstance(given, type) else ""
-            remedy += (
-                " An optax optimiser goes in optimizer.transform." if path == "optimizer" else ""
-            )
-            raise InputError(f"{path} must be a {annotation.__name__}, not {given!r}.{remedy}")
-        return converted(given, f"{path}.")
+        if isinstance(given, annotation):
+            return converted(given, f"{path}.")
+        fields = ", ".join(f"{path}.{field.name}" for field in dataclasses.fields(annotation))
+        remedy = f" Set one of its fields: {fields}." if fields else ""
+        if isinstance(given, type):
+            remedy += f" Write {given.__name__}()."
+        if path == "optimizer":
+            remedy += " An optax optimiser goes in optimizer.transform."
+        raise InputError(f"{path} must be a {annotation.__name__}, not {given!r}.{remedy}")
     if path.endswith("optimizer.transform") and hasattr(given, "update"):
         raise InputError(
             f"{path} must be a function of the learning rate, such as optax.adam or "
@@ -203,23 +210,17 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
     except pydantic.PydanticSchemaGenerationError:
         return given  # A field of the user's own part, of a type that no flag could give.
     except pydantic.ValidationError as error:
-        reason = error.errors()[0]["msg"].replace("Input should", "it should")
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+        reason = reason.replace("Input should", "it should")
         shown = textwrap.shorten(repr(given), 200, placeholder=" ...")
-        raise InputError(
-            f"{path} cannot be {shown}: {reason.removeprefix('Value error, ')}."
-        ) from None
-
-
-def names(text: str) -> list[str]:
-    """The items of a list with commas."""
-    return [item.strip() for item in text.split(",") if item.strip()]
+        raise InputError(f"{path} cannot be {shown}: {reason}.") from None
 
 
 def _seeds(text: str) -> list[int]:
     spans: list[range] = []
     for item in names(text):
         match = re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", item)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        span = match and range(int(match[1]), int(match[2] or match[1]) + 1)
         if not span:
             raise InputError(f"seeds cannot be {text!r}: write a range (0-5) or a list (0,3,7).")
         spans.append(span)

@@ -35,7 +35,7 @@ class Memory:
     per_class: PositiveCount | None = None
 
     def capacity(self, classes: int) -> int:
-        """The most examples that it holds, of data with so many classes."""
+        """Return the most examples that the buffer holds, of data with so many classes."""
         return self.per_class * classes if self.per_class else self.size
 
 
@@ -138,6 +138,7 @@ class Config:
 
 
 def method_named(recipes: Mapping[str, Method], name: str) -> Method:
+    """Look a method up among a config's recipes, and then among the built-in ones."""
     if name in recipes:
         return recipes[name]
     if name in BUILT_IN:

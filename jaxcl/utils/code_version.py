@@ -15,5 +15,5 @@ _VERSION = jax.make_user_context(None)  # All of JAX's caches of traces have it 
 
 
 def scope(version: Hashable) -> AbstractContextManager[Any]:
-    """Within, even the user's own jitted functions are traced anew for each version."""
+    """Enter a version: even the user's own jitted functions are traced anew for each."""
     return contextlib.nullcontext() if version is None else _VERSION(version)

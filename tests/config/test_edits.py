@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import sys
 import tempfile
+import types
 from pathlib import Path
 
 import jax
@@ -13,11 +15,11 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import jaxcl
-from jaxcl.config import jaxpr_hash
+from jaxcl.config import hashing
 from jaxcl.main import main
 from jaxcl.methods import CrossEntropy, Method, Part, Terms
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.storage.description import conflict, merged
+from jaxcl.storage.description import conflict, merged, upgraded
 from jaxcl.storage.workdir import Workdir
 from tests.support import MODULE, TINY, run, small_resnet, tiny
 
@@ -136,9 +138,6 @@ def test_each_edit_that_matters_is_refused_also_after_an_upgrade_and_no_other():
         wanted = described(edit)
         assert "--redo" in (conflict(stored, wanted, ()) or ""), edit
         assert "--accept-edits" in (conflict(older, wanted, ()) or ""), edit
-        entries = [filter(None, each["code_fingerprints"].values()) for each in (stored, wanted)]
-        hashes = [[entry["reached"] for entry in own] for own in entries]
-        assert hashes[0] != hashes[1], edit  # Even where no file tells, as in a notebook.
     for edit in HARMLESS:
         assert conflict(stored, described(edit), ()) is None, edit
 
@@ -166,16 +165,34 @@ def test_a_directory_is_refused_just_when_a_fresh_process_gives_other_losses():
     holds()
 
 
-def test_an_upgrade_strands_nothing_and_an_older_hash_still_serves():
+def test_in_a_notebook_the_source_tells_each_edit_that_matters(monkeypatch):
+    def hashes(old="", new=""):
+        notebook = types.ModuleType("__main__")
+        monkeypatch.setitem(sys.modules, "__main__", notebook)
+        exec(SOURCE.replace(old, new), vars(notebook))
+        return hashing.fingerprints(notebook.get_config(), {})["source_fingerprints"]
+
+    before = hashes()
+    for edit in HARMFUL:
+        assert hashes(*edit) != before, edit
+    assert hashes("import jaxcl\n", "import jaxcl\nmean = 0.93  # Another cell.\n") == before
+
+
+def test_an_upgrade_strands_nothing():
     wanted = described(HARMLESS[0])
     Workdir("work").open(before_an_upgrade(described()))
     with pytest.warns(UserWarning, match="only by its source"):
         Workdir("work").open(wanted)
     assert Workdir("work").description()["code_fingerprints"] == wanted["code_fingerprints"]
-    format_5 = wanted | {"code_fingerprints": {}}
-    assert conflict(format_5, wanted, ()) is None
-    assert "--redo" in conflict(format_5, described(("own * 1.5", "own * 9.5")), ())
-    assert merged(format_5, wanted)["code_fingerprints"] == wanted["code_fingerprints"]
+    # Format 5 has only a hash that can no longer be computed, and format 6 that of the files too.
+    files = wanted["source_fingerprints"]["recipes.mine"]
+    entry = {"traces": {"{}": "older"}, "tracer": "older", "reached": "gone", "files": files}
+    own = list(wanted["source_fingerprints"])
+    format_5 = wanted | {"source_fingerprints": dict.fromkeys(own, "gone"), "code_fingerprints": {}}
+    format_6 = format_5 | {"format_version": 6, "code_fingerprints": dict.fromkeys(own, entry)}
+    assert conflict(upgraded(format_6), wanted, ()) is None
+    assert "--accept-edits" in conflict(format_5, wanted, ())
+    assert conflict(merged(format_5, wanted), wanted, ()) is None
 
 
 @pytest.mark.slow
@@ -216,9 +233,28 @@ def test_a_function_on_the_host_counts_by_its_source():
         def on_the_host(x):
             return jax.pure_callback(lambda a: a * factor, x, x)
 
-        return jaxpr_hash.hash_trace(jax.jit(on_the_host).trace(np.float32(1)))
+        return hashing.hash_trace(jax.jit(on_the_host).trace(np.float32(1)))
 
     assert hashed(2) == hashed(2) != hashed(3)
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_an_edit_to_a_hook_on_the_host_is_refused(in_a_file, monkeypatch):
+    def description(step):
+        module = types.ModuleType("thinning")
+        monkeypatch.setitem(sys.modules, "thinning", module)
+        text = "import jaxcl\nclass Thin(jaxcl.methods.Part):\n"
+        text += f"    def task_rows(self, task, rows): return rows[::STEP]\nSTEP = {step}"
+        if in_a_file:
+            module.__file__ = "thinning.py"
+            Path("thinning.py").write_text(text)
+        exec(text, vars(module))
+        method = Method([CrossEntropy(), module.Thin()])
+        return Sweep(tiny({"recipes.mine": method, "methods": "mine"})).description
+
+    stored = description(2)
+    assert conflict(stored, description(2), ()) is None
+    assert "--accept-edits" in conflict(stored, description(3), ())
 
 
 KNOBS = {"pull": 0.0, "gain": 1.0}

@@ -6,6 +6,7 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, load_config
+from jaxcl.methods import Method, Part
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def test_a_method_is_overridden_by_the_names_of_its_parts():
         ("recipes.er_ed.weight", 1, "Did you mean 'recipes.er_ed.distillation.weight'"),
         ("recipes.er.distillation.weight", 1, "Unknown field"),
         ("recipes.mine", "er", "must be a method"),
+        ("recipes.mine", Method([type("Memory", (Part,), {})()]), "cannot be called 'memory'"),
         ("recipes.mine", jaxcl.methods.er_ed(weight=-1), "recipes.mine.distillation.weight"),
         ("recipes", {"../up": jaxcl.methods.er()}, "cannot name a method"),
         ("recipes", {"=cell": jaxcl.methods.er()}, "cannot name a method"),
