@@ -24,7 +24,7 @@ from jaxcl.utils.pytree import Node
 
 METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory", "stream"  # A method may set them.
 
-_hints = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
+_hints: Any = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 

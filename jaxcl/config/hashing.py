@@ -64,8 +64,9 @@ def default_workdir(config: Config, description: Description) -> Path:
         name = Path(os.path.abspath(name)).stem
         fields["data.source"] = None
     name = re.sub(r"\W+", "_", name).strip("_")[:40] or "data"
-    name += "-online" * config.stream.online + "-sweep" * bool(swept)
-    return Path("runs", f"{name}-{_hash(json.dumps(fields, sort_keys=True))[:8]}")
+    digest = _hash(json.dumps(fields, sort_keys=True))[:8]
+    words = name, "online" if config.stream.online else "", "sweep" if swept else "", digest
+    return Path("runs", "-".join(filter(None, words)))
 
 
 def own_code(config: Config) -> dict[str, Any]:
@@ -85,7 +86,8 @@ def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[s
 
 
 def hash_trace(traced: jax.stages.Traced) -> str:
-    """Hash a function's operations, their wiring and constants, and the names of its results."""
+    """Hash a function's operations, their wiring and its constants."""
+    # The names of the results count too, since checkpoints and traces store by them.
     return _hash(_hash_jaxpr(traced.jaxpr), *named(traced.out_info))
 
 
@@ -101,7 +103,7 @@ def hash_source(subject: Any) -> str:
             values.append(_hash_array(value))
         elif isinstance(value, str | bytes | int | float | None):
             values.append(repr(value))
-        elif _is_librarys(value):
+        elif _is_library_code(value):
             values.append(value.__qualname__)
         elif id(value) in seen:
             values.append(f"as number {list(seen).index(id(value))}")
@@ -118,7 +120,7 @@ def _code_paths(config: Config) -> list[str]:
 def _users_code(settings: Any) -> Iterator[Any]:
     """Yield the user's classes and callables in a tree of settings."""
     if callable(settings):
-        if not _is_librarys(settings):
+        if not _is_library_code(settings):
             yield settings
     elif isinstance(settings, tuple | list):
         for item in settings:
@@ -128,13 +130,17 @@ def _users_code(settings: Any) -> Iterator[Any]:
         yield from _users_code([type(settings), *values])
 
 
-def _is_librarys(code: Any) -> bool:
+def _is_library_code(code: Any) -> bool:
     """Tell whether a library has this very object, as opposed to one made by `linen.remat`, say."""
     try:
         found = operator.attrgetter(code.__qualname__)(sys.modules[code.__module__])
     except (AttributeError, KeyError, TypeError):
         return False
-    return found is code and code.__module__.partition(".")[0] in _LIBRARIES
+    return found is code and _in_library(code.__module__)
+
+
+def _in_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def _contents(value: Any, files: dict[Path, str]) -> list[Any]:
@@ -158,13 +164,15 @@ def _contents(value: Any, files: dict[Path, str]) -> list[Any]:
             with contextlib.suppress(ValueError):  # It was never assigned.
                 held.append(cell.cell_contents)
         scope = value.__globals__
+        if _in_library(scope.get("__name__", "")):  # Such as an optax schedule, with its numbers.
+            return [value.__qualname__, held]
         if _add_files(scope, files):
             return held
         return [value.__code__, held, [scope.get(name) for name in _globals_in(value.__code__)]]
     kind = value if inspect.isclass(value) else type(value)
     scope = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     if kind is value:
-        bases = [base for base in kind.__bases__ if not _is_librarys(base)]
+        bases = [base for base in kind.__bases__ if not _is_library_code(base)]
         members = [(n, each) for n, each in vars(kind).items() if callable(each) or "__" not in n]
         return bases if _add_files(scope, files) else bases + members
     if dataclasses.is_dataclass(value):
@@ -183,7 +191,7 @@ def _globals_in(code: types.CodeType) -> Iterator[str]:
 
 def _add_files(scope: Mapping[str, Any], files: dict[Path, str]) -> bool:
     """Add a module's file and those that it imports from its folder. Tell whether it has one."""
-    if scope.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    if _in_library(scope.get("__name__", "")):
         return True
     file = Path(scope.get("__file__") or "").absolute()
     pending = [file]
@@ -200,7 +208,7 @@ def _add_files(scope: Mapping[str, Any], files: dict[Path, str]) -> bool:
 
 def _is_installed(scope: Mapping[str, Any]) -> bool:
     """Tell whether a module is a library's, wherever its installer has put it."""
-    if scope.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    if _in_library(scope.get("__name__", "")):
         return True
     return bool(scope.get("__file__")) and any(_import_root(scope).glob("*.dist-info"))
 
@@ -224,9 +232,7 @@ def _parse(source: bytes) -> tuple[str, list[tuple[int, str]]]:
         elif isinstance(node, ast.ImportFrom):
             names = ["", *(alias.name for alias in node.names)]
             imports += [(node.level, f"{node.module or ''}.{name}") for name in names]
-    own = [
-        (level, name) for level, name in imports if level or name.split(".")[0] not in _LIBRARIES
-    ]
+    own = [(level, name) for level, name in imports if level or not _in_library(name)]
     return ast.unparse(tree), own
 
 

@@ -22,7 +22,7 @@ def restored(
     path = f"recipes.{method}"
     hashes = stored["source_fingerprints"]
 
-    def given(field: str, value: Any) -> Any:
+    def required(field: str, value: Any) -> Any:
         if not value:
             raise InputError(f"{field} was code of your own, which is not stored. {remedy}")
         return value
@@ -30,16 +30,16 @@ def restored(
     config = Config(methods=(method,))
     for field in CODE_FIELDS:
         if _at(stored, field) and (field in hashes or is_code(field, _at(stored, field))):
-            config = override(config, field, given(field, code and value_at(code, field)))
+            config = override(config, field, required(field, code and value_at(code, field)))
     overrides = description.overrides_in(_at(stored, path))
     coded = [field for field, value in overrides.items() if is_code(field, value)]
     if path in hashes or coded:
-        recipe = given(path, code and code.recipes.get(method))
+        recipe = required(path, code and code.recipes.get(method))
     else:
         recipe = _built_in(_at(stored, path))
     functions = {field: value for field, value in recipe.overrides if callable(value)}
     for field in coded:
-        given(f"{path}.{field}", field in functions)
+        required(f"{path}.{field}", field in functions)
     config = override(config, path, recipe.replace(overrides=overrides | functions))
 
     now = as_dict(config)

@@ -19,7 +19,7 @@ from jaxcl.config import hashing
 from jaxcl.main import main
 from jaxcl.methods import CrossEntropy, Method, Part, Terms
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.storage.description import conflict, merged, upgraded
+from jaxcl.storage.description import conflict, merged
 from jaxcl.storage.workdir import Workdir
 from tests.support import MODULE, TINY, run, small_resnet, tiny
 
@@ -190,7 +190,8 @@ def test_an_upgrade_strands_nothing():
     own = list(wanted["source_fingerprints"])
     format_5 = wanted | {"source_fingerprints": dict.fromkeys(own, "gone"), "code_fingerprints": {}}
     format_6 = format_5 | {"format_version": 6, "code_fingerprints": dict.fromkeys(own, entry)}
-    assert conflict(upgraded(format_6), wanted, ()) is None
+    Path("work/config.json").write_text(json.dumps(format_6))
+    assert Workdir("work").check(wanted, ())
     assert "--accept-edits" in conflict(format_5, wanted, ())
     assert conflict(merged(format_5, wanted), wanted, ()) is None
 
