@@ -1,8 +1,8 @@
-"""The hashes that identify an experiment: of the user's code, and in its directory's name.
+"""The hashes that notice an edit to the user's code.
 
 Code is known by the jaxpr that it traces to. Where traces cannot be compared, its source decides:
-the files that define it and those that they import from their own folder or, in a notebook, the
-functions and values that it names.
+the files that define it and the user's files that they import or, in a notebook, the functions and
+values that it names.
 """
 
 import ast
@@ -13,9 +13,7 @@ import functools
 import hashlib
 import importlib.metadata
 import inspect
-import json
 import operator
-import os
 import re
 import sys
 import types
@@ -27,46 +25,15 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxcl.config import axes
-from jaxcl.config.fields import as_dict, value_at
+from jaxcl.config.fields import value_at
 from jaxcl.config.schema import Config
-from jaxcl.data import sources
-from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.storage.description import CODE_FIELDS, Description, differences, identity
+from jaxcl.storage.description import CODE_FIELDS
 from jaxcl.utils import paths
 from jaxcl.utils.pytree import named
 
 _LIBRARIES = {"jaxcl", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 # Where methods, properties, `jit` and custom derivatives keep the functions that they stand for.
 _WRAPPED = "__func__", "__self__", "fget", "__wrapped__", "fwd", "bwd", "jvp"
-
-
-def default_workdir(config: Config, description: Description) -> Path:
-    """Name a directory by what differs from the defaults, so that a new field renames nothing.
-
-    Methods of the user's own do not count: adding one should not repeat the baselines. Nor do
-    the values on an axis, which like seeds only choose among runs.
-    """
-    redefined = {name: method for name, method in config.recipes.items() if name in BUILT_IN}
-    changes = [
-        *differences(identity(as_dict(Config())), identity(description)),
-        *differences(as_dict({name: BUILT_IN[name]() for name in redefined}), as_dict(redefined)),
-    ]
-    fields: dict[str, Any] = {path: value for path, _, value in changes}
-    shared = [axis for axis in config.sweep if BUILT_IN.keys() & (axis.methods or BUILT_IN)]
-    swept = {p for axis in shared for p in axis.values if axes.owner(p) in (None, *BUILT_IN)}
-    if swept:
-        fields["sweep"] = sorted(swept)
-    if not any(path.startswith("data.") for path in swept):
-        fields["data_fingerprint"] = description["data_fingerprint"]
-    name = str(config.data.source)
-    if sources.is_own(config.data):  # However its path is spelt, and wherever it lies.
-        name = Path(os.path.abspath(name)).stem
-        fields["data.source"] = None
-    name = re.sub(r"\W+", "_", name).strip("_")[:40] or "data"
-    digest = _hash(json.dumps(fields, sort_keys=True))[:8]
-    words = name, "online" if config.stream.online else "", "sweep" if swept else "", digest
-    return Path("runs", "-".join(filter(None, words)))
 
 
 def own_code(config: Config) -> dict[str, Any]:
@@ -190,20 +157,36 @@ def _globals_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _add_files(scope: Mapping[str, Any], files: dict[Path, str]) -> bool:
-    """Add a module's file and those that it imports from its folder. Tell whether it has one."""
+    """Add a module's file and the user's files that it imports. Tell whether it has a file."""
     if _in_library(scope.get("__name__", "")):
         return True
     file = Path(scope.get("__file__") or "").absolute()
     pending = [file]
     while pending:
         each = pending.pop()
-        if each not in files and each.is_file():
-            files[each], imports = _parse(each.read_bytes())
-            for level, name in () if _is_installed(scope) else imports:
-                folder = each.parents[level - 1] if level else _import_root(scope)
-                path = folder.joinpath(*name.split("."))
-                pending += [Path(f"{path}.py"), path / "__init__.py"]
+        if each in files or not each.is_file():
+            continue
+        files[each], imports = _parse(each.read_bytes())
+        for level, name in () if _is_installed(scope) else imports:
+            pending += _files_named(
+                name, [each.parents[level - 1] if level else _import_root(scope)]
+            )
+            # Another folder may be a library's checkout, so imports are not followed from there.
+            for other in _files_named(name, [] if level else _folders_on_the_path()):
+                if other not in pending:
+                    files[other] = _parse(other.read_bytes())[0]
     return file in files
+
+
+def _files_named(module: str, folders: list[Path]) -> list[Path]:
+    stems = [folder.joinpath(*module.split(".")) for folder in folders]
+    candidates = [file for stem in stems for file in (Path(f"{stem}.py"), stem / "__init__.py")]
+    return [file for file in candidates if file.is_file()]
+
+
+def _folders_on_the_path() -> list[Path]:
+    """List the folders that Python imports from, less those that an installer has filled."""
+    return [Path(each).absolute() for each in sys.path if not any(Path(each).glob("*.dist-info"))]
 
 
 def _is_installed(scope: Mapping[str, Any]) -> bool:

@@ -163,14 +163,16 @@ PROJECT = {
     "mine/project_parts/rates.py": "from project_parts import rules\nRATE = 1\n",
     "mine/project_late.py": "factor = 1\n",
     "mine/project_unused.py": "",
-    "elsewhere/project_library.py": "",
+    "elsewhere/project_library.py": "import project_internals\n",
+    "elsewhere/project_internals.py": "",
 }
 
 
 @pytest.mark.parametrize(
-    ("installed", "counted"), [(False, {"rules", "rates", "project_late"}), (True, {"rules"})]
+    ("installed", "counted"),
+    [(False, {"rules", "rates", "project_late", "project_library"}), (True, {"rules"})],
 )
-def test_imports_are_followed_in_the_users_folder_and_into_no_library(
+def test_imports_are_followed_in_the_users_folder_and_one_step_beyond(
     installed, counted, monkeypatch
 ):
     for name, text in PROJECT.items():
