@@ -1,8 +1,15 @@
-"""An exported model: a folder with its weights, and with a program that needs only JAX."""
+"""An exported model: a folder with its weights, and with a program that needs only JAX.
+
+The weights name their program by its checksum and are written after it, so a reader gets both
+files of one model whenever the writer dies.
+"""
 
 import contextlib
 import functools
+import hashlib
 import os
+import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,16 +20,17 @@ from jax import Array, lax
 
 from jaxcl.core.state import HEAD, PARTS, Head
 from jaxcl.data.column_names import Names
-from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.methods.parts.streaming_heads import LinearHead, MahalanobisHead, RandomHead
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.serving import bundles, model_folder
-from jaxcl.serving.model_folder import PROGRAM, WEIGHTS
 from jaxcl.serving.predictor import Predictor, Trained, serving
-from jaxcl.storage import files
+from jaxcl.storage import bundles, files
 from jaxcl.storage.files import AnyPath
 
+WEIGHTS = "model.safetensors"
+PROGRAM = "model.jax"
+_STAGED = re.compile(r"model-[0-9a-f]{16}\.jax")  # A program that is about to replace `PROGRAM`.
+_REPLACING = threading.Lock()
 # Their names and fields are a stored format.
 _HEADS: dict[str, Any] = {
     kind.__name__: kind for kind in (Head, LinearHead, RandomHead, MahalanobisHead)
@@ -38,19 +46,24 @@ def export(
     temperature: float | None = None,
     replace: bool = False,
 ) -> AnyPath:
-    """`origin` is plain data that says where the model came from."""
+    """Write a model to `folder`. `origin` is plain data that says where the model came from."""
     place = files.locate(folder)
-    model_folder.check(place, replace)
+    _check_folder(place, replace)
     params = {name: layer for name, layer in trained.weights.params.items() if name != PARTS}
     trained = trained.replace(weights=trained.weights.replace(params=params))
-    about = {"class_names": class_names, "blueprint": trained.blueprint.as_json(), "origin": origin}
     with jax.enable_x64(False), _without_locations():
         program = _program(jax.device_put(trained), len(class_names))
-    kind = type(params[HEAD]) if HEAD in params else Head
-    about["head" if kind in _HEADS.values() else "users_head"] = kind.__qualname__
-    about |= {"columns": columns, "program_sha256": model_folder.checksum(program)}
-    about["temperature"] = temperature
-    write = model_folder.replace if replace else model_folder.create
+    head = type(params[HEAD]) if HEAD in params else Head
+    about = {
+        "class_names": class_names,
+        "blueprint": trained.blueprint.as_json(),
+        "origin": origin,
+        "head" if head in _HEADS.values() else "users_head": head.__qualname__,
+        "columns": columns,
+        "program_sha256": _sha256(program),
+        "temperature": temperature,
+    }
+    write = _replace if replace else _create
     write(place, program, bundles.packed("model", about, trained))
     return place
 
@@ -70,61 +83,16 @@ def load_model(
         try:
             return _predictor(place, about, arrays, network)
         except InputError:  # An export may have replaced the program since the weights were read.
-            wanted = about.get("program_sha256")
+            wanted = about["program_sha256"]
             about, arrays = bundles.read(place, "model")
-            if about.get("program_sha256") == wanted:
+            if about["program_sha256"] == wanted:
                 raise
 
 
-def _predictor(
-    place: AnyPath,
-    about: dict[str, Any],
-    arrays: dict[str, np.ndarray],
-    network: Callable[..., Any] | None,
-) -> Predictor:
-    users = about["blueprint"]["model"]["network"]
-    blueprint = Blueprint.from_json(about["blueprint"], network if users else None)
-    names, columns = about["class_names"], about.get("columns")
-    temperature = about.get("temperature")
-    if about.get("users_head") or (users and network is None):
-        function = _deserialised(place, about)
-        return Predictor(
-            function,
-            blueprint.shape,
-            blueprint.dtype,
-            names,
-            columns=columns,
-            _temperature=temperature,
-        )
-    with jax.enable_x64(False):
-        weights = blueprint.network.weight_shapes.replace(frozen=blueprint.network.frozen_shapes)
-        prefix = f"weights-params-{HEAD}-"
-        if fields := {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}:
-            weights = weights.with_head(_HEADS[about.get("head", "Head")](**fields))
-        frozen = blueprint.encoder.weight_shapes if blueprint.encoder else None
-        like = Trained(blueprint, frozen, weights, jnp.zeros(blueprint.classes, bool))
-        trained = jax.device_put(bundles.filled(like, arrays, place))
-        return serving(trained, names, columns, temperature)
-
-
-@contextlib.contextmanager
-def _without_locations() -> Iterator[None]:
-    """A program is handed to others, and would name the files of this machine."""
-    option = "jax_traceback_in_locations_limit"
-    before = jax.config.values[option]
-    jax.config.update(option, 0)
-    try:
-        yield
-    finally:
-        jax.config.update(option, before)
-
-
 def _program(trained: Trained, classes: int) -> bytes:
-    """From any number of raw inputs to logits, with the weights as constants."""
-    blueprint = trained.blueprint
-    x = jax.ShapeDtypeStruct(
-        (*jax.export.symbolic_shape("rows"), *blueprint.shape), blueprint.dtype
-    )
+    """Serialise the function from raw inputs [rows, ...] to logits, with constant weights."""
+    shape = *jax.export.symbolic_shape("rows"), *trained.blueprint.shape
+    x = jax.ShapeDtypeStruct(shape, trained.blueprint.dtype)
 
     def logits(x: Array) -> Array:
         return trained.logits(x)[:, :classes]
@@ -139,21 +107,121 @@ def _program(trained: Trained, classes: int) -> bytes:
         return bytes(lowered(jax.jit(row_by_row))(x).serialize())
 
 
-def _deserialised(place: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
-    """The program that belongs to the weights at `place`."""
-    code = about.get("users_head") or about["blueprint"]["model"]["network"]
-    remedy = "Replace it with a fresh copy."
-    if not about.get("users_head"):
-        remedy += f" Or pass the network, as in load_model(path, network={code})."
-    path = place.parent / PROGRAM
-    if (content := model_folder.read_program(place.parent, about.get("program_sha256"))) is None:
-        if not files.exists(path):
-            raise InputError(
-                f"The model has your own {code} in it, and {path} is missing. {remedy}"
-            )
+@contextlib.contextmanager
+def _without_locations() -> Iterator[None]:
+    """Keep the names of this machine's files out of a program, which is handed to others."""
+    option = "jax_traceback_in_locations_limit"
+    before = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
+
+
+def _check_folder(folder: AnyPath, replace: bool) -> None:
+    """Refuse a place that cannot take a model, before the work of making one."""
+    if os.path.isfile(folder):
+        raise InputError(f"{folder} is a file. A model is exported to a folder.")
+    if not files.exists(folder / WEIGHTS):
+        return
+    if not replace:
+        raise _taken(folder, WEIGHTS)
+    if bundles.kind_of(files.read(folder / WEIGHTS) or b"") != "model":
         raise InputError(
-            f"{path} is damaged, or is another model's: it does not match the checksum in "
-            f"{WEIGHTS}. {remedy}"
+            f"{folder / WEIGHTS} is not a model that jaxcl exported, so it is not replaced. "
+            "Remove it, or choose another folder."
         )
-    with reading(str(path)):
-        return jax.jit(jax.export.deserialize(bytearray(content)).call)
+
+
+def _create(folder: AnyPath, program: bytes, weights: bytes) -> None:
+    """Write a new model. Until its weights are there, the same export can be repeated."""
+    if files.read(folder / PROGRAM) not in (None, program):
+        raise _taken(folder, PROGRAM)
+    _write_both(folder / PROGRAM, program, weights)
+
+
+def _replace(folder: AnyPath, program: bytes, weights: bytes) -> None:
+    """Replace a model. The new program waits under another name until the weights are written."""
+    with _REPLACING:
+        _write_both(_staged(folder, _sha256(program)), program, weights)
+        files.write(folder / PROGRAM, program)
+        for file in files.entries(folder):
+            if _STAGED.fullmatch(file.name):
+                files.remove(file)
+
+
+def _write_both(file: AnyPath, program: bytes, weights: bytes) -> None:
+    """Write the program to `file` and the weights beside it, or else leave no new program."""
+    was_there = files.exists(file)
+    files.write(file, program)
+    try:
+        files.write(file.parent / WEIGHTS, weights)
+    except InputError:
+        if not was_there:
+            with contextlib.suppress(InputError):  # The first failure is the one to report.
+                files.remove(file)
+        raise
+
+
+def _predictor(
+    place: AnyPath,
+    about: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    network: Callable[..., Any] | None,
+) -> Predictor:
+    users_network = about["blueprint"]["model"]["network"]
+    blueprint = Blueprint.from_json(about["blueprint"], network if users_network else None)
+    if about["users_head"] or (users_network and network is None):
+        return Predictor(
+            _read_program(place.parent, about),
+            blueprint.shape,
+            blueprint.dtype,
+            about["class_names"],
+            columns=about["columns"],
+            _temperature=about["temperature"],
+        )
+    prefix = f"weights-params-{HEAD}-"
+    head = {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+    with jax.enable_x64(False):
+        weights = blueprint.network.weight_shapes.replace(frozen=blueprint.network.frozen_shapes)
+        if head:
+            weights = weights.with_head(_HEADS[about["head"]](**head))
+        encoder = blueprint.encoder.weight_shapes if blueprint.encoder else None
+        like = Trained(blueprint, encoder, weights, jnp.zeros(blueprint.classes, bool))
+        trained = jax.device_put(bundles.filled(like, arrays, place))
+        return serving(trained, about["class_names"], about["columns"], about["temperature"])
+
+
+def _read_program(folder: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
+    """Load the program whose checksum `about` has, or any if it has none."""
+    wanted = about["program_sha256"]
+    path = folder / PROGRAM
+    # In this order, since the first is removed only after the second has been written.
+    for file in (_staged(folder, wanted), path) if wanted else (path,):
+        content = files.read(file)
+        if content is not None and wanted in (None, _sha256(content)):
+            with files.decoding(file):
+                return jax.jit(jax.export.deserialize(bytearray(content)).call)
+    code = about["users_head"] or about["blueprint"]["model"]["network"]
+    remedy = "Replace it with a fresh copy."
+    if not about["users_head"]:
+        remedy += f" Or pass the network, as in load_model(path, network={code})."
+    if content is None:
+        raise InputError(f"The model has your own {code} in it, and {path} is missing. {remedy}")
+    raise InputError(
+        f"{path} is damaged, or is another model's: it does not match the checksum in "
+        f"{WEIGHTS}. {remedy}"
+    )
+
+
+def _sha256(program: bytes) -> str:
+    return hashlib.sha256(program).hexdigest()
+
+
+def _staged(folder: AnyPath, sha256: str) -> AnyPath:
+    return folder / f"model-{sha256[:16]}.jax"
+
+
+def _taken(folder: AnyPath, name: str) -> InputError:
+    return InputError(f"{folder} already has a {name}. Remove it, or choose another folder.")

@@ -1,5 +1,9 @@
-"""A learner as one file. The names in its header and of its arrays are a stored format."""
+"""Save a learner as one file, and load it, with room for more classes if need be.
 
+The names in the file's header and of its arrays are a stored format.
+"""
+
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,15 +18,21 @@ from jaxcl.core.state import State
 from jaxcl.errors import InputError
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.given_weights import GivenWeights
-from jaxcl.serving import bundles, growing, steps
+from jaxcl.serving import steps
 from jaxcl.serving.examples import NO_ROWS, Labelled
 from jaxcl.serving.guard import Marks
 from jaxcl.serving.holding_out import Tally
 from jaxcl.serving.probe import Probe
 from jaxcl.serving.publishing import Now, Policy, Served, Stage
-from jaxcl.serving.standalone import NO_WEIGHTS, Standalone, first_state, single_run
-from jaxcl.storage import files
-from jaxcl.storage.description import FORMAT_VERSION, upgraded
+from jaxcl.serving.standalone import (
+    NO_WEIGHTS,
+    Standalone,
+    checked_classes,
+    first_state,
+    single_run,
+)
+from jaxcl.storage import bundles, files, migrations
+from jaxcl.storage.description import FORMAT_VERSION
 from jaxcl.utils.pytree import named
 
 Path = str | os.PathLike[str]
@@ -31,9 +41,11 @@ REMEDY = "Pass config=, with the same code in it."
 
 
 def save(path: Path, setup: Standalone, policy: Policy, now: Now) -> None:
-    if files.is_folder(place := files.locate(path)):
+    place = files.locate(path)
+    if files.is_folder(place):
         raise InputError(f"{place} is a folder. Name a file, such as learner.safetensors.")
-    probe, served = now.served.probe.rows, None if now.is_published else now.served.stage
+    probe = now.served.probe.rows
+    served = None if now.is_published else now.served.stage
     about = {
         "config": as_dict(setup.given) | {"format_version": FORMAT_VERSION} | setup.code,
         "blueprint": setup.blueprint.as_json(),
@@ -58,41 +70,66 @@ def save(path: Path, setup: Standalone, policy: Policy, now: Now) -> None:
 
 
 def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalone, Policy, Now]:
-    """`code` has the user's own, and `classes` makes room for more."""
+    """Read a learner. `code` has the user's own code, and `classes` makes room for more."""
     about, arrays = bundles.read(path, "learner")
-    stored = upgraded(about["config"])
-    (method,), (seed,) = stored["methods"], stored["seeds"]
-    config = single_run(restored(stored, method, {}, code, REMEDY), method, seed)
+    stored = about["config"]
+    method = stored["methods"][0]
+    config = single_run(restored(stored, method, {}, code, REMEDY), method, stored["seeds"][0])
     blueprint = Blueprint.from_json(about["blueprint"], for_method(config, method).model.network)
-    wider = growing.widened(blueprint, classes)
+    wider = widened(blueprint, classes)
     # As it was saved first: the user's code traces differently with more classes.
     setup = _setup(config, blueprint, arrays, path)
     warn_of_edits(stored, setup.code)
     like = jax.eval_shape(first_state, setup.run, setup.example, NO_WEIGHTS)
-    if grows := wider.classes > blueprint.classes:
+    grows = wider.classes > blueprint.classes
+    if grows:
         setup = _setup(config, wider, arrays, path)
 
     def stage(key: str, header: Mapping[str, Any]) -> Stage:
         state = bundles.filled({key: like}, arrays, path)[key]
-        state = growing.grown(setup, named(state), path) if grows else state
-        tally = Tally(*(header.get(field, ()) for field in Tally._fields))
+        state = grown(setup, named(state), path) if grows else state
+        tally = Tally(*(header[field] for field in Tally._fields))
         return stage_of(setup, state, header["class_names"])._replace(tally=tally)
 
-    latest, policy = stage("state", about), Policy(**about.get("policy", {}))
-    published = stage("served", about["served"]) if about.get("served") else latest
-    probe, marks = Probe(_rows("probe", about, arrays), setup.run, policy.hold_out > 0), None
+    policy = Policy(**about["policy"])
+    latest = stage("state", about)
+    published = stage("served", about["served"]) if about["served"] else latest
+    probe = Probe(_rows("probe", about, arrays), setup.run, policy.hold_out > 0)
+    marks = None
     if policy.max_drop is not None:
         marks = Marks(*(arrays.get(f"marks-{key}", np.zeros(0, bool)) for key in Marks._fields))
-    columns = tuple(about.get("columns") or ()) or None
+    columns = tuple(about["columns"] or ()) or None
     waiting = _rows("waiting", about, arrays)
     return setup, policy, Now(latest, Served(published, probe, marks), waiting, columns)
 
 
 def stage_of(setup: Standalone, state: State, names: Sequence[str]) -> Stage:
-    """A state that no call has just made, with the model that it serves."""
+    """Pair a new or loaded state with the model that it serves."""
     state = jax.device_put(state)
     weights, active, _ = steps.outcome(setup.run, state, False)
     return Stage(state, setup.trained(weights, active), tuple(names), Tally())
+
+
+def widened(blueprint: Blueprint, classes: int | None) -> Blueprint:
+    """Give a blueprint `classes` classes, which must be no fewer. None keeps them."""
+    if classes is None:
+        return blueprint
+    return dataclasses.replace(blueprint, classes=checked_classes(classes, blueprint.classes))
+
+
+def grown(setup: Standalone, stored: Mapping[str, Any], source: object) -> State:
+    """Make a state for `setup` from `stored`, with its further classes as in a new learner.
+
+    No method needs code for this, since each keeps its classes in order along an axis.
+    """
+    fresh = steps.init(setup.run, setup.example, NO_WEIGHTS)
+    arrays = {}
+    for name, leaf in named(fresh).items():
+        arrays[name] = old = migrations.stored_leaf(stored, name)
+        if old is not None and old.ndim == leaf.ndim and np.less_equal(old.shape, leaf.shape).all():
+            arrays[name] = np.array(leaf, old.dtype)
+            arrays[name][tuple(map(slice, old.shape))] = old
+    return bundles.filled(fresh, arrays, source)
 
 
 def _setup(
@@ -105,5 +142,5 @@ def _setup(
 
 
 def _rows(key: str, about: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Labelled:
-    names = about.get(f"{key}_names")
+    names = about[f"{key}_names"]
     return Labelled(arrays[f"{key}-0"], arrays[f"{key}-1"], tuple(names)) if names else NO_ROWS

@@ -1,7 +1,6 @@
 """One run that has no stream or work directory, as `Learner` and `Algorithm` need it."""
 
 import dataclasses
-import operator
 from typing import Any, Self
 
 import jax
@@ -27,7 +26,7 @@ from jaxcl.prepare.model_checks import check_model
 from jaxcl.serving import images
 from jaxcl.serving.inputs import blueprint_for, sample_rows
 from jaxcl.serving.predictor import Trained
-from jaxcl.utils import limits, paths
+from jaxcl.utils import bounds, paths
 from jaxcl.utils.pytree import size_in_bytes
 
 NO_WEIGHTS = Weights({}, {})
@@ -36,35 +35,40 @@ _USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(lear
 
 class Standalone:
     def __init__(self, config: Config, blueprint: Blueprint, weights: GivenWeights):
-        """`config` is from `single_run`. Raises `InputError` if it does not suit the inputs."""
-        (self.name,), (seed,), network = config.methods, config.seeds, blueprint.network
-        self.given, self.config = config, for_method(config, self.name)
-        self.blueprint, self.encoder = blueprint, jax.device_put(weights.encoder)
+        """Build the run of a config from `single_run`, and check that it suits the inputs."""
+        self.name = config.methods[0]
+        self.given = config
+        self.config = for_method(config, self.name)
+        self.blueprint = blueprint
+        self.encoder = jax.device_put(weights.encoder)
+        self.initial = weights.initial
+        network = blueprint.network
         build.check_inputs(self.config, network.shape, blueprint.stored_dtype)
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
-        version, rows = object() if own_code(config) else None, self.config.stream.batch_size
-        self.run = build.run(self.config, self.name, seed, network).replace(version=version)
+        version = object() if own_code(config) else None
+        run = build.run(self.config, self.name, config.seeds[0], network).replace(version=version)
         self.example = np.zeros(network.shape, blueprint.stored_dtype)
-        hashes = preflight.trace_user_code(self.config, self.run, self.example, rows, version)
+        rows = self.config.stream.batch_size
+        hashes = preflight.trace_user_code(self.config, run, self.example, rows, version)
         self.code = fingerprints(config, {path: {"{}": trace} for path, trace in hashes.items()})
-        self._check_size()
-        self.run, self.initial = (
-            self.run.replace(frozen=jax.device_put(weights.frozen)),
-            weights.initial,
-        )
+        _check_size(run, self.example, rows)
+        self.run = run.replace(frozen=jax.device_put(weights.frozen))
 
     @classmethod
     def for_sample(
         cls, sample: Any, classes: int, method: str, config: Config | None, seed: int
     ) -> Self:
-        """For inputs like those of `sample`."""
+        """Build a run for inputs like those of `sample` [rows, ...]."""
         given = _USUAL if config is None else config
-        config, classes = single_run(given, method, seed), at_least(classes, 2)
-        own, loaded = for_method(config, method), None
+        config = single_run(given, method, seed)
+        classes = checked_classes(classes, 2)
+        own = for_method(config, method)
         model = own.model
+        loaded = None
         if model.weights and not model.network:  # First, as they say how large images must be.
             loaded = pretrained.load(model, (), paths.data(None))
-        if (files := images.files_in(sample, "sample")) is not None:
+        files = images.files_in(sample, "sample")
+        if files is not None:
             shape = images.common_shape(files, given.data.image_size, side_taken(model, loaded))
             sample = images.decoded(files, shape)
             own = override(own, "data.channels", "last")
@@ -72,43 +76,29 @@ class Standalone:
         if model.weights and model.network:
             loaded = pretrained.load(model, x.shape[1:], paths.data(None))
         blueprint = complete(blueprint_for(own, x, classes), loaded)
-        sized = bool(given.data.image_size) or files is None
-        if doubt := doubts.find(own, loaded, x, sized):
+        doubt = doubts.find(own, loaded, x, bool(given.data.image_size) or files is None)
+        if doubt:
             raise InputError(doubt)
         return cls(config, blueprint, given_weights(blueprint, loaded))
 
     def trained(self, weights: Weights, active: Array) -> Trained:
         return Trained(self.blueprint, self.encoder, self.run.with_frozen(weights), active)
 
-    def _check_size(self) -> None:
-        """Refuse what cannot fit, as far as that is known without compiling."""
-        state = jax.eval_shape(engine.init, self.run, self.run.network.weight_shapes, self.example)
-        row = 4 * self.example.size + size_in_bytes(self.run.network.output_shapes)
-        rows = self.config.stream.batch_size + self.run.replay_rows
-        limits.check_memory(
-            "The learner, its copy and a mini-batch",
-            2 * size_in_bytes(state) + 2 * rows * row,
-            "Lower memory.size, stream.batch_size, model.width or classes.",
-            (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
-        )
-
 
 def first_state(run: Run, example: Array, given: Weights) -> State:
-    """`given` has the weights that are not drawn at random."""
+    """Make a new learner's state. `given` has the weights that are not drawn at random."""
     state = engine.init(run, engine.first_weights(run.network, run.seed, given), example)
     return state.replace(task=jnp.zeros((), jnp.int32))  # Any call may be the one with a boundary.
 
 
 def single_run(config: Config, method: str, seed: int) -> Config:
-    """`config` for one run, with its method spelt out and no data."""
+    """Narrow `config` to one run, with its method spelt out and no data, and check it."""
     if not isinstance(method, str):
         raise InputError('method is a name. Define your own in Config(recipes={"mine": ...}).')
     if not isinstance(config, Config):
         raise InputError(f"config must be a jaxcl.config.Config, not {config!r}.")
-    recipes, data = (
-        {method: method_named(config.recipes, method)},
-        Data(channels=config.data.channels),
-    )
+    recipes = {method: method_named(config.recipes, method)}
+    data = Data(channels=config.data.channels)
     config = dataclasses.replace(
         config, data=data, methods=(method,), seeds=(seed,), recipes=recipes, sweep=()
     )
@@ -119,9 +109,21 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     return config
 
 
-def at_least(classes: Any, least: int) -> int:
+def checked_classes(classes: Any, least: int) -> int:
     if not isinstance(classes, int | np.integer) or classes < least:
         raise InputError(f"classes must be a whole number of at least {least}, not {classes!r}.")
-    if classes > limits.CELLS:
-        raise InputError(f"classes is {classes:,}; the limit is {limits.CELLS:,}.")
-    return operator.index(classes)
+    if classes > bounds.CELLS:
+        raise InputError(f"classes is {classes:,}; the limit is {bounds.CELLS:,}.")
+    return int(classes)
+
+
+def _check_size(run: Run, example: np.ndarray, batch_size: int) -> None:
+    """Refuse a learner that cannot fit in memory, as far as that is known without compiling."""
+    state = jax.eval_shape(engine.init, run, run.network.weight_shapes, example)
+    row = 4 * example.size + size_in_bytes(run.network.output_shapes)
+    bounds.check_memory(
+        "The learner, its copy and a mini-batch",
+        2 * size_in_bytes(state) + 2 * (batch_size + run.replay_rows) * row,
+        "Lower memory.size, stream.batch_size, model.width or classes.",
+        (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
+    )

@@ -3,11 +3,13 @@
 Orbax is imported late, since that takes seconds and reading results does not need it.
 """
 
-import asyncio
 import contextlib
 import json
+import logging
 import os
+import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,27 +18,34 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcl.errors import InputError
-from jaxcl.storage import files
+from jaxcl.storage import bundles, files, migrations
 from jaxcl.storage.files import AnyPath
-from jaxcl.utils.pytree import Tree, named, stored_leaf
+from jaxcl.utils.pytree import Tree, named
 
 # Written last. Orbax cannot tell a damaged file from a failure to reach it, and misses some damage.
 _CHECKSUMS = "checksums.json"
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """The checkpoint is missing, cut short or altered."""
 
 
 def save(path: AnyPath, states: Tree) -> None:
-    """Write stacked NumPy states. A failure leaves nothing behind."""
+    """Write a tree of NumPy arrays [runs, ...]. A failure leaves nothing behind."""
+    import orbax.checkpoint as ocp
+
+    arrays = named(states)
+    if jax.process_index() > 0:
+        arrays = jax.tree.map(_as_replica, arrays)
     try:
-        with files.writing(path), _within_reach(path) as local:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(local, named(states))
-            checksums = {name: _checksum(local / name, sync=True) for name in _names(local)}
+        with files.writing(path), _local_folder(path) as local:
+            with _failing_quietly(), _checkpointer() as checkpointer:
+                checkpointer.save(local, args=ocp.args.PyTreeSave(arrays))
+            written = [file.relative_to(local) for file in local.rglob("*") if file.is_file()]
+            checksums = {name.as_posix(): _checksum(local / name, sync=True) for name in written}
             if local != path:
                 files.copy(local, path)
             files.write(path / _CHECKSUMS, json.dumps(checksums).encode())
@@ -49,31 +58,30 @@ def save(path: AnyPath, states: Tree) -> None:
 
 
 def restore(path: AnyPath, like: Tree, rows: Sequence[int]) -> list[Tree]:
-    """The states in these rows, each with the structure, shapes and types of `like`."""
+    """Read the states in these rows, each with the structure, shapes and types of `like`."""
     stored = read(path)
-    wanted, structure = named(like), jax.tree.structure(like)
-    stored = {name: stored_leaf(stored, name) for name in wanted}
-    for name, leaf in wanted.items():
-        found = stored.get(name)
-        if found is None or (found.shape[1:], found.dtype) != (leaf.shape, leaf.dtype):
-            raise InputError(
-                f"Cannot resume from {path}: its {name} does not fit this method and network. "
-                f"Use --redo {path.parent.name} to set these runs aside and start them again."
-            )
-    return [jax.tree.unflatten(structure, [stored[name][row] for name in wanted]) for row in rows]
+    remedy = f" Use --redo {path.parent.name} to set these runs aside and start them again."
+    states = ({name: array[row] for name, array in stored.items()} for row in rows)
+    return [bundles.filled(like, state, f"the checkpoint {path}", remedy) for state in states]
 
 
 def read(path: AnyPath) -> dict[str, np.ndarray]:
-    """Read all arrays. Only proven damage raises `Damaged`, since falling back discards steps."""
+    """Read all arrays [runs, ...] by name.
+
+    Only proven damage raises `DamagedCheckpoint`, since falling back discards steps.
+    """
+    import orbax.checkpoint as ocp
+
     try:
-        with _within_reach(path) as local:
+        with _local_folder(path) as local, _checkpointer() as checkpointer:
             if local != path:
                 files.copy(path, local)
-            if path.name.count("-") > 2:  # Format 1's names are shorter, and it has no checksums.
+            if migrations.has_checksums(path.name):
                 _verify(local)
-            with _checkpointer() as checkpointer:
-                return {name: np.asarray(a) for name, a in checkpointer.restore(local).items()}
-    except (Damaged, MemoryError):
+            names = checkpointer.metadata(local).item_metadata.tree
+            on_host = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+            return checkpointer.restore(local, args=ocp.args.PyTreeRestore(restore_args=on_host))
+    except (DamagedCheckpoint, MemoryError):
         raise
     except Exception as error:
         reason = str(error).partition("\n")[0][:200]
@@ -83,44 +91,18 @@ def read(path: AnyPath) -> dict[str, np.ndarray]:
         ) from error
 
 
-def _verify(folder: Path) -> None:
-    name = _CHECKSUMS
-    try:
-        for name, checksum in json.loads((folder / _CHECKSUMS).read_bytes()).items():
-            if _checksum(folder / name) != checksum:
-                raise Damaged(f"{name} is cut short or altered")
-    except (FileNotFoundError, ValueError) as error:
-        raise Damaged(f"{name} is missing or unreadable") from error
-
-
 def _checkpointer() -> Any:
-    """Each host saves its own runs in its own time, and must not wait for the others."""
+    """Make a checkpointer that waits for no other host, as each saves its own runs."""
     import orbax.checkpoint as ocp
-    import tensorstore
 
-    handlers, me = ocp.type_handlers, ocp.multihost.process_index()
-
-    class OwnArrays(handlers.NumpyHandler):  # type: ignore[name-defined]
-        """Orbax's own handler takes NumPy arrays for copies of process 0's, so on other hosts it
-        writes nothing. And on a full disk its abandoned writes print pages of tracebacks."""
-
-        async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-            writes = map(self._write, values, infos)
-            for outcome in await asyncio.gather(*writes, return_exceptions=True):
-                if outcome is not None:
-                    raise outcome
-            return []
-
-        async def _write(self, value: np.ndarray, info: Any) -> None:
-            spec = handlers.get_json_tspec_write(
-                info, True, value.shape, value.shape, value.dtype, me, arg=ocp.SaveArgs()
-            )
-            store = await tensorstore.open(spec, create=True, context=info.ts_context)
-            await store.write(value, can_reference_source_data_indefinitely=True)
-
+    me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handlers = ocp.type_handlers
+    own_replica = handlers.ArrayHandler(
+        primary_host=me, replica_id=None, use_replica_parallel=False
+    )
     registry = handlers.create_type_handler_registry(
-        (np.ndarray, OwnArrays()), (jax.Array, handlers.get_type_handler(jax.Array))
+        (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)), (jax.Array, own_replica)
     )
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, type_handler_registry=registry
@@ -128,9 +110,44 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
+def _as_replica(array: np.ndarray) -> jax.Array:
+    """Present an array as this host's replica of one that it shares with process 0.
+
+    On other hosts than that, Orbax skips NumPy arrays and refuses local JAX arrays. Nothing is
+    sent, and nothing takes an accelerator's memory.
+    """
+    mesh = Mesh([jax.local_devices()[0], jax.local_devices(process_index=0)[0]], "hosts")
+    sharding = NamedSharding(mesh, PartitionSpec(), memory_kind="pinned_host")
+    return jax.make_array_from_callback(array.shape, sharding, lambda _: array)
+
+
 @contextlib.contextmanager
-def _within_reach(path: AnyPath) -> Iterator[Path]:
-    """`path` if Orbax can be trusted with it, and else a temporary folder.
+def _failing_quietly() -> Iterator[None]:
+    """Hide the traceback that Orbax prints for each write that it abandons, as on a full disk."""
+    report = sys.unraisablehook
+
+    def report_others(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    def is_no_error(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    sys.unraisablehook = report_others
+    logging.getLogger("absl").addFilter(is_no_error)
+    try:
+        yield
+    except Exception:
+        time.sleep(1)  # For those writes to end, which Orbax does not wait for.
+        raise
+    finally:
+        sys.unraisablehook = report
+        logging.getLogger("absl").removeFilter(is_no_error)
+
+
+@contextlib.contextmanager
+def _local_folder(path: AnyPath) -> Iterator[Path]:
+    """Yield `path` if Orbax can be trusted with it, and else a temporary folder.
 
     Orbax reads [brackets] as a pattern and silently leaves the checkpoint incomplete, takes /gs/x
     for a bucket, and reaches buckets with clients and credentials other than fsspec's.
@@ -142,11 +159,18 @@ def _within_reach(path: AnyPath) -> Iterator[Path]:
             yield Path(staging, "state")
 
 
-def _names(folder: Path) -> list[str]:
-    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+def _verify(folder: Path) -> None:
+    name = _CHECKSUMS
+    try:
+        for name, checksum in json.loads((folder / _CHECKSUMS).read_bytes()).items():
+            if _checksum(folder / name) != checksum:
+                raise DamagedCheckpoint(f"{name} is cut short or altered")
+    except (FileNotFoundError, ValueError) as error:
+        raise DamagedCheckpoint(f"{name} is missing or unreadable") from error
 
 
 def _checksum(file: Path, sync: bool = False) -> int:
+    """Compute a file's CRC-32. With `sync`, also wait until the file is on the disk."""
     crc = 0
     with file.open("r+b" if sync else "rb") as content:
         while block := content.read(2**24):

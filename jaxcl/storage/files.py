@@ -1,56 +1,55 @@
-"""File operations that work alike on a disk and in a bucket."""
+"""File operations that work alike on a disk and in a bucket, through fsspec."""
 
 import contextlib
 import errno
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import fsspec
 from etils import epath
 
 from jaxcl.errors import InputError
-from jaxcl.utils import buckets
+from jaxcl.utils import atomic, paths
 
 # A URL is only named by epath. Its own reads would go through TensorFlow where that is installed.
 AnyPath: TypeAlias = Path | epath.Path
 
 
 def locate(path: str | os.PathLike[str]) -> AnyPath:
-    """An absolute path. Only a URL goes to epath, which would take /gs/x on a disk for gs://x."""
+    """Make a path absolute, or check a bucket's URL."""
     if "://" not in os.fspath(path):
-        return Path(os.path.expanduser(path)).absolute()
-    buckets.file_system(os.fspath(path))
+        return paths.absolute(path)  # epath would take /gs/x on a disk for gs://x.
+    paths.file_system(path)
     return epath.Path(path)
 
 
 def exists(path: AnyPath) -> bool:
-    return path.exists() if isinstance(path, Path) else _in_bucket("exists", path)
+    return paths.file_system(path).exists(str(path))
 
 
 def is_folder(path: AnyPath) -> bool:
-    return path.is_dir() if isinstance(path, Path) else _in_bucket("isdir", path)
+    return paths.file_system(path).isdir(str(path))
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:
     """List a folder. A missing one is empty, as in a bucket. The path is never a glob pattern."""
     try:
-        if isinstance(folder, Path):
-            return [folder / name for name in sorted(os.listdir(folder))]
-        prefix = str(folder).partition("://")[2] + "/"  # A listing may have the folder itself.
-        keys = [key for key in _in_bucket("ls", folder, detail=False) if key.startswith(prefix)]
-        names = {key.removeprefix(prefix).strip("/") for key in keys} - {""}
-        return [folder / name for name in sorted(names)]
+        keys = paths.file_system(folder).ls(str(folder), detail=False)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    # A listing may have the folder itself.
+    prefix = fsspec.core.strip_protocol(str(folder)).rstrip("/") + "/"
+    names = {key.removeprefix(prefix).strip("/") for key in keys if key.startswith(prefix)}
+    return [folder / name for name in sorted(names - {""})]
 
 
 def read(path: AnyPath) -> bytes | None:
-    """None if there is no such file."""
+    """Read a file, or return None if there is none."""
     try:
         # In one request: a size and then a range could be of two versions of the object.
-        return path.read_bytes() if isinstance(path, Path) else _in_bucket("cat_file", path)
+        return paths.file_system(path).cat_file(str(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:  # A bucket's client has errors of its own.
@@ -60,31 +59,19 @@ def read(path: AnyPath) -> bytes | None:
 def write(path: AnyPath, content: bytes) -> None:
     """Write atomically: readers see the old content or the new, whenever the process dies."""
     with writing(path):
-        if not isinstance(path, Path):
-            _in_bucket("pipe_file", path, content)  # An object appears only once it is whole.
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        try:
-            with temporary.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        if isinstance(path, Path):
+            atomic.write(path, content)
+        else:
+            paths.file_system(path).pipe_file(str(path), content)  # It appears only once whole.
 
 
 def remove(path: AnyPath) -> None:
     """Remove a file or a folder, which another process may be removing too."""
-    with contextlib.suppress(FileNotFoundError):
-        if not is_folder(path):
-            path.unlink() if isinstance(path, Path) else _in_bucket("rm_file", path)
-            return
-        for entry in entries(path):
-            remove(entry)
-        if isinstance(path, Path):
-            path.rmdir()
+    with writing(path), contextlib.suppress(FileNotFoundError):
+        if is_folder(path):
+            paths.file_system(path).rm(str(path), recursive=True)
+        else:  # A lock, say. S3's `rm` would not report a refusal.
+            paths.file_system(path).rm_file(str(path))
 
 
 def copy(source: AnyPath, target: AnyPath) -> None:
@@ -92,7 +79,7 @@ def copy(source: AnyPath, target: AnyPath) -> None:
     for entry in entries(source):
         if is_folder(entry):
             copy(entry, target / entry.name)
-        elif (content := read(entry)) is not None:
+        elif (content := read(entry)) is not None:  # It may have gone since the listing.
             write(target / entry.name, content)
 
 
@@ -126,8 +113,18 @@ def writing(path: AnyPath) -> Iterator[None]:
         ) from error
 
 
-def _in_bucket(operation: str, path: AnyPath, *args: Any, **options: Any) -> Any:
-    return getattr(buckets.file_system(str(path)), operation)(str(path), *args, **options)
+@contextlib.contextmanager
+def decoding(path: AnyPath, remedy: str = "Replace it with a fresh copy.") -> Iterator[None]:
+    """Turn whatever decoding a damaged file raises into an `InputError` that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except MemoryError as error:
+        raise InputError(f"{path} asks for more memory than there is. Is it damaged?") from error
+    except Exception as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else _reason(error)
+        raise InputError(f"{path} is damaged ({reason}). {remedy}") from error
 
 
 def _reason(error: Exception) -> str:

@@ -36,16 +36,20 @@ class Busy(InputError):
 
 
 class Lock:
-    """`keys` are paths such as er/seed-0, and "er/" stands for all that start so.
+    """A lock on `keys`: paths such as er/seed-0, where "er/" stands for all that start so.
 
     Entering raises `Busy` if a live process holds one of them or, if `patient`, waits for it.
     """
 
     def __init__(self, folder: AnyPath, kind: str, keys: Iterable[str], patient: bool = False):
         self.id = uuid.uuid4().hex[:12]
-        self._file, self._kind, self._patient = folder / f"{kind}-{self.id}.json", kind, patient
-        self._keys, self._held = sorted(keys), False
-        self._writing, self._released = threading.Lock(), threading.Event()
+        self._file = folder / f"{kind}-{self.id}.json"
+        self._kind = kind
+        self._patient = patient
+        self._keys = sorted(keys)
+        self._held = False
+        self._writing = threading.Lock()
+        self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> Self:
@@ -72,7 +76,7 @@ class Lock:
         self._renew()
 
     def check(self) -> None:
-        """Call before writing: a process that was suspended may have been taken for dead."""
+        """Raise `Busy` if this process was taken for dead, as when suspended. Call it to write."""
         if files.read(self._file) is None:
             raise Busy(
                 f"This process's lock {self._file} was removed, so another may have taken its "
@@ -84,11 +88,10 @@ class Lock:
         while rivals := self._rivals():
             for file, rival in rivals.items():
                 watch = watches[file.name]
-                alive, patient = watch.alive(rival), self._patient and not watch.overdue
+                alive = watch.alive(rival)
                 if alive is False:
-                    with files.writing(file):
-                        files.remove(file)
-                elif alive and rival["held"] and not patient:
+                    files.remove(file)
+                elif alive and rival["held"] and (watch.overdue or not self._patient):
                     raise Busy(
                         f"Process {rival['pid']} on {rival['host']} is working on some of the same "
                         f"runs in {file.parent.parent}. Wait for it or end it. To share the work, "
@@ -151,12 +154,14 @@ class _Watch:
         return time.monotonic() - self._met > _PATIENCE_SECONDS
 
     def alive(self, holder: dict[str, Any]) -> bool | None:
-        """None while it is too early to say."""
-        earlier, self._stamp = self._stamp, holder["time"]
+        """Tell whether the holder lives, or None while it is too early to say."""
+        earlier = self._stamp
+        self._stamp = holder["time"]
         if earlier not in (None, self._stamp):
             self._changed = time.monotonic()
             return True
-        if (lives := _process_lives(holder)) is not None:
+        lives = _process_lives(holder)
+        if lives is not None:
             return lives
         silence = time.monotonic() - self._changed
         if silence > _LEASE_SECONDS or time.time() - holder["time"] > _CLOCK_ERROR_SECONDS:
@@ -171,7 +176,7 @@ class _Watch:
 
 
 def owners(folder: AnyPath) -> set[str]:
-    """The id of each lock in `folder`."""
+    """Return the id of each lock in `folder`."""
     return {file.stem.partition("-")[2] for file in files.entries(folder)}
 
 
@@ -181,7 +186,7 @@ def _overlap(ours: Iterable[str], theirs: Iterable[str]) -> bool:
 
 
 def _process_lives(holder: dict[str, Any]) -> bool | None:
-    """None if that cannot be seen from here."""
+    """Tell whether the holder's process lives, or None if that cannot be seen from here."""
     if holder["machine"] != _machine():
         return None
     try:
@@ -196,7 +201,7 @@ def _process_lives(holder: dict[str, Any]) -> bool | None:
 
 
 def _machine() -> str:
-    """An id shared by processes that see the same pids. Containers may share a host's name."""
+    """Identify the processes that see the same pids. Containers may share a host's name."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"

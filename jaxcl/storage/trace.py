@@ -55,21 +55,23 @@ class Trace:
     next_accuracy: np.ndarray | None = None
 
 
-_ROOMS = weakref.WeakValueDictionary[int, np.ndarray]()  # `joined`'s buffers, by id.
+_BUFFERS = weakref.WeakValueDictionary[int, np.ndarray]()  # `joined`'s buffers, by id.
 
 
 def joined(table: np.ndarray, lines: np.ndarray) -> np.ndarray:
-    """Append `lines` to `table`, in a buffer with room for more.
+    """Append `lines` [n, ...] to `table` [m, ...], in a buffer with room for more.
 
     Copying a trace at every task would take longer than the training. Whatever followed `table` in
     an earlier result is overwritten.
     """
-    room, size = _ROOMS.get(id(table.base)), len(table) + len(lines)
-    if room is None or len(room) < size:
-        room = np.empty((size + size // 4, *lines.shape[1:]), np.result_type(table, lines))
-        room[: len(table)], _ROOMS[id(room)] = table, room
-    room[len(table) : size] = lines
-    return room[:size]
+    size = len(table) + len(lines)
+    buffer = _BUFFERS.get(id(table.base))
+    if buffer is None or len(buffer) < size:
+        buffer = np.empty((size + size // 4, *lines.shape[1:]), np.result_type(table, lines))
+        buffer[: len(table)] = table
+        _BUFFERS[id(buffer)] = buffer
+    buffer[len(table) : size] = lines
+    return buffer[:size]
 
 
 class RunId(NamedTuple):
@@ -87,7 +89,7 @@ class RunId(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Its trace file under traces/, less the suffix."""
+        """Name the run's trace file under traces/, less the suffix."""
         if self.setting == "{}":
             return f"{self.method}/seed-{self.seed}"
         folder = hashlib.sha256(self.setting.encode()).hexdigest()[:16]
@@ -148,7 +150,7 @@ class Record:
         return dataclasses.replace(self, **changes)
 
     def at_checkpoint(self) -> Self:
-        """An unfinished run as it was at its checkpoint. Traces are written more often."""
+        """Cut an unfinished run back to its checkpoint, as traces are written more often."""
         step = int(self.checkpoint.split("-")[1]) if self.checkpoint else 0
         tasks = np.count_nonzero(self.task_end <= step)
         return self.replace(
@@ -172,7 +174,7 @@ class Record:
         )
 
     def at_previous_checkpoint(self) -> Self:
-        """The run as it was at its previous checkpoint, or else at its start."""
+        """Cut the run back to its previous checkpoint, or else to its start."""
         return self.replace(
             checkpoint=self.previous_checkpoint,
             checkpoint_row=self.previous_checkpoint_row,
@@ -191,42 +193,49 @@ class Record:
         return name or self.models[0]
 
     def trace(self, model: str) -> Trace:
-        which, finished = self.models.index(model), np.arange(len(self.test_correct))
-        probe = self.task_accuracy(model), self.class_accuracy(model)
-        tested = self.test_correct[:, which], self.test_size, finished
-        test = self._by_task(*tested), self._by_class(*tested, slice(None))
-        for accuracy in test:
-            accuracy[self.test_correct[:, which, 0] < 0] = np.nan
-        step, loss, task_end = self.step.copy(), self.loss.copy(), self.task_end.copy()
-        scalars = dict(zip(self.scalar_names, self.scalars.T.copy(), strict=True))
-        trace = Trace(step, self.task, *probe, loss, *test, task_end, scalars)
+        """Turn one model's counts into accuracies."""
+        which = self.models.index(model)
+        optional = {}
+        if self.logit_counts.shape[-1]:
+            optional["logit_counts"] = self.logit_counts[:, which].copy()
+            optional["logit_edges"] = LOGIT_EDGES.copy()
         if self.next_correct.size:
             hits = self.next_correct[:, which]
             rows = (self.task_classes @ self.test_size)[1 : len(hits) + 1]
-            trace = dataclasses.replace(
-                trace, next_accuracy=np.where(hits < 0, np.nan, hits / rows)
-            )
-        if not self.logit_counts.shape[-1]:
-            return trace
-        counts, edges = self.logit_counts[:, which].copy(), LOGIT_EDGES.copy()
-        return dataclasses.replace(trace, logit_counts=counts, logit_edges=edges)
+            optional["next_accuracy"] = np.where(hits < 0, np.nan, hits / rows)
+        correct = self.test_correct[:, which]
+        tested = correct, self.test_size, np.arange(len(correct))
+        is_skipped = correct[:, :1] < 0
+        return Trace(
+            step=self.step.copy(),
+            task=self.task,
+            accuracy=self.task_accuracy(model),
+            class_accuracy=self.class_accuracy(model),
+            loss=self.loss.copy(),
+            test_accuracy=np.where(is_skipped, np.nan, self._by_task(*tested)),
+            test_class_accuracy=np.where(is_skipped, np.nan, self._by_class(*tested, slice(None))),
+            task_end=self.task_end.copy(),
+            scalars=dict(zip(self.scalar_names, self.scalars.T.copy(), strict=True)),
+            **optional,
+        )
 
     @property
     def task(self) -> np.ndarray:
-        """[evaluations] The task that each evaluation falls in."""
+        """Find the task that each evaluation falls in: [evaluations]."""
         return np.searchsorted(self.task_end, self.step)
 
     @property
     def evaluations(self) -> np.ndarray:
-        """[tasks] The number of evaluations in each."""
+        """Count the evaluations in each task: [tasks]."""
         return np.bincount(self.task, minlength=len(self.task_end))
 
     def task_accuracy(self, model: str) -> np.ndarray:
+        """Compute the accuracy on the probe: [evaluations, tasks]."""
         correct = self.probe_correct[:, self.models.index(model)]
         return self._by_task(correct, self.probe_size, self.task)
 
     def latest_accuracy(self) -> np.ndarray:
-        """[tasks so far] Of the first model. Unlike `trace`, it is cheap enough for every chunk."""
+        """Compute the first model's last accuracy [tasks so far], cheaply enough for each chunk."""
         started = self.task_classes[: np.searchsorted(self.task_end, self.step[-1]) + 1]
         task, cell = np.divmod(np.flatnonzero(started), started.shape[1])
         hits = np.bincount(task, self.probe_correct[-1, 0, cell])
@@ -234,11 +243,12 @@ class Record:
         return hits / np.where(rows, rows, np.nan)
 
     def class_accuracy(self, model: str, classes: Any = slice(None)) -> np.ndarray:
+        """Compute the accuracy on the probe: [evaluations, classes]."""
         correct = self.probe_correct[:, self.models.index(model)]
         return self._by_class(correct, self.probe_size, self.task, classes)
 
     def _by_task(self, correct: np.ndarray, size: np.ndarray, task: np.ndarray) -> np.ndarray:
-        """`task` is the current one of each line of counts."""
+        """Turn `correct` [n, cells], counted in `task` [n], into accuracies [n, tasks]."""
         exact = np.float32 if size.sum() < 2**24 else np.float64
         hits = correct.astype(exact) @ self.task_classes.T.astype(exact)
         started = np.tri(len(self.task_end), dtype=bool)
@@ -250,7 +260,8 @@ class Record:
     ) -> np.ndarray:
         scored = np.logical_or.accumulate(self.task_classes) * size
         shape = self.domains, len(size) // self.domains
-        hits, rows = (a.reshape(len(a), *shape)[..., classes] for a in (correct, scored))
-        hits, rows = hits.sum(1) if self.domains > 1 else hits[:, 0], rows.sum(1)
+        rows = scored.reshape(len(scored), *shape)[..., classes].sum(1)
+        hits = correct.reshape(len(correct), *shape)[..., classes]
+        hits = hits.sum(1) if self.domains > 1 else hits[:, 0]  # A sum would copy the counts.
         share = np.where(rows > 0, rows, np.nan)[task]
         return np.divide(hits, share, out=share)

@@ -7,7 +7,6 @@ A monitored run's trace file may hold only its latest steps. It then names the p
 earlier ones. Those too are written first, and never change.
 """
 
-import dataclasses
 import datetime
 import io
 import json
@@ -22,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from jaxcl.errors import InputError
-from jaxcl.storage import description, files, locks
-from jaxcl.storage.description import FORMAT_VERSION, Description, conflict
+from jaxcl.storage import description, files, locks, migrations
+from jaxcl.storage.description import Description
 from jaxcl.storage.files import AnyPath
 from jaxcl.storage.locks import Lock
 from jaxcl.storage.trace import Record
@@ -37,28 +36,33 @@ class Workdir:
         self.path = files.locate(path)
 
     def description(self) -> Description:
-        """The content of `config.json`, in the present format."""
-        if (stored := self._stored()) is None:
+        """Read `config.json`, in the present format."""
+        stored = self._stored()
+        if stored is None:
             raise InputError(f"{self.path} is not a work directory: it has no config.json.")
         return stored
 
     def check(
         self, wanted: Description, redo: Sequence[str], accept_edits: bool = False
     ) -> Description | None:
-        """Refuse to mix experiments. Returns the stored description, if there is one."""
+        """Refuse to mix experiments. Return the stored description, if there is one."""
         if os.path.isfile(self.path):
             raise InputError(f"{self.path} is a file, not a folder. Choose another --workdir.")
         stored = self._stored()
         if stored is None:
             ours = "results.csv", "provenance.json", "traces", "checkpoints"
-            clash = [entry.name for entry in files.entries(self.path) if entry.name in ours]
-            # Another shard may have made all of them since the first look.
-            if clash and (stored := self._stored()) is None:
+            found = [entry.name for entry in files.entries(self.path) if entry.name in ours]
+            if not found:
+                return None
+            stored = self._stored()  # Another shard may have made all of them since the first look.
+            if stored is None:
                 raise InputError(
-                    f"{self.path} has a {clash[0]} but no config.json. Choose another --workdir."
+                    f"{self.path} has a {found[0]} but no config.json. Choose another --workdir."
                 )
-        if stored is not None and (reason := conflict(stored, wanted, redo, accept_edits)):
-            raise InputError(f"{self.path} holds {reason}")
+        reason = description.conflict(stored, wanted, redo, accept_edits)
+        if reason:
+            advice = migrations.how_to_go_on(stored, wanted, redo)
+            raise InputError(f"{self.path} holds {reason}{advice}")
         return stored
 
     def open(
@@ -67,7 +71,8 @@ class Workdir:
         """Create the directory, or add the wanted runs to those that it has."""
         with self.edit_lock():
             stored = self.check(wanted, redo, accept_edits) or wanted
-            if unproven := description.code_that_is("same source", stored, wanted, redo):
+            unproven = description.code_that_is("same source", stored, wanted, redo)
+            if unproven:
                 warnings.warn(
                     f"jaxcl or JAX has changed, so {', '.join(unproven)} could be compared only by "
                     "its source, which is the same. If it reads files or the environment as it "
@@ -78,23 +83,23 @@ class Workdir:
             self.write_json("config.json", description.merged(stored, wanted, redo))
 
     def claim(self, keys: Iterable[str]) -> Lock:
-        """The lock for training these runs."""
+        """Make the lock for training these runs."""
         return Lock(self.path / "locks", "runs", keys)
 
     def edit_lock(self) -> Lock:
-        """The lock for reading and rewriting the files that all processes share."""
+        """Make the lock for reading and rewriting the files that all processes share."""
         return Lock(self.path / "locks", "edit", ["json"], patient=True)
 
     def holders(self) -> set[str]:
         return locks.owners(self.path / "locks")
 
     def run_paths(self, method: str) -> list[str]:
-        """The `RunId.path` of each trace. A copy such as "seed-0 (1).npz" is not a run."""
-        folder, names = self.path / "traces" / method, []
-        for entry in files.entries(folder):
-            is_setting = re.fullmatch(r"[0-9a-f]{16}", entry.name)
-            inside = [f"/{file.name}" for file in files.entries(entry)] if is_setting else [""]
-            names += [f"{method}/{entry.name}{name}" for name in inside]
+        """List the `RunId.path` of each trace. A copy such as "seed-0 (1).npz" is not a run."""
+        names = []
+        for entry in files.entries(self.path / "traces" / method):
+            names.append(f"{method}/{entry.name}")
+            if re.fullmatch(r"[0-9a-f]{16}", entry.name):  # The runs of one swept setting.
+                names += [f"{method}/{entry.name}/{file.name}" for file in files.entries(entry)]
         return [name[:-4] for name in names if re.search(r"/seed-\d+\.npz$", name)]
 
     def record(self, path: str) -> Record | None:
@@ -105,21 +110,19 @@ class Workdir:
                 return _joined([*(self.part(record, name) for name in parts), record])
             except InputError:
                 # Its writer may have replaced the parts meanwhile.
-                if (again := self.head(path)) and again[1] == parts:
+                again = self.head(path)
+                if again and again[1] == parts:
                     raise
         return None
 
     def head(self, path: str) -> tuple[Record, list[str]] | None:
-        """What a run's trace file itself holds, and the names of the parts that come before."""
+        """Read a run's trace file alone, with the names of the parts that come before it."""
         file = self.path / "traces" / f"{path}.npz"
-        if (content := files.read(file)) is None:
+        content = files.read(file)
+        if content is None:
             return None
-        try:
-            record, parts = _parsed(content), _part_names(content)
-        except Exception as error:
-            raise InputError(
-                f"{file} is damaged ({error}). Remove it, and the same command repeats that run."
-            ) from error
+        with files.decoding(file, "Remove it, and the same command repeats that run."):
+            record, parts = _parsed(content)
         return (record, parts) if record.id.path == path else None
 
     def write_record(self, record: Record, parts: Sequence[str] = ()) -> None:
@@ -127,7 +130,7 @@ class Workdir:
         _write_arrays(self.path / "traces" / f"{record.id.path}.npz", arrays)
 
     def part(self, record: Record, name: str) -> Record:
-        """`record` with a part's steps in place of its own."""
+        """Read a part, and return `record` with the part's steps in place of its own."""
         file = self._parts_folder(record) / name
         content = files.read(file)
         try:
@@ -147,9 +150,8 @@ class Workdir:
     def remove_parts(self, record: Record, keep: Sequence[str] = ()) -> None:
         folder = self._parts_folder(record)
         unneeded = [file for file in files.entries(folder) if file.name not in keep]
-        with files.writing(folder):
-            for path in unneeded if keep else [folder]:
-                files.remove(path)
+        for path in unneeded if keep else [folder]:
+            files.remove(path)
 
     def checkpoint(self, method: str, name: str) -> AnyPath:
         return self.path / "checkpoints" / method / name
@@ -168,8 +170,7 @@ class Workdir:
         for path in found:
             ours = _CHECKPOINT.fullmatch(path.name)
             if ours and ours[1] not in writers and (path.parent.name, path.name) not in needed:
-                with files.writing(path):
-                    files.remove(path)
+                files.remove(path)
 
     def write_json(self, name: str, content: Any) -> None:
         files.write(self.path / name, (json.dumps(content, indent=2) + "\n").encode())
@@ -179,29 +180,27 @@ class Workdir:
 
     def _stored(self) -> Description | None:
         file = self.path / "config.json"
-        if (content := files.read(file)) is None:
+        content = files.read(file)
+        if content is None:
             return None
-        try:
+        with files.decoding(file, "Or else it is not jaxcl's."):
             stored = json.loads(content)
-            if (version := int(stored["format_version"])) <= FORMAT_VERSION:
-                _ = [stored[key] for key in ("methods", "seeds", "recipes", "data_fingerprint")]
-                return description.upgraded(stored)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged, or is not jaxcl's ({error!r}).") from error
-        raise InputError(
-            f"{self.path} has format version {version}, and this jaxcl reads up to "
-            f"{FORMAT_VERSION}. Upgrade jaxcl."
-        )
+            migrations.refuse_newer(stored, self.path)
+            for key in {"methods", "seeds", "recipes", "data_fingerprint"} - set(stored):
+                raise KeyError(key)
+            return migrations.upgraded(stored)
 
     def _set_aside(self, methods: Sequence[str]) -> None:
         """Move these methods' runs to a work directory of their own."""
         now = datetime.datetime.now(datetime.UTC)
         aside = self.path / "set-aside" / f"{now:%Y%m%dT%H%M%S.%fZ}"
         folders = [f"{kind}/{name}" for kind in ("traces", "checkpoints") for name in methods]
-        if not (folders := [folder for folder in folders if files.entries(self.path / folder)]):
+        folders = [folder for folder in folders if files.entries(self.path / folder)]
+        if not folders:
             return
         for name in "config.json", "provenance.json":
-            if content := files.read(self.path / name):
+            content = files.read(self.path / name)
+            if content:
                 files.write(aside / name, content)
         for folder in folders:
             files.move(self.path / folder, aside / folder)
@@ -225,22 +224,18 @@ def _write_arrays(file: AnyPath, arrays: dict[str, Any]) -> None:
 
 
 def _arrays(content: bytes) -> dict[str, Any]:
-    """`np.load` would miss a damaged name or shape: only reading all of a member checks it."""
+    """Read an .npz file. `np.load` would miss damage, as it stops short of each checksum."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if len(names := archive.namelist()) != int.from_bytes(content[-12:-10], "little"):
+        # A damaged length in the archive's directory makes one entry swallow those after it.
+        if any(b".npy" in entry.comment + entry.extra for entry in archive.infolist()):
             raise ValueError("its list of arrays is cut short")
-        return {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in names}
+        return {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
 
 
-def _part_names(content: bytes) -> list[str]:
-    with np.load(io.BytesIO(content)) as stored:
-        return stored["parts"].tolist() if "parts" in stored else []
-
-
-def _parsed(content: bytes) -> Record:
-    stored = _arrays(content)
-    # Earlier formats lack the last few fields, which have defaults.
-    arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
+def _parsed(content: bytes) -> tuple[Record, list[str]]:
+    """Parse a trace file into its record and the names of its parts."""
+    arrays = _arrays(content)
+    parts = arrays.pop("parts").tolist() if "parts" in arrays else []
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     for name in {"models", "scalar_names"} & set(values):
         values[name] = tuple(values[name].tolist())
@@ -248,4 +243,4 @@ def _parsed(content: bytes) -> Record:
     if record.status != "unfinished":  # They are most of a trace, and mostly fit in a byte.
         smallest = np.min_scalar_type(record.probe_size.max())
         record = record.replace(probe_correct=record.probe_correct.astype(smallest))
-    return record
+    return record, parts

@@ -1,11 +1,12 @@
-"""Frozen dataclasses that JAX can trace."""
+"""Pytrees: naming and merging their leaves, and frozen dataclasses that JAX can trace."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import GetAttrKey, keystr
 
 Tree = Any
 
@@ -16,37 +17,31 @@ def size_in_bytes(tree: Tree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def named(tree: Tree) -> dict[str, Any]:
-    """The leaves, by the names that they are stored under."""
+def named(tree: Tree, separator: str = "-") -> dict[str, Any]:
+    """Return the leaves by the names that they are stored under."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+    return {keystr(path, simple=True, separator=separator): leaf for path, leaf in leaves}
 
 
 def dotted(tree: Tree) -> dict[str, Any]:
-    """The leaves, by the names that a config and a file of weights give them."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    """Return the leaves by the names that a config and a file of weights give them."""
+    return named(tree, ".")
 
 
 def merged(tree: Tree, other: Tree) -> Tree:
-    """Of nested dicts. Where both have a leaf, `other` wins."""
+    """Merge nested dicts. Where both have a leaf, `other` wins."""
     if not (isinstance(tree, dict) and isinstance(other, dict)):
         return other
     return tree | {key: merged(tree.get(key), child) for key, child in other.items()}
 
 
 def layers_in(params: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
-    """The dicts that have a kernel, by their stored names."""
+    """Yield the stored name and the parameters of each layer that has a kernel."""
     for key, child in params.items():
         if isinstance(child, dict) and "kernel" in child:
             yield f"{prefix}{key}", child
         elif isinstance(child, dict):
             yield from layers_in(child, f"{prefix}{key}-")
-
-
-def stored_leaf(arrays: Mapping[str, Any], name: str) -> Any:
-    """None if it is missing. Older files have a part's state once, for both models."""
-    return arrays.get(name, arrays.get(name.replace(SECOND, "")))
 
 
 def all_finite(tree: Tree) -> jax.Array:
@@ -70,20 +65,20 @@ class Node:
         _register(dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls))
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
+        """Return a copy with these fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
 def _register(cls: type[Any]) -> None:
-    """`jax.tree_util.register_dataclass`, but with the class as a part of the structure.
+    """Register a dataclass as a pytree whose structure includes the class.
 
-    JAX's own holds two classes with the same fields to be equal. Whenever their hashes met in its
-    cache, `jit` would then run one method's program for another.
+    `jax.tree_util.register_dataclass` holds two classes with the same fields to be equal. Whenever
+    their hashes met in its cache, `jit` would then run one method's program for another.
     """
     fields = dataclasses.fields(cls)
     fixed = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in fixed]
-    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+    keys = [GetAttrKey(name) for name in traced]
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         return [getattr(node, n) for n in traced], (cls, *(getattr(node, n) for n in fixed))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.cells import cell_len
+from rich.text import Text
 
 
 def aligned(lines: list[list[str]]) -> list[str]:
@@ -13,8 +14,9 @@ def aligned(lines: list[list[str]]) -> list[str]:
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def pad(column: int, text: str) -> str:
-        padding = " " * (widths[column] - cell_len(text))
-        return padding + text if column else text + padding
+        cell = Text(text)  # Never read as markup.
+        cell.align("right" if column else "left", widths[column])
+        return cell.plain
 
     return ["  ".join(pad(*cell) for cell in enumerate(line)) for line in lines]
 
@@ -30,7 +32,7 @@ def csv_text(lines: Iterable[Iterable[Any]]) -> str:
 
 
 def _csv_cell(value: Any) -> str:
-    """A swept path is text, which a spreadsheet must not take for a formula. NaN is empty."""
+    """Format a cell: empty for NaN, and quoted where a spreadsheet would see a formula."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"
     return str(value) if value == value else ""

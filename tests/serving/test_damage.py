@@ -12,7 +12,7 @@ from flax import nnx
 import jaxcl
 from jaxcl import InputError, Learner
 from jaxcl.main import main
-from jaxcl.serving import bundles
+from jaxcl.storage import bundles
 from jaxcl.storage import files as storage
 from jaxcl.storage.workdir import _parsed
 from tests.support import assert_same, files, flip, load, run, tiny
@@ -84,11 +84,11 @@ def test_no_flipped_bit_changes_a_bundle():
 
 def test_no_flipped_bit_changes_a_trace():
     content = (FIVE / "work/traces/stable/seed-0.npz").read_bytes()
-    expected = vars(_parsed(content))
+    expected = vars(_parsed(content)[0])
     for place in range(content.index(b"PK\x01\x02"), len(content), 2):  # The list of arrays.
         damaged = content[:place] + bytes([content[place] ^ 64]) + content[place + 1 :]
         try:
-            found = vars(_parsed(damaged))
+            found = vars(_parsed(damaged)[0])
         except Exception:
             continue
         assert all(

@@ -105,7 +105,7 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_replaced(capsys):
 def test_a_newer_format_is_refused_by_its_number(monkeypatch):
     run(tiny())
     with monkeypatch.context() as future:
-        future.setattr("jaxcl.serving.bundles.FORMAT_VERSION", 99)
+        future.setattr("jaxcl.storage.bundles.FORMAT_VERSION", 99)
         assert main(["export", "work", "--seed=0", "--out=model"]) == 0
     with pytest.raises(jaxcl.InputError, match="format version 99"):
         jaxcl.load_model("model")

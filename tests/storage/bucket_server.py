@@ -5,6 +5,7 @@ import hashlib
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
+from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 _TIME = "2026-01-01T00:00:00.000Z"
@@ -97,6 +98,10 @@ class S3(_Handler):
         if self.command == "DELETE":
             objects.pop(key, None)
             return 204, b""
+        if self.command == "POST":  # Deleting many at once.
+            for name in ElementTree.fromstring(body).iterfind(".//{*}Key"):
+                objects.pop(name.text, None)
+            return 200, b"<DeleteResult/>"
         if key:
             missing = 404, b"<Error><Code>NoSuchKey</Code></Error>"
             return self.download(key) if key in objects else missing

@@ -34,7 +34,8 @@ from jaxcl.config.restoring import restored
 from jaxcl.config.schema import method_named
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage import checkpoints
-from jaxcl.utils.pytree import named, stored_leaf
+from jaxcl.storage.migrations import stored_leaf
+from jaxcl.utils.pytree import named
 from tests.models import peers
 from tests.support import load, run, tiny
 

@@ -16,7 +16,7 @@ import pytest
 import jaxcl
 from jaxcl import InputError
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.storage.description import upgraded
+from jaxcl.storage.migrations import upgraded
 from jaxcl.storage.workdir import Workdir
 from tests.storage.former_defaults import X, Y, config
 from tests.support import assert_same, run, traces

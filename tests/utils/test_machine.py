@@ -1,3 +1,7 @@
+import sys
+from pathlib import Path
+
+import jax
 import psutil
 import pytest
 
@@ -22,3 +26,22 @@ def test_memory_is_the_lowest_limit_of_the_machine_and_its_groups(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert machine.memory_bytes(tmp_path) == (expected or psutil.virtual_memory().total)
+
+
+def mappings():
+    return Path("/proc/self/maps").read_text().count("\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+@pytest.mark.slow
+def test_programs_are_dropped_only_when_their_mappings_near_the_limit(monkeypatch):
+    function = jax.jit(lambda x: x.sum())
+    for size in range(1, 20):
+        function(jax.numpy.ones(size, device=jax.devices("cpu")[0]))
+    before = mappings()
+    monkeypatch.setattr(machine, "_most_mappings", lambda: 3 * before)
+    machine.make_room_for_programs()
+    assert function._cache_size() == 19
+    monkeypatch.setattr(machine, "_most_mappings", lambda: before)
+    machine.make_room_for_programs()
+    assert function._cache_size() == 0 and mappings() < before - 19

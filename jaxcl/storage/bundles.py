@@ -1,4 +1,4 @@
-"""A safetensors file of named arrays, with a description in its header. Nothing is pickled."""
+"""A bundle is a safetensors file of named arrays, with JSON in its header. Nothing is pickled."""
 
 import json
 import os
@@ -12,17 +12,17 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxcl.data.files import reading
 from jaxcl.errors import InputError
-from jaxcl.storage import files
+from jaxcl.storage import files, migrations
 from jaxcl.storage.description import FORMAT_VERSION
-from jaxcl.utils.pytree import Tree, named, stored_leaf
+from jaxcl.utils.pytree import Tree, named
 
 _OPENED_BY = {"model": "jaxcl.load_model", "learner": "jaxcl.Learner.load"}
-_TYPES = {"BOOL": np.bool_, "BF16": ml_dtypes.bfloat16}
+_TYPES = {"BOOL": np.bool_, "BF16": ml_dtypes.bfloat16}  # safetensors.numpy cannot load bfloat16.
 
 
 def packed(kind: str, about: Mapping[str, Any], tree: Tree) -> bytes:
+    """Serialise the leaves of `tree`, with the plain data `about` in the header."""
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in named(tree).items()}
     about = {"kind": kind, "format_version": FORMAT_VERSION, "layout": _layout(arrays), **about}
     text = json.dumps(about)
@@ -30,56 +30,60 @@ def packed(kind: str, about: Mapping[str, Any], tree: Tree) -> bytes:
 
 
 def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """What `packed` was given as `about`, and the arrays."""
-    if (content := files.read(place := files.locate(path))) is None:
+    """Read a bundle, check it, and return its `about` in the present format and its arrays."""
+    place = files.locate(path)
+    content = files.read(place)
+    if content is None:
         raise InputError(f"There is no file {place}.")
-    with reading(str(place)):
+    with files.decoding(place):
         tensors = safetensors.deserialize(content)
-        if "jaxcl" not in (metadata := _header(content).get("__metadata__") or {}):
+        metadata = _metadata(content)
+        if "jaxcl" not in metadata:
             raise InputError(f"{place} is a safetensors file that jaxcl did not write.")
         about = json.loads(metadata["jaxcl"])
-        if about["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{place} has format version {about['format_version']}, and this jaxcl reads up "
-                f"to {FORMAT_VERSION}. Upgrade jaxcl."
-            )
+        migrations.refuse_newer(about, place)
         if about["kind"] != kind:
             raise InputError(f"{place} holds a {about['kind']}: use {_OPENED_BY[about['kind']]}.")
+        about = migrations.upgraded_header(about)
         arrays = {name: _array(**tensor) for name, tensor in tensors}
-        laid_out = about.get("layout") in (None, _layout(arrays))  # Older files do not say.
-        if _checksum(metadata["jaxcl"], arrays) != metadata["crc32"] or not laid_out:
+        is_intact = _checksum(metadata["jaxcl"], arrays) == metadata["crc32"]
+        if not is_intact or about["layout"] not in (None, _layout(arrays)):
             raise ValueError("its content does not match its checksum")
     return about, arrays
 
 
 def kind_of(content: bytes) -> str | None:
-    """What `packed` was given as `kind`, or None if this is not its work. Nothing is checked."""
+    """Return a bundle's `kind` without checking the rest, or None if this is no bundle."""
     try:
-        return json.loads(_header(content)["__metadata__"]["jaxcl"])["kind"]
-    except (ValueError, KeyError, TypeError):
+        return json.loads(_metadata(content)["jaxcl"])["kind"]
+    except (ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
-def filled(like: Tree, arrays: Mapping[str, np.ndarray], source: object) -> Tree:
-    """`like` with each leaf taken from `arrays` by its name."""
-    for name, leaf in (wanted := named(like)).items():
-        found = stored_leaf(arrays, name)
+def filled(like: Tree, arrays: Mapping[str, np.ndarray], source: object, remedy: str = "") -> Tree:
+    """Replace each leaf of `like` by the array of its name, which must have its shape and type."""
+    leaves = []
+    for name, leaf in named(like).items():
+        found = migrations.stored_leaf(arrays, name)
         if found is None or (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
-            raise InputError(f"In {source}, {name} does not fit this network and method.")
-    return jax.tree.unflatten(jax.tree.structure(like), [stored_leaf(arrays, n) for n in wanted])
+            raise InputError(f"In {source}, {name} does not fit this network and method.{remedy}")
+        leaves.append(found)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _header(content: bytes) -> dict[str, Any]:
-    return json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+def _metadata(content: bytes) -> dict[str, str]:
+    """Parse the header's metadata, which safetensors gives only for a local file."""
+    size = int.from_bytes(content[:8], "little")
+    return json.loads(content[8 : 8 + size]).get("__metadata__") or {}
 
 
 def _array(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
-    kind = _TYPES.get(dtype) or f"<{dtype[0].lower()}{int(dtype[1:]) // 8}"
+    kind = _TYPES.get(dtype) or f"<{dtype[0].lower()}{int(dtype[1:]) // 8}"  # F32 is <f4.
     return np.frombuffer(data, kind).reshape(shape)
 
 
 def _layout(arrays: Mapping[str, np.ndarray]) -> int:
-    """A checksum of what `_checksum` leaves out."""
+    """Compute a checksum of the names, types and shapes, which `_checksum` leaves out."""
     kinds = sorted((name, array.dtype.name, array.shape) for name, array in arrays.items())
     return zlib.crc32(json.dumps(kinds).encode())
 
