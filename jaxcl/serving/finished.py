@@ -34,6 +34,8 @@ from jaxcl.utils.text import in_words
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FinishedRun:
+    """What exporting a run, or going on with it as a `Learner`, needs."""
+
     record: Record
     config: Config
     blueprint: Blueprint

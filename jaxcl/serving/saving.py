@@ -77,7 +77,7 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     config = single_run(restored(stored, method, {}, code, REMEDY), method, stored["seeds"][0])
     blueprint = Blueprint.from_json(about["blueprint"], for_method(config, method).model.network)
     wider = widened(blueprint, classes)
-    # As it was saved first: the user's code traces differently with more classes.
+    # Look for edits before growing, since the user's code traces differently with more classes.
     setup = _setup(config, blueprint, arrays, path)
     warn_of_edits(stored, setup.code)
     like = jax.eval_shape(first_state, setup.run, setup.example, NO_WEIGHTS)
@@ -85,15 +85,15 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     if grows:
         setup = _setup(config, wider, arrays, path)
 
-    def stage(key: str, header: Mapping[str, Any]) -> Stage:
+    def version(key: str, header: Mapping[str, Any]) -> Stage:
         state = bundles.filled({key: like}, arrays, path)[key]
         state = grown(setup, named(state), path) if grows else state
         tally = Tally(*(header[field] for field in Tally._fields))
-        return stage_of(setup, state, header["class_names"])._replace(tally=tally)
+        return version_of(setup, state, header["class_names"])._replace(tally=tally)
 
     policy = Policy(**about["policy"])
-    latest = stage("state", about)
-    published = stage("served", about["served"]) if about["served"] else latest
+    latest = version("state", about)
+    published = version("served", about["served"]) if about["served"] else latest
     probe = Probe(_rows("probe", about, arrays), setup.run, policy.hold_out > 0)
     marks = None
     if policy.max_drop is not None:
@@ -103,7 +103,7 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     return setup, policy, Now(latest, Served(published, probe, marks), waiting, columns)
 
 
-def stage_of(setup: Standalone, state: State, names: Sequence[str]) -> Stage:
+def version_of(setup: Standalone, state: State, names: Sequence[str]) -> Stage:
     """Pair a new or loaded state with the model that it serves."""
     state = jax.device_put(state)
     weights, active, _ = steps.outcome(setup.run, state, False)
@@ -125,7 +125,8 @@ def grown(setup: Standalone, stored: Mapping[str, Any], source: object) -> State
     fresh = steps.init(setup.run, setup.example, NO_WEIGHTS)
     arrays = {}
     for name, leaf in named(fresh).items():
-        arrays[name] = old = migrations.stored_leaf(stored, name)
+        old = migrations.stored_leaf(stored, name)
+        arrays[name] = old  # `filled` refuses it if it cannot grow.
         if old is not None and old.ndim == leaf.ndim and np.less_equal(old.shape, leaf.shape).all():
             arrays[name] = np.array(leaf, old.dtype)
             arrays[name][tuple(map(slice, old.shape))] = old

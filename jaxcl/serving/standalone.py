@@ -34,6 +34,8 @@ _USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(lear
 
 
 class Standalone:
+    """The engine's `run`, with its config as `given` and as the method overrides it."""
+
     def __init__(self, config: Config, blueprint: Blueprint, weights: GivenWeights):
         """Build the run of a config from `single_run`, and check that it suits the inputs."""
         self.name = config.methods[0]
@@ -44,7 +46,7 @@ class Standalone:
         self.initial = weights.initial
         network = blueprint.network
         build.check_inputs(self.config, network.shape, blueprint.stored_dtype)
-        # Its programs are traced at any later time, so nobody else may rely on what they hold.
+        # The user's code may change before it is traced, so no other run may share its programs.
         version = object() if own_code(config) else None
         run = build.run(self.config, self.name, config.seeds[0], network).replace(version=version)
         self.example = np.zeros(network.shape, blueprint.stored_dtype)

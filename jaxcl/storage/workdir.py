@@ -7,6 +7,7 @@ A monitored run's trace file may hold only its latest steps. It then names the p
 earlier ones. Those too are written first, and never change.
 """
 
+import dataclasses
 import datetime
 import io
 import json
@@ -186,8 +187,9 @@ class Workdir:
         with files.decoding(file, "Or else it is not jaxcl's."):
             stored = json.loads(content)
             migrations.refuse_newer(stored, self.path)
-            for key in {"methods", "seeds", "recipes", "data_fingerprint"} - set(stored):
-                raise KeyError(key)
+            missing = {"methods", "seeds", "recipes", "data_fingerprint"} - set(stored)
+            if missing:
+                raise KeyError(min(missing))
             return migrations.upgraded(stored)
 
     def _set_aside(self, methods: Sequence[str]) -> None:
@@ -234,13 +236,14 @@ def _arrays(content: bytes) -> dict[str, Any]:
 
 def _parsed(content: bytes) -> tuple[Record, list[str]]:
     """Parse a trace file into its record and the names of its parts."""
-    arrays = _arrays(content)
-    parts = arrays.pop("parts").tolist() if "parts" in arrays else []
+    stored = _arrays(content)
+    parts = stored["parts"].tolist() if "parts" in stored else []
+    arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     for name in {"models", "scalar_names"} & set(values):
         values[name] = tuple(values[name].tolist())
     record = Record(**values)
-    if record.status != "unfinished":  # They are most of a trace, and mostly fit in a byte.
+    if record.status != "unfinished":  # The counts are most of a trace, and mostly fit in a byte.
         smallest = np.min_scalar_type(record.probe_size.max())
         record = record.replace(probe_correct=record.probe_correct.astype(smallest))
     return record, parts

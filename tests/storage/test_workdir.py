@@ -18,6 +18,7 @@ from jaxcl.data.readers.benchmarks import catalog
 from jaxcl.models.mlp import MLP
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results.results import Reader
+from jaxcl.storage.description import conflict
 from jaxcl.storage.workdir import Workdir
 from tests.support import TINY, files, run, tiny
 
@@ -108,6 +109,24 @@ def test_one_changed_pixel_is_refused(monkeypatch, sweep):
     monkeypatch.setattr(catalog, "digits", lambda: changed)
     with pytest.raises(InputError, match=r"data_fingerprint.* there and"):
         run(config)
+
+
+@pytest.mark.filterwarnings("ignore:.*no test set")
+def test_the_same_data_may_move_unless_its_place_is_swept():
+    def described(source, sweep):
+        return Sweep(tiny({"data.source": source, "sweep": sweep})).description
+
+    x = np.random.default_rng(0).random((240, 3), np.float32)
+    for name, shift in ("a", 0), ("moved", 0), ("b", 1), ("c", 2):
+        np.savez(f"{name}.npz", x=x + shift, y=np.arange(240) % 6)
+    for sweep in {}, {"data.train_per_class": [10, 20]}:
+        stored = described("a.npz", sweep)
+        assert conflict(stored, described("moved.npz", sweep), ()) is None
+        assert "data_fingerprint" in conflict(stored, described("b.npz", sweep), ())
+    # Runs on the config's own source name none, so those on a.npz would pass for c.npz's.
+    stored = described("a.npz", {"data.source": ["a.npz", "b.npz"]})
+    wanted = described("c.npz", {"data.source": ["c.npz", "b.npz"]})
+    assert "data.source is" in conflict(stored, wanted, ())
 
 
 OWN_METHOD = """
