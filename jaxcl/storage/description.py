@@ -174,7 +174,7 @@ def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -
     if accepted:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         wanted["accepted_edits"] = [{"time": now, "code": accepted}]
-    kept = stored | {
+    kept: Description = stored | {
         "source_fingerprints": _without(stored["source_fingerprints"], _code_paths(wanted)),
         "selected": _without(stored["selected"], redo),
         "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],

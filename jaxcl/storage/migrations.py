@@ -68,6 +68,19 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "optimizer": {"base_batch_size": None},
     },
 }
+# The same for the header of each kind of bundle.
+_NO_TALLY = {"arrived": (), "agreed": ()}
+_ADDED_TO_HEADERS: dict[str, dict[str, Any]] = {
+    "model": {
+        **dict.fromkeys(("layout", "columns", "users_head", "temperature", "program_sha256")),
+        "head": "Head",
+    },
+    "learner": {
+        **dict.fromkeys(("layout", "columns", "served", "probe_names", "waiting_names")),
+        **_NO_TALLY,
+        "policy": {},
+    },
+}
 # What `steady`, `scr` and `l2p` did before format 7, in fields that no command could then set.
 _FORMER = {
     "rand_augment.recolor": True,
@@ -165,15 +178,11 @@ def how_to_go_on(stored: Description, wanted: Description, redo: Sequence[str]) 
 
 def upgraded_header(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the header of an exported model or a saved learner, with every present key."""
-    header = {"layout": None, "columns": None} | stored
-    if header["kind"] == "model":
-        unknown = dict.fromkeys(("users_head", "temperature", "program_sha256"))
-        return {"head": "Head"} | unknown | header
-    tally = {"arrived": (), "agreed": ()}
-    unguarded = {"policy": {}, "served": None, "probe_names": (), "waiting_names": ()}
-    header = unguarded | tally | header
-    header["served"] = header["served"] and tally | header["served"]
-    header["config"] = upgraded(header["config"])
+    header = _ADDED_TO_HEADERS[stored["kind"]] | stored
+    if header["kind"] == "learner":
+        header["config"] = upgraded(header["config"])
+        if header["served"]:
+            header["served"] = _NO_TALLY | header["served"]
     return header
 
 
