@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -55,18 +56,17 @@ class Algorithm:
         boundaries: bool = False,
     ):
         self._setup = Standalone.for_sample(sample, classes, method, config, 0)
-        self._run = run = self._setup.run.replace(online=not boundaries)
-        if run.traits.plans_tasks:
+        self._run = self._setup.run.replace(online=not boundaries)
+        if self._run.traits.plans_tasks:
             raise InputError(f"{method} plans its tasks on the host. Use Learner.observe_task.")
-        if run.online and run.traits.needs_boundaries:
+        if self._run.traits.needs_boundaries and not boundaries:
             raise InputError(f"{method} needs task boundaries. Pass boundaries=True.")
 
     def init(self, seed: Array | int) -> AlgorithmState:
-        """The state before the first step. `seed` decides the weights and all later draws."""
-        learnt = first_state(self._run.replace(seed=seed), self._setup.example, self._setup.initial)  # type: ignore[arg-type]
-        return AlgorithmState(
-            jnp.asarray(seed, jnp.int32), learnt, self._setup.encoder, self._run.frozen
-        )
+        """Return the state before the first step. `seed` decides the weights and all draws."""
+        setup = self._setup
+        learnt = first_state(self._run.replace(seed=seed), setup.example, setup.initial)  # type: ignore[arg-type]
+        return AlgorithmState(jnp.asarray(seed, jnp.int32), learnt, setup.encoder, self._run.frozen)
 
     def step(
         self,
@@ -93,37 +93,33 @@ class Algorithm:
         """
         if position is None and self._run.optimizer.schedule:
             raise InputError("optimizer.schedule needs position=(step in the task, its steps).")
-        run, batch, repeats = (
-            self._run_of(state),
-            self._batch(state, x, y, valid),
-            self._run.method.repeats,
-        )
+        run = self._run_of(state)
+        batch = self._batch(state, x, y, valid)
+        repeats = run.method.repeats
 
         def update(learnt: State, turn: Array) -> tuple[State, Info]:
             place = None if position is None else (jnp.array(position) * repeats).at[0].add(turn)
             return tuned(engine.step)(run, learnt, batch, (turn == repeats - 1) & last_pass, place)
 
         learnt, infos = lax.scan(update, state.learnt, jnp.arange(repeats))
-        info = Info(infos.loss[-1], {name: values[-1] for name, values in infos.scalars.items()})
-        return state._replace(learnt=learnt), info
+        return state._replace(learnt=learnt), jax.tree.map(lambda values: values[-1], infos)
 
     def start_task(self, state: AlgorithmState, y: Array) -> AlgorithmState:
-        """The state before a task whose labels are `y[rows]`."""
-        counts = jnp.bincount(y, length=self._run.network.classes)
-        return state._replace(
-            learnt=engine.start_task(self._run_of(state, True), state.learnt, counts)
-        )
+        """Start a task whose labels are `y[rows]`, and return the next state."""
+        run = self._run_of(state, at_boundary=True)
+        counts = jnp.bincount(y, length=run.network.classes)
+        return state._replace(learnt=engine.start_task(run, state.learnt, counts))
 
     def end_task(self, state: AlgorithmState, x: Array, y: Array) -> AlgorithmState:
-        """The state after a task, given all of its examples, which are offered to the memory."""
+        """End a task, given all its examples to offer to the memory, and return the next state."""
         rows = self._batch(state, x, y, None)
-        return state._replace(
-            learnt=tuned(engine.end_task)(self._run_of(state, True), state.learnt, rows)
-        )
+        run = self._run_of(state, at_boundary=True)
+        return state._replace(learnt=tuned(engine.end_task)(run, state.learnt, rows))
 
     def logits(self, state: AlgorithmState, x: Array) -> Array:
-        """[rows, classes] From the served model. A class that was not trained on has -1e30."""
-        run, evaluated = self._run_of(state), functools.partial(engine.evaluated, task_ended=False)
+        """Return the served model's `[rows, classes]` logits. A class not trained on has -1e30."""
+        run = self._run_of(state)
+        evaluated = functools.partial(engine.evaluated, task_ended=False)
         weights = tuned(evaluated)(run, state.learnt)[-1]
         logits = tuned(run.network.predict)(run.with_frozen(weights), self._inputs(state, x))
         return masked(logits, run.active_classes(state.learnt))
@@ -140,7 +136,9 @@ class Algorithm:
         return Batch(self._inputs(state, x), jnp.asarray(y, jnp.int32), valid)
 
     def _inputs(self, state: AlgorithmState, x: Array) -> Array:
-        blueprint, x = self._setup.blueprint, jnp.asarray(x)
+        """Check the shape and type of `x`, which may be traced, and run any frozen layers."""
+        blueprint = self._setup.blueprint
+        x = jnp.asarray(x)
         if (*x.shape[1:], 1) == blueprint.shape:  # Grey images.
             x = x[..., None]
         if blueprint.dtype == "int32":

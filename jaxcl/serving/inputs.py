@@ -1,24 +1,33 @@
-"""Inputs from outside, checked against what a model takes."""
+"""Inputs and labels from outside, checked and converted as the readers convert a data set's."""
 
-from typing import Any
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from jaxcl.config.schema import Config
-from jaxcl.data import column_names
+from jaxcl.data import column_names, labels
 from jaxcl.data.column_names import Names
+from jaxcl.data.files import reading
 from jaxcl.data.inputs import Inputs
 from jaxcl.data.readers import arrays
+from jaxcl.data.readers.images import decoding
 from jaxcl.data.summary import summarise
 from jaxcl.errors import InputError
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.serving import images
 
+_IMAGE_TYPES = str, os.PathLike, Image.Image
 _INT32 = -(2**31), 2**31 - 1
+_FURTHEST = 1000  # Standard deviations.
 
 
 def sample_rows(config: Config, sample: Any) -> Inputs:
-    """Convert `sample` as the readers convert a data set."""
+    """Convert a learner's sample to [rows, ...] bytes or float32, with channels last."""
     array = arrays.as_array("sample", sample)
     dtype = np.dtype(np.uint8 if array.dtype in (np.uint8, bool) else np.float32)
     x = arrays.inputs("sample", array, dtype, config.data.channels)
@@ -30,36 +39,36 @@ def sample_rows(config: Config, sample: Any) -> Inputs:
 
 
 def blueprint_for(config: Config, x: Inputs, classes: int) -> Blueprint:
-    """For inputs like `x`."""
-    found, shape = summarise(x, np.zeros(1), x[:1], np.zeros(1), {}), x.shape[1:]
+    """Describe a network for inputs of the shape, type, mean and deviation of `x`."""
+    found = summarise(x, np.zeros(1), x[:1], np.zeros(1), {})
     return Blueprint(
-        config.model, config.compute, shape, x.dtype.name, found.mean, found.std, classes
+        config.model, config.compute, x.shape[1:], x.dtype.name, found.mean, found.std, classes
     )
 
 
-def rows(
+def checked_inputs(
     x: Any, shape: tuple[int, ...], dtype: str, columns: Names, where: str = "x"
 ) -> np.ndarray:
-    """A batch as the network stores its inputs, or an error that says how it differs."""
-    if (files := images.files_in(x, where)) is not None:
-        if images.can_decode_to(shape, dtype):
-            return images.decoded(files, shape)
-        if not images.are_loaded(files):  # NumPy reads those, and their shape may fit.
-            raise InputError(
-                f"{where} has text or paths, and the model takes {dtype} rows of shape {shape}, "
-                "not grey or RGB images of bytes. Pass an array, prepared as its first data was."
-            )
+    """Convert a batch to [rows, *shape] of `dtype`, or say how it differs from that."""
+    files = image_files(x, where)
+    if files and dtype == "uint8" and len(shape) == 3 and shape[-1] in (1, 3):
+        return decode_images(files, shape)
+    if files and not _are_loaded(files):  # NumPy reads PIL images, and their shape may fit.
+        raise InputError(
+            f"{where} has text or paths, and the model takes {dtype} rows of shape {shape}, "
+            "not grey or RGB images of bytes. Pass an array, prepared as its first data was."
+        )
     array = arrays.as_array(where, x, may_be_empty=True)
     if not len(array):
         return np.zeros((0, *shape), dtype)
     array = column_names.reorder(array, column_names.from_table(x), columns, where)
-    first = len(shape) == 3 and array.shape[1:] == (shape[2], *shape[:2]) != shape
+    channels_first = len(shape) == 3 and array.shape[1:] == (shape[2], *shape[:2]) != shape
     exact = np.dtype(np.float64 if dtype == "int32" else np.float32)
-    inputs = arrays.inputs(where, array, exact, "first" if first else "last")
+    inputs = arrays.inputs(where, array, exact, "first" if channels_first else "last")
     if inputs.shape[1:] != shape:
-        one = " For a single example, pass x[None]." if array.shape in (shape, shape[:-1]) else ""
+        hint = " For a single example, pass x[None]." if array.shape in (shape, shape[:-1]) else ""
         wanted = ", ".join(map(str, ("rows", *shape)))
-        raise InputError(f"{where} has shape {array.shape}, and the model takes ({wanted}).{one}")
+        raise InputError(f"{where} has shape {array.shape}, and the model takes ({wanted}).{hint}")
     values = inputs[:]
     if dtype == "uint8" and (values != values.clip(0, 255).round()).any():
         raise InputError(
@@ -69,3 +78,143 @@ def rows(
     if dtype == "int32" and len(wrong := values[values != values.clip(*_INT32).round()]):
         raise InputError(f"The model takes ids that fit int32, and {where} has {wrong[0]:.12g}.")
     return values.astype(dtype)
+
+
+def image_files(x: Any, where: str) -> list[decoding.File] | None:
+    """Return the paths and PIL images that `x` lists, or None for anything else, such as pixels."""
+    if isinstance(x, _IMAGE_TYPES):
+        raise InputError(f"{where} is one image or path. Pass a list, with one for each row.")
+    is_column = getattr(x, "ndim", 0) == 1 and getattr(x.dtype, "kind", "") in ("O", "U", "T")
+    items = list(x) if is_column or isinstance(x, list | tuple) else []
+    if not any(isinstance(item, _IMAGE_TYPES) for item in items):
+        return None
+    if all(isinstance(item, Image.Image) and item.mode == "F" for item in items):
+        return None  # The readers take no floats, and NumPy does.
+    return [_image_file(item, f"Row {row} of {where}") for row, item in enumerate(items)]
+
+
+def decode_images(files: Sequence[decoding.File], shape: tuple[int, ...]) -> np.ndarray:
+    """Decode images to [rows, height, width, channels] bytes."""
+    return decoding.decode_lazily(files, decoding.Shape(*shape))[:]
+
+
+def image_shape(
+    files: Sequence[decoding.File], image_size: int | None, side: int | None
+) -> tuple[int, ...]:
+    """Choose one shape for a sample's images. `side` is what a pretrained network takes."""
+    sizes = set(map(decoding.size_as_seen, files)) if _are_loaded(files) else set()
+    if len(sizes) == 1:  # As good as an array, which is kept however large it is.
+        side = max(*sizes.pop())
+    shape, notes = decoding.common_shape(files, image_size, side)
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
+    return tuple(shape)
+
+
+def _are_loaded(files: Sequence[decoding.File]) -> bool:
+    return all(isinstance(file, decoding.Loaded) for file in files)
+
+
+def _image_file(item: Any, where: str) -> decoding.File:
+    if isinstance(item, Image.Image):
+        with reading(where):
+            item.load()  # Now, since threads must not share an open file.
+        return decoding.Loaded(where, item)
+    if not isinstance(item, str | os.PathLike):
+        raise InputError(
+            f"{where} is of type {type(item).__name__}, and other rows are paths or PIL images."
+        )
+    return Path(os.path.expanduser(item))
+
+
+class Labelled(NamedTuple):
+    """Examples with named classes. A class's unit is its place in a learner's head."""
+
+    x: np.ndarray  # [rows, ...]
+    y: np.ndarray  # [rows] Places among `names`.
+    names: tuple[str, ...]
+
+    def units(self, class_names: Sequence[str]) -> np.ndarray:
+        """Return the [rows] places of the labels among `class_names`, or -1."""
+        return units_of(self.names, class_names)[self.y]
+
+    def only(self, mask: np.ndarray) -> "Labelled":
+        """Keep the rows of a [rows] mask, and only their names."""
+        present, y = np.unique(self.y[mask], return_inverse=True)
+        return Labelled(self.x[mask], y.astype(np.int32), tuple(self.names[i] for i in present))
+
+    def joined(self, other: "Labelled") -> "Labelled":
+        """Append the other's rows to these."""
+        if not (len(self.y) and len(other.y)):
+            return other if len(other.y) else self
+        names = tuple(dict.fromkeys(self.names + other.names))
+        return Labelled(np.vstack([self.x, other.x]), np.append(self.y, other.units(names)), names)
+
+
+NO_ROWS = Labelled(np.zeros(0), np.zeros(0, np.int32), ())
+
+
+def checked_batch(x: Any, y: Any, blueprint: Blueprint, columns: Names, is_probe: bool) -> Labelled:
+    """Convert inputs and their [rows] labels, which are for the probe or else for training."""
+    whose = "the probe's " if is_probe else ""
+    x = checked_inputs(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")
+    y = arrays.as_array(f"{whose}y", y, may_be_empty=True)
+    if y.shape not in ((len(x),), (len(x), 1)):
+        raise InputError(
+            f"{whose}y has shape {y.shape}, and needs a label for each of {len(x)} rows."
+        )
+    names, (places,) = labels.encode({f"{whose}y": y}, whole=True)
+    if blueprint.dtype == "float32" and not is_probe:
+        # One finite step on an outlier wrecks the weights, and the memory would replay it.
+        distance = np.abs(x - np.array(blueprint.mean)) / blueprint.std
+        if distance.max(initial=0) > _FURTHEST:
+            place = np.unravel_index(distance.argmax(), x.shape)
+            raise InputError(
+                f"x has {x[place]:.4g} in row {place[0]}, which is {distance.max():.3g} standard "
+                "deviations from the mean of the first data. Drop or clip it."
+            )
+    return Labelled(x, places, names)
+
+
+def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tuple[str, ...]:
+    """Return the classes that a batch brings, if they fit. `y` is its labels as they were given."""
+    new = tuple(name for name in batch.names if name not in known)
+    if not new:
+        return new
+    words = [name for name in known if not _is_number(name)]
+    new_words = [name for name in new if not _is_number(name)]
+    is_first_word = known and new_words and not words
+    if words and np.asarray(y).dtype.kind in "iuf":
+        raise InputError(
+            f"y has numbers, and the classes so far have names such as {words[0]!r}. "
+            "For places among them, pass np.array(learner.class_names)[y]."
+        )
+    if is_first_word and np.asarray(y).dtype.kind == "b":
+        raise InputError("y has True and False, and the classes so far are numbers.")
+    if len(known) + len(new) > room:
+        raise InputError(
+            f"The class {new[room - len(known)]!r} is one too many: the learner has room for "
+            f"{room}. Save it, and give Learner.load more as classes=."
+        )
+    if is_first_word:
+        warnings.warn(
+            f"The classes so far are numbers, and {new_words[0]!r} is a name. It becomes a class "
+            "of its own, and predict then returns text.",
+            stacklevel=1,
+        )
+    return new
+
+
+def units_of(names: Sequence[str], class_names: Sequence[str]) -> np.ndarray:
+    """Return the [names] places of `names` among `class_names`, or -1."""
+    place = {name: unit for unit, name in enumerate(class_names)}
+    return np.array([place.get(name, -1) for name in names], np.int32)
+
+
+def label_array(names: Sequence[str]) -> np.ndarray:
+    """Convert class names to [names] numbers if all are whole numbers, or else to text."""
+    return np.array(names, np.int64 if all(map(_is_number, names)) else str)
+
+
+def _is_number(name: str) -> bool:
+    return bool(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name))

@@ -1,44 +1,41 @@
-"""The engine's step for a stream that arrives from outside."""
+"""`jaxcl.Learner`: one run on a stream that arrives from outside, which predicts as it learns."""
 
-import functools
+import contextlib
+import dataclasses
+import numbers
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jaxcl.config.schema import Config
+from jaxcl.core.state import State
 from jaxcl.data import column_names
-from jaxcl.data.column_names import Names
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.serving import exporting, growing, history_report, publishing, saving, steps
-from jaxcl.serving.advancing import advance
-from jaxcl.serving.examples import NO_ROWS, Labelled, named_so_far
+from jaxcl.methods.traits import parts_with
+from jaxcl.serving import exporting, growing, inputs, saving, update
 from jaxcl.serving.finished import Finished
-from jaxcl.serving.history import Callback, History, Observed, outcome
-from jaxcl.serving.predictor import Predictor, serving
-from jaxcl.serving.probe import Probe, places_in
-from jaxcl.serving.publishing import Now, Policy, Served, Stage, checked_policy
+from jaxcl.serving.history import Callback, History, Observed, describe_call, write_workdir
+from jaxcl.serving.inputs import NO_ROWS, Labelled
+from jaxcl.serving.predictor import Predictor, encoded, predictor_for
+from jaxcl.serving.probe import LearnerProbe
+from jaxcl.serving.publishing import LearnerState, Policy, Served
 from jaxcl.serving.standalone import Standalone, single_run
+from jaxcl.serving.update import Updates
 
 Path = str | os.PathLike[str]
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
-def _in_float32(function: Callable[P, T]) -> Callable[P, T]:
-    """Also in a process that has switched 64-bit types on for its own ends."""
-
-    @functools.wraps(function)
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.enable_x64(False):
-            return function(*args, **kwargs)
-
-    return wrapped
+@contextlib.contextmanager
+def _in_float32() -> Iterator[None]:
+    """Switch off the 64-bit types that the caller may have switched on for its own ends."""
+    with jax.enable_x64(False):
+        yield
 
 
 class Learner:
@@ -61,9 +58,7 @@ class Learner:
         history: The most updates that `history` covers, though it keeps the latest call whole.
     """
 
-    _now: Now
-
-    @_in_float32
+    @_in_float32()
     def __init__(
         self,
         sample: Any,
@@ -78,14 +73,15 @@ class Learner:
         callback: Callback | None = None,
         history: int = 1000,
     ):
-        policy, log = checked_policy(max_drop, hold_out), History(history, callback)
+        policy = _checked_policy(max_drop, hold_out)
+        log = History(_count(history, "history", "updates"), callback)
         setup = Standalone.for_sample(sample, classes, method, config, seed)
-        stage = saving.stage_of(setup, steps.init(setup.run, setup.example, setup.initial), ())
-        now = _without_probe(setup, stage, column_names.from_table(sample))
+        state = update.init(setup.run, setup.example, setup.initial)
+        now = _first_state(setup, state, (), column_names.from_table(sample))
         self._begin(setup, policy, log, now, probe)
 
     @classmethod
-    @_in_float32
+    @_in_float32()
     def from_run(
         cls,
         workdir: Path,
@@ -109,7 +105,8 @@ class Learner:
             classes: Makes room for more than it had.
             config: Gives code of your own, if it had any.
         """
-        policy, log = checked_policy(max_drop, hold_out), History(history, callback)
+        policy = _checked_policy(max_drop, hold_out)
+        log = History(_count(history, "history", "updates"), callback)
         run = Finished.open(workdir, method, seed, where, config, saving.REMEDY, trains=True)
         if run.config.stream.scenario == "permuted" and len(run.blueprint.shape) == 1:
             raise InputError("The run's memory holds permuted features, which no input is like.")
@@ -117,13 +114,13 @@ class Learner:
         setup = Standalone(config, growing.widened(run.blueprint, classes or None), run.given)
         stored = {"task": np.int32(len(run.record.task_end)), **run.state}
         state = growing.grown(setup, stored, "the run's checkpoint")
-        now = _without_probe(setup, saving.stage_of(setup, state, run.class_names), run.columns)
+        now = _first_state(setup, state, run.class_names, run.columns)
         self = cls.__new__(cls)
         self._begin(setup, policy, log, now, probe)
         return self
 
     @classmethod
-    @_in_float32
+    @_in_float32()
     def load(
         cls,
         path: Path,
@@ -136,7 +133,7 @@ class Learner:
         callback: Callback | None = None,
         history: int = 1000,
     ) -> Self:
-        """What `save` wrote.
+        """Open the file that `save` wrote.
 
         Args:
             config: Gives code of your own, if the learner had any.
@@ -147,9 +144,9 @@ class Learner:
             callback: As in the constructor. It is not saved.
             history: As in the constructor. It starts empty.
         """
-        log = History(history, callback)
+        log = History(_count(history, "history", "updates"), callback)
         setup, saved, now = saving.load(path, config, classes)
-        policy = checked_policy(
+        policy = _checked_policy(
             saved.max_drop if max_drop is None else max_drop,
             saved.hold_out if hold_out is None else hold_out,
         )
@@ -159,18 +156,18 @@ class Learner:
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """Of the published model's classes, in the order of `logits`."""
-        return self._now.served.stage.class_names
+        """List the published model's classes, as text and in the order of `logits`."""
+        return self._now.served.version.class_names
 
     @property
     def step(self) -> int:
-        """Updates made so far, published or not, less those that were rolled back."""
+        """Count the updates so far, published or not, less those that were rolled back."""
         return int(self._now.state.step)
 
     @property
     def history(self) -> tuple[Observed, ...]:
-        """What the latest calls of `observe`, `observe_task`, `rollback` and `publish` did."""
-        return self._history.calls
+        """List what the latest calls of `observe`, `observe_task`, `rollback` and `publish` did."""
+        return tuple(self._history.calls.copy())  # Copying is atomic, and iterating is not.
 
     def observe(self, x: Any, y: Any) -> Observed:
         """Train on a batch of any size, as an online stream does, and offer it to the memory.
@@ -199,55 +196,57 @@ class Learner:
         """Train for `stream.epochs` epochs on a whole task, and then cross a boundary."""
         return self._learn(self._setup.run, x, y)
 
+    @_in_float32()
     def rollback(self) -> None:
         """Forget all that is not published: in the weights, the memory and the classes."""
-        self._change(publishing.rolled_back, "rollback() returned to the served state.")
+        with self._lock:
+            self._commit(self._now.rolled_back(), "rollback() returned to the served state.")
 
+    @_in_float32()
     def publish(self) -> None:
         """Serve the latest model whatever `max_drop` says, and measure later falls from it."""
-        self._change(publishing.forced, "publish() was called.")
+        with self._lock:
+            self._commit(self._now.forced(), "publish() was called.")
 
-    @_in_float32
+    @_in_float32()
     def extend_probe(self, x: Any, y: Any) -> None:
         """Add rows to the probe, of any classes. They should never be trained on."""
         with self._lock:
-            now = self._now
-            served = now.served.extended(self._rows(x, y, now.columns, "the probe's "))
-            columns = now.columns or column_names.from_table(x)
-            self._now = now._replace(served=served, columns=columns)
+            served = self._now.served.extended(self._rows(x, y, is_probe=True))
+            self._now = self._now._replace(served=served).with_columns_of(x)
 
     def predict(self, x: Any) -> np.ndarray:
-        """As `Predictor.predict`, with the published model."""
+        """Return the published model's `[rows]` labels, as `Predictor.predict` does."""
         return self._predictor().predict(x)
 
     def logits(self, x: Any) -> np.ndarray:
-        """As `Predictor.logits`, with the published model."""
+        """Return the published model's `[rows, classes]` logits, as `Predictor.logits` does."""
         return self._predictor().logits(x)
 
     def predict_proba(self, x: Any) -> np.ndarray:
-        """As `Predictor.predict_proba`. The first call for each published model runs the probe."""
+        """Return `[rows, classes]` probabilities. A model's first call fits them on the probe."""
         return self._predictor(calibrated=True).predict_proba(x)
 
     def save(self, path: Path) -> None:
-        """One file, replaced atomically, from which `load` goes on exactly."""
+        """Write one file, replaced atomically, from which `load` goes on exactly."""
         saving.save(path, self._setup, self._policy, self._now)
 
     def export(self, folder: Path, *, replace: bool = False) -> None:
-        """The published model and its calibration, as `jaxcl export` writes a model.
+        """Write the published model and its calibration, as `jaxcl export` writes a model.
 
         Args:
             folder: Gets `model.safetensors` and `model.jax`.
             replace: Replace a model that is there. `load_model` gets the old or the new one whole.
         """
-        now, config = self._ready(), self._setup.config
-        (state, trained, names, _), temperature = now.served.stage, now.served.temperature
+        _, served, _, columns = self._ready()
+        state, trained, names, _ = served.version
         origin = {
-            "method": config.methods[0],
-            "seed": config.seeds[0],
+            "method": self._setup.name,
+            "seed": self._setup.config.seeds[0],
             "model": self._setup.run.models[-1],
             "step": int(state.step),
         }
-        exporting.export(trained, names, folder, origin, now.columns, temperature, replace)
+        exporting.export(trained, names, folder, origin, columns, served.temperature, replace)
 
     def write_history(self, workdir: Path, calls: Iterable[Observed] | None = None) -> None:
         """Write a work directory for `jaxcl report`, with the runs `learning` and `served`.
@@ -256,46 +255,83 @@ class Learner:
             workdir: A new or empty folder.
             calls: What a callback has collected, in place of `history`.
         """
-        probe, seed = self._now.whole_probe().rows, self._setup.config.seeds[0]
-        history_report.write(workdir, self.history if calls is None else calls, probe, seed)
+        calls = self.history if calls is None else calls
+        write_workdir(workdir, calls, self._now.whole_probe().rows, self._setup.config.seeds[0])
 
     def __repr__(self) -> str:
         classes = f"{len(self.class_names)} of {self._setup.blueprint.classes} classes"
         return f"<jaxcl.Learner: {self._setup.name}, {classes}, {self.step:,} steps>"
 
-    def _begin(self, setup: Standalone, policy: Policy, log: History, now: Now, probe: Any) -> None:
-        self._setup, self._policy, self._history = setup, policy, log
+    @_in_float32()
+    def _learn(self, run: Run, x: Any, y: Any) -> Observed:
+        """Check a batch, hold rows out, train on the others, and publish if the guard allows."""
+        with self._lock:
+            now = self._now  # Nothing else changes until `_commit`, so an error leaves no trace.
+            known = now.latest.class_names
+            rows = self._rows(x, y, is_probe=False)
+            if not len(rows.y):
+                return describe_call(now, "The batch was empty, and nothing changed.")
+            new = inputs.new_classes(known, rows, y, self._setup.blueprint.classes)
+            self._warn_of_unprobed(new)
+            now = now._replace(latest=now.latest._replace(class_names=known + new))
+
+            now, rows, for_probe = now.hold_out(rows, self._policy)
+            probe = now.whole_probe()
+            updates = None
+            if len(rows.y):
+                latest, updates = update.learn(self._setup, run, now.latest, rows, probe)
+                now = now._replace(latest=latest)
+
+            has_gap = run.online and bool(parts_with(run.method, "loss"))  # Gradients open a gap.
+            now, reason = now.judged(probe, self._policy.max_drop, has_gap)
+            if now.is_published:
+                now = now._replace(served=now.served.extended(for_probe))
+            return self._commit(now.with_columns_of(x), reason, updates)
+
+    def _commit(self, now: LearnerState, reason: str, updates: Updates | None = None) -> Observed:
+        observed = describe_call(now, reason, updates)
+        self._now = now
+        self._history.add(observed)
+        return observed
+
+    def _begin(
+        self, setup: Standalone, policy: Policy, log: History, now: LearnerState, probe: Any
+    ) -> None:
+        """Finish what any of the three constructors has begun, by setting up probe and guard."""
+        self._setup = setup
+        self._policy = policy
+        self._history = log
+        self._now = now
         self._lock = threading.RLock()  # A callback may call rollback.
-        old = now.served.probe.rows
-        served = Served(
-            now.served.stage, Probe(old, setup.run, policy.hold_out > 0), now.served.marks
-        )
+        stored = LearnerProbe(now.served.probe.rows, setup.run, grows=policy.hold_out > 0)
+        served = dataclasses.replace(now.served, probe=stored)
         if probe is not None:
             if not (isinstance(probe, tuple | list) and len(probe) == 2):
                 raise InputError("probe must be a pair (x, y).")
-            rows = self._rows(probe[0], probe[1], now.columns, "the probe's ")
-            rows = old.only(old.units(rows.names) < 0).joined(rows)
-            served = served.with_probe(rows, places_in(old, rows))
-            now = now._replace(columns=now.columns or column_names.from_table(probe[0]))
-        if policy.max_drop is not None and served.marks is None:
-            served = served.marked()
-        if policy.max_drop is not None and not (len(served.probe) or policy.hold_out):
+            served = served.replaced(self._rows(probe[0], probe[1], is_probe=True))
+            now = now.with_columns_of(probe[0])
+        is_guarded = policy.max_drop is not None
+        if is_guarded and not (len(served.probe) or policy.hold_out):
             raise InputError(
                 "max_drop needs a probe to measure on. Pass probe=(x, y), or hold_out=100 to take "
                 "100 rows of each class from the stream."
             )
-        self._now = now._replace(served=served)
-        if probe is not None or policy.max_drop is not None:
-            self._warn_of_unprobed(now.latest.class_names)
-        if policy.max_drop is not None and now.latest.class_names and not len(served.probe):
+        if is_guarded and now.latest.class_names and not len(served.probe):
             warnings.warn(
                 "The probe is empty, so max_drop guards nothing until hold_out has taken rows from "
                 "correct batches. Pass probe=(x, y) to guard the model from the start.",
                 stacklevel=1,
             )
+        if is_guarded and served.best is None:
+            served = served.taken_as_best()
+        self._now = now._replace(served=served)
+        if is_guarded or probe is not None:
+            self._warn_of_unprobed(now.latest.class_names)
 
-    def _rows(self, x: Any, y: Any, columns: Names, whose: str = "") -> Labelled:
-        return Labelled.from_batch(x, y, self._setup.blueprint, self._setup.encoder, columns, whose)
+    def _rows(self, x: Any, y: Any, is_probe: bool) -> Labelled:
+        """Check a batch, and convert it to what the trained layers take."""
+        rows = inputs.checked_batch(x, y, self._setup.blueprint, self._now.columns, is_probe)
+        return rows._replace(x=encoded(self._setup.blueprint, self._setup.encoder, rows.x))
 
     def _warn_of_unprobed(self, names: Sequence[str]) -> None:
         probed = self._now.served.probe.rows.names
@@ -308,36 +344,36 @@ class Learner:
                 stacklevel=1,
             )
 
-    def _ready(self) -> Now:
-        if not (now := self._now).served.stage.class_names:
+    def _ready(self) -> LearnerState:
+        if not self.class_names:
             raise InputError("The learner knows no class yet. Give it a batch first.")
-        return now
+        return self._now
 
     def _predictor(self, calibrated: bool = False) -> Predictor:
-        now = self._ready()
-        stage, temperature = now.served.stage, now.served.temperature if calibrated else None
-        return serving(stage.trained, stage.class_names, now.columns, temperature)
-
-    @_in_float32
-    def _learn(self, run: Run, x: Any, y: Any) -> Observed:
-        with self._lock:
-            now, known = self._now, self._now.latest.class_names
-            rows = self._rows(x, y, now.columns)
-            names = named_so_far(known, rows, y, self._setup.blueprint.classes)
-            if not len(rows.y):
-                return outcome(now, "The batch was empty, and nothing changed.")
-            self._warn_of_unprobed(names[len(known) :])
-            now, observed = advance(self._setup, run, self._policy, now, rows, names)
-            self._now = now._replace(columns=now.columns or column_names.from_table(x))
-            self._history.add(observed)
-        return observed
-
-    @_in_float32
-    def _change(self, change: Callable[[Now], Now], reason: str) -> None:
-        with self._lock:
-            self._now = now = change(self._now)
-            self._history.add(outcome(now, reason))
+        _, served, _, columns = self._ready()
+        _, trained, names, _ = served.version
+        return predictor_for(trained, names, columns, served.temperature if calibrated else None)
 
 
-def _without_probe(setup: Standalone, stage: Stage, columns: Names) -> Now:
-    return Now(stage, Served(stage, Probe(NO_ROWS, setup.run, False), None), NO_ROWS, columns)
+def _first_state(
+    setup: Standalone, state: State, names: Sequence[str], columns: column_names.Names
+) -> LearnerState:
+    version = saving.stage_of(setup, state, names)
+    served = Served(version, LearnerProbe(NO_ROWS, setup.run, grows=False))
+    return LearnerState(version, served, NO_ROWS, columns)
+
+
+def _checked_policy(max_drop: Any, hold_out: object) -> Policy:
+    is_number = isinstance(max_drop, numbers.Real) and not isinstance(max_drop, bool)
+    if max_drop is not None and not (is_number and 0 <= max_drop <= 1):
+        raise InputError(
+            f"max_drop must be from 0 to 1, as 0.05 is for 5 points, not {max_drop!r}."
+        )
+    share = None if max_drop is None else float(max_drop)
+    return Policy(share, _count(hold_out, "hold_out", "rows of each class"))
+
+
+def _count(value: object, name: str, things: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
+        raise InputError(f"{name} must be a whole number of {things}, not {value!r}.")
+    return int(value)

@@ -1,7 +1,7 @@
-"""A trained model that predicts from raw inputs."""
+"""A trained model that predicts from raw inputs, and the calibration of its probabilities."""
 
 import functools
-import re
+import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,17 +16,20 @@ from jaxcl.evaluation.accuracy import block_size, masked
 from jaxcl.kernels import tuned
 from jaxcl.kernels.compiler import Program
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.serving.calibration import probabilities
-from jaxcl.serving.inputs import rows
+from jaxcl.prepare.latent_cache import encode
+from jaxcl.serving.inputs import checked_inputs, label_array
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Node, static
 
 _BLOCK = 64
 _SINGLY = 4  # So few rows are quicker one by one than padded to a block.
+_MASKED = -1e19  # Classes that a model rules out have logits below this.
+_REACH = 20.0  # A temperature is sought within e to the ± this, times the logits' usual spread.
+_HALVINGS = 32
 
 
 class Trained(Node):
-    """The names of its leaves are those of an exported model's tensors."""
+    """All that a prediction needs. Its leaves' names are those of an exported model's tensors."""
 
     blueprint: Blueprint = static()
     frozen: Weights | None  # Of the blueprint's encoder.
@@ -41,13 +44,13 @@ class Trained(Node):
 
 @functools.partial(Program, static_argnums=0)
 def _logits(version: Hashable, trained: Trained, x: Array) -> Array:
-    """Blueprints are equal before and after an edit to the user's network."""
+    # `version` keys the program, as blueprints are equal before and after an edit to a network.
     with code_version.scope(version):
         return tuned(Trained.logits)(trained, x)
 
 
 class Predictor:
-    """What `jaxcl.load_model` returns. It never changes, so threads may share it.
+    """A trained model, as `jaxcl.load_model` returns it. It never changes, so threads may share it.
 
     Its methods take an array, a DataFrame, or a list of paths or PIL images.
 
@@ -65,25 +68,26 @@ class Predictor:
         columns: Sequence[str] | None = None,
         _temperature: float | None = None,
     ):
-        self._function, self._shape, self._dtype, self._block = function, shape, dtype, block
         self.class_names = tuple(class_names)
+        self._function = functools.partial(_in_fixed_blocks, function, block)
+        self._shape = shape
+        self._dtype = dtype
         self._columns = None if columns is None else tuple(columns)
         self._temperature = _temperature
 
     def logits(self, x: Any) -> np.ndarray:
-        """[rows, class_names] A class that has not been trained on has -1e30."""
-        x = rows(x, self._shape, self._dtype, self._columns)
+        """Return `[rows, classes]` logits. A class that has not been trained on has -1e30."""
+        x = checked_inputs(x, self._shape, self._dtype, self._columns)
         if not len(x):
             return np.zeros((0, len(self.class_names)), np.float32)
-        return in_fixed_blocks(self._function, x, self._block)[:, : len(self.class_names)]
+        return self._function(x)[:, : len(self.class_names)]
 
     def predict(self, x: Any) -> np.ndarray:
-        """[rows] The names of the classes: as numbers if all are whole numbers, or else as text."""
-        names = np.array(self.class_names)
-        return (names.astype(np.int64) if are_numbers(names) else names)[self.logits(x).argmax(-1)]
+        """Return `[rows]` labels: numbers if all classes are whole numbers, or else text."""
+        return label_array(self.class_names)[self.logits(x).argmax(-1)]
 
     def predict_proba(self, x: Any) -> np.ndarray:
-        """[rows, class_names] softmax(logits / T), with T fitted on the learner's probe.
+        """Return `[rows, classes]` softmax(logits / T), with T fitted on the learner's probe.
 
         A model that had no probe has T = 1, and warns that it is not calibrated.
         """
@@ -100,7 +104,7 @@ class Predictor:
         return f"<jaxcl.Predictor: {len(self.class_names)} classes, {self._dtype}{self._shape}>"
 
 
-def serving(
+def predictor_for(
     trained: Trained, class_names: Sequence[str], columns: Names, temperature: float | None = None
 ) -> Predictor:
     blueprint = trained.blueprint
@@ -111,15 +115,54 @@ def serving(
     )
 
 
-def are_numbers(names: Any) -> bool:
-    return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
+def encoded(blueprint: Blueprint, frozen: Weights | None, x: np.ndarray) -> np.ndarray:
+    """Pass [rows, ...] inputs through the frozen layers, if any come before the trained ones."""
+    if not (blueprint.encoder and len(x)):
+        return x
+    function = functools.partial(encode, blueprint.encoder, frozen)
+    return _in_fixed_blocks(function, block_size(blueprint.encoder, _BLOCK), x)
 
 
-def in_fixed_blocks(function: Callable[[np.ndarray], Any], x: np.ndarray, block: int) -> np.ndarray:
-    """`function(x)` from calls of only two sizes, so that it compiles at most twice."""
-    singly = len(x) % block * (len(x) % block <= _SINGLY)
-    whole = np.resize(np.arange(len(x) - singly), (-(-(len(x) - singly) // block), block))
+def _in_fixed_blocks(function: Callable[..., Any], block: int, x: np.ndarray) -> np.ndarray:
+    """Compute `function(x)` by calls of only two sizes, so that it compiles at most twice."""
+    rest = len(x) % block
+    in_blocks = len(x) - rest if rest <= _SINGLY else len(x)
+    blocks = np.resize(np.arange(in_blocks), (math.ceil(in_blocks / block), block))
     with jax.enable_x64(False):
-        done = [function(x[index]) for index in whole]
-        done += [function(row[None]) for row in x[len(x) - singly :]]
-    return np.concatenate(done)[: len(x)]
+        results = [function(x[index]) for index in blocks]
+        results += [function(row[None]) for row in x[in_blocks:]]
+    return np.concatenate(results)[: len(x)]
+
+
+def probabilities(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """Return the [rows, classes] softmax(logits / temperature), in float64."""
+    scaled = logits.astype(np.float64) / temperature
+    odds = np.exp(scaled - scaled.max(1, keepdims=True))
+    return odds / odds.sum(1, keepdims=True)
+
+
+def fit_temperature(logits: np.ndarray, units: np.ndarray) -> float | None:
+    """Find the temperature of least cross-entropy (Guo et al., 2017), or None if no row tells.
+
+    `logits` is [rows, classes], and a true class of -1 in `units[rows]` leaves its row out. Of n
+    rows, each gives 1 / (n + 2) of its label to its best wrong class, after Platt (1999). A probe
+    with no mistake would otherwise make every prediction certain.
+    """
+    usable = (units >= 0) & np.isfinite(logits).all(1)
+    usable &= logits[np.arange(len(units)), units] > _MASKED
+    z = logits[usable].astype(np.float64)
+    unmasked = (z > _MASKED).all(0)
+    if not len(z) or unmasked.sum() < 2:
+        return None
+    z -= z.max(1, keepdims=True)
+    is_label = np.arange(z.shape[1]) == units[usable, None]
+    best_wrong = np.where(is_label, -np.inf, z).max(1)
+    target = (z[is_label] + (best_wrong - z[is_label]) / (len(z) + 2)).mean()
+    z = z[:, unmasked]
+
+    # At the minimum, the expected logit equals the labels'. It falls as the temperature rises.
+    log_temperature = np.log(-z.mean() or 1.0)
+    for step in _REACH / 2 ** np.arange(1, _HALVINGS + 1):
+        expected = (probabilities(z, np.exp(log_temperature)) * z).sum(1).mean()
+        log_temperature += step if expected > target else -step
+    return float(np.exp(log_temperature))

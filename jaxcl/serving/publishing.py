@@ -2,167 +2,157 @@
 
 import dataclasses
 import functools
-import numbers
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxcl.core.state import State
-from jaxcl.data.column_names import Names
-from jaxcl.errors import InputError
-from jaxcl.serving import calibration, guard
-from jaxcl.serving.examples import NO_ROWS, Labelled
-from jaxcl.serving.guard import Marks
-from jaxcl.serving.holding_out import Tally
-from jaxcl.serving.predictor import Trained
-from jaxcl.serving.probe import Probe
+from jaxcl.data import column_names
+from jaxcl.serving import guard
+from jaxcl.serving.guard import BestHits
+from jaxcl.serving.inputs import NO_ROWS, Labelled
+from jaxcl.serving.predictor import fit_temperature
+from jaxcl.serving.probe import LearnerProbe, held_out
+from jaxcl.serving.update import ModelVersion
 
 
 class Policy(NamedTuple):
-    """As `Learner` takes them. The field names are a stored format."""
+    """`Learner`'s arguments of these names, which are stored."""
 
     max_drop: float | None = None
     hold_out: int = 0
 
 
-def checked_policy(max_drop: object, hold_out: object) -> Policy:
-    is_number = isinstance(max_drop, numbers.Real) and not isinstance(max_drop, bool)
-    share = float(max_drop) if is_number else None  # type: ignore[arg-type]
-    if max_drop is not None and (share is None or not 0 <= share <= 1):
-        raise InputError(
-            f"max_drop must be from 0 to 1, as 0.05 is for 5 points, not {max_drop!r}."
-        )
-    return Policy(share, checked_count(hold_out, "hold_out", "rows of each class"))
-
-
-def checked_count(value: object, name: str, things: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
-        raise InputError(f"{name} must be a whole number of {things}, not {value!r}.")
-    return int(value)
-
-
-class Stage(NamedTuple):
-    """The learning up to the end of one call."""
-
-    state: State
-    trained: Trained
-    class_names: tuple[str, ...]
-    tally: Tally  # Empty unless rows are held out.
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Served:
-    """The published stage. The probe is run only for those who ask."""
+    """The published version, with the probe, which is run only for those who ask."""
 
-    stage: Stage
-    probe: Probe
-    marks: Marks | None  # None without a guard.
-
-    @functools.cached_property
-    def hits(self) -> np.ndarray:
-        """[rows] Those of the probe that it gets right."""
-        if not self.stage.class_names:
-            return np.zeros(len(self.probe), bool)
-        logits, units = self._scored()
-        return logits.argmax(1) == units
+    version: ModelVersion
+    probe: LearnerProbe
+    best: BestHits | None = None  # None without a guard.
 
     @functools.cached_property
     def temperature(self) -> float | None:
-        return calibration.fit_temperature(*self._scored())
+        return fit_temperature(*self.probe.logits(self.version.class_names, self.version.trained))
 
     @functools.cached_property
     def class_accuracy(self) -> np.ndarray:
-        """[classes] NaN for one that the probe lacks."""
-        state, trained, names, _ = self.stage
-        if not (names and len(self.probe)):
-            return np.full(len(names), np.nan)
-        weights = trained.weights.replace(frozen=None)  # As in training, whose program then serves.
-        return self.probe.score(names, weights, trained.active, state.seen)[1:]
+        """Return the [classes] accuracies, with NaN for a class that the probe lacks."""
+        state, trained, names, _ = self.version
+        weights = trained.weights.replace(frozen=None)  # As in training, so its program is reused.
+        return self.probe.accuracy(names, weights, trained.active, state.seen)[1:]
 
-    def agrees(self, rows: Labelled) -> np.ndarray:
-        """[rows] Whether it gives each its label. It has nothing against a class that it lacks."""
-        is_new = rows.units(self.stage.class_names) < 0
-        return is_new | Served(self.stage, self.probe.with_rows(rows), None).hits
+    def hits(self, rows: Labelled) -> np.ndarray:
+        """Mark the [rows] that the served model gets right."""
+        _, trained, names, _ = self.version
+        logits, units = self.probe.with_rows(rows).logits(names, trained)
+        return logits.argmax(1) == units if names else np.zeros(len(units), bool)
 
-    def marked(self) -> "Served":
-        """With marks that start from this model."""
-        return Served(self.stage, self.probe, Marks(self.hits, self.hits))
-
-    def with_probe(self, rows: Labelled, places: np.ndarray) -> "Served":
-        """With another probe. A row keeps its marks if it has one of the `places` in this one."""
-        new = Served(self.stage, self.probe.with_rows(rows), None)
-        if self.marks is None:
-            return new
-        marks, kept = np.array([new.hits, new.hits]), places >= 0
-        marks[:, kept] = np.array(self.marks)[:, places[kept]]
-        return Served(self.stage, new.probe, Marks(*marks))
+    def taken_as_best(self) -> "Served":
+        hits = self.hits(self.probe.rows)
+        return Served(self.version, self.probe, BestHits(hits, hits))
 
     def extended(self, rows: Labelled) -> "Served":
-        """With more rows in the probe."""
+        """Add rows to the probe."""
         if not len(rows.y):
             return self
         places = np.append(np.arange(len(self.probe)), np.full(len(rows.y), -1))
-        return self.with_probe(self.probe.rows.joined(rows), places)
+        return self._with_probe(self.probe.rows.joined(rows), places)
 
-    def _scored(self) -> tuple[np.ndarray, np.ndarray]:
-        names = self.stage.class_names
-        return self.probe.logits(names, self.stage.trained), self.probe.rows.units(names)
+    def replaced(self, rows: Labelled) -> "Served":
+        """Replace the probe's rows of the classes in `rows`. A row that stays keeps its best."""
+        old = self.probe.rows
+        rows = old.only(old.units(rows.names) < 0).joined(rows)
+        place = {key: row for row, key in enumerate(_keys(old))}
+        return self._with_probe(rows, np.array([place.get(key, -1) for key in _keys(rows)], int))
+
+    def _with_probe(self, rows: Labelled, places: np.ndarray) -> "Served":
+        """Take these rows as the probe. `places[rows]` has their places in the old one, or -1."""
+        if self.best is None:
+            return Served(self.version, self.probe.with_rows(rows))
+        best = np.tile(self.hits(rows), (2, 1))
+        best[:, places >= 0] = np.array(self.best)[:, places[places >= 0]]
+        return Served(self.version, self.probe.with_rows(rows), BestHits(*best))
 
 
-class Now(NamedTuple):
-    """Replaced whole and never changed, so that a reader needs no lock."""
+def _keys(rows: Labelled) -> Iterator[tuple[str, bytes]]:
+    return ((rows.names[y], x.tobytes()) for x, y in zip(rows.x, rows.y, strict=True))
 
-    latest: Stage
+
+class LearnerState(NamedTuple):
+    """All of a learner that changes. It is replaced whole, so that a reader needs no lock."""
+
+    latest: ModelVersion
     served: Served
     waiting: Labelled  # Held-out rows of the classes that are not published yet.
-    columns: Names  # Of the first table that was met.
+    columns: column_names.Names  # Of the first table that was met.
 
     @property
     def state(self) -> State:
-        """The one that learning goes on from."""
         return self.latest.state
 
     @property
     def is_published(self) -> bool:
-        return self.latest is self.served.stage
+        return self.latest is self.served.version
 
-    def whole_probe(self) -> Probe:
-        """With the rows that are waiting."""
+    def whole_probe(self) -> LearnerProbe:
+        """Return the probe with the rows that are waiting."""
         return self.served.probe.with_rows(self.served.probe.rows.joined(self.waiting))
 
+    def with_columns_of(self, x: Any) -> Self:
+        return self._replace(columns=self.columns or column_names.from_table(x))
 
-def judged(now: Now, probe: Probe, max_drop: float | None, settled: bool) -> tuple[Now, str]:
-    """With the latest stage published if it may be, and the reason.
+    def hold_out(self, rows: Labelled, policy: Policy) -> tuple[Self, Labelled, Labelled]:
+        """Split a batch into rows to train on, and rows for the probe if its call is published.
 
-    `probe` is the whole one, and `settled` says that no stability gap can be open.
-    """
-    latest, served = now.latest, now.served
-    if max_drop is None or served.marks is None:
-        return _published(now, Served(latest, probe, None)), "There is no max_drop."
-    names, waited = latest.class_names, int(latest.state.step) - int(served.stage.state.step)
-    verdict = guard.judge(
-        Marks(*(np.pad(mark, (0, len(probe) - len(mark))) for mark in served.marks)),
-        probe.logits(names, latest.trained),
-        probe.rows.units(names),
-        names,
-        len(served.stage.class_names),
-        max_drop,
-        settled=settled or waited >= guard.PATIENCE,
-    )
-    if verdict.published:
-        now = _published(now, Served(latest, probe, verdict.marks))
-    return now, verdict.reason
+        Held-out rows of a new class wait in the state instead, as it has no others to be judged by.
+        """
+        if not policy.hold_out:
+            return self, rows, NO_ROWS
+        names = self.latest.class_names
+        units = rows.units(names)
+        is_new = units >= len(self.served.version.class_names)
+        probed = self.whole_probe().rows.units(names)
+        room = policy.hold_out - np.bincount(probed[probed >= 0], minlength=len(names))
+        agrees = np.ones(len(units), bool)
+        if policy.max_drop is not None and (room[units] > 0).any():
+            agrees = is_new | self.served.hits(rows)  # It cannot contradict a class that it lacks.
+        held, tally = held_out(units, agrees, self.latest.tally, room)
+        waiting = self.waiting.joined(rows.only(held & is_new))
+        now = self._replace(latest=self.latest._replace(tally=tally), waiting=waiting)
+        return now, rows.only(~held), rows.only(held & ~is_new)
 
+    def judged(
+        self, probe: LearnerProbe, max_drop: float | None, has_gap: bool
+    ) -> tuple[Self, str]:
+        """Publish the latest version if the guard allows, and give the reason.
 
-def forced(now: Now) -> Now:
-    """With the latest stage published, and taken as the best so far."""
-    served = Served(now.latest, now.whole_probe(), None)
-    return _published(now, served if now.served.marks is None else served.marked())
+        `probe` is the whole one. `has_gap` says whether a stability gap may be open.
+        """
+        latest, served, *_ = self
+        if max_drop is None or served.best is None:
+            return self._publish(Served(latest, probe)), "There is no max_drop."
+        waited = int(latest.state.step) - int(served.version.state.step)
+        best, reason = guard.judge(
+            BestHits(*(np.pad(hits, (0, len(probe) - len(hits))) for hits in served.best)),
+            *probe.logits(latest.class_names, latest.trained),
+            latest.class_names,
+            len(served.version.class_names),
+            max_drop,
+            settled=not has_gap or waited >= guard.PATIENCE,
+        )
+        if best is None:
+            return self, reason
+        return self._publish(Served(latest, probe, best)), reason
 
+    def forced(self) -> Self:
+        """Publish the latest version, and take it as the best so far."""
+        served = Served(self.latest, self.whole_probe())
+        return self._publish(served if self.served.best is None else served.taken_as_best())
 
-def rolled_back(now: Now) -> Now:
-    return now._replace(latest=now.served.stage, waiting=NO_ROWS)
+    def rolled_back(self) -> Self:
+        return self._replace(latest=self.served.version, waiting=NO_ROWS)
 
-
-def _published(now: Now, served: Served) -> Now:
-    return now._replace(served=served, waiting=NO_ROWS)
+    def _publish(self, served: Served) -> Self:
+        return self._replace(served=served, waiting=NO_ROWS)

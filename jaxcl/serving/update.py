@@ -1,28 +1,59 @@
-"""One batch or one task, from a state to the next: what `Wave` does for a stream that is known."""
+"""Train a learner on one batch or task, by calling the engine's programs one step at a time."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcl import engine
 from jaxcl.config import sizes
 from jaxcl.config.schema import Config
 from jaxcl.core.state import Batch, State, Weights
 from jaxcl.engine import batch_plan
 from jaxcl.engine.spec import Run
 from jaxcl.evaluation import schedule
+from jaxcl.kernels import tuned
+from jaxcl.kernels.compiler import Program
 from jaxcl.methods.task import Task
-from jaxcl.serving import steps
+from jaxcl.serving.inputs import Labelled
+from jaxcl.serving.predictor import Trained
+from jaxcl.serving.probe import LearnerProbe, Tally
+from jaxcl.serving.standalone import Standalone, first_state
 from jaxcl.streams.stream import Batches, in_blocks
+from jaxcl.utils.pytree import all_finite
 
-Score = Callable[[Weights, Array, Array], np.ndarray]  # As `Probe.score`.
+init = jax.jit(first_state, compiler_options={"xla_backend_optimization_level": 0})
+start_task = jax.jit(engine.start_task, donate_argnums=1)
+step = Program(tuned(engine.step), donate_argnums=1)
+end_task = Program(tuned(engine.end_task), donate_argnums=1)
+_copy = jax.jit(lambda state: jax.tree.map(jnp.copy, state))
+
+
+@functools.partial(Program, static_argnums=2)
+def served_weights(run: Run, state: State, within_task: bool) -> tuple[Weights, Array, Array]:
+    """Return the weights to serve, the [classes] they may predict, and whether all is finite."""
+    weights = tuned(functools.partial(engine.evaluated, task_ended=not within_task))(run, state)[-1]
+    finite = all_finite((weights, state.replace(memory=None)))
+    return weights, run.active_classes(state), finite
+
+
+class ModelVersion(NamedTuple):
+    """All that a learner had learnt at the end of one call."""
+
+    state: State
+    trained: Trained
+    class_names: tuple[str, ...]
+    tally: Tally  # Empty unless rows are held out.
 
 
 class Updates(NamedTuple):
-    """Those that one call made. `Learner.observe` describes the fields."""
+    """The updates that one call made. `Learner.observe` describes the fields."""
 
     loss: np.ndarray
     scalars: Mapping[str, np.ndarray]
@@ -30,67 +61,73 @@ class Updates(NamedTuple):
     class_accuracy: np.ndarray
 
 
-def no_updates(classes: int) -> Updates:
-    return Updates(np.zeros(0), {}, np.zeros(0), np.zeros((0, classes)))
-
-
 def learn(
-    run: Run, config: Config, state: State, x: Any, y: Any, classes: int, score: Score | None
-) -> tuple[State, Weights, Array, Updates]:
-    """The next state, the weights to serve and their classes. `state` itself is left as it is."""
-    task, rows, batches = _plan(run, config, state, y)
+    setup: Standalone, run: Run, before: ModelVersion, rows: Labelled, probe: LearnerProbe
+) -> tuple[ModelVersion, Updates]:
+    """Train a copy of `before`, which has the names of all the classes of `rows`."""
+    names = before.class_names
+    x = rows.x
+    y = rows.units(names)
+    task, trained_rows, batches = _plan(run, setup.config, before.state, y)
     number = np.arange(len(batches.index))
-    # An online learner is told of no switch, so any step may be the one after.
-    evaluation, step = config.evaluation, int(state.step) + number + 1
-    dense_steps = None if run.online else evaluation.dense_steps
-    as_one = batch_plan.passes(run, task.epochs) if evaluation.last_pass_only else 1
-    due = schedule.due(evaluation.every, dense_steps, step, number + 1, as_one)
     last_pass = batch_plan.last_pass(run, task.epochs, number)
-    positions, infos = batch_plan.positions(run, number, len(number)), []
-    state = steps.copy(state)  # The steps use theirs up.
+    positions = batch_plan.positions(run, number, len(number))
+    due = _due(run, setup.config, task, int(before.state.step), number + 1)
+
+    state = _copy(before.state)  # Each program uses up the state that it is given.
     if not run.online and run.traits.starts_tasks:
-        counts = np.bincount(y[rows], minlength=run.network.classes).astype(np.int32)
-        state = steps.start_task(run, state, counts)
-    scores = np.full((len(batches.index), 1 + classes), np.nan)
+        counts = np.bincount(y[trained_rows], minlength=run.network.classes).astype(np.int32)
+        state = start_task(run, state, counts)
+    infos = []
+    scores = np.full((len(number), 1 + len(names)), np.nan)
     for i, index in enumerate(batches.index):
         slot = None if batches.slot is None else batches.slot[i]
-        batch = Batch(x[index], y[index], batches.valid[i], slot)
-        state, info = steps.step(
-            run, state, batch, last_pass[i], None if positions is None else positions[i]
-        )
+        position = None if positions is None else positions[i]
+        batch = Batch(x[index], y[index], batches.valid[i], slot)  # type: ignore[arg-type]
+        state, info = step(run, state, batch, last_pass[i], position)
         infos.append(info)
-        if score and due[i] and i + 1 < len(scores):
-            weights, active, _ = steps.outcome(run, state, True)
-            scores[i] = score(weights, active, state.seen)
+        if len(probe) and due[i] and i + 1 < len(number):  # The last is scored after the boundary.
+            weights, active, _ = served_weights(run, state, True)
+            scores[i] = probe.accuracy(names, weights, active, state.seen)
     if not run.online:
         # Padded to a power of two, so that tasks of many sizes share a program.
         (index,) = in_blocks(np.arange(len(y)), 1 << (len(y) - 1).bit_length())
         valid: Any = np.arange(len(index)) < len(y)
-        state = steps.end_task(run, state, Batch(x[index], y[index], valid))
-    weights, active, finite = steps.outcome(run, state, run.online)
+        state = end_task(run, state, Batch(x[index], y[index], valid))  # type: ignore[arg-type]
+
+    weights, active, finite = served_weights(run, state, run.online)
     log = jax.tree.map(lambda *each: np.array(each), *infos)
     if not (finite and np.isfinite(log.loss).all()):
         raise FloatingPointError(
             "An update was not finite, so the batch was dropped and the learner is as it was. "
             "Look for outliers in the batch, or lower optimizer.learning_rate."
         )
-    if score:
-        scores[-1] = score(weights, active, state.seen)
-    return state, weights, active, Updates(log.loss, log.scalars, scores[:, 0], scores[:, 1:])
+    scores[-1] = probe.accuracy(names, weights, active, state.seen)
+    after = before._replace(state=state, trained=setup.trained(weights, active))
+    return after, Updates(log.loss, log.scalars, scores[:, 0], scores[:, 1:])
 
 
 def _plan(
     run: Run, config: Config, state: State, y: np.ndarray
 ) -> tuple[Task, np.ndarray, Batches]:
-    """The rows to train on, and the steps, as a stream's `BatchPlan` would have them."""
-    stream, number = (
-        dataclasses.replace(config.stream, online=run.online),
-        int(np.asarray(state.task)),
-    )
-    epochs = (number == 0 and not run.online and stream.first_task_epochs) or stream.epochs
-    count = -(-len(y) // stream.batch_size) * epochs * run.method.repeats
-    sizes.check_steps(config.methods[0], count, count * stream.batch_size)
+    """Choose the rows to train on and cut them into steps, as a stream's `BatchPlan` would."""
+    stream = dataclasses.replace(config.stream, online=run.online)
+    number = int(np.asarray(state.task))
+    epochs = stream.epochs
+    if number == 0 and not run.online:
+        epochs = stream.first_task_epochs or epochs
+    steps = math.ceil(len(y) / stream.batch_size) * epochs * run.method.repeats
+    sizes.check_steps(config.methods[0], steps, steps * stream.batch_size)
     stored = y[:0] if run.online else batch_plan.stored_labels(state)
     task = Task(number, config.seeds[0], epochs, stream.batch_size, y, stored, stream)
     rows = batch_plan.trained_rows(run, task, np.arange(len(y)))
     return task, rows, batch_plan.task_batches(run, task, rows, shuffle=not run.online)
+
+
+def _due(run: Run, config: Config, task: Task, done: int, steps: np.ndarray) -> np.ndarray:
+    """Mark which of a call's [steps], counted from 1 after `done` others, are evaluated."""
+    evaluation = config.evaluation
+    # An online learner is told of no switch, so any step may be the one after.
+    dense_steps = None if run.online else evaluation.dense_steps
+    passes = batch_plan.passes(run, task.epochs) if evaluation.last_pass_only else 1
+    return schedule.due(evaluation.every, dense_steps, done + steps, steps, passes)

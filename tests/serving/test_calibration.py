@@ -4,7 +4,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 import jaxcl
-from jaxcl.serving.calibration import fit_temperature, probabilities
+from jaxcl.serving.predictor import fit_temperature, probabilities
 from tests.serving.blobs import PROBE, TEST, taught
 
 

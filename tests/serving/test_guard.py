@@ -7,7 +7,7 @@ import pytest
 import jaxcl
 from jaxcl import InputError, Learner
 from jaxcl.serving import guard
-from jaxcl.serving.holding_out import Tally, held_out
+from jaxcl.serving.probe import Tally, held_out
 from tests.serving.blobs import PROBE, TEST, accuracy, blobs, learner, swapped, taught
 from tests.support import assert_same
 
@@ -71,12 +71,12 @@ def test_other_threads_see_only_published_models():
     assert seen and seen <= published
 
 
-def test_both_states_and_the_marks_survive_saving_and_the_same_probe():
+def test_both_states_and_the_bests_survive_saving_and_the_same_probe():
     own = taught(max_drop=0.05)
     own.observe(*swapped())
     own.save("saved")
     loaded = Learner.load("saved", probe=PROBE)
-    assert_same(loaded._now.served.marks, own._now.served.marks)
+    assert_same(loaded._now.served.best, own._now.served.best)
     assert_same(loaded.logits(TEST[0]), own.logits(TEST[0]))
     assert_same(*(vars(each.observe(*swapped(2))) for each in (own, loaded)))
     for each in own, loaded:

@@ -3,23 +3,24 @@
 import numpy as np
 import pytest
 
-from jaxcl.serving.guard import Marks, judge
+from jaxcl.serving.guard import BestHits, judge
 
 
 class Guard:
     def __init__(self, classes, rows, max_drop=0.05):
         self.y, self.max_drop, self.served = np.arange(classes).repeat(rows), max_drop, 0
         self.rank = np.tile(np.arange(rows), classes)
-        self.marks = Marks(*np.zeros((2, len(self.y)), bool))
+        self.best = BestHits(*np.zeros((2, len(self.y)), bool))
 
     def passes(self, logits, settled=False):
         classes = logits.shape[1]
         units, names = np.where(self.y < classes, self.y, -1), [f"c{i}" for i in range(classes)]
-        verdict = judge(self.marks, logits, units, names, self.served, self.max_drop, settled)
-        if verdict.published:
-            self.marks, self.served = verdict.marks, classes
-        self.reason = verdict.reason
-        return verdict.published
+        best, self.reason = judge(
+            self.best, logits, units, names, self.served, self.max_drop, settled
+        )
+        if best is not None:
+            self.best, self.served = best, classes
+        return best is not None
 
     def logits(self, classes, wrong=False, to=0, margin=1):
         """Right by 10, but for the `wrong` rows, which the class `to` wins by `margin`."""

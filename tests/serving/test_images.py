@@ -7,7 +7,7 @@ from PIL import Image
 
 import jaxcl
 from jaxcl import InputError, Learner
-from jaxcl.serving.inputs import rows
+from jaxcl.serving.inputs import checked_inputs
 from jaxcl.serving.standalone import Standalone
 from tests.models import peers
 from tests.support import assert_same, example, load, tiny
@@ -45,11 +45,14 @@ def test_paths_and_pil_images_are_prepared_as_the_readers_prepare_them(paths):
     paths += [photograph(f"photos/{'ab'[seed % 2]}/{seed}.png", seed) for seed in range(6, 12)]
     data = load("./photos", image_size=12)
     read = {image.tobytes() for split in (data.train, data.test) for image in split.x[:]}
-    ours, opened = rows(paths, (12, 12, 3), "uint8", None), [Image.open(path) for path in paths]
+    ours, opened = (
+        checked_inputs(paths, (12, 12, 3), "uint8", None),
+        [Image.open(path) for path in paths],
+    )
     assert {image.tobytes() for image in ours} == read
     size = opened[0].size
     for x in opened, np.array(paths, str), pd.Series(paths):
-        assert_same(rows(x, (12, 12, 3), "uint8", None), ours)
+        assert_same(checked_inputs(x, (12, 12, 3), "uint8", None), ours)
     assert opened[0].size == size and opened[0].getexif()[0x0112] == 6
 
 
@@ -85,7 +88,7 @@ def test_a_learner_takes_them_wherever_inputs_go():
 def test_a_bad_image_is_named(x, dtype, message):
     Path("text.jpg").write_text("no image")
     with pytest.raises(InputError, match=message):
-        rows(x, (8, 8, 3), dtype, None)
+        checked_inputs(x, (8, 8, 3), dtype, None)
 
 
 @pytest.mark.slow

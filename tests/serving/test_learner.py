@@ -126,7 +126,7 @@ def test_an_outlier_or_an_update_that_is_not_finite_changes_nothing(monkeypatch)
     bad = np.concatenate([x[:16], x[:1] * 1e37]), [*Y[:16], 5]
     with pytest.raises(InputError, match=r"in row 16, which is .* standard deviations"):
         own.observe(*bad)
-    monkeypatch.setattr("jaxcl.serving.examples._FURTHEST", np.inf)
+    monkeypatch.setattr("jaxcl.serving.inputs._FURTHEST", np.inf)
     with pytest.raises(FloatingPointError, match="as it was"):  # In its second mini-batch.
         own.observe(*bad)
     assert_same(state(own), state(undisturbed))
