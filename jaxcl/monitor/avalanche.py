@@ -22,7 +22,8 @@ class AvalanchePlugin:
     Predictions are those of the strategy's own `eval`, whose effects on the strategy are undone.
     Each experience is a task, and so is each one that an online stream was split from. The run is
     done after the last experience of its stream. A strategy that is loaded from Avalanche's
-    checkpoint brings its plugin along, which goes on from there.
+    checkpoint brings its plugin along, which goes on from there. Avalanche calls all the methods
+    but `close`.
 
     Args:
         workdir: As for `Monitor`.
@@ -41,7 +42,7 @@ class AvalanchePlugin:
             training begins, and so is a strategy whose `eval` fails or gives no class scores.
     """
 
-    _updated = True  # Whether the latest task has had an update.
+    _updated = True  # Whether the latest task has had an update. Older checkpoints do not say.
 
     def __init__(
         self,
@@ -70,22 +71,23 @@ class AvalanchePlugin:
 
     def close(self) -> None:
         """Finish the run. Only a loop that stops before its stream's end has to call this."""
-        if monitor := self._monitor:
-            self._monitor, self._resume_at = None, monitor.step
+        monitor = self._monitor
+        if monitor:
+            self._monitor = None
+            self._resume_at = monitor.step
             monitor.close()
 
     def before_training(self, strategy: Any, **_: Any) -> None:
-        """Avalanche's callback. It takes its turn where the metrics do, after the other plugins."""
+        """Move this plugin behind the others, to where the metrics have their turn."""
         plugins = [plugin for plugin in strategy.plugins if plugin is not self]
         plugins.insert(plugins.index(strategy.evaluator), self)
         strategy.plugins = plugins
         _intercept_next_experience(strategy)  # A checkpoint may be from before its task's test.
 
     def before_training_exp(self, strategy: Any, **_: Any) -> None:
-        """Avalanche's callback. It starts a task, unless the experience continues one."""
+        """Start a task, unless the experience continues one."""
         self._progress.enter(strategy)
         if self._progress.starts_task:
-            self._held_out.read(strategy)
             classes, domains = self._held_out.include(self._progress, strategy)
             if self._monitor is None:
                 self._check(strategy)
@@ -93,28 +95,28 @@ class AvalanchePlugin:
             self._updated = False
 
     def after_training_iteration(self, strategy: Any, **_: Any) -> None:
-        """Avalanche's callback. It records the update."""
+        """Record the update."""
         monitor = self._open(strategy)
         monitor.record(self._predict_if_able(strategy) if monitor.due else None, strategy.loss)
         self._updated = True
 
     def after_training_epoch(self, strategy: Any, **_: Any) -> None:
-        """Avalanche's callback. It notes a task's last epoch, for a checkpoint that follows."""
+        """Note a task's last epoch, for a checkpoint that follows."""
         is_last = strategy.clock.train_exp_epochs + 1 == strategy.train_epochs
         self._task_is_over = is_last and self._progress.ends_task
 
     def after_training_exp(self, strategy: Any, **_: Any) -> None:
-        """Avalanche's callback. The test waits, since the strategy may still change the model."""
+        """Note a task's end. Its test waits, since the strategy may still change the model."""
         self._task_is_over = self._progress.ends_task
         _intercept_next_experience(strategy)
 
     def after_training(self, strategy: Any, **_: Any) -> None:
-        """Avalanche's callback. It ends the task, if that is over."""
+        """End the task, if that is over."""
         vars(strategy).pop("_before_training_exp", None)
         self._end_task(strategy)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A checkpoint holds the step to go on from, in place of the open monitor."""
+        """Give a checkpoint the step to go on from, in place of the open monitor."""
         if self._monitor is None:
             return vars(self)
         self._monitor.flush()
@@ -122,8 +124,7 @@ class AvalanchePlugin:
 
     def _open(self, strategy: Any) -> Monitor:
         if self._monitor is None:
-            self._held_out.read(strategy)
-            probe = self._held_out.description
+            probe = self._held_out.read(strategy)
             self._monitor = Monitor(**self._options, **probe, resume_at=self._resume_at)
         return self._monitor
 

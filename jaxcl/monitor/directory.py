@@ -2,23 +2,23 @@
 
 import datetime
 import importlib.metadata
-import itertools
 import json
 import platform
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
+from jaxcl.data.labels import natural_key
 from jaxcl.errors import InputError
-from jaxcl.monitor import long_runs
 from jaxcl.monitor.scoring import Scorer
-from jaxcl.monitor.tasks import MODEL
 from jaxcl.results.results import Results
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION, Description, upgraded
 from jaxcl.storage.locks import Lock
 from jaxcl.storage.workdir import Workdir
+from jaxcl.utils import machine
 from jaxcl.utils.text import csv_text
+
+_BYTES_AN_ACCURACY = 16  # At most, while a run's metrics are computed.
 
 
 def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
@@ -27,17 +27,10 @@ def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
 
 
 def describe(scorer: Scorer, method: str, seed: int) -> Description:
-    """The config.json of a directory with only this run."""
-    return upgraded(
-        {
-            "format_version": FORMAT_VERSION,
-            "monitor": {"classes": scorer.classes, "domains": scorer.domains},
-            "methods": [method],
-            "seeds": [seed],
-            "recipes": {},
-            "data_fingerprint": None,
-        }
-    )
+    """Return the config.json of a directory with only this run."""
+    labels = {"classes": scorer.classes, "domains": scorer.domains}
+    runs = {"methods": [method], "seeds": [seed], "recipes": {}, "data_fingerprint": None}
+    return upgraded({"format_version": FORMAT_VERSION, "monitor": labels, **runs})
 
 
 def register(workdir: Workdir, wanted: Description, resume_at: int | None) -> None:
@@ -70,33 +63,34 @@ def write_csv(workdir: Workdir) -> None:
         # A lock of its own: with long runs this takes seconds, and need not keep one from opening.
         with Lock(workdir.path / "locks", "table", ["results.csv"], patient=True):
             config = workdir.description()
-            columns = Results(workdir.path, config, [])._columns
-            lines = [list(row.values()) for row in _rows(workdir, config)]
-            files.write(workdir.path / "results.csv", csv_text([columns, *lines]).encode())
+            lines = [Results(workdir.path, config, [])._columns]
+            for method in config["methods"]:
+                paths = sorted(workdir.run_paths(method), key=natural_key)  # By seed.
+                lines += [list(row.values()) for p in paths for row in _rows(workdir, config, p)]
+            files.write(workdir.path / "results.csv", csv_text(lines).encode())
     except InputError as error:
         warnings.warn(f"results.csv was not brought up to date: {error}", stacklevel=1)
 
 
-def _rows(workdir: Workdir, config: Description) -> Iterator[dict[str, Any]]:
-    """Those of `jaxcl.load`, with no more than one file of one run in memory."""
-    for method in config["methods"]:
-        rows = [row for path in workdir.run_paths(method) for row in _row(workdir, config, path)]
-        yield from sorted(rows, key=lambda row: row["seed"])
-
-
-def _row(workdir: Workdir, config: Description, path: str) -> list[dict[str, Any]]:
-    """A run's row, if it has ended."""
-    if (found := workdir.head(path)) is None:
+def _rows(workdir: Workdir, config: Description, path: str) -> list[dict[str, Any]]:
+    """Return a run's row if it has ended. Unlike `jaxcl.load`, this holds one run at a time."""
+    found = workdir.head(path)
+    if found is None:
         return []
-    head, parts = found
-    pieces = itertools.chain((workdir.part(head, name) for name in parts), [head])
-    # `at_chance` reads the last evaluation, which may lie in a part.
-    latest = itertools.chain([head], (workdir.part(head, name) for name in reversed(parts)))
-    record = next((piece for piece in latest if len(piece.step)), head)
-    results = Results(workdir.path, config, [record])
-    if parts and head.status == "done":
-        results._computed[record, MODEL] = long_runs.compute(head, pieces)
-    return results.rows
+    record, parts = found
+    if parts and record.status == "done":
+        evaluations = sum(len(workdir.part(record, name).step) for name in parts)
+        accuracies = evaluations * (len(record.probe_size) + len(record.task_end))
+        # Running out of memory here would lose the model of a loop that is through.
+        if _BYTES_AN_ACCURACY * accuracies > machine.memory_bytes() / 4:
+            warnings.warn(
+                f"results.csv leaves out {path}, which is too long to score beside a training "
+                "loop. jaxcl.load and jaxcl report have its metrics.",
+                stacklevel=1,
+            )
+            return []
+        record = workdir.record(path) or record
+    return Results(workdir.path, config, [record]).rows
 
 
 def _version() -> str | None:

@@ -1,5 +1,6 @@
 """Turn a caller's arrays and numbers into NumPy's, without importing the caller's framework."""
 
+import contextlib
 import operator
 from collections.abc import Iterator, Set
 from typing import Any
@@ -10,7 +11,7 @@ from jaxcl.errors import InputError
 
 
 def as_array(given: Any, what: str) -> np.ndarray:
-    """`what` names the argument in an error."""
+    """Convert an array of any framework. `what` names the argument in an error."""
     if hasattr(given, "detach"):  # PyTorch's, which may have a gradient or lie on a GPU.
         given = given.detach().cpu()
         if given.is_floating_point() and given.element_size() < 4:
@@ -27,7 +28,7 @@ def as_array(given: Any, what: str) -> np.ndarray:
 
 
 def as_labels(given: Any, what: str) -> np.ndarray:
-    """[rows] Whole numbers or names."""
+    """Convert labels to [rows] whole numbers or names."""
     array = as_array(given, what)
     if array.ndim != 1 or not len(array):
         raise InputError(f"{what} must be a list of labels, and not of shape {array.shape}.")
@@ -55,7 +56,7 @@ def categories_of(given: Any) -> list[Any] | None:
 
 
 def as_label_list(given: Any, what: str) -> list[Any]:
-    """Of one label or several."""
+    """Convert one label or several to a list."""
     return as_labels(np.atleast_1d(as_array(given, what)), what).tolist()
 
 
@@ -68,13 +69,10 @@ def as_loss(given: Any) -> float:
 
 
 def as_count(given: Any, what: str, least: int, most: int) -> int:
-    try:
-        count = None if isinstance(given, bool) else operator.index(given)
-    except TypeError:
-        count = None
-    if count is None or not least <= count <= most:
-        raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {given!r}.")
-    return count
+    with contextlib.suppress(TypeError):
+        if not isinstance(given, bool) and least <= operator.index(given) <= most:
+            return operator.index(given)
+    raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {given!r}.")
 
 
 def _decoded(label: Any) -> Any:

@@ -1,27 +1,36 @@
-"""Keep a monitored run's steps, and write them to its trace.
+"""Hold a monitored run of a work directory: claim or resume it, and write its steps to its trace.
 
 Only the latest steps are in memory and in the trace file. Once they are many, they move to a part
 that is never written again. So neither the memory nor a write's cost grows with the run's steps.
 """
 
+import atexit
+import contextlib
+import dataclasses
+import math
+import os
 import threading
-from collections.abc import Callable
+import warnings
 
 import numpy as np
 
 from jaxcl.errors import InputError
-from jaxcl.monitor import tasks
+from jaxcl.monitor import directory, tasks
+from jaxcl.results import tracking
 from jaxcl.storage import files
-from jaxcl.storage.locks import Lock
+from jaxcl.storage.description import Description
+from jaxcl.storage.locks import Busy
 from jaxcl.storage.trace import Record
 from jaxcl.storage.workdir import Workdir, last_step_of
 
 _SAVE_SECONDS = 2.0
-_PART_STEPS, _PART_COUNTS = 2**14, 2**19  # A part is full at either.
+# A part is full at either.
+_PART_STEPS = 2**14
+_PART_COUNTS = 2**19
 _ONE_FILE_ACCURACIES = 2**23  # A run with no more is joined into one file as it closes.
 
-# Gets a record with only the latest steps, the step before them, and the last that cannot change.
-Listener = Callable[[Record, int, int], None]
+# By process, directory and run. A forked child inherits entries that are not its own.
+_OPEN: dict[tuple[int, str, str], "Journal"] = {}
 
 
 class Journal:
@@ -31,53 +40,65 @@ class Journal:
         table: The run's tasks, tests and status. Its arrays of steps are empty.
         step: The updates so far.
         evaluated: The latest update that has an evaluation, or 0.
+        diverged: Whether the latest update did, which its caller keeps up to date.
+        closed: Set once the run has been let go.
     """
 
-    def __init__(self, workdir: Workdir, lock: Lock, empty: Record, listener: Listener | None):
-        self.table, self.step, self.evaluated = empty, 0, 0
-        self._workdir, self._lock, self._listener = workdir, lock, listener
+    def __init__(self, workdir: Workdir, empty: Record, tracker: tracking.Tracker | None):
+        self.table = empty
+        self.step = self.evaluated = 0
+        self.diverged = False
+        self.closed = threading.Event()
+        self._workdir = workdir
+        self._key = os.getpid(), str(workdir.path), empty.id.path
+        self._name = f"seed {empty.seed} of {empty.method} in {workdir.path}"
+        self._tracker = tracker
+        self._tracked = 0  # The steps that the tracker has had.
         self._parts: list[str] = []
         self._losses: list[float] = []
         self._counts: dict[int, np.ndarray] = {}  # By step.
         self._changes = self._saved_changes = 0
         self._failed = False
         # Recording waits for a copy of the state, but not for a write. `_writing` is taken first.
-        self._writing, self._changing = threading.RLock(), threading.Lock()
-        self._stopped = threading.Event()
+        self._writing = threading.RLock()
+        self._changing = threading.RLock()
         self._saver = threading.Thread(target=self._keep_saving, daemon=True)
 
-    def start(self) -> None:
-        self._saver.start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._saver.join()
-        self._changes += bool(self.step)  # So that a last save gives the listener the last step.
-
-    def clear(self) -> None:
-        """Remove whatever is stored of this run."""
-        file = self._workdir.path / "traces" / f"{self.table.id.path}.npz"
-        with files.writing(file):
-            files.remove(file)
-        self._workdir.remove_parts(self.table)
-
-    def restore(self, head: Record, parts: list[str], step: int) -> None:
-        """Take up a stored run after `step` updates, from 1, and remove what followed."""
-        self._parts = [name for name in parts if last_step_of(name) < step]
-        later = parts[len(self._parts) :]
-        latest = self._workdir.part(head, later[0]) if later else head
-        self._losses = latest.loss[: step - self._steps_in_parts].tolist()
-        kept = latest.step <= step
-        counts = latest.probe_correct[kept, 0].astype(self.table.probe_correct.dtype)
-        self._counts = dict(zip(latest.step[kept].tolist(), counts, strict=True))
-        self.step, self.evaluated = step, self._last_evaluation()
-        no_steps = {key: vars(self.table)[key] for key in ("loss", "step", "probe_correct")}
-        self.update(tasks.rewound(head, step).replace(**no_steps))
-        self.save()
-        self._workdir.remove_parts(self.table, keep=self._parts)
+    def open(self, wanted: Description, resume_at: int | None) -> None:
+        """Claim the run and start saving. What is stored changes only as `resume_at` says."""
+        workdir = self._workdir
+        workdir.check(wanted, ())
+        if resume_at is not None and self._key in _OPEN:
+            _OPEN[self._key].close()  # As in a notebook, whose interrupted loop left it open.
+        with contextlib.ExitStack() as stack:
+            try:
+                self._lock = stack.enter_context(workdir.claim([self.table.id.path]))
+            except Busy as error:
+                raise Busy(
+                    f"Another Monitor is recording {self._name}. Close it, or choose another "
+                    "method or seed. In distributed training, only one process should have one."
+                ) from error
+            stored = None if resume_at == 0 else workdir.head(self.table.id.path)
+            if stored:
+                self._check_resumable(stored[0], resume_at)
+            elif resume_at:
+                raise InputError(f"resume_at is {resume_at}, but there is no {self._name}.")
+            directory.register(workdir, wanted, resume_at)
+            if stored and resume_at:
+                self._resume(*stored, resume_at)
+            else:
+                file = workdir.path / "traces" / f"{self.table.id.path}.npz"
+                with files.writing(file):
+                    files.remove(file)
+                workdir.remove_parts(self.table)
+            if resume_at is not None:  # The run may have had a row.
+                directory.write_csv(workdir)
+            self._saver.start()
+            self._held = stack.pop_all()
+        _OPEN[self._key] = self
 
     def append(self, table: Record, loss: float, correct: np.ndarray | None) -> None:
-        """Add an update, together with any task that it starts."""
+        """Add an update and any [cells] hits of it. `table` has any task that it starts."""
         if self._failed:
             self.save()  # Raises here, where the caller can see it, unless the cause has passed.
         counts = len(self._counts) * len(table.probe_size)
@@ -86,12 +107,16 @@ class Journal:
         with self._changing:
             self._losses.append(loss)
             self.step += 1
-            self._change(table, correct)
+            self.update(table, correct)
 
     def update(self, table: Record, correct: np.ndarray | None = None) -> None:
-        """Replace the table, and perhaps the latest update's evaluation."""
+        """Replace the table, and perhaps the latest update's [cells] hits."""
         with self._changing:
-            self._change(table, correct)
+            if correct is not None:
+                self._counts[self.step] = correct.astype(table.probe_correct.dtype)
+                self.evaluated = self.step
+            self.table = table
+            self._changes += 1
 
     def save(self) -> None:
         with self._writing:
@@ -100,63 +125,138 @@ class Journal:
                 latest = self._latest()
                 self._lock.check()
                 self._workdir.write_record(latest, self._parts)
-                if self._listener:
-                    # An open task's latest step may yet get an evaluation or a test.
-                    waits = tasks.is_open(latest) and not self._stopped.is_set()
-                    last = int(latest.task_end[-1])
-                    self._listener(latest, self._steps_in_parts, last - 1 if waits else last)
-            self._saved_changes, self._failed = changes, False
+                # An open task's latest step may yet get an evaluation or a test.
+                waits = tasks.is_open(latest) and not self.closed.is_set()
+                self._track(latest, int(latest.task_end[-1]) - waits)
+            self._saved_changes = changes
+            self._failed = False
 
-    def join_parts(self) -> None:
-        """After the last save, make a trace one file, unless that would take much memory."""
-        accuracies = self.step * (len(self.table.probe_size) + len(self.table.task_end))
-        if not self._parts or accuracies > _ONE_FILE_ACCURACIES:
+    def close(self) -> None:
+        """Save the run with the status that it has, and let it go."""
+        if self.closed.is_set():
             return
-        if whole := self._workdir.record(self.table.id.path):
-            self._workdir.write_record(whole)
-            self._workdir.remove_parts(whole)
+        self.closed.set()
+        del _OPEN[self._key]
+        with self._held:
+            self._saver.join()
+            self._changes += bool(self.step)  # So that the tracker gets the last step.
+            self.save()
+            accuracies = self.step * (len(self.table.probe_size) + len(self.table.task_end))
+            is_small = self._parts and accuracies <= _ONE_FILE_ACCURACIES
+            whole = self._workdir.record(self.table.id.path) if is_small else None
+            if whole:
+                self._workdir.write_record(whole)
+                self._workdir.remove_parts(whole)
+        directory.write_csv(self._workdir)
+
+    def _check_resumable(self, stored: Record, resume_at: int | None) -> None:
+        steps = int(stored.task_end[-1])
+        if resume_at is None:
+            raise InputError(
+                f"{steps:,} updates of {self._name} are recorded already ({stored.status}). After "
+                "a restart from a checkpoint, give its number of updates as resume_at. "
+                "resume_at=0 replaces the whole run, and another method or seed keeps it."
+            )
+        if not np.array_equal(stored.probe_size, self.table.probe_size):
+            raise InputError(
+                f"The probe has other numbers of rows of each class than {self._name} had. "
+                "Go on with the same probe, or start again with resume_at=0."
+            )
+        # Each task's first update is saved at once, so a kill can only cut an open task short.
+        if resume_at > steps and not tasks.is_open(stored):
+            raise InputError(
+                f"resume_at is {resume_at}, but {self._name} has only {steps} updates, where its "
+                "last task ended. resume_at counts the calls of record()."
+            )
+
+    def _resume(self, head: Record, parts: list[str], step: int) -> None:
+        """Take up a stored run after `step` updates, from 1, and remove what followed."""
+        stored_steps = int(head.task_end[-1])
+        self.diverged = head.status == "diverged" and step == stored_steps
+        self.step = min(step, stored_steps)
+        self._tracked = step
+        self._parts = [name for name in parts if last_step_of(name) < self.step]
+        later = parts[len(self._parts) :]
+        latest = self._workdir.part(head, later[0]) if later else head
+        self._losses = latest.loss[: self.step - self._steps_in_parts].tolist()
+        kept = latest.step <= step
+        counts = latest.probe_correct[kept, 0].astype(self.table.probe_correct.dtype)
+        self._counts = dict(zip(latest.step[kept].tolist(), counts, strict=True))
+        self.evaluated = max(self._counts, default=0)
+        for name in reversed(self._parts):
+            self.evaluated = self.evaluated or self._workdir.part(head, name).step.max(initial=0)
+        no_steps = {key: vars(self.table)[key] for key in ("loss", "step", "probe_correct")}
+        self.update(tasks.rewound(head, self.step).replace(**no_steps))
+        self.save()
+        self._workdir.remove_parts(self.table, keep=self._parts)
+        if step > stored_steps:
+            warnings.warn(
+                f"Updates {stored_steps + 1} to {step} of {self._name} were never saved, and stay "
+                "without a loss or an evaluation. Call monitor.flush() before each checkpoint.",
+                stacklevel=4,
+            )
+        while self.step < step:
+            self.append(self.table, math.nan, None)
 
     @property
     def _steps_in_parts(self) -> int:
         return last_step_of(self._parts[-1]) if self._parts else 0
 
-    def _change(self, table: Record, correct: np.ndarray | None) -> None:
-        if correct is not None:
-            self._counts[self.step] = correct.astype(table.probe_correct.dtype)
-            self.evaluated = self.step
-        self.table = table
-        self._changes += 1
-
     def _latest(self) -> Record:
-        """The table, with the steps that are in no part."""
+        """Return the table, with the steps that are in no part."""
         with self._changing:
-            table, losses, counts = self.table, self._losses.copy(), self._counts.copy()
+            table = tasks.at_step(self.table, self.step)
+            losses = self._losses.copy()
+            counts = self._counts.copy()
         correct = np.array(list(counts.values()), table.probe_correct.dtype)
-        return tasks.at_step(table, self._steps_in_parts + len(losses)).replace(
+        return table.replace(
             loss=np.array(losses, np.float32),
             step=np.array(list(counts), np.int64),
             probe_correct=correct.reshape(len(counts), 1, len(table.probe_size)),
         )
 
     def _move_to_part(self) -> None:
-        """Until the next save names the part, the trace file stays whole without it."""
+        """Write the latest steps to a part. The trace is whole without it until the next save."""
         with self._writing:
             latest = self._latest()
             self._lock.check()
             name = self._workdir.write_part(latest, self.step)
-            if self._listener:
-                self._listener(latest, self._steps_in_parts, self.step)
-            self._parts, self._losses, self._counts = [*self._parts, name], [], {}
+            self._track(latest, self.step)
+            self._parts.append(name)
+            self._losses = []
+            self._counts = {}
 
-    def _last_evaluation(self) -> int:
-        if self._counts:
-            return max(self._counts)
-        earlier = (self._workdir.part(self.table, name).step for name in reversed(self._parts))
-        return next((int(steps[-1]) for steps in earlier if len(steps)), 0)
+    def _track(self, latest: Record, until: int) -> None:
+        """Give the tracker the steps up to `until` that it has not had."""
+        if not self._tracker or until <= self._tracked:
+            return
+        before = self._steps_in_parts  # A chunk counts steps from its record's first loss.
+        kept = latest.step <= until
+        shifted = latest.replace(
+            task_end=latest.task_end - before,
+            loss=latest.loss[: until - before],
+            step=latest.step[kept] - before,
+            probe_correct=latest.probe_correct[kept],
+        )
+        chunk = tracking.chunk(shifted, max(self._tracked - before, 0), {})
+        scalars = {  # A loss that was not given is NaN.
+            before + step: {name: value for name, value in values.items() if not math.isnan(value)}
+            for step, values in chunk.scalars.items()
+        }
+        self._tracker(dataclasses.replace(chunk, scalars=scalars))
+        self._tracked = until
 
     def _keep_saving(self) -> None:
-        while not self._stopped.wait(_SAVE_SECONDS):
+        while not self.closed.wait(_SAVE_SECONDS):
             try:
                 self.save()
             except InputError:
                 self._failed = True
+
+
+@atexit.register
+def _close_all() -> None:
+    """Save the runs that are still open, as unfinished: their loops may not be through."""
+    for (process, *_), journal in list(_OPEN.items()):
+        if process == os.getpid():
+            journal.close()

@@ -11,9 +11,8 @@ import numpy as np
 from jaxcl.errors import InputError
 from jaxcl.evaluation import schedule
 from jaxcl.monitor import directory, inputs, tasks
-from jaxcl.monitor.live import Live
-from jaxcl.monitor.recording import Recording
-from jaxcl.monitor.scoring import Score, Scorer
+from jaxcl.monitor.journal import Journal
+from jaxcl.monitor.scoring import Scorer
 from jaxcl.results.tracking import TensorBoard
 from jaxcl.storage.trace import Record
 from jaxcl.storage.workdir import Workdir
@@ -72,21 +71,27 @@ class Monitor:
         resume_at: int | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
     ):
-        _check_name(method)
+        # As for jaxcl's own: the name becomes a folder, also where file names ignore case.
+        if not (isinstance(method, str) and re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", method)):
+            raise InputError(
+                f"{method!r} cannot name a method: start with a lower-case letter, "
+                "and go on with those, digits, _ or -."
+            )
         seed = inputs.as_count(seed, "seed", 0, 2**63 - 1)
-        self._schedule = _schedule(every, dense_steps)
+        every = inputs.as_count(every, "every", 0, limits.STEPS)
+        if dense_steps is not None:
+            if every != 1:
+                raise InputError("every and dense_steps are two schedules. Give only one.")
+            dense_steps = inputs.as_count(dense_steps, "dense_steps", 1, limits.STEPS)
         if resume_at is not None:
             resume_at = inputs.as_count(resume_at, "resume_at", 0, limits.STEPS)
+        self._schedule = every, dense_steps
         place = Workdir(workdir)
-        scorer = Scorer(probe_labels, probe_domains, classes, directory.stored_labels(place))
-        self._scorer = scorer
-        live = None
-        if tensorboard is not None:
-            live = Live(TensorBoard(tensorboard, place.path.name), resume_at or 0)
-        wanted = directory.describe(scorer, method, seed)
-        empty = tasks.empty(method, seed, scorer.probe.size, scorer.shape[0])
-        self._recording = Recording(place, wanted, empty, resume_at, live)
-        self._journal, self._diverged = self._recording.journal, self._recording.diverged
+        self._scorer = Scorer(probe_labels, probe_domains, classes, directory.stored_labels(place))
+        tracker = None if tensorboard is None else TensorBoard(tensorboard, place.path.name)
+        empty = tasks.empty(method, seed, self._scorer.probe.size, self._scorer.shape[0])
+        self._journal = Journal(place, empty, tracker)
+        self._journal.open(directory.describe(self._scorer, method, seed), resume_at)
         self._started = tasks.started_cells(self._journal.table)
         self._announced: np.ndarray | None = None  # The cells of a task that has no update yet.
         # Until its next update, a restarted loop may repeat calls that it made before.
@@ -94,12 +99,12 @@ class Monitor:
 
     @property
     def step(self) -> int:
-        """The updates recorded so far. Keep it in a checkpoint, for `resume_at`."""
+        """Count the updates recorded so far. Keep this in a checkpoint, for `resume_at`."""
         return self._journal.step
 
     @property
     def due(self) -> bool:
-        """Whether `every` or `dense_steps` wants predictions in the next call of `record`."""
+        """Tell whether `every` or `dense_steps` wants predictions in the next call of `record`."""
         begins = self._announced is not None and not self._continues(self._announced)
         start = self.step if begins else tasks.latest_start(self._journal.table)
         step = np.array(self.step + 1)
@@ -120,7 +125,8 @@ class Monitor:
                 evaluation.
         """
         self._check_open()
-        cells, table = self._scorer.task(classes, domains), self._journal.table
+        cells = self._scorer.task(classes, domains)
+        table = self._journal.table
         if self._announced is not None and not self._restarted:
             raise InputError("The task before has no update. Call record() at least once in each.")
         if tasks.is_open(table) and not self._continues(cells):
@@ -150,12 +156,13 @@ class Monitor:
         changed = table is not self._journal.table
         started = tasks.started_cells(table) if changed else self._started
         value = math.nan if loss is None else inputs.as_loss(loss)
-        score = self._score(predictions, started, "predictions")
-        self._journal.append(table, value, score.correct if score else None)
-        self._started, self._announced, self._restarted = started, None, False
-        if score or loss is not None:
-            lost = loss is not None and not math.isfinite(value)
-            self._diverged = lost or bool(score and score.has_nan)
+        correct, has_nan = self._score(predictions, started, "predictions")
+        self._journal.append(table, value, correct)
+        self._started = started
+        self._announced = None
+        self._restarted = False
+        if predictions is not None or loss is not None:
+            self._journal.diverged = has_nan or (loss is not None and not math.isfinite(value))
         if changed:  # A restart must know of each task that its checkpoint has reached.
             self._journal.save()
 
@@ -181,9 +188,8 @@ class Monitor:
                 `record`, or the earlier tasks' test rows are missing or have changed in number.
         """
         self._check_open()
-        table, announced = self._journal.table, self._announced
-        repeated = self._restarted and announced is not None and tasks.is_latest(table, announced)
-        if not self.step or (announced is not None and not repeated):
+        table = self._journal.table
+        if not self.step or (self._announced is not None and not self._repeats(self._announced)):
             raise InputError("This task has no update. Call record() at least once in each.")
         if test_labels is None and test_predictions is None:
             table = tasks.ended(table, self.step)
@@ -191,13 +197,14 @@ class Monitor:
             raise InputError("Give both test_labels and test_predictions, or neither.")
         else:
             rows = self._scorer.rows(test_labels, test_domains, "test")
-            test = self._scorer.score(test_predictions, rows, self._started, "test_predictions")
-            table = tasks.tested(table, self.step, rows.size, test.correct)
-        if not (score := self._score(probe_predictions, self._started, "probe_predictions")):
+            hits, _ = self._scorer.score(test_predictions, rows, self._started, "test_predictions")
+            table = tasks.tested(table, self.step, rows.size, hits)
+        correct, has_nan = self._score(probe_predictions, self._started, "probe_predictions")
+        if correct is None:
             self._check_evaluated()
-        self._journal.update(table, score.correct if score else None)
+        self._journal.update(table, correct)
         self._announced = None
-        self._diverged = self._diverged or bool(score and score.has_nan)
+        self._journal.diverged |= has_nan
         self._journal.save()
 
     def flush(self) -> None:
@@ -206,7 +213,7 @@ class Monitor:
         Raises:
             InputError: If the directory cannot be written.
         """
-        if not self._recording.closed:
+        if not self._journal.closed.is_set():
             self._journal.save()
 
     def close(self, finished: bool = True) -> None:
@@ -222,10 +229,10 @@ class Monitor:
             InputError: If the directory cannot be written.
         """
         try:
-            if finished and self.step and not self._recording.closed:
+            if finished and self.step and not self._journal.closed.is_set():
                 self._finish()
         finally:
-            self._recording.close()
+            self._journal.close()
 
     def __enter__(self) -> Self:
         return self
@@ -241,16 +248,14 @@ class Monitor:
         except InputError as error:  # Raising would lose the model of a loop that is through.
             warnings.warn(f"The run stays unfinished. {error}", stacklevel=3)
             return
-        status = "diverged" if self._diverged else "done"
+        status = "diverged" if self._journal.diverged else "done"
         self._journal.update(tasks.ended(table, self.step).replace(status=status))
 
     def _table_for_update(self) -> Record:
-        """The table of tasks, with any that the next update starts."""
-        table, announced = self._journal.table, self._announced
-        if announced is not None:
-            if self._continues(announced):
-                return table
-            return tasks.started(table, announced, self.step)
+        """Return the table of tasks, with any that the next update starts."""
+        table = self._journal.table
+        if self._announced is not None and not self._continues(self._announced):
+            return tasks.started(table, self._announced, self.step)
         if tasks.is_open(table):
             return table
         # The loop announces no tasks. Its one task has all cells, and goes on after a restart.
@@ -263,22 +268,24 @@ class Monitor:
             "before the next."
         )
 
-    def _continues(self, cells: np.ndarray) -> bool:
-        table = self._journal.table
-        return self._restarted and tasks.is_open(table) and tasks.is_latest(table, cells)
+    def _repeats(self, cells: np.ndarray) -> bool:
+        """Tell whether a restarted loop that announces these cells means its latest task."""
+        return self._restarted and np.array_equal(self._journal.table.task_classes[-1], cells)
 
-    def _score(self, predictions: Any, started: np.ndarray, what: str) -> Score | None:
+    def _continues(self, cells: np.ndarray) -> bool:
+        return self._repeats(cells) and tasks.is_open(self._journal.table)
+
+    def _score(self, predictions: Any, started: np.ndarray, what: str) -> tuple[Any, bool]:
         if predictions is None:
-            return None
+            return None, False
         return self._scorer.score(predictions, self._scorer.probe, started, what)
 
     def _check_evaluated(self, stacklevel: int = 3) -> None:
-        """Before a task ends. Its metrics need an evaluation, and at best one of its last step."""
-        table, evaluated = self._journal.table, self._journal.evaluated
-        if evaluated <= tasks.latest_start(table):
-            task = len(table.task_end) - 1
+        """Refuse to end a task that has no evaluation, and warn if its last update has none."""
+        if self._journal.evaluated <= tasks.latest_start(self._journal.table):
+            task = len(self._journal.table.task_end) - 1
             raise InputError(f"No update of task {task} was evaluated. {_EVALUATE_THE_END}")
-        if evaluated < self.step:
+        if self._journal.evaluated < self.step:
             warnings.warn(
                 "A task's last update was not evaluated, so an earlier one stands for its end. "
                 + _EVALUATE_THE_END,
@@ -286,25 +293,7 @@ class Monitor:
             )
 
     def _check_open(self) -> None:
-        if self._recording.closed:
+        if self._journal.closed.is_set():
             raise InputError(
                 f"This Monitor is closed. To go on, open another with resume_at={self.step}."
             )
-
-
-def _check_name(method: str) -> None:
-    # As for jaxcl's own: the name becomes a folder, also where file names ignore case.
-    if not (isinstance(method, str) and re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", method)):
-        raise InputError(
-            f"{method!r} cannot name a method: start with a lower-case letter, "
-            "and go on with those, digits, _ or -."
-        )
-
-
-def _schedule(every: int, dense_steps: int | None) -> tuple[int, int | None]:
-    every = inputs.as_count(every, "every", 0, limits.STEPS)
-    if dense_steps is None:
-        return every, None
-    if every != 1:
-        raise InputError("every and dense_steps are two schedules. Give only one.")
-    return every, inputs.as_count(dense_steps, "dense_steps", 1, limits.STEPS)

@@ -1,9 +1,17 @@
-"""Get an Avalanche strategy's predictions from its own `eval`, without a trace on its run."""
+"""Get an Avalanche strategy's predictions from its own `eval`, and undo all else that this does.
 
+A deep copy of the strategy would not do: it fails on generators and on tensors with a gradient's
+history, and a layer's hooks would go on writing to the original.
+"""
+
+import collections
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import random
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -13,22 +21,26 @@ from avalanche.training.plugins import EvaluationPlugin
 from torch.utils.data import DataLoader, Dataset
 
 from jaxcl.errors import InputError
-from jaxcl.monitor import undo
 from jaxcl.monitor.avalanche import AvalanchePlugin
+
+Restore = Callable[[], object]
 
 _RECORDERS = EvaluationPlugin, AvalanchePlugin
 _DATA = CLScenario, CLStream, CLExperience, AvalancheDataset, Dataset, DataLoader
+_LEFT_ALONE = {int, float, str, types.NoneType, type, types.ModuleType, *_DATA, *_RECORDERS}
+# Their objects are shared with other threads, so putting them back would damage them.
+_SHARED = {"asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading"}
 
 
 def predict(
     strategy: Any, experiences: Sequence[Any], batches: list[list[Any]] | None = None
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Return each experience's true and predicted labels, as Avalanche's accuracy would see them.
+    """Return each experience's [rows] true and predicted labels, as Avalanche's accuracy sees them.
 
     `batches` keeps each experience's mini-batches, so that the next call need not load them.
     """
     listener = _Listener(batches)
-    with undo.same_random_numbers(strategy.device), undo.undone(strategy, _DATA + _RECORDERS):
+    with same_random_numbers(strategy.device), _undone(strategy):
         # A plugin may change the outputs as late as just before the evaluator's turn.
         plugins = [listener if each is strategy.evaluator else each for each in strategy.plugins]
         strategy.plugins = [each for each in plugins if not isinstance(each, _RECORDERS)]
@@ -78,3 +90,117 @@ def _loss_if_any(criterion: Callable[[], Any], device: torch.device) -> Any:
 
 def _joined(labels: list[torch.Tensor]) -> np.ndarray:
     return torch.cat(labels).cpu().numpy() if labels else np.zeros(0, np.int64)
+
+
+@contextlib.contextmanager
+def same_random_numbers(device: torch.device) -> Iterator[None]:
+    """Put the global generators back. Even a DataLoader that does not shuffle draws a number."""
+    devices = [] if device.type == "cpu" else [device]
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+            yield
+
+
+@contextlib.contextmanager
+def _undone(root: Any) -> Iterator[None]:
+    """Put back `root`'s attributes, containers and arrays, at any depth."""
+    held = _reachable(root)
+    restores = [restore for each in held for restore in _save(each)]
+    try:
+        for mapping in (each for each in held if isinstance(each, dict)):
+            for name, value in mapping.items():
+                if hasattr(type(value), "__next__") and not _is_left_alone(type(value)):  # type: ignore[arg-type]
+                    mapping[name] = _RefusingIterator(name)
+        yield
+    finally:
+        for restore in restores:
+            restore()
+
+
+def _reachable(root: Any) -> list[Any]:
+    found: dict[int, Any] = {}
+    waiting = [root]
+    while waiting:
+        each = waiting.pop()
+        if id(each) in found or _is_left_alone(type(each)):  # type: ignore[arg-type]
+            continue
+        found[id(each)] = each
+        if isinstance(each, dict):
+            waiting += each.values()
+        elif isinstance(each, (list, tuple, set, collections.deque)):
+            waiting += each
+        if type(each).__dictoffset__:
+            waiting.append(vars(each))
+    return list(found.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_left_alone(kind: type) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    writes = hasattr(kind, "flush") and hasattr(kind, "close")  # A file, or a logger's writer.
+    # Not `issubclass`, which some of Avalanche's protocols refuse.
+    return writes or bool(packages & _SHARED or _LEFT_ALONE.intersection(kind.__mro__))
+
+
+def _save(thing: Any) -> Iterator[Restore]:
+    """Yield what puts back the thing itself. What it holds is saved apart."""
+    if isinstance(thing, (torch.nn.Module, torch.nn.Parameter)):  # A lazy one changes its class.
+        yield functools.partial(object.__setattr__, thing, "__class__", type(thing))
+    if isinstance(thing, (dict, list, set, collections.deque)):
+        before = dict(thing) if isinstance(thing, dict) else list(thing)
+        yield functools.partial(_refill, thing, before)
+    elif isinstance(thing, torch.Tensor) and thing.layout == torch.strided and not thing.is_meta:
+        yield _save_tensor(thing)
+    elif isinstance(thing, np.ndarray) and thing.flags.writeable and type(thing) is np.ndarray:
+        yield functools.partial(np.copyto, thing, thing.copy())
+    elif isinstance(thing, (torch.Generator, np.random.RandomState)):
+        yield functools.partial(thing.set_state, thing.get_state())
+    elif isinstance(thing, np.random.Generator):
+        yield functools.partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
+    elif type(thing) is random.Random:
+        yield functools.partial(thing.setstate, thing.getstate())
+
+
+def _refill(container: Any, before: Any) -> None:
+    if _ids(container) != _ids(before):
+        container.clear()
+        (container.update if isinstance(container, (dict, set)) else container.extend)(before)
+
+
+def _ids(items: Any) -> list[int]:
+    return list(map(id, [*items, *items.values()] if isinstance(items, dict) else items))
+
+
+def _save_tensor(tensor: torch.Tensor) -> Restore:
+    data = tensor.data  # Writing to this does not invalidate a graph that the tensor is in.
+    values = data.clone()
+    gradient = tensor.grad if tensor.is_leaf else None
+    trained = tensor.requires_grad
+
+    def restore() -> None:
+        if not torch.equal(data, values):
+            data.copy_(values)
+        tensor.data = data
+        if tensor.is_leaf:
+            tensor.requires_grad = trained
+            tensor.grad = gradient
+
+    return restore
+
+
+class _RefusingIterator:
+    """Stands in for an iterator, which could not be wound back."""
+
+    def __init__(self, name: Any):
+        self._name = name
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise InputError(
+            f"This strategy cannot be monitored: its evaluation draws from the iterator "
+            f"{self._name!r}, and so would change its training."
+        )

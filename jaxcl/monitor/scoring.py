@@ -1,28 +1,24 @@
 """Count correct predictions by cell, as a trace stores them: domain × classes + class."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcl.data.labels import sort_names
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 from jaxcl.monitor import inputs
 from jaxcl.utils import limits
 
 
-class Rows(NamedTuple):
-    """The examples of the probe or of a test set."""
+class Examples(NamedTuple):
+    """The rows of the probe or of a test set."""
 
     labels: np.ndarray  # [rows] As the caller has them.
     classes: np.ndarray  # [rows] Each label's place in `Scorer.classes`.
     cells: np.ndarray  # [rows]
     size: np.ndarray  # [cells]
-
-
-class Score(NamedTuple):
-    correct: np.ndarray  # [cells] 0 where a cell has not started.
-    has_nan: bool
 
 
 class Scorer:
@@ -40,8 +36,11 @@ class Scorer:
             domains = inputs.as_labels(domains, "probe_domains")
             self.domains = _distinct(domains, stored.get("domains", []))
         self.shape = max(len(self.domains), 1), len(self.classes)
-        if (cells := self.shape[0] * self.shape[1]) > limits.CELLS:
-            raise InputError(f"Domains × classes is {cells:,}; the limit is {limits.CELLS:,}.")
+        self._cells = math.prod(self.shape)
+        if self._cells > limits.CELLS:
+            raise InputError(
+                f"Domains × classes is {self._cells:,}; the limit is {limits.CELLS:,}."
+            )
         self.probe = self.rows(labels, domains, "probe")
         self._known = set(self.classes)
         # Each class's column, and the fewest and most columns. Else the first logits settle them.
@@ -51,8 +50,8 @@ class Scorer:
             self._layout = _columns_in(listed, self.classes), 1, len(listed)
             self._known = set(listed)
 
-    def rows(self, labels: Any, domains: Any, kind: str) -> Rows:
-        """`kind` is "probe" or "test", as in the names of the caller's arguments."""
+    def rows(self, labels: Any, domains: Any, kind: str) -> Examples:
+        """Find the cells of [rows] labels and domains. `kind` is "probe" or "test"."""
         labels = inputs.as_labels(labels, f"{kind}_labels")
         cells = classes = _places(labels.tolist(), self.classes, "class", f"{kind}_labels")
         if (domains is None) == bool(self.domains):
@@ -63,56 +62,60 @@ class Scorer:
             if len(domains) != len(labels):
                 raise InputError(f"{what} has {len(domains):,} rows, for {len(labels):,} labels.")
             cells = _places(domains, self.domains, "domain", what) * len(self.classes) + classes
-        size = np.bincount(cells, minlength=self.shape[0] * self.shape[1])
-        return Rows(labels.copy(), classes, cells, size)
+        return Examples(labels.copy(), classes, cells, np.bincount(cells, minlength=self._cells))
 
     def task(self, classes: Any, domains: Any) -> np.ndarray:
-        """[cells] Whether each belongs to a task of these classes and domains. None is all."""
-        cells = np.outer(
-            _chosen(domains, self.domains, "domain"), _chosen(classes, self.classes, "class")
-        ).ravel()
+        """Mark the [cells] of a task of these classes and domains. None stands for all."""
+        in_domains = _chosen(domains, self.domains, "domain")
+        cells = np.outer(in_domains, _chosen(classes, self.classes, "class")).ravel()
         if not self.probe.size[cells].any():
             raise InputError("The probe has no row of these classes in these domains.")
         return cells
 
-    def score(self, predictions: Any, rows: Rows, started: np.ndarray, what: str) -> Score:
-        """`started` is [cells], and `what` names the caller's argument."""
-        array, count = inputs.as_array(predictions, what), len(rows.labels)
+    def score(
+        self, predictions: Any, rows: Examples, started: np.ndarray, what: str
+    ) -> tuple[np.ndarray, bool]:
+        """Count the hits in the [cells] that have `started`, and tell whether a logit is NaN."""
+        array = inputs.as_array(predictions, what)
+        count = len(rows.labels)
         if array.ndim not in (1, 2) or len(array) != count:
             raise InputError(
                 f"{what} has the shape {array.shape}, for {count:,} rows. Give a label for each, "
                 f"of shape ({count},), or logits of shape ({count}, classes)."
             )
         if array.ndim == 1:
-            hit, has_nan = self._label_hits(inputs.as_labels(array, what), rows, what), False
-        else:
-            columns = self._columns(array, started, what)
-            best = array.argmax(1)
-            broken = np.isnan(array[np.arange(count), best])  # argmax prefers a NaN.
-            hit, has_nan = (best == columns[rows.classes]) & ~broken, bool(broken.any())
-        return Score(np.bincount(rows.cells[hit], minlength=len(started)) * started, has_nan)
+            hit = self._label_hits(inputs.as_labels(array, what), rows, what)
+            return np.bincount(rows.cells[hit], minlength=self._cells) * started, False
+        columns = self._columns(array, started, what)
+        best = array.argmax(1)
+        is_nan = np.isnan(array[np.arange(count), best])  # argmax prefers a NaN.
+        hit = (best == columns[rows.classes]) & ~is_nan
+        return np.bincount(rows.cells[hit], minlength=self._cells) * started, bool(is_nan.any())
 
-    def _label_hits(self, predicted: np.ndarray, rows: Rows, what: str) -> np.ndarray:
+    def _label_hits(self, predicted: np.ndarray, rows: Examples, what: str) -> np.ndarray:
         hit = predicted == rows.labels
-        if strangers := set(predicted[~hit].tolist()) - self._known:
+        unknown = set(predicted[~hit].tolist()) - self._known
+        if unknown:
             raise InputError(
-                f"{what} has the class {min(strangers)!r}, which no task has brought and the probe "
-                f"does not have: its classes are {_listed(self.classes)}. If the model has more "
+                f"{what} has the class {min(unknown)!r}, which no task has brought and the probe "
+                f"does not have: its classes are {some(self.classes)}. If the model has more "
                 "outputs, give logits, or list them all in Monitor(classes=...)."
             )
         return hit
 
     def _columns(self, logits: np.ndarray, started: np.ndarray, what: str) -> np.ndarray:
-        """[classes] Each one's column of these logits."""
+        """Return the [classes] columns of these logits, which must cover the started classes."""
         if logits.dtype.kind not in "fiub":
             raise InputError(f"{what} has two dimensions, as logits do, but is {logits.dtype}.")
         width = logits.shape[1]
-        columns, fewest, most = layout = self._layout or self._only_layout(width, what)
+        layout = self._layout or self._only_layout(width, what)
+        columns, fewest, most = layout
         remedy = "Monitor(classes=...) says which class each column stands for."
         if not fewest <= width <= most:
             expected = f", for {most} classes" if width else ""
             raise InputError(f"{what} has logits with {width} columns{expected}. {remedy}")
-        if (missing := started.reshape(self.shape).any(0) & (columns >= width)).any():
+        missing = started.reshape(self.shape).any(0) & (columns >= width)
+        if missing.any():
             raise InputError(
                 f"{what} has logits of shape {logits.shape}, and so no column for the class "
                 f"{self.classes[missing.argmax()]!r}. {remedy}"
@@ -137,7 +140,7 @@ class Scorer:
             if not np.array_equal(_columns_in(order, self.classes), layout[0]):
                 raise InputError(
                     f"{what} has logits, whose columns could be ordered by the labels' values "
-                    f"({_listed(ordered)}) or {reading} ({_listed(order)}). List each column's "
+                    f"({some(ordered)}) or {reading} ({some(order)}). List each column's "
                     "label in Monitor(classes=...)."
                 )
         return layout
@@ -157,8 +160,9 @@ def _columns_in(outputs: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
     column = {label: i for i, label in enumerate(outputs)}
     if len(column) < len(outputs):
         raise InputError("classes must name each column once, and has a label twice.")
-    if missing := [label for label in classes if label not in column]:
-        raise InputError(f"classes lacks {_listed(missing)}, which the probe has.")
+    missing = [label for label in classes if label not in column]
+    if missing:
+        raise InputError(f"classes lacks {some(missing)}, which the probe has.")
     return np.array([column[label] for label in classes])
 
 
@@ -178,10 +182,5 @@ def _places(labels: Sequence[Any], known: Sequence[Any], noun: str, what: str) -
     except KeyError as error:
         raise InputError(
             f"{what} has the {noun} {error.args[0]!r}, of which the probe has no row. "
-            f"It has {_listed(known)}."
+            f"It has {some(known)}."
         ) from None
-
-
-def _listed(labels: Sequence[Any]) -> str:
-    shown = ", ".join(map(repr, labels[:10]))
-    return shown if len(labels) <= 10 else f"{shown} and {len(labels) - 10:,} more"

@@ -9,15 +9,13 @@ from jaxcl.errors import InputError
 from jaxcl.storage.trace import Record
 from jaxcl.utils import limits
 
-MODEL = "student"
-
 
 def empty(method: str, seed: int, probe_size: np.ndarray, domains: int) -> Record:
     cells = len(probe_size)
     return Record(
         method=method,
         seed=seed,
-        models=(MODEL,),
+        models=("student",),
         task_end=np.zeros(0, np.int64),
         task_classes=np.zeros((0, cells), bool),
         probe_size=probe_size,
@@ -34,22 +32,18 @@ def is_open(record: Record) -> bool:
     return len(record.test_correct) < len(record.task_end)
 
 
-def is_latest(record: Record, cells: np.ndarray) -> bool:
-    return len(record.task_end) > 0 and np.array_equal(record.task_classes[-1], cells)
-
-
 def started_cells(record: Record, tasks: int | None = None) -> np.ndarray:
-    """[cells] Those of the first so many tasks, or of all."""
+    """Mark the [cells] of the first so many tasks, or of all."""
     return np.logical_or.reduce(record.task_classes[:tasks])
 
 
 def latest_start(record: Record) -> int:
-    """The updates made before the latest task."""
+    """Count the updates before the latest task."""
     return int(record.task_end[-2]) if len(record.task_end) > 1 else 0
 
 
 def started(record: Record, cells: np.ndarray, step: int) -> Record:
-    """With a new task after `step` updates. An open one ends there."""
+    """Start a task of these [cells] after `step` updates. An open one ends there."""
     limits.check_tasks(len(record.task_end) + 1, len(cells))
     record = ended(record, step)
     return record.replace(
@@ -59,14 +53,14 @@ def started(record: Record, cells: np.ndarray, step: int) -> Record:
 
 
 def at_step(record: Record, step: int) -> Record:
-    """With an open task lasting until `step`."""
+    """Let any open task last until `step`."""
     if not is_open(record):
         return record
     return record.replace(task_end=np.append(record.task_end[:-1], step))
 
 
 def ended(record: Record, step: int) -> Record:
-    """With any open task ended, untested."""
+    """End any open task at `step`, untested."""
     if not is_open(record):
         return record
     skipped = np.full((1, 1, len(record.probe_size)), -1, np.int32)
@@ -74,16 +68,17 @@ def ended(record: Record, step: int) -> Record:
 
 
 def reopened(record: Record) -> Record:
-    """With the latest task open, and its test forgotten."""
+    """Open the latest task again, and forget its test."""
     record = record.replace(test_correct=record.test_correct[: len(record.task_end) - 1])
     return record.replace(test_size=record.test_size * _tested_cells(record))
 
 
 def tested(record: Record, step: int, size: np.ndarray, correct: np.ndarray) -> Record:
-    """With the latest task ended by a test of so many rows and hits in each cell."""
+    """End the latest task at `step`, with a test of so many [cells] rows and hits."""
     record = at_step(reopened(record), step)
     size = size * started_cells(record)
-    if not (by_task := record.task_classes @ size).all():
+    by_task = record.task_classes @ size
+    if not by_task.all():
         raise InputError(
             f"test_labels has no row of task {by_task.argmin()}. Give the test set of all the "
             "tasks so far."
@@ -99,7 +94,7 @@ def tested(record: Record, step: int, size: np.ndarray, correct: np.ndarray) -> 
 
 
 def rewound(record: Record, step: int) -> Record:
-    """The tasks as they were after `step` updates, from 1. One that ended right then stays so."""
+    """Go back to `step` updates, from 1. A task that ended right then stays ended."""
     count = int(np.searchsorted(record.task_end, step)) + 1
     kept = record.replace(
         status="unfinished",
@@ -113,6 +108,6 @@ def rewound(record: Record, step: int) -> Record:
 
 
 def _tested_cells(record: Record) -> np.ndarray:
-    """[cells] Those that had started by the latest test."""
+    """Mark the [cells] that had started by the latest test."""
     tests = np.flatnonzero(record.test_correct[:, 0, 0] >= 0)
     return started_cells(record, tests.max(initial=-1) + 1)

@@ -12,8 +12,9 @@ import pytest
 
 import jaxcl
 from jaxcl.errors import InputError
-from jaxcl.monitor import journal, long_runs
+from jaxcl.monitor import journal
 from jaxcl.results import metrics
+from jaxcl.utils import machine
 from tests.monitor.support import (
     LENGTH,
     PROBE,
@@ -89,15 +90,26 @@ def test_a_run_too_long_for_one_file_has_the_same_trace_and_metrics(monkeypatch,
     whole, expected = long_run("whole")
     monkeypatch.setattr(journal, "_PART_STEPS", 50)
     monkeypatch.setattr(journal, "_ONE_FILE_ACCURACIES", 0)
-    monkeypatch.setattr(long_runs, "_BLOCK_ACCURACIES", 70)
     pieced, found = long_run("work")
     assert_same(pieced, whole)
-    np.testing.assert_allclose(found, expected, rtol=1e-12)
+    np.testing.assert_equal(found, expected)
     parts = sorted(Path("work/traces/mine/seed-0.parts").iterdir())
     assert len(parts) == 7 and len(np.load("work/traces/mine/seed-0.npz")["loss"]) == 10
     parts[0].unlink()
     with pytest.raises(InputError, match="missing or damaged"):
         jaxcl.load("work")
+
+
+def test_a_run_too_long_to_score_in_memory_costs_only_its_own_row(monkeypatch):
+    for seed in 10, 9:
+        record(seed=seed)
+    monkeypatch.setattr(journal, "_PART_STEPS", 5)
+    monkeypatch.setattr(journal, "_ONE_FILE_ACCURACIES", 0)
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 10_000)
+    with pytest.warns(UserWarning, match="leaves out mine/seed-0"):
+        record()
+    assert [row["seed"] for row in csv_rows()] == ["9", "10"]
+    assert [row["seed"] for row in jaxcl.load("work").rows] == [0, 9, 10]
 
 
 @pytest.mark.parametrize(
