@@ -10,38 +10,22 @@ public interface.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError as InputError
 
 if TYPE_CHECKING:
-    from jaxcl.config.loading import load_config
-    from jaxcl.monitor.avalanche import AvalanchePlugin
-    from jaxcl.monitor.monitor import Monitor
-    from jaxcl.report.report import Report
-    from jaxcl.results.results import Results, load
-    from jaxcl.results.tracking import Chunk
-    from jaxcl.runner.execution import run
-    from jaxcl.serving.algorithm import Algorithm
-    from jaxcl.serving.exporting import load_model
-    from jaxcl.serving.learner import Learner
-    from jaxcl.serving.predictor import Predictor
-    from jaxcl.storage.trace import Trace
-
-__all__ = [
-    "Algorithm",
-    "AvalanchePlugin",
-    "Chunk",
-    "InputError",
-    "Learner",
-    "Monitor",
-    "Predictor",
-    "Report",
-    "Results",
-    "Trace",
-    "load",
-    "load_config",
-    "load_model",
-    "run",
-]
+    from jaxcl.config.loading import load_config as load_config
+    from jaxcl.monitor.avalanche import AvalanchePlugin as AvalanchePlugin
+    from jaxcl.monitor.monitor import Monitor as Monitor
+    from jaxcl.report.report import Report as Report
+    from jaxcl.results.results import Results as Results
+    from jaxcl.results.results import load as load
+    from jaxcl.results.tracking import Chunk as Chunk
+    from jaxcl.runner.execution import run as run
+    from jaxcl.serving.algorithm import Algorithm as Algorithm
+    from jaxcl.serving.exporting import load_model as load_model
+    from jaxcl.serving.learner import Learner as Learner
+    from jaxcl.serving.predictor import Predictor as Predictor
+    from jaxcl.storage.trace import Trace as Trace
 
 _PACKAGES = "config", "methods", "models"
 # Imported on first use, so that `jaxcl --help` and `jaxcl.load` need not wait for JAX.
@@ -60,6 +44,7 @@ _HOMES = {
     "Predictor": "serving.predictor",
     "load_model": "serving.exporting",
 }
+__all__ = sorted(["InputError", *_HOMES])
 
 
 def __getattr__(name: str) -> Any:

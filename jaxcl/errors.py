@@ -20,7 +20,7 @@ def some(names: Iterable[str]) -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that does not exist, with the nearest one that does."""
+    """Make the error for a name that does not exist, with the nearest one that does."""
     names = list(known)
     head, _, last = name.rpartition(".")  # A field may lie a level further down.
     below = [each for each in names if each.startswith(f"{head}.") and each.endswith(f".{last}")]

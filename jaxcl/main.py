@@ -135,7 +135,8 @@ def _name(text: str) -> tuple[str, str]:
 
 
 def _span(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", text)):
+    match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"write tasks as in 16-50, not {text!r}")
     return int(match[1]), int(match[2] or match[1])
 
@@ -197,13 +198,16 @@ def _add_data_actions(data: argparse.ArgumentParser) -> None:
 
 def take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Separate each `--config.a.b=VALUE` or `--config.a.b VALUE` from the other arguments."""
-    others, overrides, rest = [], {}, iter(arguments)
+    others = []
+    overrides = {}
+    rest = iter(arguments)
     for argument in rest:
         if not argument.startswith("--config."):
             others.append(argument)
             continue
         flag, equals, value = argument.partition("=")
-        if not equals and (value := next(rest, "--")).startswith("--"):
+        value = value if equals else next(rest, "--")
+        if not equals and value.startswith("--"):
             raise InputError(f"{flag} needs a value, as in {flag}=VALUE.")
         overrides[flag.removeprefix("--config.")] = value
     return others, overrides
@@ -238,7 +242,7 @@ def _exit_on_signal(number: int, _: object) -> NoReturn:
 
 
 def command(*prefix: str) -> NoReturn:
-    """The entry point: change process-wide settings, which a library may not, and run `main`."""
+    """Change process-wide settings, which a library may not, and run `main`: the entry point."""
     for number in signal.SIGINT, signal.SIGTERM:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _exit_on_signal)

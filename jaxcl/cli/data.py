@@ -27,7 +27,8 @@ def run(args: Namespace) -> int:
         _inspect(args)
     else:
         print(_listing(paths.data(args.data_dir)))
-        if bucket := paths.data_bucket(args.data_dir):
+        bucket = paths.data_bucket(args.data_dir)
+        if bucket:
             print(f"That folder has what has been copied from {bucket} so far.")
     return 0
 
@@ -38,7 +39,8 @@ def _listing(root: Path) -> str:
         download = benchmark.download
         status = f"missing: a download of {download.megabytes} MB" if download else "missing"
         try:
-            status = str(origin.place) if (origin := catalog.on_disk(name, root)) else status
+            origin = catalog.on_disk(name, root)
+            status = str(origin.place) if origin else status
         except InputError as error:
             status = f"unusable: {error}"
         lines.append(f"{name:15}{status}")
@@ -95,7 +97,7 @@ def _overview(dataset: Dataset) -> str:
 
 
 def _details(dataset: Dataset) -> list[str]:
-    train, test = dataset.train, dataset.test
+    train = dataset.train
     lines = [f"Fingerprint: {dataset.fingerprint}"]
     if dataset.has_images:
         mean, std = (", ".join(f"{v:.4g}" for v in values) for values in dataset.normalisation)
@@ -103,9 +105,9 @@ def _details(dataset: Dataset) -> list[str]:
     for name, ids in ("Groups", train.group), ("Tasks", train.task):
         if ids is not None:
             lines.append(f"{name} in training: {len(np.unique(ids)):,}")
-    lines += ["", *_counts("class", dataset.class_names, [train.y, test.y])]
+    lines += ["", *_counts("class", dataset.class_names, [train.y, dataset.test.y])]
     if train.domain is not None:
-        lines += ["", *_counts("domain", dataset.domain_names, [train.domain, test.domain])]
+        lines += ["", *_counts("domain", dataset.domain_names, [train.domain, dataset.test.domain])]
     return lines
 
 

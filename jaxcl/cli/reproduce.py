@@ -1,5 +1,6 @@
 """`jaxcl reproduce`: whether a command's runs came out as their paper and the manual have them."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from jaxcl.results.results import Results
 from jaxcl.storage.trace import RunId
 from jaxcl.utils.text import aligned, in_words
 
-_WITHIN, _OUTSIDE, _UNFINISHED = "within", "outside", "unfinished"
-_LEAST, _UNKNOWN = 1.0, 3.0  # Points. Another CPU's rounding alone can move a result by the first.
+_LEAST = 1.0  # Points of margin. Another CPU's rounding alone can move a result so far.
+_UNKNOWN = 3.0
 _BY_ANY_SCHEDULE = "acc", "class_acc", "val_acc", "forgetting", "forgetting_from_best"
 _TITLES = ["method", "metric", "seeds", "now", "expected", "from", "difference", "margin", ""]
 _NOTE = (
@@ -25,7 +26,7 @@ _NOTE = (
 )
 
 
-class Row(NamedTuple):
+class Comparison(NamedTuple):
     """The runs of one method and setting, and some figures that they should give."""
 
     label: str
@@ -34,21 +35,21 @@ class Row(NamedTuple):
     same_schedule: bool = True
 
 
-def rows(experiment: str, sweep: Sweep) -> list[Row]:
-    """Raises `InputError` unless some run has a figure to be compared with."""
+def comparisons(experiment: str, sweep: Sweep) -> list[Comparison]:
+    """Pair the runs with known figures. Raises `InputError` unless some run has one."""
     known = [*expected.published(experiment), *expected.recorded(experiment)]
     configs = [(each, each.config()) for each in known if each.method in sweep.config.methods]
     found = []
-    for setting, first in {run[:2]: run for run in sweep.runs}.items():
-        method, config = first.method, sweep.experiment(first).config
-        label = ", ".join(filter(None, [method, in_words(sweep.setting(first))]))
-        runs = [run for run in sweep.runs if run[:2] == setting]
+    for point, ids in itertools.groupby(sweep.runs, sweep.experiment):
+        label = ", ".join(filter(None, [point.method, in_words(sweep.swept_values(point))]))
+        runs = list(ids)
         alike = [
-            Row(label, runs, each, expected.evaluate_alike(config, theirs))
+            Comparison(label, runs, each, expected.evaluate_alike(point.config, theirs))
             for each, theirs in configs
-            if each.method == method and expected.train_alike(config, theirs, method)
+            if each.method == point.method
+            and expected.train_alike(point.config, theirs, point.method)
         ]
-        found += alike or [Row(label, runs)]
+        found += alike or [Comparison(label, runs)]
     if not any(row.expected for row in found):
         plain = dict.fromkeys(each.experiment for each, _ in configs if not _trains_otherwise(each))
         raise InputError(
@@ -59,15 +60,15 @@ def rows(experiment: str, sweep: Sweep) -> list[Row]:
     return found
 
 
-def verdicts(found: Sequence[Row], results: Results | None) -> list[list[str]]:
-    """A line for each figure, whose last cell is the verdict. A dry run has no `results`."""
+def verdicts(found: Sequence[Comparison], results: Results | None) -> list[list[str]]:
+    """Make a line for each figure, which ends with its verdict. A dry run has no `results`."""
     return [line for row in found for line in _lines(row, results)]
 
 
 def missed(lines: list[list[str]]) -> bool:
-    """Whether a figure is outside its margin, or all has run and none could be compared."""
+    """Tell whether a figure is outside its margin, or all has run and none could be compared."""
     found = {line[-1] for line in lines}
-    return _OUTSIDE in found or not found & {_WITHIN, _UNFINISHED}
+    return "outside" in found or not found & {"within", "unfinished"}
 
 
 def as_text(lines: list[list[str]]) -> str:
@@ -78,7 +79,7 @@ def margin(figure: Figure) -> float:
     return _UNKNOWN if math.isnan(figure.std) else max(2 * figure.std, _LEAST)
 
 
-def _lines(row: Row, results: Results | None) -> Iterator[list[str]]:
+def _lines(row: Comparison, results: Results | None) -> Iterator[list[str]]:
     if not row.expected:
         yield [row.label, *"-" * (len(_TITLES) - 2), "no figure"]
         return
@@ -88,22 +89,23 @@ def _lines(row: Row, results: Results | None) -> Iterator[list[str]]:
     if done and model not in (None, *done[0].models):
         return
     label = row.label + (" (ema)" if model == "ema" else "")
-    if results and (failed := sum(results._at_chance(r, model or r.models[0]) for r in done)):
+    failed = sum(results._at_chance(r, model or r.models[0]) for r in done) if results else 0
+    if failed:
         label += f" [{failed} at chance]"
     scores = [results._metrics(r, model or r.models[0]) for r in done] if results else []
     for metric, figure in row.expected.figures.items():
         now = Estimate.from_values([score[metric] for score in scores])
         difference = 100 * now.mean - figure.mean
         if any(record.status == "diverged" for record in records):
-            verdict = _OUTSIDE
+            verdict = "outside"
         elif not row.same_schedule and metric not in _BY_ANY_SCHEDULE:
             verdict = "another schedule"
         elif len(done) < len(row.runs):
-            verdict = _UNFINISHED if results else ""
+            verdict = "unfinished" if results else ""
         elif math.isnan(difference):
             verdict = "undefined"
         else:
-            verdict = _WITHIN if abs(difference) <= margin(figure) else _OUTSIDE
+            verdict = "within" if abs(difference) <= margin(figure) else "outside"
         measured = label, TITLES[metric], str(len(done)), str(now)
         shown = "-" if math.isnan(difference) else f"{difference:+z.1f}"
         yield [*measured, str(figure), row.expected.source, shown, f"{margin(figure):.1f}", verdict]

@@ -5,8 +5,7 @@ many tasks there are. Data is always an argument: a captured array would become 
 """
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,37 +25,41 @@ from jaxcl.parallel.sharding import Layout
 from jaxcl.utils.pytree import Node, Tree, all_finite
 
 Examples = tuple[Array, Array]  # Flat inputs and their cells, in a table for each device.
-Table = Any  # NumPy on the host, and traced within a program.
+AnyArray = Any  # NumPy on the host, and traced within a program.
 
 
-class Rows(Node):
+class RowNumbers(Node):
     """The examples that each run is to be given."""
 
-    index: Table  # [runs, ...]
-    valid: Table  # [runs, ...] False where `index` is padding.
-    live: Table  # [runs] False for a run that takes no part.
-    slot: Table = None  # [runs, ...] As in `Batch`.
-    position: Table = None  # [runs, lines, 2] As `engine.step` takes it.
-    table_row: Table = None  # [runs, ...] Where each lies in the table of the teacher's outputs.
+    index: AnyArray  # [runs, ...]
+    valid: AnyArray  # [runs, ...] False where `index` is padding.
+    live: AnyArray  # [runs] False for a run that takes no part.
+    slot: AnyArray = None  # [runs, ...] As in `Batch`.
+    position: AnyArray = None  # [runs, lines, 2] As `engine.step` takes it.
+    table_row: AnyArray = None  # [runs, ...] Where each lies in the table of the teacher's outputs.
+
+    def at(self, lines: AnyArray) -> Self:
+        """Take these lines of tables that are `[runs, lines, ...]`."""
+        return jax.tree.map(lambda a: a[:, lines] if a.ndim > 1 else a, self)
 
 
 class Schedule(Node):
     """What the runs of a chunk have in common. Only the first `steps` lines are used."""
 
-    steps: Table
-    last_pass: Table  # [lines]
-    probe_rows: Table  # [lines] How much of the probe to evaluate after the step; 0 for none.
+    steps: AnyArray
+    last_pass: AnyArray  # [lines]
+    probe_rows: AnyArray  # [lines] How much of the probe to evaluate after the step; 0 for none.
 
 
 class Log(Node):
-    loss: Table  # [lines]
-    correct: Table  # [lines, models, cells]
-    finite: Table  # Whether the student's weights are, after the last step.
-    scalars: dict[str, Table]  # [lines]
+    loss: AnyArray  # [lines]
+    correct: AnyArray  # [lines, models, cells]
+    finite: AnyArray  # Whether the student's weights are, after the last step.
+    scalars: dict[str, AnyArray]  # [lines]
 
 
-def init(layout: Layout, runs: Run, example: Table, pretrained: Weights | None = None) -> State:
-    """`pretrained` has those weights that are not drawn at random."""
+def init(layout: Layout, runs: Run, example: AnyArray, pretrained: Weights | None = None) -> State:
+    """Make the runs' first states. `pretrained` has the weights that are not drawn at random."""
     weights = _init_weights(layout, runs.network, runs.seed, pretrained or Weights({}, {}))
     return _init_states(layout, runs, weights, example)
 
@@ -75,9 +78,7 @@ def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) -> State:
-    one_device = jax.vmap(
-        lambda pair, example: engine.init(pair[0], pair[1], example), in_axes=(0, None)
-    )
+    one_device = jax.vmap(lambda pair, example: engine.init(*pair, example), in_axes=(0, None))
     return layout.shard(one_device)((runs, weights), example)
 
 
@@ -87,7 +88,7 @@ def chunk(
     runs: Run,
     states: State,
     data: Examples,
-    rows: Rows,
+    rows: RowNumbers,
     probe_data: Examples,
     probe: Array,
     schedule: Schedule,
@@ -108,13 +109,14 @@ def chunk(
         needed: Array,
         state: State,
         run: Run,
-        rows: Rows,
+        rows: RowNumbers,
         probe: Array,
         teacher_table: Output | None,
     ) -> tuple[State, Log]:
         def update(i: Array | int, state: State) -> tuple[State, Info]:
             batch = _gather(run, data, rows.index[i], rows.valid[i])
-            batch = batch if rows.slot is None else batch.replace(slot=rows.slot[i])
+            if rows.slot is not None:
+                batch = batch.replace(slot=rows.slot[i])
 
             def look_up(slots: Array) -> Output:
                 slots = jnp.arange(run.stored_rows)[slots]  # As the memory reads any out of range.
@@ -134,45 +136,34 @@ def chunk(
         def logged(state: State) -> dict[str, Array]:
             return update(0, state)[1].scalars
 
-        names: Iterable[str] = ()
+        names = {}
         if run.log_gradients or run.traits.logs:  # Their names take a step of their own.
             names = logged(state) if debugging() else jax.eval_shape(logged, state)
-        lines, cells = len(rows.index), run.scoring.domains * run.network.classes
-        zeros = jnp.zeros(lines, jnp.float32)
-        none = jnp.zeros((lines, len(run.models), cells), jnp.int32)
+        zeros = jnp.zeros(len(rows.index), jnp.float32)
+        none = jnp.zeros((len(rows.index), *_counts_shape(run)), jnp.int32)
         start = state, Info(zeros, dict.fromkeys(names, zeros)), none
         state, info, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
         # What is evaluated may come from a part's state, and not show in the loss.
         finite = all_finite((state.student, state.parts if run.traits.changes_evaluated else None))
         return state, Log(info.loss, correct, finite, info.scalars)
 
-    return layout.map(
-        one_run,
-        (data, probe_data),
-        (schedule,),
-        states,
-        rows.live,
-        runs,
-        rows,
-        probe,
-        teacher_table,
-    )
+    by_run = runs, rows, probe, teacher_table
+    return layout.map(one_run, (data, probe_data), (schedule,), states, rows.live, *by_run)
 
 
 @functools.partial(Program, static_argnums=0)
-def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) -> Output:
-    """The teacher's outputs for `rows[runs, blocks, block]`. Blocks of padding get zeros."""
+def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: RowNumbers) -> Output:
+    """Pass the teacher over `rows[runs, blocks, block]`. Blocks of padding get zeros."""
 
     def one_run(
-        data: Examples, needed: Array, _: None, run: Run, state: State, rows: Rows
+        data: Examples, needed: Array, _: None, run: Run, state: State, rows: RowNumbers
     ) -> tuple[None, Output]:
         def one_block(block: tuple[Array, Array, Array]) -> Output | None:
             index, valid, slot = block
             x = _gather(run, data, index, valid).x
             if state.memory is not None:
-                stored = run.quantization.unpack(
-                    jax.tree.map(lambda a: a[slot], state.memory.rows["x"])
-                )
+                packed = jax.tree.map(lambda a: a[slot], state.memory.rows["x"])
+                stored = run.quantization.unpack(packed)
                 x = jnp.where(jnp.expand_dims(slot >= 0, range(1, x.ndim)), stored, x)
             known = state.known & needed & valid.any()
             return teacher_output(run, state.replace(known=known), x)
@@ -184,7 +175,7 @@ def teach(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="states")
 def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Array) -> State:
-    """For the live runs, whose next task trains on `counts[runs, classes]` rows."""
+    """Start the live runs' next task, which trains on `counts[runs, classes]` rows."""
 
     def one_run(_: Array, state: State, run: Run, counts: Array, live: Array) -> tuple[State, None]:
         started = engine.start_task(run, state, counts)
@@ -199,10 +190,12 @@ def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Ar
 
 
 @functools.partial(Program, static_argnums=0, donate_argnames="states")
-def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: Rows) -> State:
-    """A boundary for the live runs, after the task whose training rows are `rows[runs, rows]`."""
+def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: RowNumbers) -> State:
+    """End the live runs' task, whose training rows are `rows[runs, rows]`."""
 
-    def one_run(data: Examples, _: Array, state: State, run: Run, rows: Rows) -> tuple[State, None]:
+    def one_run(
+        data: Examples, _: Array, state: State, run: Run, rows: RowNumbers
+    ) -> tuple[State, None]:
         def cross(state: State) -> State:
             return engine.end_task(run, state, _gather(run, data, rows.index, rows.valid))
 
@@ -211,8 +204,8 @@ def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: Row
     return layout.map(one_run, (data,), (), states, rows.live, runs, rows)[0]
 
 
-def with_stored_inputs(states: State, x: Table) -> State:
-    """`states` with `x[runs, capacity, ...]` in place of the inputs in their memory.
+def with_stored_inputs(states: State, x: AnyArray) -> State:
+    """Put `x[runs, capacity, ...]` in place of the inputs in the memory of `states`.
 
     Where the data stays on the host, `end_task` is given row numbers for inputs, in the memory as
     in the task. The numbers that come back say which inputs `fill` is to write.
@@ -222,10 +215,10 @@ def with_stored_inputs(states: State, x: Table) -> State:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="stored")
-def fill(layout: Layout, runs: Run, stored: Tree, data: Examples, rows: Rows) -> Tree:
+def fill(layout: Layout, runs: Run, stored: Tree, data: Examples, rows: RowNumbers) -> Tree:
     """Put the inputs that `rows[runs, capacity]` names into their slots of the memory."""
 
-    def one_run(data: Examples, _: Array, stored: Tree, rows: Rows) -> tuple[Tree, None]:
+    def one_run(data: Examples, _: Array, stored: Tree, rows: RowNumbers) -> tuple[Tree, None]:
         def write(new: Array, old: Array) -> Array:
             return jnp.where(jnp.expand_dims(rows.valid, range(1, old.ndim)), new, old)
 
@@ -243,21 +236,13 @@ def test(
     weights: Weights,
     seen: Array,
     data: Examples,
-    rows: Rows,
+    rows: RowNumbers,
     count: Array,
 ) -> Array:
-    """[runs, cells] hits among the first `count` examples of `rows[runs, blocks, block]`."""
+    """Count `[runs, cells]` hits among the first `count` of `rows[runs, blocks, block]`."""
 
-    def one_run(
-        data: Examples,
-        count: Array,
-        needed: Array,
-        _: None,
-        scoring: Scoring,
-        weights: Weights,
-        seen: Array,
-        index: Array,
-    ) -> tuple[None, Array]:
+    def one_run(data: Examples, count: Array, needed: Array, _: None, *by_run: Any) -> Tree:
+        scoring, weights, seen, index = by_run
         return None, count_correct(network, scoring, weights, seen, data, index, needed * count)
 
     by_run = scoring, weights, seen, rows.index
@@ -271,14 +256,12 @@ def histogram(
     weights: Weights,
     focus: Focus,
     data: Examples,
-    rows: Rows,
+    rows: RowNumbers,
     count: Array,
 ) -> Array:
-    """[runs, old and new, bins] The logits of the same examples."""
+    """Count the logits of the examples that `test` takes into `[runs, old and new, bins]`."""
 
-    def one_run(
-        data: Examples, count: Array, needed: Array, _: None, *by_run: Any
-    ) -> tuple[None, Array]:
+    def one_run(data: Examples, count: Array, needed: Array, _: None, *by_run: Any) -> Tree:
         weights, focus, index = by_run
         return None, count_logits(network, weights, focus, data, index, needed * count)
 
@@ -286,7 +269,7 @@ def histogram(
 
 
 def evaluated(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:
-    """At a task's end. Only weights that a part supplies take a program."""
+    """Get the models to score at a task's end. Only a part's own take a program."""
     if runs.traits.changes_evaluated:
         return _supplied(layout, runs, states, live)
     return engine.evaluated(runs, states, task_ended=True)
@@ -301,23 +284,21 @@ def _supplied(layout: Layout, runs: Run, states: State, live: Array) -> list[Wei
 
 
 def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) -> Array:
-    """[models, cells] Hits among the first `due` rows of the probe."""
+    """Count `[models, cells]` hits among the first `due` rows of the probe."""
 
     def count() -> Array:
         seen = run.active_classes(state)
-        return jnp.stack(
-            [
-                count_correct(
-                    run.network, run.scoring, run.with_frozen(weights), seen, data, probe, due
-                )
-                for weights in engine.evaluated(run, state, task_ended=False)
-            ]
-        )
+        models = map(run.with_frozen, engine.evaluated(run, state, task_ended=False))
+        test = functools.partial(count_correct, run.network, run.scoring)
+        return jnp.stack([test(weights, seen, data, probe, due) for weights in models])
 
     if not run.traits.changes_evaluated:
         return count()
-    shape = len(run.models), run.scoring.domains * run.network.classes
-    return lax.cond(due > 0, count, lambda: jnp.zeros(shape, jnp.int32))
+    return lax.cond(due > 0, count, lambda: jnp.zeros(_counts_shape(run), jnp.int32))
+
+
+def _counts_shape(run: Run) -> tuple[int, int]:
+    return len(run.models), run.scoring.domains * run.network.classes
 
 
 def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:

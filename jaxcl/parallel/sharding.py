@@ -48,7 +48,7 @@ class Layout:
         return NamedSharding(self.mesh, _RUNS if by_run else PartitionSpec())
 
     def rows(self, runs: int) -> np.ndarray:
-        """[runs] The row of each run. They are dealt to the devices in turn."""
+        """Find the row of each of the `[runs]`. They are dealt to the devices in turn."""
         slot, device = np.divmod(np.arange(runs), len(self.devices))
         return device * self.per_device + slot
 
@@ -83,7 +83,7 @@ class Layout:
         return jax.device_put(shared, self.sharding(by_run=False))
 
     def shard(self, function: Callable[[Tree, Tree], Tree]) -> Callable[[Tree, Tree], Tree]:
-        """`function(stacked, shared)`, with each device given its own rows of `stacked`."""
+        """Wrap `function(stacked, shared)` so that each device gets its own rows of `stacked`."""
         if len(self.devices) == 1:
             return function
         # Runs never communicate, so there is nothing for the check of replication to find.
@@ -106,14 +106,17 @@ class Layout:
         `needed` says whether any run of the block is `live`. It is not vmapped, so that it can
         bound a loop. A `Shared` within `args` is replicated, and the same for all runs.
         """
-
-        args, frozen = _without_shared(args), _only_shared(args)
+        leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: isinstance(node, Shared))
+        by_run = [None if isinstance(leaf, Shared) else leaf for leaf in leaves]
+        frozen = [leaf if isinstance(leaf, Shared) else None for leaf in leaves]
 
         def one_device(local: Tree, replicated: Tree) -> tuple[Tree, Tree]:
-            (tables, stacked), (shared, frozen) = local, replicated
+            tables, stacked = local
+            shared, frozen = replicated
 
-            def one_run(needed: Array, state: Tree, *args: Tree) -> tuple[Tree, Tree]:
-                return function(*tables, *shared, needed, state, *_rejoined(args, frozen))
+            def one_run(needed: Array, state: Tree, *own: Tree) -> tuple[Tree, Tree]:
+                leaves = [b if a is None else a for a, b in zip(own, frozen, strict=True)]
+                return function(*tables, *shared, needed, state, *structure.unflatten(leaves))
 
             def one_block(states: Tree, item: tuple[Array, Array, Tree]) -> tuple[Tree, Tree]:
                 i, live, args = item
@@ -128,22 +131,4 @@ class Layout:
             axes = len(shape)
             return jax.tree.map(lambda a: a.reshape(self.per_device, *a.shape[axes:]), result)
 
-        return self.shard(tuned(one_device))((tables, (states, live, args)), (shared, frozen))
-
-
-def _is_shared(node: Any) -> bool:
-    return isinstance(node, Shared)
-
-
-def _only_shared(tree: Tree) -> list[Shared]:
-    return list(filter(_is_shared, jax.tree.leaves(tree, _is_shared)))
-
-
-def _without_shared(tree: Tree) -> Tree:
-    """Empty ones keep their places."""
-    return jax.tree.map(lambda n: Shared(None) if _is_shared(n) else n, tree, is_leaf=_is_shared)
-
-
-def _rejoined(tree: Tree, shared: list[Shared]) -> Tree:
-    in_turn = iter(shared)
-    return jax.tree.map(lambda n: next(in_turn) if _is_shared(n) else n, tree, is_leaf=_is_shared)
+        return self.shard(tuned(one_device))((tables, (states, live, by_run)), (shared, frozen))

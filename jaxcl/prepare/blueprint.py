@@ -33,43 +33,40 @@ class Blueprint:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], network: Callable[..., Any] | None) -> Self:
-        """From `as_json`, and the user's own network if there was one."""
+        """Rebuild what `as_json` gave, with the user's own network if there was one."""
         kinds = {"model": Model, "compute": Compute, "resize": Resize, "transformer": Dimensions}
         stored = _with_tuples(stored | {"model": stored["model"] | {"network": network}})
-        sections = {
-            k: kind(**_with_tuples(stored[k])) for k, kind in kinds.items() if stored.get(k)
-        }
-        return cls(**stored | sections)
+        for key, kind in kinds.items():
+            if stored.get(key):
+                stored[key] = kind(**_with_tuples(stored[key]))
+        return cls(**stored)
 
     def as_json(self) -> dict[str, Any]:
         return as_dict(self)
 
     @functools.cached_property
     def encoder(self) -> Network | None:
-        """The frozen layers whose output is cached."""
-        model, backbone = self.model, self.backbone
-        if not is_cached(model):
+        """Build the frozen layers whose output is cached."""
+        if not is_cached(self.model):
             return None
-        if backbone is None:  # Its head is not used, so any number of classes serves.
-            return self._for_inputs(model.network, 2)
-        whole = model.tuning == "head" or model.latent_layer is None
-        return self._for_inputs(
-            backbone.features() if whole else backbone.up_to(model.latent_layer or 0), 0
-        )
+        if self.backbone is None:  # Its head is not used, so any number of classes serves.
+            return self._for_inputs(self.model.network, 2)
+        if self.model.tuning == "head" or self.model.latent_layer is None:
+            return self._for_inputs(self.backbone.features(), 0)
+        return self._for_inputs(self.backbone.up_to(self.model.latent_layer), 0)
 
     @functools.cached_property
     def network(self) -> Network:
-        """The layers that are trained, with any frozen ones that run in each step."""
-        model, backbone = self.model, self.backbone
-        architecture = backbone or model.network or ARCHITECTURES[model.name]
+        """Build the layers that are trained, with any frozen ones that run in each step."""
+        model = self.model
+        architecture = self.backbone or model.network or ARCHITECTURES[model.name]
         if model.tuning == "head":
             architecture = Linear
-        elif backbone and model.latent_layer is not None:
-            architecture = backbone.above(model.latent_layer)
+        elif self.backbone and model.latent_layer is not None:
+            architecture = self.backbone.above(model.latent_layer)
         network = self._for_inputs(architecture, self.classes)
         if self.encoder:
-            shape = self.encoder.encoding_shape
-            network = Network(architecture, shape, self.classes)
+            network = Network(architecture, self.encoder.encoding_shape, self.classes)
         return dataclasses.replace(
             network,
             dtype=self.compute.dtype,
@@ -80,7 +77,7 @@ class Blueprint:
 
     @property
     def stored_dtype(self) -> str:
-        """Of what the trained layers are given."""
+        """Name the dtype of the trained layers' inputs."""
         return "float32" if is_cached(self.model) else self.dtype
 
     @property
@@ -95,12 +92,11 @@ class Blueprint:
         return backbone and dataclasses.replace(backbone, cap=self.relu_cap)
 
     def _for_inputs(self, architecture: Any, classes: int) -> Network:
-        is_users = architecture is self.model.network
         width = None if architecture is Linear else self.model.width
         network = Network(
             architecture, self.shape, classes, width, self.mean, self.std, resize=self.resize
         )
-        if not is_users:
+        if architecture is not self.model.network:
             return network
         # Its programs are traced at any later time, so nobody else may rely on what they hold.
         return dataclasses.replace(network, version=object(), takes_ids=self.dtype == "int32")
@@ -110,17 +106,14 @@ class Blueprint:
         if model.tuning == "head":
             return Freezing()
         rank = model.lora_rank if model.tuning == "lora" else 0
-        return Freezing(
-            self.frozen_names if model.tuning == "all" else self.pretrained_names,
-            rank,
-            self.frozen_names,
-        )
+        frozen = self.frozen_names if model.tuning == "all" else self.pretrained_names
+        return Freezing(frozen, rank, self.frozen_names)
 
     @property
     def frozen_names(self) -> tuple[str, ...]:
-        if isinstance(frozen := self.model.frozen, int):
-            return tuple(f"layers.{number:02}" for number in range(frozen + 1))
-        return tuple(names(frozen or ""))
+        if isinstance(self.model.frozen, int):
+            return tuple(f"layers.{number:02}" for number in range(self.model.frozen + 1))
+        return tuple(names(self.model.frozen or ""))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

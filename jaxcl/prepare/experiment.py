@@ -1,17 +1,19 @@
-"""One setting of a config, joined with its data: the stream, the network and the runs."""
+"""One method at one setting, joined with its data, and the record of each of its runs."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Self
 
 import jax
 import numpy as np
-from rich.filesize import decimal
 
 from jaxcl import engine
-from jaxcl.config.fields import as_dict
-from jaxcl.config.schema import Config, Memory
+from jaxcl.config.schema import Config, Memory, method_named
+from jaxcl.core.augmentation import Augmentation
+from jaxcl.core.optimizer import for_batch
+from jaxcl.core.quantization import Quantization
 from jaxcl.core.state import State
 from jaxcl.data import sources
 from jaxcl.engine import replay
@@ -20,95 +22,161 @@ from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.evaluation import schedule
 from jaxcl.evaluation.accuracy import Scoring
-from jaxcl.methods.traits import needs_of, parts_with
+from jaxcl.methods import switches
+from jaxcl.methods.traits import needs_of, parts_with, traits_of
 from jaxcl.models.network import Network
-from jaxcl.prepare import build, doubts, preflight
-from jaxcl.prepare.prepared_model import PreparedModel
+from jaxcl.models.settings import is_cached
+from jaxcl.prepare import preflight
+from jaxcl.prepare.model import PreparedModel
+from jaxcl.prepare.model_checks import find_doubt
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.streams.stream import Stream
 from jaxcl.utils.pytree import size_in_bytes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Experiment:
-    config: Config
+    """What the seeds of one method and setting have in common. It is worked out once."""
+
+    config: Config  # It has one method, whose overrides are applied.
+    setting: str  # As in `RunId`.
     stream: Stream
-    network: Network
     model: PreparedModel
+    spec: Run  # `ResolvedRun` adds the seed and the scoring.
     code: Mapping[str, str]  # As `trace_user_code` hashes it.
-    notes: tuple[str, ...] = ()  # What it warned of.
-    _memory_bytes: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
+    notes: tuple[str, ...]  # What it warned of.
 
     @classmethod
-    def build(cls, config: Config, model: PreparedModel, version: Hashable = None) -> Self:
-        """Raises `InputError` if the config, which has one method, does not suit the data.
+    def build(cls, config: Config, setting: str, model: PreparedModel, version: Hashable) -> Self:
+        """Build the experiment, or raise `InputError` if the config does not suit the data.
 
         Experiments with one `version` share the traces of the user's code.
         """
-        stream, dataset, network = model.stream, model.stream.dataset, model.network
-        build.check_inputs(config, dataset.shape, dataset.train.x.dtype.name)
+        (name,) = config.methods
+        stream = model.stream
+        example = np.zeros(stream.dataset.shape, stream.dataset.train.x.dtype)
+        check_inputs(config, example.shape, example.dtype.name)
         _check_scoring(config, stream)
-        (name,), example = config.methods, np.zeros(dataset.shape, dataset.train.x.dtype)
-        run = build.run(config, name, 0, network, int(stream.task_size.sum()))
-        code = preflight.trace_user_code(
-            config, run, example, stream.largest_task, version or object()
-        )
-        notes = [f"{name} {warning}" for warning in _warnings(run, config.memory, stream)]
+        spec = build_run(config, name, 0, model.network, int(stream.task_size.sum()))
+        code = preflight.trace_user_code(config, spec, example, stream.largest_task, version)
+        if "model.network" in code:
+            code["model.network"] += model.encoder_code
+        notes = [f"{name} {warning}" for warning in _warnings(spec, config.memory, stream)]
         if config.evaluation.task_incremental and (stream.task_cells.sum(1) == 1).any():
             notes.append("With evaluation.task_incremental, a task of one class is always right.")
         for note in notes:
             warnings.warn(note, stacklevel=1)
-        network = preflight.with_code_versions(run, code).network
-        if "model.network" in code:
-            code["model.network"] += model.encoder_code
-        return cls(config, stream, network, model, code, tuple(notes))
+        spec = preflight.with_code_versions(spec, code)
+        return cls(config, setting, stream, model, spec, code, tuple(notes))
+
+    @property
+    def method(self) -> str:
+        return self.config.methods[0]
+
+    @property
+    def network(self) -> Network:
+        return self.spec.network
 
     @property
     def example(self) -> np.ndarray:
-        """Shaped like one input."""
+        """Return zeros in the shape of one input."""
         return np.zeros(self.stream.dataset.shape, self.stream.dataset.train.x.dtype)
 
     @property
     def doubt(self) -> str | None:
-        """Why no new run may start, with the remedy."""
+        """Say why no new run may start, with the remedy."""
         data = self.config.data
         from_files = isinstance(data.source, str) and data.source not in sources.NAMES
         sized = bool(data.image_size) or not from_files
-        return doubts.find(self.config, self.model.pretrained, self.model.inputs, sized)
+        return find_doubt(self.config, self.model.pretrained, self.model.inputs, sized)
 
-    def run(self, method: str, seed: int) -> Run:
-        run = build.run(self.config, method, seed, self.network, int(self.stream.task_size.sum()))
-        return preflight.with_code_versions(run, self.code).replace(scoring=self._scoring(seed))
+    @functools.cached_property
+    def state_shapes(self) -> State:
+        return jax.eval_shape(engine.init, self.spec, self.network.weight_shapes, self.example)
 
-    def batch_plan(self, method: str, seed: int) -> BatchPlan:
-        return BatchPlan(self.run(method, seed), self.stream.for_seed(seed))
+    @functools.cached_property
+    def memory_bytes(self) -> int:
+        memory = jax.eval_shape(replay.empty_memory, self.spec, self.example)
+        return size_in_bytes(memory and memory.rows)
 
-    def _scoring(self, seed: int) -> Scoring:
-        if not self.config.evaluation.task_incremental:
-            return Scoring(self.stream.cells.domains)
-        has = self.stream.for_seed(seed).task_cells
-        return Scoring(1, np.where(has.any(0), has.argmax(0), -1).astype(np.int32))
+    @property
+    def tested(self) -> np.ndarray:
+        """Mark the `[tasks]` at whose end the test set is evaluated."""
+        task = np.arange(1, self.stream.tasks + 1)
+        every = self.config.evaluation.test_every or len(task)
+        return (task == len(task)) | (task % every == 0)
 
-    def state_shapes(self, run: Run) -> State:
-        return jax.eval_shape(engine.init, run, self.network.weight_shapes, self.example)
+    def batch_plan(self, seed: int = 0) -> BatchPlan:
+        """Plan one seed's steps. No plan is kept, as each may hold a number for every example."""
+        return BatchPlan(self.spec.replace(seed=seed), self.stream.for_seed(seed))
 
-    def empty_record(self, run: RunId) -> Record:
-        spec, plan = self.run(run.method, run.seed), self.batch_plan(run.method, run.seed)
-        stream, models = plan.stream, spec.models
+    def probe_rows(self, plan: BatchPlan) -> np.ndarray:
+        """Count the rows of the probe that are evaluated after each of the `[steps]`."""
+        evaluation = self.config.evaluation
+        step = np.arange(1, plan.task_end[-1] + 1)
+        task = np.searchsorted(plan.task_end, step)
+        in_task = step - np.append(0, plan.task_end)[task]
+        as_one = passes(self.spec, self.stream.settings.epochs) if evaluation.last_pass_only else 1
+        due = schedule.due(evaluation.every, evaluation.dense_steps, step, in_task, as_one)
+        rows = (plan.stream.started @ plan.stream.probe_size)[task]
+        return np.where(due | (step == plan.task_end[task]), rows, 0).astype(np.int32)
+
+    def work(self, starts: Sequence[int] = (0,), stop: int | None = None) -> np.ndarray:
+        """Estimate the `[2]` costs of training and of evaluating, in forward passes of a row.
+
+        They are summed over runs that have made `starts` steps, and go on to step `stop`.
+        """
+        so_far = self._cumulative_work[: None if stop is None else stop + 1]
+        return (so_far[-1] - so_far.take(np.array(starts, int), axis=0, mode="clip")).sum(0)
+
+    @functools.cached_property
+    def _cumulative_work(self) -> np.ndarray:
+        spec = self.spec
+        plan = self.batch_plan()
+        rows = self.stream.batch_size + (0 if spec.traits.composes_batches else spec.replay_rows)
+        passes = 3 + 2 * (spec.traits.splits_gradient or spec.log_gradients) + spec.traits.distils
+        evaluated = self.probe_rows(plan).astype(float)
+        evaluated += (evaluated > 0) * spec.memory_size * spec.traits.memory_passes
+        evaluated[plan.task_end - 1] += plan.stream.started @ plan.stream.test_size * self.tested
+        by_step = np.stack([np.full(len(evaluated), rows * passes), evaluated * len(spec.models)])
+        return np.cumsum(np.vstack([(0, 0), by_step.T]), axis=0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ResolvedRun:
+    """One seed of an experiment. Planning and training take all that they need from this record."""
+
+    experiment: Experiment
+    seed: int
+
+    @property
+    def id(self) -> RunId:
+        return RunId(self.experiment.method, self.experiment.setting, self.seed)
+
+    @functools.cached_property
+    def spec(self) -> Run:
+        stream = self.experiment.stream
+        scoring = Scoring(stream.cells.domains)
+        if self.experiment.config.evaluation.task_incremental:
+            has = stream.for_seed(self.seed).task_cells
+            scoring = Scoring(1, np.where(has.any(0), has.argmax(0), -1).astype(np.int32))
+        return self.experiment.spec.replace(seed=self.seed, scoring=scoring)
+
+    def empty_record(self) -> Record:
+        plan = self.experiment.batch_plan(self.seed)
+        stream = plan.stream
+        models = self.experiment.spec.models
         no_counts = np.zeros((0, len(models), stream.cells.count), np.int32)
-        bins = (len(LOGIT_EDGES) - 1) * self.config.evaluation.logits
-        if run.method not in self._memory_bytes:
-            memory = jax.eval_shape(replay.empty_memory, spec, self.example)
-            self._memory_bytes[run.method] = size_in_bytes(memory and memory.rows)
+        bins = (len(LOGIT_EDGES) - 1) * self.experiment.config.evaluation.logits
         return Record(
-            **run._asdict(),
+            **self.id._asdict(),
             models=models,
             task_end=plan.task_end,
             task_classes=stream.task_cells,
             probe_size=stream.probe_size,
             test_size=stream.test_size,
             domains=stream.cells.domains,
-            memory_bytes=self._memory_bytes[run.method],
+            memory_bytes=self.experiment.memory_bytes,
             loss=np.zeros(0, np.float32),
             step=np.zeros(0, np.int64),
             probe_correct=no_counts,
@@ -117,58 +185,74 @@ class Experiment:
             next_correct=np.zeros((0, len(models) * stream.settings.by_domain), np.int32),
         )
 
-    def probe_rows(self, plan: BatchPlan) -> np.ndarray:
-        """[steps] How many rows of the probe are evaluated after each step."""
-        stream, ends = plan.stream, plan.task_end
-        evaluation, step = self.config.evaluation, np.arange(1, ends[-1] + 1)
-        task = np.searchsorted(ends, step)
-        of_task = step - np.append(0, ends)[task]
-        as_one = passes(plan.run, stream.settings.epochs) if evaluation.last_pass_only else 1
-        due = schedule.due(evaluation.every, evaluation.dense_steps, step, of_task, as_one)
-        rows = (stream.started @ stream.probe_size)[task]
-        return np.where(due | (step == ends[task]), rows, 0).astype(np.int32)
 
-    @property
-    def tested(self) -> np.ndarray:
-        """[tasks] Whether the test set is evaluated at a task's end."""
-        every, task = self.config.evaluation.test_every, np.arange(1, self.stream.tasks + 1)
-        return (task == len(task)) | (task % every == 0 if every else False)
+def build_run(
+    config: Config, method: str, seed: int, network: Network, rows: int | None = None
+) -> Run:
+    """Build the engine's `Run` from a config that `for_method` has returned.
 
-    def work(self, method: str) -> tuple[np.ndarray, np.ndarray]:
-        """[steps] Rough costs of training and of evaluating one run, in forward passes of a row."""
-        run, plan = self.run(method, 0), self.batch_plan(method, 0)
-        stream, traits = plan.stream, run.traits
-        rows = stream.batch_size + (0 if traits.composes_batches else run.replay_rows)
-        passes = 3 + 2 * (traits.splits_gradient or run.log_gradients) + traits.distils
-        evaluated = self.probe_rows(plan).astype(float)
-        evaluated += (evaluated > 0) * run.memory_size * traits.memory_passes
-        evaluated[plan.task_end - 1] += stream.started @ stream.test_size * self.tested
-        return np.full(len(evaluated), float(rows * passes)), evaluated * len(run.models)
+    `rows` is how many the stream has to offer, if that is known.
+    """
+    recipe = method_named(config.recipes, method).replace(overrides=())
+    pictures = can_shift(config, network.shape)
+    augmented = config.augmentation != Augmentation()
+    # An MLP gains nothing from warps and patches, and on top of crops and flips they cost accuracy.
+    warps_help = network.spatial and not augmented
+    recipe = switches.with_their_parts(recipe, config.optimizer, pictures, warps_help)
+    traits = traits_of(recipe)
+    capacity = config.memory.capacity(network.classes) if recipe.replay else 0
+    # Room beyond the size of the data only holds padding, but a method's own rule may count it.
+    if rows is not None and not traits.admits:
+        if traits.stores_each_step and not config.stream.online:  # Each epoch offers them anew.
+            rows *= max(config.stream.epochs, config.stream.first_task_epochs or 0)
+        capacity = min(capacity, rows)
+    augmentation = config.augmentation
+    if recipe.augment and pictures and not augmented:
+        augmentation = Augmentation.suiting(network.shape)
+    quantization = Quantization()
+    if config.memory.dtype != "float32":
+        quantization = Quantization(config.memory.dtype, network.mean, network.std)
+    return Run(
+        seed=seed,
+        method=recipe,
+        optimizer=for_batch(config.optimizer, config.stream.batch_size),
+        network=network,
+        memory_size=capacity,
+        replay_rows=min(config.memory.batch_size or config.stream.batch_size, capacity),
+        class_balanced=config.memory.policy == "class_balanced",
+        per_class=config.memory.per_class,
+        online=config.stream.online,
+        mask_unseen=config.model.mask_unseen,
+        evaluate_ema=config.evaluation.ema,
+        log_gradients=config.evaluation.gradients,
+        augmentation=augmentation,
+        quantization=quantization,
+    )
 
-    def overview(self) -> list[str]:
-        """What the config came to on this data."""
-        config, stream, frozen = self.config, self.stream, ""
-        if shapes := self.network.frozen_shapes:
-            frozen = f" beside {size_in_bytes(shapes) // 4:,} frozen ones"
-        if self.model.latents:
-            is_head = config.model.tuning == "head"
-            frozen += (
-                " in a linear head, whose features of "
-                if is_head
-                else f" above layer {config.model.latent_layer}, whose latents of "
-            )
-            frozen += (
-                f"{' × '.join(map(str, self.network.shape))} take "
-                f"{decimal(stream.dataset.input_bytes)} in the cache"
-            )
-        name = as_dict(config.model.network) or config.model.name
-        if config.model.tuning == "head" and not self.model.latents:
-            name = "linear"
-        return [
-            f"Data: {config.data.source}, {stream.dataset.in_words()}",
-            f"Stream: {stream.tasks} tasks, scenario {config.stream.scenario}",
-            f"Network: {name}, {self.network.parameters:,} parameters{frozen}",
-        ]
+
+def can_shift(config: Config, shape: tuple[int, ...]) -> bool:
+    """Tell whether the network's inputs are pictures, whose class a shift does not change."""
+    scrambled = config.stream.scenario == "permuted" or is_cached(config.model)
+    return len(shape) == 3 and not scrambled and config.model.input_dtype != "int32"
+
+
+def check_inputs(config: Config, shape: tuple[int, ...], dtype: str) -> None:
+    """Check that the augmentation and the memory suit the inputs of the trained layers."""
+    config.augmentation.check(shape, dtype)
+    if config.memory.dtype != "float32" and dtype != "float32":
+        raise InputError(
+            f"memory.dtype={config.memory.dtype} is for latents and other floats. The inputs are "
+            f"{dtype}, which the memory keeps as they are. Set memory.dtype=float32."
+        )
+
+
+def _check_scoring(config: Config, stream: Stream) -> None:
+    revisits = config.stream.by_domain or config.stream.visits > 1
+    if config.evaluation.task_incremental and (revisits or stream.task_cells.sum(0).max() > 1):
+        raise InputError(
+            "evaluation.task_incremental needs each class to be in one task, and in this stream "
+            "classes return."
+        )
 
 
 def _warnings(run: Run, memory: Memory, stream: Stream) -> Iterator[str]:
@@ -182,14 +266,3 @@ def _warnings(run: Run, memory: Memory, stream: Stream) -> Iterator[str]:
         yield "has a memory rule of its own, and takes memory.per_class only for the total."
     if size and run.traits.composes_batches and memory.batch_size:
         yield "takes stream.batch_size for the total, and does not use memory.batch_size."
-
-
-def _check_scoring(config: Config, stream: Stream) -> None:
-    shared = (
-        config.stream.by_domain or config.stream.visits > 1 or stream.task_cells.sum(0).max() > 1
-    )
-    if config.evaluation.task_incremental and shared:
-        raise InputError(
-            "evaluation.task_incremental needs each class to be in one task, and in this stream "
-            "classes return."
-        )

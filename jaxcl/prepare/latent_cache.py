@@ -33,56 +33,56 @@ class Latents:
     """Nothing is computed until `compute` is called, or a row of `dataset` is read."""
 
     def __init__(self, images: Dataset, identity: list[Any], encoder: Network, weights: Weights):
-        """`identity` tells these images and this encoder from any others."""
-        self.encoder, self._weights, self._images = encoder, weights, images
-        self._key, self._shape = [*identity, jax.default_backend()], encoder.encoding_shape
+        """Describe the latents. `identity` tells these images and this encoder from any others."""
+        self.encoder = encoder
+        self._weights = weights
+        self._images = images
+        self._key = [*identity, jax.default_backend()]
         self._splits: Mapping[str, Inputs] = {}
-        train, test = (
-            getattr(images, split)._replace(
-                x=self._lazy(split, functools.partial(self._read, split))
-            )
-            for split in ("train", "test")
-        )
+        train = images.train._replace(x=self._lazy("train", self._read))
+        test = images.test._replace(x=self._lazy("test", self._read))
         summary = images.summary._replace(mean=(0.0,), std=(1.0,))
         self.dataset = dataclasses.replace(images, train=train, test=test).with_summary(summary)
 
     def compute(self, report: Callable[[float], None] = lambda share: None) -> None:
-        """Unless the cache has them. `report` is told the share that is done, and may raise."""
+        """Compute what the cache lacks. `report` is told the share that is done, and may raise."""
         if self._splits:
             return
-        weights, train, test = jax.device_put(self._weights), self._images.train, self._images.test
+        weights = jax.device_put(self._weights)
         pixels = _CPU_PIXELS if jax.default_backend() == "cpu" else _DEVICE_PIXELS
         # A power of two, so that it divides a piece of the cache. Fewer than 8 images would spend
         # much of their time reading the weights.
         fitting = pixels // math.prod(self.encoder.input_shape[:2])
         block = 1 << (max(8, min(_PIECE_ROWS, fitting)).bit_length() - 1)
+        before = {"train": 0, "test": len(self._images.train.y)}
+        total = len(self._images.train.y) + len(self._images.test.y)
 
-        def encoded_block(x: np.ndarray) -> np.ndarray:
+        def encode_block(x: np.ndarray) -> np.ndarray:
             with jax.enable_x64(False):  # Each thread has its own setting.
                 return np.asarray(encode(self.encoder, weights, x))
 
-        def encoded(x: Inputs, before: int, rows: np.ndarray) -> np.ndarray:
-            done, blocks = [], np.resize(rows, (-(-len(rows) // block), block))
+        def encode_rows(split: str, rows: np.ndarray) -> np.ndarray:
+            x = getattr(self._images, split).x
+            blocks = np.resize(rows, (math.ceil(len(rows) / block), block))
             pool = ThreadPoolExecutor(_BLOCKS_AT_ONCE)
+            done = []
             try:
-                futures = [pool.submit(encoded_block, x[index]) for index in blocks]
+                futures = [pool.submit(encode_block, x[index]) for index in blocks]
                 for index, future in zip(blocks, futures, strict=True):
-                    report((before + index[0]) / (len(train.y) + len(test.y)))
+                    report((before[split] + index[0]) / total)
                     done.append(future.result())
             finally:
                 pool.shutdown(cancel_futures=True)
             return np.concatenate(done)[: len(rows)]
 
-        splits = {
-            "train": self._lazy("train", functools.partial(encoded, train.x, 0)),
-            "test": self._lazy("test", functools.partial(encoded, test.x, len(train.y))),
-        }
+        splits = {split: self._lazy(split, encode_rows) for split in ("train", "test")}
         folder = cache.folder_for("latents", self._key)
         self._splits = cache.store("latents", folder, splits, _PIECE_ROWS, lambda: report(0))
 
-    def _lazy(self, split: str, read: Callable[[np.ndarray], np.ndarray]) -> Lazy:
+    def _lazy(self, split: str, read: Callable[[str, np.ndarray], np.ndarray]) -> Lazy:
         rows = np.arange(len(getattr(self._images, split).y))
-        return Lazy(read, rows, self._shape, np.dtype(np.float32))
+        shape = self.encoder.encoding_shape
+        return Lazy(functools.partial(read, split), rows, shape, np.dtype(np.float32))
 
     def _read(self, split: str, rows: np.ndarray) -> np.ndarray:
         self.compute()

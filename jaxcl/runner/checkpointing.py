@@ -1,6 +1,5 @@
 """Save and restore checkpoints and traces."""
 
-import collections
 import concurrent.futures
 import itertools
 import warnings
@@ -20,11 +19,13 @@ class Saver:
     """Writes the runs that `lock` holds."""
 
     def __init__(self, workdir: Workdir, lock: Lock):
-        self._workdir, self._lock, self._count = workdir, lock, itertools.count()
+        self._workdir = workdir
+        self._lock = lock
+        self._count = itertools.count()
         self._written: dict[RunId, Record] = {}
 
     def write_traces(self, records: Sequence[Record]) -> None:
-        """Write those that changed. They may be ahead of their checkpoints, unless done."""
+        """Write the traces that changed. They may be ahead of their checkpoints, unless done."""
         self._lock.check()
         changed = [record for record in records if self._written.get(record.id) is not record]
         # Each write waits for a disk or a bucket, and a wave may have a thousand runs.
@@ -35,7 +36,8 @@ class Saver:
     def save(self, wave: Wave) -> None:
         """Write a checkpoint, point the traces to it, and only then drop what it supersedes."""
         self._lock.check()
-        before, method = list(wave.records), wave.records[0].method
+        before = list(wave.records)
+        method = before[0].method
         current = [
             i for i, r in enumerate(before) if r.status != "diverged" and len(r.loss) == wave.step
         ]
@@ -59,11 +61,9 @@ class Saver:
         """
         if not records[0].checkpoint:
             return [], []
-        readers = collections.defaultdict(list)
-        for record in records:
-            readers[record.checkpoint].append(record)
         states: dict[Record, State] = {}
-        for name, saved in readers.items():
+        for name in dict.fromkeys(record.checkpoint for record in records):
+            saved = [record for record in records if record.checkpoint == name]
             path = self._workdir.checkpoint(saved[0].method, name)
             try:
                 rows = checkpoints.restore(path, like, [record.checkpoint_row for record in saved])

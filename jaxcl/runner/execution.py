@@ -6,25 +6,26 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
+from jaxcl.config.checks import validate
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
-from jaxcl.parallel import planning
+from jaxcl.parallel import scheduling
+from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.report.report import Report
 from jaxcl.results import edges
 from jaxcl.results.results import Reader, Results
 from jaxcl.results.tracking import Tracker
-from jaxcl.runner import provenance, selection, signals
+from jaxcl.runner import provenance, selection
 from jaxcl.runner.checkpointing import Saver
-from jaxcl.runner.distributed import Hosts, Stopped, connect
+from jaxcl.runner.hosts import Hosts, Stopped, connect
 from jaxcl.runner.job import Job
 from jaxcl.runner.loop import Trainer
-from jaxcl.runner.progress import note
+from jaxcl.runner.progress import note, overview
 from jaxcl.storage.locks import Busy, Lock
-from jaxcl.storage.trace import RunId
 
 _TABLE_SHARE = 0.02  # Of the time, at most, for keeping results.csv current between waves.
 
@@ -82,7 +83,7 @@ def run(
     # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
     with connect(distributed) as hosts, jax.enable_x64(False):
         job = Job(
-            config,
+            validate(config),
             workdir,
             data_dir=data_dir,
             stop_after=stop_after,
@@ -104,26 +105,25 @@ class Execution:
 
     def __init__(self, job: Job, hosts: Hosts):
         self.runs = job.runs  # With any reruns, once they are known.
-        self._job, self._hosts = job, hosts
-        self._workdir, self._reader = job.workdir, Reader(job.workdir)
-        self._signal: Callable[[], int] = lambda: 0
+        self._job = job
+        self._hosts = hosts
+        self._reader = Reader(job.workdir)
         self._table_due = 0.0
 
     def complete(self, report: bool) -> Results:
-        with signals.defer() as self._signal:
+        with self._hosts.holding_signals():
             try:
-                with self._open() as lock:
-                    self._train(self._share(self._job.runs), lock)
-                self._hosts.meet(self._stopping)
+                runs = self._own(self.runs)
+                with self._open([run.id.path for run in runs]) as lock:
+                    self._train(runs, lock)
+                self._hosts.meet()
                 if self._job.select:
                     self._select(self._job.select)
             except Stopped:
-                if not self._signal():
-                    self._hosts.follow()
+                self._hosts.follow()
                 self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
-                self._hosts.leave()
         results = self._reader.write_csv()
-        if report and self._hosts.index == 0 and not self._signal():
+        if report and self._hosts.index == 0 and not self._hosts.signal:
             self._report(results)
         return results
 
@@ -131,7 +131,7 @@ class Execution:
         """Write the report. Of several shards, the one that ends last does."""
         job = self._job
         over = {record.id for record in results._records if not job.has_steps_left(record)}
-        if job.shard[1] > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
+        if job.shards > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
             return
         try:
             self._note(f"Report: {Report(results).write(results.workdir)}")
@@ -142,109 +142,102 @@ class Execution:
             )
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Lock]:
+    def _open(self, keys: list[str]) -> Iterator[Lock]:
         """Claim this process's runs. The first host prepares the directory, and the others wait."""
-        job, workdir, hosts = self._job, self._workdir, self._hosts
-        wanted, keys = job.sweep.description, [run.path for run in self._share(job.runs)]
-        # The other hashes of the user's code may see values that are each process's own.
-        hashes = wanted["code_fingerprints"]
-        traces = {path: entry and entry["traces"] for path, entry in hashes.items()}
-        shared = wanted | {"code_fingerprints": traces}
-        command = json.dumps([shared, job.shard, job.select, job.stop, job.redo], sort_keys=True)
-        if len(set(hosts.meet(self._stopping, hashlib.sha256(command.encode()).hexdigest()))) > 1:
+        job = self._job
+        hosts = self._hosts
+        if len(set(hosts.meet(self._hash_command()))) > 1:
             raise InputError("The hosts differ in their config, data or flags. Give each the same.")
         if hosts.index == 0:
-            workdir.check(wanted, job.redo, job.accept_edits)
-            with workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
-                workdir.open(wanted, job.redo, job.accept_edits)
+            job.workdir.check(job.sweep.description, job.redo, job.accept_edits)
+            with job.workdir.claim([*keys, *(f"{method}/" for method in job.redo)]) as lock:
+                job.workdir.open(job.sweep.description, job.redo, job.accept_edits)
                 lock.narrow(keys)
-                hosts.meet(self._stopping, lock.id)
-                hosts.meet(self._stopping)
+                hosts.meet(lock.id)
+                hosts.meet()
                 yield lock
             return
-        posted = hosts.meet(self._stopping)  # The first host's lock is among these.
-        if workdir.holders().isdisjoint(posted):
+        posted = hosts.meet()  # The first host's lock is among these.
+        if job.workdir.holders().isdisjoint(posted):
             raise InputError(
-                f"{workdir.path} is another directory on process {hosts.index} than on process 0. "
-                "All hosts need one --workdir, in a bucket or on a shared file system."
+                f"{job.workdir.path} is another directory on process {hosts.index} than on process "
+                "0. All hosts need one --workdir, in a bucket or on a shared file system."
             )
-        with workdir.claim(keys) as lock:
-            hosts.meet(self._stopping)
+        with job.workdir.claim(keys) as lock:
+            hosts.meet()
             yield lock
 
-    def _train(self, runs: Sequence[RunId], lock: Lock) -> None:
+    def _hash_command(self) -> str:
         job = self._job
-        if not (remaining := job.remaining(runs, self._refresh(lock))):
+        # The other hashes of the user's code may see values that are each process's own.
+        hashes = job.sweep.description["code_fingerprints"]
+        traces = {path: entry and entry["traces"] for path, entry in hashes.items()}
+        shared = job.sweep.description | {"code_fingerprints": traces}
+        command = shared, job.shard, job.shards, job.select, job.stop, job.redo
+        return hashlib.sha256(json.dumps(command, sort_keys=True).encode()).hexdigest()
+
+    def _train(self, runs: Sequence[ResolvedRun], lock: Lock) -> None:
+        job = self._job
+        remaining = job.remaining(runs, self._refresh(lock)._records)
+        if not remaining:
             return
-        started = list(remaining)
+        started = [run for run in runs if run.id in remaining]
         provenance.append(job, started, (self._hosts.index, self._hosts.count))
-        self._note(f"Work directory: {self._workdir.path}\n{job.sweep.overview(started)}")
+        self._note(overview(job.workdir, [run.experiment for run in started]))
 
         def after_wave() -> None:
             if time.monotonic() >= self._table_due:
                 self._refresh(lock)
 
-        trainer = Trainer(job, Saver(self._workdir, lock), self._stopping, after_wave)
+        trainer = Trainer(job, Saver(job.workdir, lock), self._hosts.stopping, after_wave)
         try:
-            trainer.train(planning.groups(job.sweep, runs), remaining)
+            trainer.train(runs, remaining)
         except Stopped:
             self._refresh(lock)
             raise
         self._refresh(lock)
-        if self._stopping():
+        if self._hosts.stopping():
             raise Stopped
 
     def _select(self, metric: str) -> None:
-        job, results = self._job, self._reader.read()
-        chosen = selection.best(job.sweep, results, metric)
+        job = self._job
+        choice = selection.choose(job.sweep, self._reader.read(), metric)
         # The hosts go on together or not at all, even if one sees the last trace late.
-        views = self._hosts.meet(self._stopping, "unfinished" if chosen is None else "finished")
-        if chosen is None or "unfinished" in views:
+        views = self._hosts.meet("unfinished" if choice is None else "finished")
+        if choice is None or "unfinished" in views:
             self._note("Nothing is selected yet. The command that ends the last run will do that.")
             return
-        seeds = selection.fresh_seeds(results.config["seeds"], len(job.sweep.config.seeds))
-        selected = {
-            method: {
-                "metric": metric,
-                "score": score,
-                "setting": results._setting(record),
-                "seeds": seeds,
-            }
-            for method, (record, score) in chosen.items()
-        }
-        for method in (method for method in job.sweep.config.methods if method not in chosen):
-            self._note(f"Every setting of {method} diverged on some seed, so none is selected.")
-        reruns = [record.id._replace(seed=seed) for record, _ in chosen.values() for seed in seeds]
+        selected, reruns = choice
+        for method in job.sweep.config.methods:
+            if method not in selected:
+                self._note(f"Every setting of {method} diverged on some seed, so none is selected.")
+        own = self._own(reruns)
         with contextlib.ExitStack() as stack:
             try:
-                claim = self._workdir.claim(run.path for run in self._share(reruns))
-                lock = stack.enter_context(claim)
+                lock = stack.enter_context(job.workdir.claim(run.id.path for run in own))
             except Busy:
-                if job.shard[1] == 1 or self._hosts.count > 1:
+                if job.shards == 1 or self._hosts.count > 1:
                     raise
                 self._note("Another shard is rerunning the selected settings.")
                 return
-            self._workdir.open(job.sweep.description | {"selected": selected})
+            job.workdir.open(job.sweep.description | {"selected": selected})
             for warning in edges.warnings(self._reader.read()):
                 self._note(warning)
             self.runs = [*self.runs, *reruns]
-            self._train(self._share(reruns), lock)
-        self._hosts.meet(self._stopping)
+            self._train(own, lock)
+        self._hosts.meet()
 
     def _refresh(self, lock: Lock) -> Results:
         """Bring results.csv up to date, and delete the checkpoints that nothing needs."""
         began = time.monotonic()
         methods = self._job.sweep.config.methods
-        self._workdir.tidy(methods, lambda: self._reader.read()._records, lock.id)
+        self._job.workdir.tidy(methods, lambda: self._reader.read()._records, lock.id)
         results = self._reader.write_csv()
         self._table_due = began + (time.monotonic() - began) / _TABLE_SHARE
         return results
 
-    def _share(self, runs: Sequence[RunId]) -> Sequence[RunId]:
-        return self._job.runs_of_host(runs, self._hosts.index, self._hosts.count)
-
-    def _stopping(self) -> bool:
-        return self._hosts.stopping(self._signal())
+    def _own(self, runs: Sequence[ResolvedRun]) -> list[ResolvedRun]:
+        return scheduling.runs_of_host(runs, self._hosts.index, self._hosts.count)
 
     def _note(self, text: str) -> None:
         if self._job.shown:

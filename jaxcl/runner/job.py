@@ -1,20 +1,20 @@
 """One command's sweep, work directory and options, and which of its runs remain."""
 
+import json
 import math
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import jax
-
+from jaxcl.config.checks import validate
 from jaxcl.config.fields import names
 from jaxcl.config.restoring import going_on
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
-from jaxcl.parallel import planning, scheduling
+from jaxcl.parallel import planning
+from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.results.results import Results
 from jaxcl.results.tracking import TensorBoard, Tracker
 from jaxcl.runner import selection
 from jaxcl.storage.trace import Record, RunId
@@ -24,8 +24,8 @@ from jaxcl.storage.workdir import Workdir
 class Job:
     """The checked options of `jaxcl.run`. Making one writes nothing to the work directory.
 
-    `arguments` is the command line, if there was one, and `shown` is whether to report progress.
-    Raises `InputError` if anything is wrong.
+    `config` has been validated. `arguments` is the command line, if there was one, and `shown` is
+    whether to report progress. Raises `InputError` if anything is wrong.
     """
 
     def __init__(
@@ -46,9 +46,11 @@ class Job:
         arguments: Sequence[str] | None = None,
         shown: bool = False,
     ):
-        self.accept_edits, self.select = accept_edits, select
-        self.arguments, self.shown = arguments, shown
-        self.shard = (0, 1) if shard is None else parse_part("--shard", shard)
+        self.accept_edits = accept_edits
+        self.select = select
+        self.arguments = arguments
+        self.shown = shown
+        self.shard, self.shards = (0, 1) if shard is None else parse_part("--shard", shard)
         self.stop = _check_positive("--stop-after", stop_after)
         if device_memory is not None and not 0 < device_memory < math.inf:
             raise InputError(
@@ -60,49 +62,43 @@ class Job:
         self.sweep = Sweep(config, data_dir, shown)
         if select is not None:
             selection.check(self.sweep, select)
-        self.redo = _methods_to_redo(self.sweep.config.methods, redo, shards=self.shard[1])
+        self.redo = _methods_to_redo(config.methods, redo, self.shards)
         self.budget = planning.device_bytes(device_memory)  # Of each accelerator, or of the host.
         self.workdir = Workdir(workdir or self.sweep.default_workdir())
-        if stored := self.workdir._stored():
-            begun = going_on(config, stored, self.sweep.description, self.redo)
-            self.sweep = self.sweep if begun is config else Sweep(begun, data_dir, shown)
+        stored = self.workdir._stored()
+        begun = going_on(config, stored, self.sweep.description, self.redo) if stored else config
+        if begun is not config:
+            self.sweep = Sweep(validate(begun), data_dir, shown)
         self._refuse_doubts()
         self.trackers = [] if callback is None else [callback]
         if tensorboard is not None:
             self.trackers.append(TensorBoard(tensorboard, self.workdir.path.name))
-        for group in planning.groups(self.sweep, self.runs):
-            planning.check_fit(group, self.budget)
+        # Dealing the runs out in turn spreads the costly ones over the shards.
+        self.runs = self.sweep.resolve(self.sweep.runs[self.shard :: self.shards])
+        for group in planning.groups(self.runs):
+            planning.check_fit(group[0].experiment, self.budget)
 
-    @property
-    def runs(self) -> list[RunId]:
-        """This shard's runs. Dealing them out in turn spreads the costly ones over the shards."""
-        return self.sweep.runs[self.shard[0] :: self.shard[1]]
-
-    def remaining(self, runs: Sequence[RunId], stored: Results | None) -> dict[RunId, Record]:
-        """Those of `runs` with steps still to make, each as it was at its checkpoint."""
-        known = {record.id: record for record in stored._records} if stored else {}
-        records = [known.get(run) or self.sweep.experiment(run).empty_record(run) for run in runs]
+    def remaining(
+        self, runs: Iterable[ResolvedRun], stored: Iterable[Record]
+    ) -> dict[RunId, Record]:
+        """Find the runs with steps still to make, and the record of each at its checkpoint."""
+        known = {record.id: record for record in stored}
+        records = [known.get(run.id) or run.empty_record() for run in runs]
         records = [record.at_checkpoint() for record in records if record.status == "unfinished"]
         return {record.id: record for record in records if self.has_steps_left(record)}
 
     def has_steps_left(self, record: Record) -> bool:
         return record.status == "unfinished" and len(record.loss) < (self.stop or math.inf)
 
-    def runs_of_host(self, runs: Sequence[RunId], host: int, hosts: int) -> Sequence[RunId]:
-        if hosts == 1:
-            return runs
-        devices = jax.device_count() // jax.process_count()  # The same on every host.
-        return scheduling.runs_of_host(planning.groups(self.sweep, runs), host, hosts, devices)
-
     def _refuse_doubts(self) -> None:
         """Refuse a model that is in doubt, unless the work directory has its runs under way."""
-        for run in {run[:2]: run for run in self.sweep.runs}.values():
-            if doubt := self.sweep.experiment(run).doubt:
+        for each in self.sweep.experiments:
+            if each.doubt:
                 stored = self.workdir.check(self.sweep.description, self.redo, self.accept_edits)
-                planned = stored["planned"] if stored and run.method not in self.redo else []
-                grids = [grid["settings"] for grid in planned if grid["method"] == run.method]
-                if not any(run.changes in grid for grid in grids):
-                    raise InputError(doubt)
+                planned = stored["planned"] if stored and each.method not in self.redo else []
+                grids = [grid["settings"] for grid in planned if grid["method"] == each.method]
+                if not any(json.loads(each.setting) in grid for grid in grids):
+                    raise InputError(each.doubt)
 
 
 def parse_part(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
@@ -115,14 +111,15 @@ def parse_part(flag: str, given: str | tuple[int, int]) -> tuple[int, int]:
 
 
 def _check_positive(flag: str, count: int | None) -> int | None:
-    if count is not None and (count := operator.index(count)) < 1:
+    if count is not None and operator.index(count) < 1:
         raise InputError(f"{flag} must be 1 or more, not {count}.")
-    return count
+    return count and int(count)
 
 
 def _methods_to_redo(methods: Sequence[str], redo: Sequence[str], shards: int) -> list[str]:
     chosen = list(dict.fromkeys(names(redo) if isinstance(redo, str) else redo))
-    if strangers := [name for name in chosen if name not in methods]:
+    strangers = [name for name in chosen if name not in methods]
+    if strangers:
         raise InputError(
             f"--redo names {strangers[0]!r}, which is not among the methods to run: "
             f"{', '.join(methods)}."

@@ -14,28 +14,33 @@ from jaxcl.data import checksums
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.kernels import library, products
+from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.runner.job import Job
 from jaxcl.storage import files
-from jaxcl.storage.trace import RunId, seeds_by_method
+from jaxcl.storage.trace import seeds_by_method
 from jaxcl.utils import paths
 
 _PACKAGES = "jaxcl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"
 
 
-def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
+def append(job: Job, runs: Sequence[ResolvedRun], process: tuple[int, int]) -> None:
+    seeds = seeds_by_method(run.id for run in runs)
+    notes: dict[str, list[str]] = {}
+    for experiment in job.sweep.experiments:
+        notes.setdefault(experiment.method, []).extend(experiment.notes)
     command = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "runs": seeds_by_method(runs),
-        "notes": {method: list(job.sweep.notes[method]) for method in seeds_by_method(runs)},
+        "runs": seeds,
+        "notes": {method: list(dict.fromkeys(notes[method])) for method in seeds},
         "arguments": job.arguments,
-        "shard": job.shard,
+        "shard": (job.shard, job.shards),
         "process": process,
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
         "commit": _commit(),
         "host": platform.node(),
         "platform": platform.platform(),
         "devices": [device.device_kind for device in jax.local_devices()],
-        "kernels": _kernels(job, runs),
+        "kernels": _kernels(runs),
     }
     file = job.workdir.path / "provenance.json"
     with job.workdir.edit_lock():
@@ -54,12 +59,12 @@ def append(job: Job, runs: Sequence[RunId], process: tuple[int, int]) -> None:
         job.workdir.write_json(file.name, updated)
 
 
-def _kernels(job: Job, runs: Sequence[RunId]) -> str:
-    """Whether XLA or the C++ kernels ran, as they round differently. A small MLP uses none."""
+def _kernels(runs: Sequence[ResolvedRun]) -> str:
+    """Say whether XLA or the C++ kernels ran, as they round differently. A small MLP uses none."""
     least = products.LEAST_INPUTS * products.LEAST_OUTPUTS
     used = any(
         each.model.latents or each.network.spatial or each.network.parameters >= least
-        for each in map(job.sweep.experiment, runs)
+        for each in {run.experiment for run in runs}
     )
     lanes = library.widest() if used else None
     return f"cpp, {32 * lanes}-bit vectors" if lanes else "xla"
@@ -88,7 +93,7 @@ def _version(package: str) -> Any:
 
 
 def _commit() -> str | None:
-    """jaxcl's own commit, if it runs from a checkout or was installed from a git URL."""
+    """Find jaxcl's own commit, if it runs from a checkout or was installed from a git URL."""
     root = paths.PACKAGE.parent
     try:
         if (root / ".git").exists():

@@ -6,24 +6,19 @@ bias.
 
 import itertools
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
+from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results import metrics
 from jaxcl.results.results import Results
-from jaxcl.storage.trace import Record
 
 _ON_THE_TEST_SET = "acc", "class_acc", "forgetting", "forgetting_from_best", "forward_transfer"
 _NEED_TWO_TASKS = "min_acc", "class_min_acc"
 _FIRST_FRESH_SEED = 1000
-
-
-class Winner(NamedTuple):
-    record: Record  # One run of the chosen setting.
-    score: float
 
 
 def check(sweep: Sweep, metric: str) -> None:
@@ -35,16 +30,15 @@ def check(sweep: Sweep, metric: str) -> None:
         )
     if metric not in allowed:
         raise unknown("probe metric", metric, allowed)
-    if len({run[:2] for run in sweep.runs}) == len(sweep.config.methods):
+    if len(sweep.experiments) == len(sweep.config.methods):
         raise InputError("--select has nothing to choose from. Add a --sweep over some field.")
-    for run in {run[:2]: run for run in sweep.runs}.values():
-        experiment = sweep.experiment(run)
+    for experiment in sweep.experiments:
         if experiment.config.evaluation.probe == "test":
             raise InputError(
                 "--select would choose on the test set, since evaluation.probe is test. Set it to "
                 "held_out or, on CORe50, to last_group."
             )
-        plan = experiment.batch_plan(run.method, run.seed)
+        plan = experiment.batch_plan(sweep.config.seeds[-1])
         starts = np.append(0, plan.task_end[:-1])
         evaluations = np.add.reduceat(np.sign(experiment.probe_rows(plan)), starts)
         if metric in metrics.undefined(evaluations, plan.task_end):
@@ -55,23 +49,37 @@ def check(sweep: Sweep, metric: str) -> None:
             raise InputError(f"--select {metric} needs two tasks or more.")
 
 
-def best(sweep: Sweep, results: Results, metric: str) -> dict[str, Winner] | None:
-    """Each method's best setting, by its first model's mean over seeds. None until all have ended.
+def choose(
+    sweep: Sweep, results: Results, metric: str
+) -> tuple[dict[str, Any], list[ResolvedRun]] | None:
+    """Choose each method's best setting, by its first model's mean over seeds.
 
-    A setting that diverged on any seed is out. A tie goes to the earlier in the grid.
+    A setting that diverged on any seed is out. A tie goes to the earlier in the grid. Returns the
+    entry `selected` of `config.json` and the runs on fresh seeds, or None until all have ended.
     """
     records = {record.id: record for record in results._records if record.status != "unfinished"}
     if not records.keys() >= set(sweep.runs):
         return None
-    chosen: dict[str, Winner] = {}
     sign = -1 if metric in metrics.LOWER_IS_BETTER else 1
-    for (method, _), runs in itertools.groupby(sweep.runs, lambda run: run[:2]):
+    seeds = fresh_seeds(results.config["seeds"], len(sweep.config.seeds))
+    selected: dict[str, Any] = {}
+    winners: dict[str, Experiment] = {}
+    for experiment, runs in itertools.groupby(sweep.runs, sweep.experiment):
+        method = experiment.method
         by_seed = [records[run] for run in runs]
-        if all(record.status == "done" for record in by_seed):
-            score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
-            if method not in chosen or sign * score > sign * chosen[method].score:
-                chosen[method] = Winner(by_seed[0], score)
-    return chosen
+        if any(record.status != "done" for record in by_seed):
+            continue
+        score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
+        if method not in selected or sign * score > sign * selected[method]["score"]:
+            setting = results._setting(by_seed[0])
+            selected[method] = {
+                "metric": metric,
+                "score": score,
+                "setting": setting,
+                "seeds": seeds,
+            }
+            winners[method] = experiment
+    return selected, [ResolvedRun(winner, seed) for winner in winners.values() for seed in seeds]
 
 
 def fresh_seeds(used: Collection[int], count: int) -> list[int]:

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import jaxcl
 from jaxcl.main import main
-from jaxcl.parallel import planning, scheduling, vectorising
+from jaxcl.parallel import planning, scheduling
 from jaxcl.parallel.wave import Wave
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.runner import dispatching
-from jaxcl.runner.dispatching import Task
+from jaxcl.runner import loop
+from jaxcl.runner.loop import Routine
 from tests.models import peers
 from tests.support import TINY_FLAGS, run, small_resnet, tiny
 
@@ -33,8 +33,8 @@ def waves_of(shares, devices):
     """A device takes one block a wave, and a share's devices work in step."""
     ends = np.zeros(devices, int)
     for share in shares:
-        each = share.vectorised or planning.most_runs(share.group)
-        own = -(-len(share.records) // (each * len(share.devices)))
+        each = share.vectorised or planning.most_runs(share.runs[0].experiment)
+        own = -(-len(share.runs) // (each * len(share.devices)))
         ends[share.devices] = ends[share.devices].max() + own
     return ends.max()
 
@@ -53,24 +53,23 @@ def test_core50s_sweep_leaves_few_chips_idle(monkeypatch):
     sweep = Sweep(
         jaxcl.load_config("core50", changes | {"stream.scenario": "classes", "stream.tasks": 2})
     )
-    groups = planning.groups(sweep, sweep.runs)
-    assert [len(group.runs) for group in groups] == [5] * 9
+    runs = sweep.resolve(sweep.runs)
+    assert [len(group) for group in planning.groups(runs)] == [5] * 9
     for hosts, chips, expected in (1, 8, 6), (2, 4, 6), (4, 4, 3), (8, 4, 2):
         monkeypatch.setattr(jax, "local_device_count", lambda chips=chips: chips)
+        monkeypatch.setattr(jax, "device_count", lambda chips=chips: chips)
         trained, waves = [], []
         for host in range(hosts):
-            own = scheduling.runs_of_host(groups, host, hosts, chips)
-            shares = scheduling.shares(
-                planning.groups(sweep, own), {r: r for r in own}, lambda *_: None
-            )
-            trained += [record for share in shares for record in share.records]
+            own = scheduling.runs_of_host(runs, host, hosts)
+            shares = scheduling.shares(own, dict.fromkeys(sweep.runs), lambda _: None)
+            trained += [each.id for share in shares for each in share.runs]
             waves.append(waves_of(shares, chips))
         assert max(waves) == expected and sorted(trained) == sorted(sweep.runs)
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 9), st.booleans())
 def test_packing_places_each_block_once_and_cutting_wastes_no_wave(blocks, devices, cut):
-    pieces, waves = scheduling._packed(blocks, devices, cut)
+    pieces, waves = scheduling._pack(blocks, devices, cut)
     placed = [(piece.group, block) for piece in pieces for block in piece.blocks]
     assert placed == [(group, i) for group, count in enumerate(blocks) for i in range(count)]
     ends = np.zeros(devices, int)
@@ -81,12 +80,13 @@ def test_packing_places_each_block_once_and_cutting_wastes_no_wave(blocks, devic
     assert ends.max() <= waves and (not cut or waves == -(-sum(blocks) // devices))
 
 
-def test_hosts_take_equal_parts_of_a_large_group_and_whole_small_ones():
+def test_hosts_take_equal_parts_of_a_large_group_and_whole_small_ones(monkeypatch):
     sweep = Sweep(tiny({"methods": "er,mir", "seeds": "0-7"}))
-    groups = planning.groups(sweep, sweep.runs)
 
     def methods(host, devices):
-        return [each.method for each in scheduling.runs_of_host(groups, host, 2, devices)]
+        monkeypatch.setattr(jax, "device_count", lambda: devices)
+        own = scheduling.runs_of_host(sweep.resolve(sweep.runs), host, 2)
+        return [each.id.method for each in own]
 
     assert methods(0, 4) == methods(1, 4) == ["er"] * 4 + ["mir"] * 4
     assert (methods(0, 8), methods(1, 8)) == (["er"] * 8, ["mir"] * 8)
@@ -103,10 +103,10 @@ def test_tasks_on_other_devices_overlap_and_only_their_calls_leave_the_thread(mo
         events.append(f"{name} ends")
         return result
 
-    tasks = [Task(range(2), calls("a", both.wait)), Task(range(2, 3), calls("b", both.wait))]
-    tasks += [Task(range(1, 3), calls("c", lambda: next(iter(()))))]
-    tasks += [Task(range(2, 3), calls("d", lambda: time.sleep(0)))]
-    dispatching.carry_out(tasks, errors.append)
+    tasks = [Routine(range(2), calls("a", both.wait)), Routine(range(2, 3), calls("b", both.wait))]
+    tasks += [Routine(range(1, 3), calls("c", lambda: next(iter(()))))]
+    tasks += [Routine(range(2, 3), calls("d", lambda: time.sleep(0)))]
+    loop.interleave(tasks, errors.append)
     assert events[:2] == ["a starts", "b starts"] and events[4:] == [
         "c starts",
         "d starts",
@@ -140,8 +140,8 @@ def test_a_timing_chooses_how_many_runs_share_an_accelerator(monkeypatch, cost_o
         clock[0] += (wave.step - start) * (cost_of_three if block == 3 else 1)
 
     monkeypatch.setattr(Wave, "advance", advance)
-    monkeypatch.setattr(vectorising, "may_pay", lambda group, runs: runs > 1)
-    monkeypatch.setattr(vectorising, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(scheduling, "vectorising_may_pay", lambda group: len(group) > 1)
+    monkeypatch.setattr(scheduling, "perf_counter", lambda: clock[0])
     results = run(convolutional(methods="er_ed"))
     starts = [(block, stored) for block, step, stored in calls if step == 0]
     assert starts == [(1, 20), (3, 20), *[(chosen, 0)] * (3 // chosen)]

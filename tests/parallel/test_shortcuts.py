@@ -30,9 +30,7 @@ def always(monkeypatch):
 
 
 def of(changes, layout=None):
-    experiment = prepare(tiny(changes))
-    own = experiment.run(experiment.config.methods[0], 0)
-    return shortcuts.choose(own, experiment.stream, layout or on_one_device(2))
+    return shortcuts.choose(prepare(tiny(changes)), layout or on_one_device(2))
 
 
 @pytest.mark.parametrize(

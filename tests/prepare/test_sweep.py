@@ -1,5 +1,7 @@
+import collections
 import csv
 import math
+import sys
 from pathlib import Path
 
 import jax
@@ -9,12 +11,16 @@ import pytest
 import jaxcl
 from jaxcl import InputError
 from jaxcl.config import Axis
+from jaxcl.config.checks import validate
 from jaxcl.main import main
+from jaxcl.methods import CrossEntropy, Method, Part
 from jaxcl.parallel import planning
 from jaxcl.parallel.wave import Wave
+from jaxcl.prepare.experiment import build_run
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.report.report import summary
 from jaxcl.results import metrics
+from jaxcl.runner.job import Job
 from jaxcl.utils.pytree import size_in_bytes
 from tests.support import (
     TINY_FLAGS,
@@ -57,6 +63,57 @@ def test_a_run_in_a_sweep_is_that_run_alone(waves):
             np.testing.assert_allclose(inside.loss, alone.trace().loss, rtol=1e-4)
             np.testing.assert_allclose(inside.accuracy, alone.trace().accuracy)
     assert len(losses) == 16
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How often a config is validated and a `Run` is built, through any module's import."""
+    counts = collections.Counter()
+    modules = [module for name, module in sys.modules.items() if name.startswith("jaxcl.")]
+    for real in validate, build_run:
+
+        def counted(*args, real=real):
+            counts[real.__name__] += 1
+            return real(*args)
+
+        for module in modules:
+            if vars(module).get(real.__name__) is real:
+                monkeypatch.setattr(module, real.__name__, counted)
+    return counts
+
+
+def test_a_config_is_validated_once_and_each_methods_run_is_built_once(calls):
+    config = tiny({"methods": "er,er_ed"})
+    calls.clear()
+    assert len(run(config, stop_after=1)._records) == 4
+    assert calls == {"validate": 1, "build_run": 2}
+    calls.clear()
+    assert main(["run", *TINY_FLAGS, "--stop-after=1", "--workdir=command"]) == 0
+    assert calls == {"validate": 1, "build_run": 1}
+
+
+def test_a_thousand_seeds_share_each_points_checks_and_its_run(calls):
+    config = tiny({"seeds": "0-999", "sweep": {RATE: [0.01, 0.1]}})
+    calls.clear()
+    (group,) = planning.groups(Job(config).runs)
+    assert [each.spec.seed for each in group] == [*range(1000)] * 2
+    assert calls == {"validate": 2, "build_run": 2}
+
+
+class Thinning(Part):
+    kept: float = 1.0
+
+    def task_rows(self, task, rows):
+        return rows[: int(self.kept * len(rows))]
+
+
+def test_each_run_of_a_wave_plans_its_tasks_with_its_own_floats(waves):
+    own = {"recipes.thin": Method([CrossEntropy(), Thinning()]), "methods": "thin", "seeds": "0"}
+    kept = "recipes.thin.thinning.kept"
+    inside = run(tiny(own | {"sweep": {kept: [1.0, 0.4]}})).trace(where={kept: 0.4})
+    assert len(waves[0]) == 2 and len(inside.loss) == 6  # Two epochs of one batch, for each task.
+    alone = run(tiny(own | {kept: 0.4}), "alone").trace()
+    np.testing.assert_allclose(inside.loss, alone.loss, rtol=1e-4)
 
 
 def test_the_table_has_a_column_for_each_swept_field():
@@ -134,12 +191,12 @@ def test_waves_shrink_to_what_the_compiler_says_will_fit(capsys, waves):
     # Activations, which no shape of the state shows, take most of the memory here.
     changes = {"seeds": "0-7", "model.width": 64, "stream.batch_size": 120, "memory.size": 120}
     sweep = Sweep(tiny(changes))
-    (group,) = planning.groups(sweep, sweep.runs)
-    whole, needed = planning.fit(group, 8, 1e12)
+    (group,) = planning.groups(sweep.resolve(sweep.runs))
+    whole, needed = planning.fit(group, 1e12)
     assert whole.layout.width == 8
-    assert needed > 2 * 8 * size_in_bytes(group.state_shapes)
+    assert needed > 2 * 8 * size_in_bytes(group[0].experiment.state_shapes)
     budget = 0.6 * needed
-    feed, fitted = planning.fit(group, 8, budget)
+    feed, fitted = planning.fit(group, budget)
     assert feed.layout.width == 4 and fitted <= budget
     flags = [*TINY_FLAGS, *(f"--config.{k}={v}" for k, v in changes.items())]
     assert main(["run", *flags, f"--device-memory={budget / 1e9}", "--dry-run"]) == 0
@@ -212,7 +269,7 @@ def test_axes_for_some_methods_and_fields_that_vary_together():
     found = []
     for each in sweep.runs:
         experiment = sweep.experiment(each)
-        one = experiment.run(each.method, each.seed)
+        one = experiment.spec
         weight = getattr(one.method.parts[-1], "weight", None)
         sizes = experiment.config.memory.size, experiment.stream.batch_size
         found.append((each.method, *sizes, one.optimizer.learning_rate, weight))
@@ -222,7 +279,7 @@ def test_axes_for_some_methods_and_fields_that_vary_together():
         *(("er", *pair, rate, None) for pair in pairs for rate in (0.1, 0.2)),
         *(("er_ed", *pair, rate, w) for pair in pairs for rate in (0.1, 0.2) for w in (2, 3)),
     ]
-    assert len(planning.groups(sweep, sweep.runs)) == 6
+    assert len(planning.groups(sweep.resolve(sweep.runs))) == 6
 
 
 def test_an_override_pins_a_swept_field_and_a_flag_replaces_its_values(capsys):

@@ -82,7 +82,7 @@ def test_the_command_gives_each_core_runs_while_they_fit_in_one_memory():
 
     assert f"on {min(2, len(os.sched_getaffinity(0)))} device" in plan()
     sweep = Sweep(tiny())
-    _, one = planning.fit(planning.groups(sweep, sweep.runs[:1])[0], 1, 1e12)
+    _, one = planning.fit(sweep.resolve(sweep.runs[:1]), 1e12)
     assert "2 waves of up to 1 on 1 device" in plan(f"--device-memory={1.02 * one / 1e9}")
 
 

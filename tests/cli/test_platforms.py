@@ -7,7 +7,7 @@ import pytest
 import jaxcl
 from jaxcl.config.schema import Compute
 from jaxcl.main import main
-from jaxcl.prepare import platforms
+from jaxcl.runner import progress
 from tests.support import TINY_FLAGS
 
 on_a_cpu = pytest.mark.skipif(
@@ -31,10 +31,10 @@ def test_a_run_names_its_devices_and_precision(capsys):
 def test_an_accelerator_is_told_what_the_default_precision_costs(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(device_kind="TPU v4")] * 4)
-    usual = platforms.in_words([Compute()] * 2)
+    usual = progress.describe_devices([Compute()] * 2)
     assert usual.startswith("Devices: 4 × TPU v4, in float32 at precision highest, which takes")
     assert ":native" in usual
-    native = platforms.in_words([jaxcl.load_config("cifar10:native").compute])
+    native = progress.describe_devices([jaxcl.load_config("cifar10:native").compute])
     assert native == "Devices: 4 × TPU v4, in float32 at precision default"
 
 

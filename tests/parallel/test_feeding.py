@@ -8,7 +8,7 @@ import pytest
 
 from jaxcl.cli import dry_run
 from jaxcl.parallel import planning
-from jaxcl.parallel.device_data import DeviceData
+from jaxcl.parallel.feeding import DeviceData
 from jaxcl.runner.job import Job
 from tests.data.writers import noise
 from tests.support import assert_same, finish, load, prepare, run, start, tiny, traces
@@ -63,7 +63,7 @@ def test_data_larger_than_the_device_is_streamed_not_refused():
     config = tiny({"data.source": {"x": x, "y": y}, "data.train_per_class": None})
     with pytest.warns(UserWarning, match="no test set"):
         job = Job(config, device_memory=0.003)
-    feed, needed = planning.fit(planning.groups(job.sweep, job.runs)[0], 2, job.budget)
+    feed, needed = planning.fit(job.runs, job.budget)
     assert feed.streamed and needed < 3e6 < x.nbytes
 
 

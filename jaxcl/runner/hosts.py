@@ -1,14 +1,15 @@
-"""Coordinate the processes of one command under `jax.distributed`.
+"""The processes of one command: they wait for each other, and save and stop together on a signal.
 
-Runs never communicate. So each host trains its share on its own devices, and the runtime serves
-only to tell it which share that is, to wait for the others, and to stop together.
+Runs never communicate. So under `jax.distributed` each host trains its share on its own devices,
+and the runtime serves only to tell it which share that is, and to pass short messages.
 """
 
 import contextlib
 import itertools
 import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxcl.errors import InputError
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 30  # For the others to save. Cloud machines get about as long.
+_ECHO_SECONDS = 0.5
 _COMMANDS = itertools.count()  # Keys are written once, and a process may call `run` again.
 
 
@@ -28,35 +30,71 @@ class Hosts:
     """This process's link to the others. With no `client`, it is alone."""
 
     def __init__(self, client: Any = None, index: int = 0, count: int = 1):
-        self.index, self.count = index, count
-        self._client, self._meetings = client, itertools.count()
+        self.index = index
+        self.count = count
+        self.signal = 0  # The number of one that is being held back.
+        self._client = client
+        self._meetings = itertools.count()
         self._prefix = f"jaxcl/{next(_COMMANDS)}" if client else ""
         self._left = False
 
-    def meet(self, stopping: Callable[[], bool], value: str = "-") -> list[str]:
+    @contextlib.contextmanager
+    def holding_signals(self) -> Iterator[None]:
+        """Hold Ctrl-C or SIGTERM back until the block ends. A second one takes effect at once.
+
+        Being interrupted within a chunk would lose the state, which has been donated to that call.
+        """
+        is_main = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        held = [n for n in handlers if is_main and handlers[n] not in (None, signal.SIG_IGN)]
+        times: list[float] = []
+
+        def restore() -> None:
+            for number in held:
+                signal.signal(number, handlers[number])
+
+        def hold(number: int, _: object) -> None:
+            self.signal = self.signal or number
+            times.append(time.monotonic())
+            # `timeout` and launchers pass one signal on twice: to the process, and to its group.
+            if times[-1] - times[0] > _ECHO_SECONDS:
+                restore()
+                signal.raise_signal(number)
+
+        for number in held:
+            signal.signal(number, hold)
+        try:
+            yield
+        finally:
+            restore()
+        if self.signal:
+            signal.raise_signal(self.signal)
+
+    def meet(self, value: str = "-") -> list[str]:
         """Wait for all hosts, however long they take. Returns the `value` of each."""
         if self._client is None:
             return [value]
-        self._post(name := f"meeting-{next(self._meetings)}", value)
+        name = f"meeting-{next(self._meetings)}"
+        self._post(name, value)
         while len(values := self._read_posts(name)) < self.count:
-            if stopping():
+            if self.stopping():
                 raise Stopped
             time.sleep(_POLL_SECONDS)
         return values
 
-    def stopping(self, local_signal: int) -> bool:
-        """Whether to save and stop. A signal here is passed on to the others."""
-        if self._client and local_signal:
-            self._post("stop", str(local_signal))
-        return bool(local_signal or (self._client and self._read_posts("stop")))
+    def stopping(self) -> bool:
+        """Tell whether to save and stop. A signal here is passed on to the others."""
+        if self._client and self.signal:
+            self._post("stop", str(self.signal))
+        return bool(self.signal or (self._client and self._read_posts("stop")))
 
     def follow(self) -> None:
-        """After `Stopped`: end as the host that stopped first did."""
-        reason = self._read_posts("stop")[0]
+        """Leave after `Stopped`, with the signal or the error of the host that stopped first."""
+        reason = str(self.signal or self._read_posts("stop")[0])
         self.leave()
         if not reason.isdigit():
             raise InputError(reason)
-        signal.raise_signal(int(reason))
+        self.signal = int(reason)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Give the others time to save: the runtime ends every process once one is gone."""
@@ -88,15 +126,15 @@ def connect(
     distributed: bool, coordinator: str | None = None, process: tuple[int, int] | None = None
 ) -> Iterator[Hosts]:
     """Join the other hosts. Without `distributed`, nothing looks for a cluster."""
-    if not distributed:
-        yield Hosts()
-        return
-    if not jax.distributed.is_initialized():
-        _initialize(coordinator, process)
-    # Its key-value store has no public name. Collectives would, but they wait with a time limit.
-    from jax._src.distributed import global_state
+    hosts = Hosts()
+    if distributed:
+        if not jax.distributed.is_initialized():
+            _initialize(coordinator, process)
+        # JAX does not export its key-value store, and its collectives wait with a time limit.
+        from orbax.checkpoint import multihost
 
-    hosts = Hosts(global_state.client, jax.process_index(), jax.process_count())
+        client = multihost.get_jax_distributed_client()
+        hosts = Hosts(client, jax.process_index(), jax.process_count())
     try:
         yield hosts
     except BaseException as error:
