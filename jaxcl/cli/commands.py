@@ -1,7 +1,6 @@
 """`jaxcl run`, `reproduce` and `export`. Each takes parsed arguments and returns an exit status."""
 
 import dataclasses
-import inspect
 import json
 import re
 from argparse import Namespace
@@ -35,10 +34,8 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
     with connect(distributed, coordinator, process) as hosts, jax.enable_x64(False):
         if args.platform:
             _require_platform(args.platform)
-        # A flag goes to the option of `Job` that has its name.
-        options = {k: v for k, v in vars(args).items() if k in inspect.signature(Job).parameters}
-        options["config"] = _config(args, overrides)
-        job = Job(**options, arguments=arguments, shown=True)
+        config = _config(args, overrides)
+        job = Job.from_options(dict(vars(args), config=config, arguments=arguments, shown=True))
         known = reproduce.comparisons(args.config, job.sweep) if args.command == "reproduce" else []
         if args.dry_run:
             print(dry_run.describe(job, process or (0, 1)))

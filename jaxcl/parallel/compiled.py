@@ -5,6 +5,7 @@ many tasks there are. Data is always an argument: a captured array would become 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -16,8 +17,7 @@ from jaxcl.core.state import Batch, Output, State, Weights
 from jaxcl.engine import Info
 from jaxcl.engine.spec import Run
 from jaxcl.engine.training_step import teacher_output
-from jaxcl.evaluation.accuracy import Scoring, count_correct
-from jaxcl.evaluation.diagnostics import Focus, count_logits
+from jaxcl.evaluation.accuracy import count_correct
 from jaxcl.kernels import debugging
 from jaxcl.kernels.compiler import Program
 from jaxcl.models.network import Network
@@ -78,7 +78,7 @@ def _init_weights(layout: Layout, network: Network, seeds: Array, given: Weights
 
 @functools.partial(jax.jit, static_argnums=0)
 def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) -> State:
-    one_device = jax.vmap(lambda pair, example: engine.init(*pair, example), in_axes=(0, None))
+    one_device = jax.vmap(lambda pair, x: engine.init(pair[0], pair[1], x), in_axes=(0, None))
     return layout.shard(one_device)((runs, weights), example)
 
 
@@ -136,7 +136,7 @@ def chunk(
         def logged(state: State) -> dict[str, Array]:
             return update(0, state)[1].scalars
 
-        names = {}
+        names: dict[str, Array] = {}
         if run.log_gradients or run.traits.logs:  # Their names take a step of their own.
             names = logged(state) if debugging() else jax.eval_shape(logged, state)
         zeros = jnp.zeros(len(rows.index), jnp.float32)
@@ -179,11 +179,8 @@ def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Ar
 
     def one_run(_: Array, state: State, run: Run, counts: Array, live: Array) -> tuple[State, None]:
         started = engine.start_task(run, state, counts)
-        student, parts = jax.tree.map(
-            lambda new, old: jnp.where(live, new, old),
-            (started.student, started.parts),
-            (state.student, state.parts),
-        )
+        pick = functools.partial(jax.tree.map, functools.partial(jnp.where, live))
+        student, parts = pick((started.student, started.parts), (state.student, state.parts))
         return state.replace(student=student, parts=parts), None
 
     return layout.map(one_run, (), (), states, live, runs, counts, live)[0]
@@ -193,9 +190,7 @@ def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Ar
 def end_task(layout: Layout, runs: Run, states: State, data: Examples, rows: RowNumbers) -> State:
     """End the live runs' task, whose training rows are `rows[runs, rows]`."""
 
-    def one_run(
-        data: Examples, _: Array, state: State, run: Run, rows: RowNumbers
-    ) -> tuple[State, None]:
+    def one_run(data: Examples, _: Array, state: State, run: Run, rows: RowNumbers) -> Tree:
         def cross(state: State) -> State:
             return engine.end_task(run, state, _gather(run, data, rows.index, rows.valid))
 
@@ -228,44 +223,26 @@ def fill(layout: Layout, runs: Run, stored: Tree, data: Examples, rows: RowNumbe
     return layout.map(one_run, (data,), (), stored, rows.live, rows)[0]
 
 
-@functools.partial(Program, static_argnums=(0, 1))
+@functools.partial(Program, static_argnums=(0, 1, 2))
 def test(
     layout: Layout,
+    counter: Callable[..., Array],
     network: Network,
-    scoring: Scoring,
-    weights: Weights,
-    seen: Array,
+    by_run: tuple[Tree, ...],
     data: Examples,
     rows: RowNumbers,
     count: Array,
 ) -> Array:
-    """Count `[runs, cells]` hits among the first `count` of `rows[runs, blocks, block]`."""
+    """Count over the first `count` examples of `rows[runs, blocks, block]`, into `[runs, ...]`.
 
-    def one_run(data: Examples, count: Array, needed: Array, _: None, *by_run: Any) -> Tree:
-        scoring, weights, seen, index = by_run
-        return None, count_correct(network, scoring, weights, seen, data, index, needed * count)
+    `counter` is `count_correct` or `count_logits`, and `by_run` has its weights and the like.
+    """
 
-    by_run = scoring, weights, seen, rows.index
-    return layout.map(one_run, (data,), (count,), None, rows.live, *by_run)[1]
+    def one_run(data: Examples, count: Array, needed: Array, _: None, *by_run: Tree) -> Tree:
+        *arguments, index = by_run
+        return None, counter(network, *arguments, data, index, needed * count)
 
-
-@functools.partial(Program, static_argnums=(0, 1))
-def histogram(
-    layout: Layout,
-    network: Network,
-    weights: Weights,
-    focus: Focus,
-    data: Examples,
-    rows: RowNumbers,
-    count: Array,
-) -> Array:
-    """Count the logits of the examples that `test` takes into `[runs, old and new, bins]`."""
-
-    def one_run(data: Examples, count: Array, needed: Array, _: None, *by_run: Any) -> Tree:
-        weights, focus, index = by_run
-        return None, count_logits(network, weights, focus, data, index, needed * count)
-
-    return layout.map(one_run, (data,), (count,), None, rows.live, weights, focus, rows.index)[1]
+    return layout.map(one_run, (data,), (count,), None, rows.live, *by_run, rows.index)[1]
 
 
 def evaluated(layout: Layout, runs: Run, states: State, live: Array) -> list[Weights]:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import numpy as np
@@ -163,13 +163,12 @@ class DeviceData:
 
     @functools.cached_property
     def _whole(self) -> dict[str, Examples]:
-        splits = {"train": self._split("train"), "test": self._split("test")}
-        return {
-            name: self.layout.deal(
-                [(np.asarray(x).reshape(len(x), -1), y)] * len(self.layout.devices)
-            )
-            for name, (x, y) in splits.items()
-        }
+        tables = {}
+        for split in get_args(SplitName):
+            x, y = self._split(split)
+            flat = np.asarray(x).reshape(len(x), -1)
+            tables[split] = self.layout.deal([(flat, y)] * len(self.layout.devices))
+        return tables
 
     def _split(self, split: SplitName) -> tuple[inputs.Inputs, np.ndarray]:
         return getattr(self.cells.dataset, split).x, getattr(self.cells, split)

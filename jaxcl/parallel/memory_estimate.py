@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.stages import Lowered
 
+from jaxcl.evaluation.accuracy import count_correct
 from jaxcl.parallel import compiled, shortcuts
 from jaxcl.parallel.compiled import RowNumbers, Schedule
 from jaxcl.parallel.feeding import BatchIndices, DeviceData, SplitName
@@ -20,12 +21,12 @@ def peak_bytes(run: ResolvedRun, device_data: DeviceData) -> int:
     wave = _AbstractWave(run, device_data)
     with ThreadPoolExecutor(1) as compiler:  # It works on one program while the next is traced.
         programs = [compiler.submit(program.compile) for program in wave.lower()]
-    reports = filter(None, [program.result().memory_analysis() for program in programs])
-    scratch = [
-        r.temp_size_in_bytes + r.output_size_in_bytes - r.alias_size_in_bytes for r in reports
-    ]
+    scratch = 0
+    for report in filter(None, [program.result().memory_analysis() for program in programs]):
+        outputs = report.output_size_in_bytes - report.alias_size_in_bytes
+        scratch = max(scratch, report.temp_size_in_bytes + outputs)
     sharded = size_in_bytes(wave.resident) // len(device_data.layout.devices)
-    return sharded + size_in_bytes(run.spec.network.frozen_shapes) + max(scratch, default=0)
+    return sharded + size_in_bytes(run.spec.network.frozen_shapes) + scratch
 
 
 class _AbstractWave:
@@ -60,9 +61,8 @@ class _AbstractWave:
         batches = self._indices.batches(steps)
         data, self.resident["rows"] = self._place("window", "train", batches)
         self._place("next window", "train", batches)
-        probe_data, probe = self._place(
-            "probe", self._feed.cells.probe_split, self._indices.probe()
-        )
+        split = self._feed.cells.probe_split
+        probe_data, probe = self._place("probe", split, self._indices.probe())
         schedule = self._shared(Schedule(np.int32(0), steps > 0, steps))
         inputs = data, self.resident["rows"], probe_data, probe.index, schedule
         yield compiled.chunk.lower(
@@ -71,12 +71,14 @@ class _AbstractWave:
 
     def _testing(self) -> Lowered:
         specs = self._specs
-        evaluated = functools.partial(compiled.evaluated, self._layout)
+        layout = self._layout
+        evaluated = functools.partial(compiled.evaluated, layout)
         model = jax.eval_shape(evaluated, specs, self._states, self._stacked(np.True_))[0]
         weights = specs.with_frozen(self._abstract(model, ()))
         inputs = self._place("test", "test", self._piece(self._indices.test()))
-        arguments = specs.scoring, weights, self._states.seen, *inputs, self._shared(np.int32(0))
-        return compiled.test.lower(self._layout, specs.network, *arguments)
+        by_run = specs.scoring, weights, self._states.seen
+        count = self._shared(np.int32(0))
+        return compiled.test.lower(layout, count_correct, specs.network, by_run, *inputs, count)
 
     def _boundary(self) -> Iterator[Lowered]:
         states = self._states

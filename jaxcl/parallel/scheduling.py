@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -37,12 +37,6 @@ class Share(NamedTuple):
     def fit(self, budget: float) -> tuple[DeviceData, int]:
         devices = [jax.local_devices()[i] for i in self.devices]
         return planning.fit(self.runs, budget, devices, self.vectorised)
-
-
-class _Piece(NamedTuple):
-    group: int
-    blocks: range  # Of the group's. A block is the runs that one device has in one wave.
-    devices: range
 
 
 def runs_of_host(runs: Sequence[ResolvedRun], host: int, hosts: int) -> list[ResolvedRun]:
@@ -97,8 +91,12 @@ def shares(
     return [share for share in planned if share.records(remaining)]
 
 
-def _pack(blocks: Sequence[int], devices: int, cut: bool) -> tuple[list[_Piece], int]:
-    """Lay groups of so many blocks on the devices one after another, and count the waves."""
+def _pack(blocks: Sequence[int], devices: int, cut: bool) -> tuple[list[Any], int]:
+    """Lay groups of so many blocks on the devices one after another, and count the waves.
+
+    A block is the runs that one device has in one wave. Each piece that is returned has the number
+    of a group, some of its blocks, and their devices.
+    """
     pieces = []
     waves = 0
     free = 0  # The latest wave leaves so many of the last devices idle.
@@ -114,7 +112,7 @@ def _pack(blocks: Sequence[int], devices: int, cut: bool) -> tuple[list[_Piece],
                 waves += math.ceil(count / devices)
                 free = devices
             place = range(devices)[devices - free :][:count]
-            pieces.append(_Piece(group, range(done, done + count), place))
+            pieces.append((group, range(done, done + count), place))
             done += count
             free -= len(place)
     return pieces, waves

@@ -116,7 +116,8 @@ class Layout:
 
             def one_run(needed: Array, state: Tree, *own: Tree) -> tuple[Tree, Tree]:
                 leaves = [b if a is None else a for a, b in zip(own, frozen, strict=True)]
-                return function(*tables, *shared, needed, state, *structure.unflatten(leaves))
+                rejoined = jax.tree.unflatten(structure, leaves)
+                return function(*tables, *shared, needed, state, *rejoined)
 
             def one_block(states: Tree, item: tuple[Array, Array, Tree]) -> tuple[Tree, Tree]:
                 i, live, args = item

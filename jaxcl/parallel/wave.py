@@ -5,14 +5,16 @@ With shuffled classes their tasks may end at different steps. A chunk then stops
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxcl.core.state import Output, State, Weights
+from jaxcl.evaluation.accuracy import count_correct
+from jaxcl.evaluation.diagnostics import count_logits
 from jaxcl.parallel import compiled, shortcuts
 from jaxcl.parallel.compiled import Examples, Log, RowNumbers, Schedule
 from jaxcl.parallel.feeding import BatchIndices, DeviceData
@@ -21,6 +23,7 @@ from jaxcl.storage.trace import Record, joined
 from jaxcl.streams.stream import Stream
 
 Tasks = Mapping[int, int]  # The number of a task for some runs, by their place in the wave.
+_Piece = tuple[Examples, RowNumbers, int]  # To evaluate, with the number of its rows that count.
 
 
 class _Window(NamedTuple):
@@ -120,18 +123,10 @@ class Wave:
         schedule = Schedule(np.int32(end - self.step), self._indices[0].last_pass(steps), due)
         if self._shortcuts.tabulate_teacher:
             self._tabulate({i: indices.task(self.step) for i, indices in by_run.items()})
-        self._states, log = compiled.chunk(
-            self._layout,
-            self._specs,
-            self._states,
-            window.data,
-            self._layout.put(rows),
-            self._probe_data,
-            self._probe.index,
-            self._layout.replicate(schedule),
-            self._teacher_table,
-            skip_padding=self._shortcuts.skip_padding,
-        )
+        training = window.data, self._layout.put(rows)
+        probing = self._probe_data, self._probe.index, self._layout.replicate(schedule)
+        chunk = functools.partial(compiled.chunk, skip_padding=self._shortcuts.skip_padding)
+        self._states, log = self._call(chunk, *training, *probing, self._teacher_table)
         return log
 
     def _due(self, indices: BatchIndices, steps: np.ndarray) -> np.ndarray:
@@ -153,12 +148,11 @@ class Wave:
         if not self._specs.online:
             self._end_tasks(tasks)
         live = self._layout.put(self._mask(tasks))
-        models = compiled.evaluated(self._layout, self._specs, self._states, live)
+        models = self._call(compiled.evaluated, live)
         models = [self._specs.with_frozen(weights) for weights in models]
         if self._traits.changes_at_task_end:
             self._probe_anew(models, tasks, live)
-        is_tested = self._experiment.tested
-        due = {i: task for i, task in tasks.items() if is_tested[task]}
+        due = {i: task for i, task in tasks.items() if self._experiment.tested[task]}
         correct = self._test(models, due) if due else np.zeros(0)
         histograms = self._experiment.config.evaluation.logits
         logits = self._count_logits(models, due) if due and histograms else np.zeros(0)
@@ -168,9 +162,8 @@ class Wave:
             if histograms:
                 counts = _appended(record.logit_counts, logits[i] if i in due else 0)
                 record = record.replace(logit_counts=counts)
-            self.records[i] = (
-                record.replace(status="done") if indices.steps == self.step else record
-            )
+            status = "done" if indices.steps == self.step else "unfinished"
+            self.records[i] = record.replace(status=status)
         self._start_tasks({i: tasks[i] + 1 for i in self.live if i in tasks})
 
     def _start_tasks(self, tasks: Tasks) -> None:
@@ -180,7 +173,7 @@ class Wave:
         idle = counts[min(counts)]
         by_run = [counts.get(i, idle) for i in range(len(self.records))]
         arguments = self._layout.stack(by_run), self._layout.put(self._mask(tasks))
-        self._states = compiled.start_task(self._layout, self._specs, self._states, *arguments)
+        self._states = self._call(compiled.start_task, *arguments)
 
     def _end_tasks(self, tasks: Tasks) -> None:
         """Call the engine's `end_task`. Of streamed data, only what the memory admits is read."""
@@ -190,22 +183,20 @@ class Wave:
         data = feed.numbers if feed.streamed else feed.place("train", rows)[0]
         memory = self._states.memory
         if not feed.streamed or memory is None or self._specs.stores_each_step:
-            self._states = compiled.end_task(
-                layout, self._specs, self._states, data, layout.put(rows)
-            )
+            self._states = self._call(compiled.end_task, data, layout.put(rows))
             return
         unfilled = layout.put(np.full(memory.group.shape, -1, np.int32))
-        states = compiled.with_stored_inputs(self._states, unfilled)
-        states = compiled.end_task(layout, self._specs, states, data, layout.put(rows))
+        self._states = compiled.with_stored_inputs(self._states, unfilled)
+        states = self._call(compiled.end_task, data, layout.put(rows))
         numbers = jax.device_get(states.memory.rows["x"])
         data, admitted = feed.place("train", RowNumbers(numbers.clip(0), numbers >= 0, rows.live))
         x = compiled.fill(layout, self._specs, memory.rows["x"], data, layout.put(admitted))
         self._states = compiled.with_stored_inputs(states, x)
 
     def _probe_anew(self, models: list[Weights], tasks: Tasks, live: Array) -> None:
-        due = np.int32(max(self._indices[i].probe_rows[self.step - 1] for i in tasks))
+        due = max(self._indices[i].probe_rows[self.step - 1] for i in tasks)
         rows = self._probe.replace(live=live)
-        correct = self._count(models, self._probe_data, rows, self._layout.replicate(due))
+        correct = self._count_correct(models, [(self._probe_data, rows, due)])
         for i, task in tasks.items():
             line = correct[i, None] * self._indices[i].stream.started[task]
             earlier = self.records[i].probe_correct[:-1]
@@ -216,41 +207,43 @@ class Wave:
         stream = self._experiment.stream
         if stream.settings.by_domain:
             tasks = {i: min(task + 1, stream.tasks - 1) for i, task in tasks.items()}
-        return np.asarray(sum(self._count(models, *piece) for piece in self._test_set(tasks)))
+        return self._count_correct(models, self._test_set(tasks))
 
     def _count_logits(self, models: list[Weights], tasks: Tasks) -> np.ndarray:
         """Count the test set's logits into `[runs, models, old and new, bins]`."""
-        layout = self._layout
-        focus = layout.stack([each.focus(tasks.get(i, 0)) for i, each in enumerate(self._indices)])
-        histogram = functools.partial(compiled.histogram, layout, self._specs.network)
-        counts = 0
-        for piece in self._test_set(tasks):
-            counts += self._fetch([histogram(weights, focus, *piece) for weights in models])
-        return np.asarray(counts)
+        focuses = [indices.focus(tasks.get(i, 0)) for i, indices in enumerate(self._indices)]
+        focus = self._layout.stack(focuses)
+        return self._count(count_logits, [(each, focus) for each in models], self._test_set(tasks))
 
-    def _test_set(self, tasks: Tasks) -> Iterator[tuple[Examples, RowNumbers, Array]]:
-        """Yield the started tasks' test set in pieces, each with the number of rows that count."""
+    def _test_set(self, tasks: Tasks) -> Iterator[_Piece]:
+        """Yield the test set of the tasks so far, in pieces that fit the devices."""
         streams = {i: self._indices[i].stream for i in tasks}
         left = max(stream.started[tasks[i]] @ stream.test_size for i, stream in streams.items())
         rows = self._arranged({i: self._indices[i].test() for i in tasks})
         for data, piece in self._device_data.pieces("test", rows):
             count = min(left, math.prod(piece.index.shape[1:]))
-            yield data, piece, self._layout.replicate(np.int32(count))
+            yield data, piece, count
             left -= count
             if not left:
                 return
 
-    def _count(
-        self, models: list[Weights], data: Examples, rows: RowNumbers, count: Array
-    ) -> np.ndarray:
-        """Count `[runs, models, cells]` hits among the first `count` of these rows."""
-        specs = self._specs
-        test = functools.partial(compiled.test, self._layout, specs.network, specs.scoring)
-        seen = specs.active_classes(self._states)
-        return self._fetch([test(weights, seen, data, rows, count) for weights in models])
+    def _count_correct(self, models: list[Weights], pieces: Iterable[_Piece]) -> np.ndarray:
+        seen = self._specs.active_classes(self._states)
+        by_model = [(self._specs.scoring, weights, seen) for weights in models]
+        return self._count(count_correct, by_model, pieces)
 
-    def _fetch(self, by_model: list[Array]) -> np.ndarray:
-        return np.stack(self._layout.unstack(by_model, len(self.records)), axis=1)
+    def _count(self, counter: Any, by_model: list[Any], pieces: Iterable[_Piece]) -> Any:
+        """Sum the counts of `compiled.test` over the pieces, into `[runs, models, ...]`."""
+        test = functools.partial(compiled.test, self._layout, counter, self._specs.network)
+        total = 0
+        for data, rows, count in pieces:
+            count = self._layout.replicate(np.int32(count))
+            counts = [test(arguments, data, rows, count) for arguments in by_model]
+            total += np.stack(self._layout.unstack(counts, len(self.records)), axis=1)
+        return total
+
+    def _call(self, program: Callable[..., Any], *arguments: Any) -> Any:
+        return program(self._layout, self._specs, self._states, *arguments)
 
     def _mask(self, runs: Collection[int]) -> np.ndarray:
         return self._layout.arrange([i in runs for i in range(len(self.records))], False)

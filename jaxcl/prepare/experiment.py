@@ -99,7 +99,7 @@ class Experiment:
         memory = jax.eval_shape(replay.empty_memory, self.spec, self.example)
         return size_in_bytes(memory and memory.rows)
 
-    @property
+    @functools.cached_property
     def tested(self) -> np.ndarray:
         """Mark the `[tasks]` at whose end the test set is evaluated."""
         task = np.arange(1, self.stream.tasks + 1)

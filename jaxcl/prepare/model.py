@@ -91,13 +91,12 @@ def complete(blueprint: Blueprint, pretrained: Pretrained | None) -> Blueprint:
     if pretrained:
         if pretrained.normalisation:
             changes["mean"], changes["std"] = pretrained.normalisation
-        transformer = pretrained.transformer
-        if transformer and model.attention_heads:
-            transformer = dataclasses.replace(transformer, heads=model.attention_heads)
-        names = tuple(dotted(pretrained.weights.params)) if model.network else ("layers",)
-        changes.update(
-            relu_cap=pretrained.relu_cap, transformer=transformer, pretrained_names=names
-        )
+        changes.update(relu_cap=pretrained.relu_cap, transformer=pretrained.transformer)
+        if pretrained.transformer and model.attention_heads:
+            heads = model.attention_heads
+            changes["transformer"] = dataclasses.replace(pretrained.transformer, heads=heads)
+        names = dotted(pretrained.weights.params) if model.network else ["layers"]
+        changes["pretrained_names"] = tuple(names)
     if model.input_dtype == "int32":
         changes["dtype"] = "int32"
     scale = 255 if blueprint.dtype == "uint8" else 1

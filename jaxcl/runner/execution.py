@@ -19,12 +19,12 @@ from jaxcl.report.report import Report
 from jaxcl.results import edges
 from jaxcl.results.results import Reader, Results
 from jaxcl.results.tracking import Tracker
-from jaxcl.runner import provenance, selection
-from jaxcl.runner.checkpointing import Saver
+from jaxcl.runner import selection
 from jaxcl.runner.hosts import Hosts, Stopped, connect
 from jaxcl.runner.job import Job
 from jaxcl.runner.loop import Trainer
 from jaxcl.runner.progress import note, overview
+from jaxcl.runner.recording import Saver, append_provenance
 from jaxcl.storage.locks import Busy, Lock
 
 _TABLE_SHARE = 0.02  # Of the time, at most, for keeping results.csv current between waves.
@@ -80,23 +80,10 @@ def run(
         InputError: Before any training, if the config, the data or the directory is wrong, or
             another process has the same runs; later, if the directory cannot be written.
     """
+    options = dict(locals(), shown=progress)
     # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
     with connect(distributed) as hosts, jax.enable_x64(False):
-        job = Job(
-            validate(config),
-            workdir,
-            data_dir=data_dir,
-            stop_after=stop_after,
-            redo=redo,
-            accept_edits=accept_edits,
-            select=select,
-            shard=shard,
-            device_memory=device_memory,
-            runs_per_device=runs_per_device,
-            tensorboard=tensorboard,
-            callback=callback,
-            shown=progress,
-        )
+        job = Job.from_options(options | {"config": validate(config)})
         return Execution(job, hosts).complete(report)
 
 
@@ -182,7 +169,7 @@ class Execution:
         if not remaining:
             return
         started = [run for run in runs if run.id in remaining]
-        provenance.append(job, started, (self._hosts.index, self._hosts.count))
+        append_provenance(job, started, (self._hosts.index, self._hosts.count))
         self._note(overview(job.workdir, [run.experiment for run in started]))
 
         def after_wave() -> None:

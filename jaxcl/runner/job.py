@@ -1,11 +1,13 @@
 """One command's sweep, work directory and options, and which of its runs remain."""
 
+import inspect
 import json
 import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from jaxcl.config.checks import validate
 from jaxcl.config.fields import names
@@ -77,6 +79,11 @@ class Job:
         self.runs = self.sweep.resolve(self.sweep.runs[self.shard :: self.shards])
         for group in planning.groups(self.runs):
             planning.check_fit(group[0].experiment, self.budget)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """Make the job from the arguments of `jaxcl.run` or the flags, by their names."""
+        return cls(**{k: v for k, v in options.items() if k in inspect.signature(cls).parameters})
 
     def remaining(
         self, runs: Iterable[ResolvedRun], stored: Iterable[Record]

@@ -26,10 +26,10 @@ from jaxcl.parallel.scheduling import Share
 from jaxcl.parallel.wave import Wave
 from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.results import tracking
-from jaxcl.runner.checkpointing import Saver
 from jaxcl.runner.hosts import Stopped
 from jaxcl.runner.job import Job
 from jaxcl.runner.progress import ProgressBar
+from jaxcl.runner.recording import Saver
 from jaxcl.storage.trace import Record, RunId
 from jaxcl.utils.text import in_words
 
@@ -121,9 +121,8 @@ class Trainer:
             records = waves.pop(0)
             states, fallen_back = self._saver.restore(records, group[0].experiment.state_shapes)
             if fallen_back:
-                self._bar.advance(
-                    self._work_left(group, records) - self._work_left(group, fallen_back)
-                )
+                lost = self._work_left(group, fallen_back) - self._work_left(group, records)
+                self._bar.advance(-lost)
                 waves = planning.waves(fallen_back, data.layout.width) + waves
                 continue
             runs = [by_id[record.id] for record in records]

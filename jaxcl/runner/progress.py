@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -35,16 +35,13 @@ def note(text: str) -> None:
 def overview(workdir: Workdir, experiments: Sequence[Experiment]) -> str:
     """Describe what the config came to on this data."""
     distinct = {(each.stream, each.network): each for each in experiments}.values()
-    lines = [
-        f"Work directory: {workdir.path}",
-        *(
-            f"Data: {each.config.data.source}, {each.stream.dataset.in_words()}"
-            for each in distinct
-        ),
-        *map(_describe_network, distinct),
-        *(f"Stream: {e.stream.tasks} tasks, scenario {e.config.stream.scenario}" for e in distinct),
-        describe_devices(each.config.compute for each in experiments),
+    lines = [f"Work directory: {workdir.path}"]
+    lines += [f"Data: {e.config.data.source}, {e.stream.dataset.in_words()}" for e in distinct]
+    lines += map(_describe_network, distinct)
+    lines += [
+        f"Stream: {e.stream.tasks} tasks, scenario {e.stream.settings.scenario}" for e in distinct
     ]
+    lines.append(describe_devices([each.config.compute for each in experiments]))
     return "\n".join(dict.fromkeys(lines))
 
 
@@ -67,18 +64,13 @@ def _describe_network(experiment: Experiment) -> str:
     return f"{line} of {' × '.join(map(str, network.shape))} take {size} in the cache"
 
 
-def describe_devices(computes: Iterable[Compute]) -> str:
+def describe_devices(computes: Sequence[Compute]) -> str:
     platform = jax.default_backend()
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
-    precisions = {
-        each: each.dtype
-        if platform == "cpu"
-        else f"{each.dtype} at precision {each.matmul_precision}"
-        for each in computes
-    }
-    line = f"Devices: {devices}, in {' and '.join(dict.fromkeys(precisions.values()))}"
-    if platform in _PRECISION_COSTS and Compute() in precisions:
+    form = "{0.dtype}" if platform == "cpu" else "{0.dtype} at precision {0.matmul_precision}"
+    line = f"Devices: {devices}, in {' and '.join(dict.fromkeys(map(form.format, computes)))}"
+    if platform in _PRECISION_COSTS and Compute() in computes:
         cost = _PRECISION_COSTS[platform]
         line += f", which {cost}. The variant :native uses the device's own precision"
     return line

@@ -71,13 +71,8 @@ def choose(
             continue
         score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
         if method not in selected or sign * score > sign * selected[method]["score"]:
-            setting = results._setting(by_seed[0])
-            selected[method] = {
-                "metric": metric,
-                "score": score,
-                "setting": setting,
-                "seeds": seeds,
-            }
+            selected[method] = {"metric": metric, "score": score, "seeds": seeds}
+            selected[method]["setting"] = results._setting(by_seed[0])
             winners[method] = experiment
     return selected, [ResolvedRun(winner, seed) for winner in winners.values() for seed in seeds]
 

@@ -70,13 +70,11 @@ def test_core50s_sweep_leaves_few_chips_idle(monkeypatch):
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 9), st.booleans())
 def test_packing_places_each_block_once_and_cutting_wastes_no_wave(blocks, devices, cut):
     pieces, waves = scheduling._pack(blocks, devices, cut)
-    placed = [(piece.group, block) for piece in pieces for block in piece.blocks]
+    placed = [(group, block) for group, span, _ in pieces for block in span]
     assert placed == [(group, i) for group, count in enumerate(blocks) for i in range(count)]
     ends = np.zeros(devices, int)
-    for piece in pieces:
-        ends[piece.devices] = ends[piece.devices].max() + -(
-            -len(piece.blocks) // len(piece.devices)
-        )
+    for _, span, place in pieces:
+        ends[place] = ends[place].max() + -(-len(span) // len(place))
     assert ends.max() <= waves and (not cut or waves == -(-sum(blocks) // devices))
 
 
