@@ -1,17 +1,16 @@
-"""The optimiser's settings. Its numbers are leaves, so they change without a new compilation."""
+"""The optimiser: its settings, whose numbers change without a new compilation, and Muon."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.core.muon import muon
+from jaxcl.errors import InputError
 from jaxcl.utils.bounds import Fraction, NonNegative, Positive, PositiveCount
-from jaxcl.utils.pytree import Node, static
-
-_NAMED: dict[str, Callable[[Any], Any]] = {"adam": optax.adam, "muon": muon}
+from jaxcl.utils.pytree import Node, Tree, static
 
 
 class Optimizer(Node, kw_only=True):
@@ -58,7 +57,7 @@ def for_batch(settings: Optimizer, batch_size: int) -> Optimizer:
 
 
 def learning_rate(settings: Optimizer, task: Array | None, position: Array | None) -> Any:
-    """`position` is the updates made in this task, and all that it will have."""
+    """Return the next update's rate. `position` is this task's updates so far, and in all."""
     rate: Any = settings.learning_rate
     if settings.later_learning_rate is not None and task is not None:
         rate = jnp.where(task > 0, settings.later_learning_rate, rate)
@@ -69,16 +68,95 @@ def learning_rate(settings: Optimizer, task: Array | None, position: Array | Non
 
 
 def build(settings: Optimizer, rate: Any = None) -> optax.GradientTransformation:
+    """Chain the optax rule. Its links are named, because checkpoints store by those names."""
     decay = optax.add_decayed_weights(settings.weight_decay)
     rate = settings.learning_rate if rate is None else rate
-    # Named, because the names are stored in checkpoints.
-    if settings.transform is not None:
-        transform = settings.transform
-        transform = _NAMED[transform] if isinstance(transform, str) else transform
+    transform = settings.transform
+    if isinstance(transform, str):
+        transform = {"adam": optax.adam, "muon": muon}[transform]
+    if transform is not None:
         return optax.named_chain(("decay", decay), ("transform", transform(rate)))
     momentum = optax.trace(settings.momentum)
     return optax.named_chain(("decay", decay), ("momentum", momentum), ("rate", optax.scale(-rate)))
 
 
+def reset_entries(settings: Optimizer, state: Tree, params: Tree, masks: Tree) -> Tree:
+    """Put the optimiser's `state` back to its first value where `masks`, like `params`, are True.
+
+    Only an array with the place and the shape of a parameter has entries of its own. Any other,
+    such as a count of steps or a factored moment, is shared by many entries, and stays.
+    """
+
+    def is_like_params(node: Tree) -> bool:
+        return isinstance(node, dict) and node.keys() == params.keys()
+
+    def reset_parameter(param: Array, mask: Array, now: Tree, first: Tree) -> Tree:
+        # `now` is a tree too: it is empty where a partitioned optimiser leaves this parameter out.
+        return jax.tree.map(
+            lambda a, b: jnp.where(mask, b, a) if jnp.shape(a) == param.shape else a, now, first
+        )
+
+    def reset_node(now: Tree, first: Tree) -> Tree:
+        if is_like_params(now):
+            return jax.tree.map(reset_parameter, params, masks, now, first)
+        if jnp.size(now) == optax.tree.size(params):
+            raise InputError(
+                "WithStudent's reset cannot find single entries in an optimiser that keeps all "
+                "parameters in one array. Leave optax.flatten out of optimizer.transform."
+            )
+        return now
+
+    return jax.tree.map(reset_node, state, build(settings).init(params), is_leaf=is_like_params)
+
+
 def _cosine(step: Array, steps: Array) -> Array:
     return (1 + jnp.cos(jnp.pi * step / steps)) / 2
+
+
+# Muon (Jordan et al., 2024): momentum whose singular values are all brought near to 1.
+_QUINTIC = 3.4445, -4.7750, 2.0315  # The authors' coefficients.
+_ITERATIONS = 4
+_MOMENTUM = 0.9
+_DECAY = 0.02  # Decoupled, as in AdamW.
+_ADAM_SHARE = 0.1  # Of the rate.
+
+
+def muon(rate: Any) -> optax.GradientTransformation:
+    """Use Muon for the kernels of hidden convolutions, and Adam for all other parameters."""
+    hidden = optax.named_chain(
+        ("momentum", optax.trace(_MOMENTUM, nesterov=True)),
+        ("orthogonal", optax.stateless_with_tree_map(lambda g, _: orthogonalised(g))),
+        ("decay", optax.add_decayed_weights(_DECAY)),
+        ("rate", optax.scale(-rate)),
+    )
+    return optax.partition({"muon": hidden, "adam": optax.adam(_ADAM_SHARE * rate)}, _labels)
+
+
+@jax.default_matmul_precision("highest")  # The Gram matrix squares the error of rounding.
+def orthogonalised(kernel: Array) -> Array:
+    """Iterate X ← X (a + b XᵀX + c (XᵀX)²) from X of norm 1, after Newton and Schulz.
+
+    Unlike optax's, which the tests compare with, this iterates on the small Gram matrix, so that
+    the kernel itself is in only two products.
+    """
+    a, b, c = _QUINTIC
+    x = kernel.reshape(-1, kernel.shape[-1])
+    wide = len(x) < x.shape[1]
+    if wide:
+        x = x.T
+    gram = x.T @ x
+    identity = jnp.eye(x.shape[1])
+    scale = 1 / (jnp.sqrt(jnp.trace(gram)) + 1e-8)
+    gram = gram * scale**2
+    product = identity * scale
+    for _ in range(_ITERATIONS):
+        factor = a * identity + b * gram + c * gram @ gram
+        gram = factor @ gram @ factor
+        product = product @ factor
+    x = x @ product
+    return (x.T if wide else x).reshape(kernel.shape)
+
+
+def _labels(params: Tree) -> Tree:
+    # A first layer has at most four input channels, and a depthwise one has one.
+    return jax.tree.map(lambda a: "muon" if a.ndim == 4 and a.shape[2] > 4 else "adam", params)

@@ -5,6 +5,8 @@ a uniform sample of all that was offered. A class-balanced memory keeps such a s
 Priorities are stored, so the sample stays uniform when a class returns or its quota shrinks.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,7 +22,7 @@ class ReplayBuffer(Node):
 
 
 def init(example: Tree, capacity: int) -> ReplayBuffer:
-    """An empty memory for rows that are shaped like `example`."""
+    """Build an empty memory for rows that are shaped like `example`."""
     return ReplayBuffer(
         rows=jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), example),
         group=jnp.zeros(capacity, jnp.int32),
@@ -39,12 +41,13 @@ def offer(
     due: Array | bool = True,
     most: int | None = None,
 ) -> ReplayBuffer:
-    """If `due`, let the valid rows compete with the stored ones for the slots.
+    """Let the valid rows compete with the stored ones for the slots, if `due`.
 
     Runs share `due`, so that under vmap it still saves the choosing. A group keeps at `most`
     so many rows, even where slots are free.
     """
-    capacity, valid = len(memory.group), valid & due
+    capacity = len(memory.group)
+    valid = valid & due
 
     def choose_slots() -> Array:
         member = jnp.concatenate([memory.group, group])
@@ -58,22 +61,25 @@ def offer(
 
     # Only the slots pass through the branch: a branch around the rows would copy them all.
     slots = lax.cond(due, choose_slots, lambda: jnp.full(valid.shape, capacity))
-    old, new = (memory.rows, memory.group, memory.priority), (rows, group, priority)
     size = jnp.minimum(memory.size + valid.sum(dtype=jnp.int32), capacity)
     if most is not None:  # Free slots are taken in order, so the highest one written tells.
         size = jnp.maximum(memory.size, jnp.where(slots < capacity, slots + 1, 0).max())
-    return ReplayBuffer(*_written(old, slots, new), size)  # type: ignore[call-arg]
+    rows, group, priority = _written(
+        (memory.rows, memory.group, memory.priority), slots, (rows, group, priority)
+    )
+    return ReplayBuffer(rows, group, priority, size)
 
 
 def priority_of(rank: Array) -> Array:
-    """Priorities in the order of these numbers."""
+    """Turn numbers into priorities of the same order."""
     bits = lax.bitcast_convert_type(rank.astype(jnp.float32), jnp.uint32)
     return jnp.where(bits >> 31, ~bits, bits | jnp.uint32(2**31))
 
 
 def overwrite(memory: ReplayBuffer, slots: Array, rows: Tree, valid: Array) -> ReplayBuffer:
     """Put each valid row into its slot, unless that is negative. Of rivals, the last wins."""
-    capacity, row = len(memory.group), jnp.arange(len(slots))
+    capacity = len(memory.group)
+    row = jnp.arange(len(slots))
     slots = jnp.where(valid & (slots >= 0), slots, capacity)
     winner = jnp.full(capacity, -1).at[slots].max(row, mode="drop")
     # The free slots are filled in order, so that those in use stay the first ones.
@@ -89,11 +95,12 @@ def _written(stored: Tree, slots: Array, new: Tree) -> Tree:
 
 
 def _quotas(sizes: Array, capacity: int) -> Array:
-    """As if the groups took a slot each in turn, until they had no more rows or none was left."""
+    """Share the slots as if the groups took one each in turn, for as long as they had rows."""
     ascending = jnp.sort(sizes)
     left = capacity - (jnp.cumsum(ascending) - ascending)
     rounds = (left // jnp.arange(len(sizes), 0, -1)).max()
-    quota, wanting = jnp.minimum(sizes, rounds), sizes > rounds
+    quota = jnp.minimum(sizes, rounds)
+    wanting = sizes > rounds
     spare = wanting & (jnp.cumsum(wanting) <= capacity - quota.sum())
     return (quota + spare).astype(jnp.int32)
 
@@ -111,7 +118,8 @@ def _lowest(priority: Array, group: Array, present: Array, quota: Array) -> Arra
         counts = jnp.zeros((len(quota), 16), jnp.int32).at[group, digit].add(undecided)
         fits = jnp.cumsum(counts, 1) <= wanted[:, None]
         limit = fits.sum(1)[group]
-        kept, undecided = kept | (undecided & (digit < limit)), undecided & (digit == limit)
+        kept |= undecided & (digit < limit)
+        undecided &= digit == limit
         return bit + 4, kept, undecided, wanted - (counts * fits).sum(1, jnp.int32)
 
     start: tuple[Array, ...] = jnp.uint32(0), jnp.zeros_like(present), present, quota
@@ -119,14 +127,14 @@ def _lowest(priority: Array, group: Array, present: Array, quota: Array) -> Arra
 
 
 def draw(memory: ReplayBuffer, key: Array, count: int) -> tuple[Array, Array]:
-    """`count` slots, uniformly and without replacement, and which of them are real."""
+    """Draw `count` slots uniformly and without replacement, and mark the real ones."""
     valid = jnp.arange(count) < memory.size
     chosen = _distinct(key, jnp.maximum(memory.size, count), count)
     return jnp.where(memory.size < count, jnp.arange(count) * valid, chosen), valid
 
 
 def _distinct(key: Array, size: Array, count: int) -> Array:
-    """A uniform subset of range(size) by Floyd's algorithm, whose cost does not grow with `size`.
+    """Draw a uniform subset of range(size) by Floyd's algorithm, at the same cost for any size.
 
     Turn j picks from range(top_j + 1), and takes top_j if its pick is already taken. That is so if
     an earlier turn picked the same, or if the pick is the top of an earlier turn that took its top.
@@ -145,3 +153,38 @@ def _distinct(key: Array, size: Array, count: int) -> Array:
 
     taken, _ = lax.fori_loop(0, count.bit_length(), follow, (taken, link))
     return jnp.where(taken, top, pick)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """How the memory holds inputs: as they are, or with fewer bits a value.
+
+    Values are standardised first, so that a feature with a large scale drowns no other.
+    """
+
+    dtype: str = "float32"
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def pack(self, x: Array) -> Tree:
+        """Encode `x[rows, ...]` for the memory. Whole numbers are left alone."""
+        if self.dtype == "float32" or x.dtype != jnp.float32:
+            return x
+        x = (x - jnp.array(self.mean, x.dtype)) / jnp.array(self.std, x.dtype)
+        if self.dtype == "bfloat16":
+            return x.astype(jnp.bfloat16)
+        # 256 even levels over each row's own range. After a ReLU, zero stays exact.
+        within = tuple(range(1, x.ndim))
+        low = x.min(within, keepdims=True)
+        step = (x.max(within, keepdims=True) - low) / 255
+        levels = jnp.round((x - low) / jnp.where(step > 0, step, 1))
+        return {"levels": levels.clip(0, 255).astype(jnp.uint8), "low": low, "step": step}
+
+    def unpack(self, packed: Tree) -> Array:
+        if self.dtype == "float32" or packed is None:
+            return packed
+        if self.dtype == "bfloat16":
+            x = packed.astype(jnp.float32)
+        else:
+            x = packed["low"] + packed["step"] * packed["levels"]
+        return x * jnp.array(self.std, x.dtype) + jnp.array(self.mean, x.dtype)

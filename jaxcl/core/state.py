@@ -34,16 +34,16 @@ class Head(Node):
     bias: Array
 
     def logits(self, features: Array) -> Array:
-        """[rows, classes] The scores of `features[rows, features]`."""
+        """Score `features[rows, features]`, as [rows, classes]."""
         return unit(features) @ self.kernel + self.bias
 
     def only(self, classes: Array) -> Self:
-        """A head that predicts only the `classes` of this mask."""
+        """Restrict the head's predictions to the `classes` of this mask."""
         # The others lose to these, but not to a class that is masked.
         return self.replace(bias=jnp.where(classes, self.bias, -1e20))
 
 
-class Shared(Node):
+class FrozenParams(Node):
     """Frozen parameters. A device holds them once, however many runs and models it has."""
 
     params: Tree
@@ -60,23 +60,23 @@ class Weights(Node):
 
     params: Tree
     statistics: Tree
-    frozen: Shared | None = None  # Only while the network is called, and never in a `State`.
+    frozen: FrozenParams | None = None  # Only while the network is called, and never in a `State`.
 
     def with_head(self, head: Head) -> "Weights":
-        """These weights, with `head` classifying their features. For `Part.eval_weights`."""
+        """Let `head` classify the features of these weights. It is for `Part.eval_weights`."""
         if HEAD in self.params:
             raise InputError("Only one part of a method can fit the head.")
         return self.replace(params=self.params | {HEAD: head})
 
 
 def by_name(weights: Weights) -> dict[str, Tree]:
-    """Parameters and statistics, as a file of weights names them. Linen's lose their collection."""
+    """Name parameters and statistics as a file of weights does, without Linen's collections."""
     statistics = weights.statistics.get("batch_stats", weights.statistics)
     return dotted(weights.params) | dotted(statistics)
 
 
 def overlaid(weights: Weights, given: Weights) -> Weights:
-    """`weights` with the leaves that `given` has."""
+    """Replace the leaves of `weights` that `given` has."""
     return Weights(
         merged(weights.params, given.params), merged(weights.statistics, given.statistics)
     )

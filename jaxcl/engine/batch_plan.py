@@ -6,57 +6,83 @@ through with labels alone, and every step is known before the first is made.
 
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
 from jaxcl.core.state import Batch, State
-from jaxcl.engine import hook_checks, replay
+from jaxcl.engine import hooks, replay
 from jaxcl.engine.spec import Run
-from jaxcl.methods.task import Task
-from jaxcl.methods.traits import parts_with
+from jaxcl.methods.arguments import Task
+from jaxcl.methods.base import Part
 from jaxcl.streams.stream import Batches, Stream, in_blocks
 
 _store = jax.jit(replay.store)
 
 
 def trained_rows(run: Run, task: Task, rows: np.ndarray) -> np.ndarray:
-    """Those that a task trains on, given its own."""
-    for part in parts_with(run.method, "task_rows"):
-        rows = hook_checks.rows(part, part.task_rows(task, rows), task)
+    """Return the rows that a task trains on, given its own."""
+    wanted = "the numbers of one or more rows of the data"
+    for part in run.traits.parts_with["task_rows"]:
+        rows = part.task_rows(task, rows)
+        with hooks.must_return(part, "task_rows", wanted, rows):
+            rows = np.asarray(rows)
+            chex.assert_rank(rows, 1)
+            chex.assert_type(rows, int)
+            _assert_rows_of(task, rows)
     return rows
 
 
 def task_batches(run: Run, task: Task, rows: np.ndarray, shuffle: bool) -> Batches:
-    """The steps over the `trained_rows`: a part's, or else the usual epochs."""
-    composing = parts_with(run.method, "task_batches")
-    batches = (
-        composing[0].task_batches(task, rows) if composing else task.epochs_over(rows, shuffle)
-    )
-    if composing:
-        batches = hook_checks.batches(composing[0], batches, task)
+    """Plan the steps over the `trained_rows`: a part's, or else the usual epochs."""
+    if run.traits.composes_batches:
+        (part,) = run.traits.parts_with["task_batches"]
+        batches = _checked(part, task, part.task_batches(task, rows))
+    else:
+        batches = task.epochs_over(rows, shuffle)
     tables: Any = jax.tree.map(lambda a: np.repeat(a, run.method.repeats, 0), vars(batches))
     return Batches(**tables)
 
 
+def _checked(part: Part, task: Task, batches: Batches) -> Batches:
+    """Refuse rows and slots that do not exist, for which a device would take the nearest."""
+    wanted = f"Batches of [steps, {task.batch_size}], with rows of the data and slots in use"
+    tables = vars(batches) if isinstance(batches, Batches) else batches
+    with hooks.must_return(part, "task_batches", wanted, tables):
+        chex.assert_shape(jax.tree.leaves(tables), (len(batches.index), task.batch_size))
+        _assert_rows_of(task, batches.index)
+        if batches.slot is not None:
+            chex.assert_scalar_in(int(batches.slot.max(initial=-1)), -1, len(task.stored) - 1)
+    index, slot = jax.tree.map(lambda a: a.astype(np.int32), (batches.index, batches.slot))
+    return Batches(index, batches.valid.astype(bool), slot)
+
+
+def _assert_rows_of(task: Task, rows: np.ndarray) -> None:
+    for row in rows.min(), rows.max():
+        chex.assert_scalar_in(int(row), 0, len(task.y) - 1)
+
+
 def passes(run: Run, epochs: int) -> int:
-    """The updates in a row that are made on one mini-batch."""
+    """Count the updates in a row that are made on one mini-batch."""
     return run.method.repeats * (epochs if run.online else 1)
 
 
 def last_pass(run: Run, epochs: int, step: np.ndarray) -> np.ndarray:
-    """Whether each of these updates, counted from 0, is the last on its mini-batch."""
+    """Mark those of these updates, counted from 0, that are the last on their mini-batch."""
     return (step + 1) % passes(run, epochs) == 0
 
 
 def positions(run: Run, step: np.ndarray, steps: int) -> np.ndarray | None:
-    """[steps, 2] As `engine.step` takes them, for these updates of a task that has `steps`."""
+    """Return `engine.step`'s positions, [updates, 2], within a task that has `steps`."""
     return None if run.online else np.stack([step, np.full_like(step, steps)], 1).astype(np.int32)
 
 
 class BatchPlan:
+    """The batches of each task, and the step at which it ends. `stream` is the run's seed's."""
+
     def __init__(self, run: Run, stream: Stream):
-        """`stream` is that of the run's seed."""
-        self.stream, self.run = stream, run
+        self.run = run
+        self.stream = stream
         self._stored = [np.zeros(0, np.int32)] * stream.tasks
         planned = run.traits.plans_tasks
         self.task_end = self._play_through() if planned else stream.task_end * run.method.repeats
@@ -66,13 +92,15 @@ class BatchPlan:
         return task_batches(self.run, self._task(task), self._trained_rows(task), shuffle)
 
     def counts(self, task: int) -> np.ndarray:
-        """[classes] The rows that a task trains on, less those of the memory."""
-        dataset, rows = self.stream.dataset, self._trained_rows(task)
-        return np.bincount(dataset.train.y[rows], None, dataset.classes).astype(np.int32)
+        """Count the rows that a task trains on, [classes], without those of the memory."""
+        dataset = self.stream.dataset
+        labels = dataset.train.y[self._trained_rows(task)]
+        return np.bincount(labels, minlength=dataset.classes).astype(np.int32)
 
     def offered(self, task: int) -> tuple[np.ndarray, np.ndarray]:
-        """The task's own rows, padded to one length, and which of them are real."""
-        rows, width = self.stream.rows(task), self.stream.largest_task
+        """Return the task's own rows, padded to one length, and which of them are real."""
+        rows = self.stream.rows(task)
+        width = self.stream.largest_task
         return in_blocks(rows, width)[0], np.arange(width) < len(rows)
 
     def _task(self, number: int) -> Task:
@@ -93,7 +121,10 @@ class BatchPlan:
         return trained_rows(self.run, self._task(task), self.stream.rows(task))
 
     def _play_through(self) -> np.ndarray:
-        run, ends, none = self.run, [0], np.zeros(self.run.network.classes, bool)
+        """Find each task's last step, and the labels that the memory holds at its start."""
+        run = self.run
+        ends = [0]
+        none = np.zeros(run.network.classes, bool)
         memory = replay.empty_memory(run, np.int32(0))  # type: ignore[arg-type]
         state = State(None, None, None, None, memory, {}, none, none, 0)  # type: ignore[arg-type]
         for task in range(self.stream.tasks):
@@ -107,7 +138,7 @@ class BatchPlan:
 
 
 def stored_labels(state: State) -> np.ndarray:
-    """[slots in use]"""
+    """Read the labels in the memory, [slots in use]."""
     if state.memory is None:
         return np.zeros(0, np.int32)
     return np.asarray(state.memory.rows["y"])[: int(state.memory.size)]

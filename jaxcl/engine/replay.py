@@ -1,5 +1,6 @@
 """The memory's side of a run: what a step replays, and what is stored."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,20 +9,20 @@ from jax import Array
 from jaxcl.core import replay_buffer
 from jaxcl.core.replay_buffer import ReplayBuffer
 from jaxcl.core.state import Batch, Output, State
-from jaxcl.engine import hook_checks, hooks
-from jaxcl.engine.rng import Purpose, key_for
-from jaxcl.engine.spec import Run, in_its_code_version
-from jaxcl.methods.base import Part
-from jaxcl.methods.traits import needs_of, parts_with
+from jaxcl.engine import hooks
+from jaxcl.engine.spec import KeyPurpose, Run, in_its_code_version, key_for
+from jaxcl.methods.arguments import Admission, Context
+from jaxcl.methods.base import Part, needs_of
 from jaxcl.utils.pytree import Tree
 
 
 @in_its_code_version
 def empty_memory(run: Run, example: Array) -> ReplayBuffer | None:
-    """`example` is one input, as it is stored."""
+    """Build the run's memory, if it has one. `example` is one input, as it is stored."""
     if not run.replay_rows:
         return None
-    zeros, output = jnp.zeros(1, jnp.int32), optax.tree.zeros_like(run.network.output_shapes)
+    zeros = jnp.zeros(1, jnp.int32)
+    output = optax.tree.zeros_like(run.network.output_shapes)
     rows = _as_stored(run, Batch(example[None], zeros, zeros), zeros, output)
     return replay_buffer.init(jax.tree.map(lambda a: a[0], rows), run.memory_size)
 
@@ -31,26 +32,37 @@ def having_seen(state: State, rows: Batch) -> State:
 
 
 def with_replay(run: Run, state: State, batch: Batch, position: Tree = None) -> tuple[Batch, Array]:
-    """All the rows of a step, and the slots that were drawn for it."""
-    assert batch.x.shape == (len(batch.y), *run.network.shape), batch.x.shape
-    new, none = batch.replace(slot=None), jnp.zeros(0, jnp.int32)
+    """Return a step's new and replayed rows, and the slots that were drawn for it."""
+    chex.assert_shape(batch.x, (len(batch.y), *run.network.shape))
+    new = batch.replace(slot=None)
+    no_slots = jnp.zeros(0, jnp.int32)
     if state.memory is None:
-        return new.replace(replayed=jnp.zeros_like(new.valid)), none
-    context = hooks.context(run, having_seen(state, new), Purpose.DRAW, position)
-    if batch.slot is not None:
-        old, replayed = context.stored(batch.slot, new.valid), batch.slot >= 0
+        return new.replace(replayed=jnp.zeros_like(new.valid)), no_slots
+    context = hooks.context(run, having_seen(state, new), KeyPurpose.DRAW, position)
+    if batch.slot is not None:  # The host has planned which rows are replayed.
+        old = context.stored(batch.slot, new.valid)
+        replayed = batch.slot >= 0
         x = jnp.where(jnp.expand_dims(replayed, range(1, new.x.ndim)), old.x, new.x)
-        return Batch(x, jnp.where(replayed, old.y, new.y), new.valid, replayed=replayed), none
-    chooser, *_ = *parts_with(run.method, "choose"), Part()
-    chosen = chooser.choose(context, new, run.replay_rows, state.parts.get(chooser.name))
-    slots, valid = hook_checks.choice(chooser, chosen, run.replay_rows)
+        return Batch(x, jnp.where(replayed, old.y, new.y), new.valid, replayed=replayed), no_slots
+    slots, valid = _chosen(run, state, context, new)
     old = context.stored(slots, valid).replace(task=None)
     rows = jax.tree.map(lambda *a: jnp.concatenate(a), new, old)
     return rows.replace(replayed=jnp.arange(len(rows.y)) >= len(new.y)), slots
 
 
+def _chosen(run: Run, state: State, context: Context, new: Batch) -> tuple[Array, Array]:
+    count = run.replay_rows
+    (part,) = run.traits.parts_with["choose"] or [Part()]  # Whose own hook draws at random.
+    chosen = part.choose(context, new, count, state.parts.get(part.name))
+    wanted = f"the slots and their mask, each of shape ({count},)"
+    with hooks.must_return(part, "choose", wanted, chosen):
+        slots, valid = chosen
+        chex.assert_shape([slots, valid], (count,))
+    return slots, valid
+
+
 def stored_notes(state: State, slots: Array, new_rows: int) -> Tree:
-    """For all the rows of a step. The new ones have zeros."""
+    """Read the parts' notes for all the rows of a step. The new ones have zeros."""
 
     def of_all_rows(stored: Array) -> Array:
         return jnp.pad(stored[slots], [(new_rows, 0)] + [(0, 0)] * (stored.ndim - 1))
@@ -63,10 +75,11 @@ def stored_notes(state: State, slots: Array, new_rows: int) -> Tree:
 def store_after_step(
     run: Run, state: State, batch: Batch, output: Output, loss: Array, due: Array
 ) -> State:
-    """`output` is for all the rows of the step, of which `batch` has the first."""
+    """Offer a step's new rows to the memory, if `due`. They are the first ones of `output`."""
     # A diverged run stores blanks. The point is the dependency, which orders this write after the
     # draw: without one, XLA keeps them apart by copying the whole memory at every step.
-    x, y = (jnp.where(jnp.isfinite(loss), a, 0) for a in (batch.x, batch.y))
+    x = jnp.where(jnp.isfinite(loss), batch.x, 0)
+    y = jnp.where(jnp.isfinite(loss), batch.y, 0)
     output = jax.tree.map(lambda a: a[: len(y)], output)
     return store(run, state, Batch(x, y, batch.valid), output, due)
 
@@ -75,42 +88,47 @@ def store_after_step(
 def store(
     run: Run, state: State, batch: Batch, output: Output | None = None, due: Array | bool = True
 ) -> State:
-    """If `due`, offer `batch` to the memory."""
-    if (memory := state.memory) is None:
+    """Offer `batch` to the memory, if `due`."""
+    if state.memory is None:
         return state
-    rows, key = (
-        _as_stored(run, batch, state.task, output),
-        key_for(run.seed, Purpose.OFFER, state.step),
-    )
+    rows = _as_stored(run, batch, state.task, output)
+    key = key_for(run.seed, KeyPurpose.OFFER, state.step)
     priority = jax.random.bits(key, batch.valid.shape, jnp.uint32)
-    for part in parts_with(run.method, "admit"):
+    for part in run.traits.parts_with["admit"]:
         rank, slots = _admission(run, state, part, batch)
         if slots is not None:
-            return state.replace(
-                memory=replay_buffer.overwrite(memory, slots, rows, batch.valid & due)
-            )
+            memory = replay_buffer.overwrite(state.memory, slots, rows, batch.valid & due)
+            return state.replace(memory=memory)
         priority = replay_buffer.priority_of(rank)
-    group, groups = (batch.y, run.network.classes) if run.class_balanced else (0 * batch.y, 1)
-    offered = replay_buffer.offer(
-        memory, priority, rows, group, groups, batch.valid, due, run.per_class
+    group = batch.y if run.class_balanced else 0 * batch.y
+    groups = run.network.classes if run.class_balanced else 1
+    memory = replay_buffer.offer(
+        state.memory, priority, rows, group, groups, batch.valid, due, run.per_class
     )
-    return state.replace(memory=offered)
+    return state.replace(memory=memory)
 
 
 def _admission(run: Run, state: State, part: Part, batch: Batch) -> Tree:
-    context, own = hooks.context(run, state, Purpose.OFFER), state.parts.get(part.name)
+    context = hooks.context(run, state, KeyPurpose.OFFER)
+    own = state.parts.get(part.name)
     if not run.stores_each_step:  # So that methods with steps of their own store the same rows.
-        context = context.replace(key=key_for(run.seed, Purpose.OFFER, state.task))
+        context = context.replace(key=key_for(run.seed, KeyPurpose.OFFER, state.task))
     if not needs_of(part).inputs:  # The host plans with such a rule, before there are any weights.
         context, batch = hooks.without_inputs(context, batch)
-        context, own = context.replace(student=None, teacher=None, seen=None), None
-    return hook_checks.admission(part, part.admit(context, batch, own), len(batch.y))
+        context = context.replace(student=None, teacher=None, seen=None)
+        own = None
+    admission = part.admit(context, batch, own)
+    wanted = f"Admission(rank=) or (slots=), of shape {batch.y.shape}"
+    with hooks.must_return(part, "admit", wanted, admission):
+        like = Admission(rank=batch.y) if admission.slots is None else Admission(slots=batch.y)
+        hooks.assert_shapes(admission, like)
+    return admission
 
 
 def _as_stored(run: Run, batch: Batch, task: Tree, output: Output | None) -> Tree:
     rows = {"x": run.quantization.pack(batch.x), "y": batch.y}
     if run.traits.stores_tasks:
         rows["task"] = jnp.full_like(batch.y, task)
-    if output and (noting := parts_with(run.method, "note")):
-        rows["notes"] = {part.name: part.note(output) for part in noting}
+    if output and run.traits.parts_with["note"]:
+        rows["notes"] = {part.name: part.note(output) for part in run.traits.parts_with["note"]}
     return rows

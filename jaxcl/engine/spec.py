@@ -1,18 +1,22 @@
-"""What stays fixed while a learner trains: its method, network and settings."""
+"""What stays fixed while a learner trains: its method, network, settings and random keys."""
 
+import enum
 import functools
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Concatenate, ParamSpec, TypeVar
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import Optimizer
-from jaxcl.core.quantization import Quantization
-from jaxcl.core.state import Shared, State, Weights
+from jaxcl.core.replay_buffer import Quantization
+from jaxcl.core.state import FrozenParams, State, Weights
 from jaxcl.evaluation.accuracy import Scoring
-from jaxcl.methods.method import Method
-from jaxcl.methods.traits import Traits, traits_of
+from jaxcl.methods.base import Part
+from jaxcl.methods.method import Method, Traits
 from jaxcl.models.network import Network
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Node, static
@@ -22,7 +26,7 @@ T = TypeVar("T")
 
 
 class Run(Node):
-    """Runs that differ only in leaves share a program."""
+    """One method with one seed. Runs that differ only in leaves share a program."""
 
     seed: Array | int
     method: Method
@@ -39,12 +43,12 @@ class Run(Node):
     augmentation: Augmentation = static(default=Augmentation())
     scoring: Scoring = Scoring()
     quantization: Quantization = static(default=Quantization())
-    frozen: Shared | None = None  # Of `network`. It is set only where the run is trained.
+    frozen: FrozenParams | None = None  # Of `network`. It is set only where the run is trained.
     version: Hashable = static(default=None)  # Of all the user's code in it.
 
-    @property
+    @functools.cached_property
     def traits(self) -> Traits:
-        return traits_of(self.method)
+        return Traits(self.method)
 
     @property
     def counts_tasks(self) -> bool:
@@ -57,27 +61,29 @@ class Run(Node):
 
     @property
     def stored_rows(self) -> int:
-        """The slots of the memory, if there is one."""
+        """Count the slots of the memory, which are 0 if nothing is replayed."""
         return self.memory_size if self.replay_rows else 0
 
     @property
     def models(self) -> tuple[str, ...]:
-        """Those that are evaluated."""
-        return ("ema",) if self.method.serve_ema else ("student", "ema")[: 1 + self.evaluate_ema]
+        """Name the fields of `State` that are evaluated."""
+        if self.method.serve_ema:
+            return ("ema",)
+        return ("student", "ema") if self.evaluate_ema else ("student",)
 
     def with_frozen(self, weights: Weights) -> Weights:
-        """As the network takes them."""
+        """Add the frozen parameters, without which the network cannot be called."""
         return weights.replace(frozen=self.frozen)
 
     def active_classes(self, state: State) -> Array:
-        """The units of the head that take part in training and prediction."""
+        """Mark the units of the head, [classes], that take part in training and prediction."""
         return state.seen if self.mask_unseen else state.seen | True
 
 
 def in_its_code_version(
     function: Callable[Concatenate[Run, P], T],
 ) -> Callable[Concatenate[Run, P], T]:
-    """For a function of a run that calls the user's code."""
+    """Key JAX's caches by `run.version` while `function` calls the user's code."""
 
     @functools.wraps(function)
     def wrapped(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -85,3 +91,29 @@ def in_its_code_version(
             return function(run, *args, **kwargs)
 
     return wrapped
+
+
+class KeyPurpose(enum.IntEnum):
+    WEIGHTS = 0
+    DRAW = 1
+    OFFER = 2
+    AUGMENT = 3
+    DROPOUT = 4
+    SETUP = 5
+    HOOKS = 6
+    NOISE = 7
+
+
+def key_for(seed: Array | int, purpose: KeyPurpose, step: Array | int | None = 0) -> Array:
+    """Derive a random key. None is carried along, so resuming is exact.
+
+    Keys do not depend on the method, so all methods agree on their random choices.
+    """
+    words = jnp.array([purpose, seed], jnp.uint32)
+    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key if step is None else jax.random.fold_in(key, step)
+
+
+def key_of(part: Part, key: Array) -> Array:
+    """Derive a part's key from its name, so that adding a part changes no other's numbers."""
+    return jax.random.fold_in(key, zlib.crc32(part.name.encode()) >> 1)

@@ -35,7 +35,7 @@ def count_correct(
     index: Array,
     rows: Array,
 ) -> Array:
-    """[cells] hits among the first `rows` examples that `index[blocks, block]` names.
+    """Count the hits, [cells], among the first `rows` examples of `index[blocks, block]`.
 
     `rows` is traced: one program serves every task, and does no work for those not yet seen.
     """
@@ -60,8 +60,9 @@ def fold(
     index: Array,
     rows: Array,
 ) -> Array:
-    """`total = add(total, logits, cells, real)` for each block that has some of the `rows`."""
-    (x, y), block = data, index.shape[1]
+    """Repeat `total = add(total, logits, cells, real)` over the blocks that hold the `rows`."""
+    x, y = data
+    block = index.shape[1]
 
     def add_block(i: Array, total: Array) -> Array:
         real = i * block + jnp.arange(block) < rows
@@ -72,11 +73,10 @@ def fold(
 
 
 def block_size(network: Network, rows_per_task: int) -> int:
-    """Rows per forward pass: few enough for a CPU's cache, and about a divisor of a task."""
+    """Choose the rows of a pass: few enough for a CPU's cache, and about a divisor of a task."""
     limit = 1024
     if jax.default_backend() == "cpu" and network.spatial:
-        *size, channels = (
-            network.input_shape
-        )  # Latents have hundreds, and cost far more a position.
+        # Latents have hundreds of channels, and cost far more a position.
+        *size, channels = network.input_shape
         limit = min(256, max(8, 50 * 32 * 32 // (math.prod(size) * max(1, channels // 5))))
     return math.ceil(rows_per_task / math.ceil(rows_per_task / limit))

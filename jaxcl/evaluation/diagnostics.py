@@ -11,16 +11,17 @@ from jaxcl.storage.trace import LOGIT_EDGES
 from jaxcl.utils.pytree import Node, Tree
 
 
-class Focus(Node):
-    """A task that has ended."""
+class EndedTask(Node):
+    """Which rows and which logits the histograms at a task's end are of."""
 
     cells: Tree  # [cells] Its own, whose rows count.
     classes: Tree  # [old and new, classes] Those that only earlier tasks have, and its own.
 
 
 def gradient_balance(plasticity: Tree, stability: Tree) -> dict[str, Array]:
-    """The cosine is NaN where either gradient is zero."""
-    a, b = optax.tree.norm(plasticity), optax.tree.norm(stability)
+    """Measure both gradients' norms and their cosine, which is NaN where either is zero."""
+    a = optax.tree.norm(plasticity)
+    b = optax.tree.norm(stability)
     cosine = jnp.where((a > 0) & (b > 0), optax.tree.vdot(plasticity, stability) / a / b, jnp.nan)
     return {"plasticity_norm": a, "stability_norm": b, "gradient_cosine": cosine.clip(-1, 1)}
 
@@ -28,16 +29,16 @@ def gradient_balance(plasticity: Tree, stability: Tree) -> dict[str, Array]:
 def count_logits(
     network: Network,
     weights: Weights,
-    focus: Focus,
+    task: EndedTask,
     data: tuple[Array, Array],
     index: Array,
     rows: Array,
 ) -> Array:
-    """[old and new, bins] A histogram, over the rows that `count_correct` would take."""
+    """Count histograms, [old and new, bins], over the rows that `count_correct` would take."""
     edges = jnp.array(LOGIT_EDGES[1:-1], jnp.float32)
 
     def add(counts: Array, logits: Array, cells: Array, real: Array) -> Array:
-        counted = (real & focus.cells[cells])[:, None] & focus.classes[:, None]
+        counted = (real & task.cells[cells])[:, None] & task.classes[:, None]
         bins = jnp.searchsorted(edges, logits, side="right")
         return counts.at[:, bins].add(counted.astype(counts.dtype))
 

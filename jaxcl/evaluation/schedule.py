@@ -6,11 +6,14 @@ import numpy as np
 def due(
     every: int, dense_steps: int | None, step: np.ndarray, of_task: np.ndarray, passes: int = 1
 ) -> np.ndarray:
-    """`step` counts from the run's start and `of_task` from its task's, both from 1.
+    """Mark the steps after which the probe is evaluated.
 
-    `passes` steps in a row count as one, and only the last of them can be due.
+    `step` counts from the run's start and `of_task` from its task's, both from 1. `passes` steps
+    in a row count as one, and only the last of them can be due.
     """
-    is_last, step, of_task = of_task % passes == 0, step // passes, of_task // passes
+    is_last = of_task % passes == 0
+    step = step // passes
+    of_task = of_task // passes
     if dense_steps is None:
         return is_last & (step % every == 0 if every else False)
     # Every step up to d, every second up to 2d, every fourth up to 4d, and so on.
@@ -19,8 +22,9 @@ def due(
 
 
 def in_words(every: int, dense_steps: int | None, last_pass_only: bool = False) -> str | None:
-    """None for every step."""
-    one, many = ("mini-batch", "mini-batches") if last_pass_only else ("step", "steps")
+    """Describe a schedule, or return None if every step is evaluated."""
+    one = "mini-batch" if last_pass_only else "step"
+    many = "mini-batches" if last_pass_only else "steps"
     if dense_steps is not None:
         return f"ever less often after {one} {dense_steps} of each task"
     if every == 1:

@@ -3,10 +3,18 @@
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.state import Batch, Head, Output, Renorm, Weights, unit
 from jaxcl.evaluation.accuracy import masked
-from jaxcl.methods.arguments import Admission, Context, Forward, Setup, Terms, Update, WithStudent
+from jaxcl.methods.arguments import (
+    Admission,
+    Context,
+    Forward,
+    Setup,
+    Task,
+    Terms,
+    Update,
+    WithStudent,
+)
 from jaxcl.methods.base import Needs, Part
 from jaxcl.methods.method import Method
-from jaxcl.methods.task import Task
 from jaxcl.methods.teachers import Ema, MeanTeacher, Snapshot
 from jaxcl.models.layer_matrices import layer_matrices, with_layer_matrices
 from jaxcl.streams.stream import Batches
@@ -15,6 +23,7 @@ from jaxcl.utils.pytree import static
 
 # isort: split
 # The parts import the names above from here, and the recipes import the parts.
+from jaxcl.methods.parts.augmentation import RandAugment, SecondView
 from jaxcl.methods.parts.cross_entropy import (
     AsymmetricCrossEntropy,
     CrossEntropy,
@@ -22,44 +31,41 @@ from jaxcl.methods.parts.cross_entropy import (
     SmoothedCrossEntropy,
     cross_entropy,
 )
-from jaxcl.methods.parts.views import SecondView
 
 # isort: split
-from jaxcl.methods.parts.agem import Projection
+from jaxcl.methods.parts.ar1 import (
+    BatchRenormalisation,
+    CopyWeights,
+    RandomReplacement,
+    SharedBatches,
+)
 from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
-from jaxcl.methods.parts.clipping import PlasticityClipping
-from jaxcl.methods.parts.cwr import CopyWeights
-from jaxcl.methods.parts.dark_replay import DarkReplay
+from jaxcl.methods.parts.cbp import UnitReplacement
+from jaxcl.methods.parts.clipping import PlasticityClipping, StepLimit
 from jaxcl.methods.parts.discriminant import Discriminant
-from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
-from jaxcl.methods.parts.ewc import FisherPenalty
-from jaxcl.methods.parts.gem import Constraints
-from jaxcl.methods.parts.icarl import BinaryDistillation, Herding
+from jaxcl.methods.parts.distillation import DarkReplay, Distillation, ElasticDistillation
+from jaxcl.methods.parts.gem import Constraints, Projection
+from jaxcl.methods.parts.icarl import BinaryDistillation, Herding, NearestMean
 from jaxcl.methods.parts.joint import AllData
 from jaxcl.methods.parts.lpr import Proximal
 from jaxcl.methods.parts.mir import Interference
 from jaxcl.methods.parts.mkd import MomentumDistillation
-from jaxcl.methods.parts.nearest_mean import NearestMean
 from jaxcl.methods.parts.ocar import Curvature
-from jaxcl.methods.parts.photographs import RandAugment
+from jaxcl.methods.parts.penalties import FisherPenalty, SynapticIntelligence
 from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
-from jaxcl.methods.parts.random_replacement import RandomReplacement
-from jaxcl.methods.parts.renormalisation import BatchRenormalisation
 from jaxcl.methods.parts.scr import Contrast
-from jaxcl.methods.parts.shared_batches import SharedBatches
-from jaxcl.methods.parts.step_limit import StepLimit
 from jaxcl.methods.parts.streaming_heads import (
     ClassCovariances,
     RandomRidge,
     StreamingLDA,
     StreamingMeans,
 )
-from jaxcl.methods.parts.synaptic_intelligence import SynapticIntelligence
 from jaxcl.methods.recipes import (
     agem,
     ar1,
     ar1_class_weight,
     ar1_undersample,
+    cbp,
     derpp,
     er,
     er_ace,
@@ -88,14 +94,14 @@ from jaxcl.methods.recipes import (
     slda,
     stable,
     steady,
-)  # fmt: skip
+)
 
 __all__ = [  # noqa: RUF022
     # Methods.
     "finetune", "er", "er_clip", "er_lwf", "er_ed", "er_mt_ed", "stable", "er_ace", "derpp", "agem",
     "ewc", "mir", "rar", "ar1", "ar1_undersample", "ar1_class_weight", "er_undersample",
     "er_class_weight", "joint", "ncm", "slda", "ranpac", "fecam", "lora", "l2p",
-    "steady", "scr", "icarl", "gem", "lpr", "ocar", "mkd",
+    "steady", "scr", "icarl", "gem", "lpr", "ocar", "mkd", "cbp",
     # Their parts and teachers.
     "CrossEntropy", "SeparateCrossEntropy", "AsymmetricCrossEntropy", "Distillation",
     "ElasticDistillation", "DarkReplay", "FisherPenalty", "SynapticIntelligence", "Projection",
@@ -104,7 +110,7 @@ __all__ = [  # noqa: RUF022
     "AllData", "StreamingMeans", "StreamingLDA", "RandomRidge", "ClassCovariances",
     "TaskCrossEntropy", "KeyPull", "Contrast", "BinaryDistillation", "Herding", "Constraints",
     "SmoothedCrossEntropy", "Proximal", "Curvature", "MomentumDistillation", "RandAugment",
-    "Snapshot", "MeanTeacher", "Ema",
+    "UnitReplacement", "Snapshot", "MeanTeacher", "Ema",
     # Writing your own.
     "Method", "Part", "Needs", "static", "bounds", "Setup", "Context", "Forward", "Update", "Task",
     "Batch", "Batches", "Weights", "Output", "Terms", "Head", "Renorm", "WithStudent", "Admission",

@@ -1,22 +1,66 @@
-"""What the hooks of a part are given on the device, and what some of them return."""
+"""What the hooks of a part are given, and what some of them return."""
 
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcl.core import replay_buffer
-from jaxcl.core.quantization import Quantization
-from jaxcl.core.state import Batch, Output, Renorm, Shared, Weights
+from jaxcl.core.state import Batch, FrozenParams, Output, Renorm, Weights
 from jaxcl.errors import InputError
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.kernels import normalisation
 from jaxcl.models.layer_matrices import layer_inputs, tapped
 from jaxcl.models.network import Network
+from jaxcl.streams import settings
+from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.streams.stream import Batches, passes
 from jaxcl.utils.pytree import Node, Tree, static
+
+
+class Task(NamedTuple):
+    """A task that the host plans before any training. Examples go by their row in the data.
+
+    Attributes:
+        number: From 0.
+        seed: The run's.
+        epochs: How many this task has.
+        batch_size: The rows of a step.
+        y: [rows of the data] The labels.
+        stored: [slots in use] The labels that the memory will hold as the task starts.
+        stream: The config's section.
+        task_of_row: [rows of the data] The task that trains on each, or -1. It needs
+            `Needs(all_data=True)`, since a `Learner` has no such table.
+        drop_last: Whether an epoch leaves out a short last batch. A `Learner`'s never does.
+    """
+
+    number: int
+    seed: int
+    epochs: int
+    batch_size: int
+    y: np.ndarray
+    stored: np.ndarray
+    stream: settings.Stream
+    task_of_row: np.ndarray = np.zeros(0, int)
+    drop_last: bool = False
+
+    def generator(
+        self, purpose: Literal["order", "choice"], number: int | None = None
+    ) -> np.random.Generator:
+        """Seed a generator from the run's seed, `purpose`, and `number` or else the task's."""
+        kind = Purpose.ORDER if purpose == "order" else Purpose.KEPT
+        return generator(self.seed, kind, self.number if number is None else number)
+
+    def epochs_over(self, rows: np.ndarray, shuffle: bool = True) -> Batches:
+        """Plan the usual steps: this task's epochs over `rows`, each in a new order."""
+        random = self.generator("order") if shuffle else None
+        online = self.stream.online
+        return passes(rows, self.batch_size, self.epochs, online, random, self.drop_last)
 
 
 class Setup(NamedTuple):
@@ -35,7 +79,7 @@ class Setup(NamedTuple):
     key: Array
 
     def feature_count(self, reader: str) -> int:
-        """`features`, or an error saying that `reader` needs them."""
+        """Return `features`, or raise an error saying that `reader` needs them."""
         if self.features is None:
             raise InputError(f"{reader} needs a network that returns (logits, features).")
         return self.features
@@ -62,7 +106,7 @@ class Context(Node):
     """
 
     network: Network = static()
-    _quantization: Quantization = static()
+    _quantization: replay_buffer.Quantization = static()
     student: Weights
     memory: replay_buffer.ReplayBuffer | None
     seen: Array
@@ -76,19 +120,19 @@ class Context(Node):
     model: str = static(default="student")
     task_ended: bool = static(default=False)
     _renorm: Renorm | None = None
-    _frozen: Shared | None = None
+    _frozen: FrozenParams | None = None
 
     def predict(self, weights: Weights, x: Array) -> Output:
-        """The network's output for the inputs `x[rows, ...]`, in inference mode."""
+        """Run the network on the inputs `x[rows, ...]`, in inference mode."""
         return self.network.infer(weights.replace(frozen=self._frozen), x)
 
     def apply(self, weights: Weights, x: Array, valid: Array) -> Output:
-        """As `predict` in training mode, where the `valid` rows give the batch's statistics."""
+        """Run the network in training mode, with batch statistics from the `valid` rows."""
         weights = weights.replace(frozen=self._frozen)
         return self.network.train(weights, x, valid, self._renorm, self.key)[0]
 
     def layer_inputs(self, weights: Weights, x: Array) -> dict[str, Array]:
-        """What each dense or convolutional layer is given for `x`, in inference mode.
+        """Record what each dense or convolutional layer is given for `x`, in inference mode.
 
         Returns:
             [rows, positions, inputs] by the names of `layer_matrices`, such that a layer's output
@@ -101,7 +145,7 @@ class Context(Node):
     def layer_gradients(
         self, weights: Weights, x: Array, valid: Array
     ) -> tuple[dict[str, Array], Callable[[Array], dict[str, Array]]]:
-        """A pass in training mode, as `apply` makes it, opened at each layer.
+        """Make a pass in training mode, as `apply` does, and open it at each layer.
 
         Returns:
             The layers' inputs, as in `layer_inputs`, and a function. That takes a gradient at the
@@ -113,22 +157,22 @@ class Context(Node):
 
     @property
     def capacity(self) -> int:
-        """The slots of the memory, which is 0 if there is none."""
+        """Count the slots of the memory, which are 0 if there is none."""
         return 0 if self.memory is None else len(self.memory.group)
 
     @property
     def used(self) -> Array:
-        """[capacity] Which slots hold an example."""
+        """Mark the slots that hold an example, [capacity]."""
         return jnp.arange(self.capacity) < (0 if self.memory is None else self.memory.size)
 
     @property
     def stored_counts(self) -> Array:
-        """[classes] The examples of each in the memory."""
+        """Count the stored examples of each class, [classes]."""
         none = jnp.zeros(self.network.classes, jnp.int32)
         return none if self.memory is None else none.at[self.memory.rows["y"]].add(self.used)
 
     def draw(self, count: int, among: Array | None = None) -> tuple[Array, Array]:
-        """`count` random slots of the memory, without replacement, and which of them are real.
+        """Draw `count` slots of the memory without replacement, and mark the real ones.
 
         `among[capacity]` marks those that may be drawn, where not all may.
         """
@@ -139,19 +183,23 @@ class Context(Node):
         return slots, luck >= 0
 
     def stored(self, slots: Array, valid: Array) -> Batch:
-        """The examples in these slots of the memory."""
+        """Read the examples in these slots of the memory."""
         rows = jax.tree.map(lambda a: a[slots], self._buffer.rows)
         return Batch(self._quantization.unpack(rows["x"]), rows["y"], valid, task=rows.get("task"))
 
     def fold_memory(
         self, add: Callable[[Tree, Batch], Tree], total: Tree, count: int | None = None
     ) -> Tree:
-        """`total = add(total, batch)` over the stored examples, in batches that suit the device.
+        """Repeat `total = add(total, batch)` over the stored examples, or a draw of `count`.
 
-        With `count`, over a draw of so many.
+        The batches have a size that suits the device.
         """
-        size, block = self._buffer.size, block_size(self.network, count or self.capacity)
-        order, size = (self.draw(count)[0], jnp.minimum(size, count)) if count else (None, size)
+        size = self._buffer.size
+        block = block_size(self.network, count or self.capacity)
+        order = None
+        if count:
+            order, _ = self.draw(count)
+            size = jnp.minimum(size, count)
 
         def add_block(i: Array, total: Tree) -> Tree:
             turns = i * block + jnp.arange(block)
@@ -166,7 +214,7 @@ class Context(Node):
         return self.memory
 
 
-class Forward(Node):
+class Forward(Node, kw_only=True):
     """One training pass over new and replayed examples, which share its rows.
 
     Attributes:
@@ -198,16 +246,40 @@ class Forward(Node):
     replayed: Array
     seen: Array
     known: Array
-    weight: Array | None = None
-    features: Array | None = None
-    teacher_features: Array | None = None
-    own_params: Tree = None
-    note: Tree = None
-    key: Tree = None
-    x: Tree = None
-    step: Tree = None
-    context: Context = None  # type: ignore[assignment]  # Released code may build one without.
-    exposed: Tree = None
+    weight: Array | None
+    features: Array | None
+    teacher_features: Array | None
+    own_params: Tree
+    note: Tree
+    key: Array
+    x: Array
+    step: Array
+    context: Context
+    exposed: Tree
+    _loss_at: Callable[[Tree, bool], Array] | None = static(default=None)  # None within `loss`.
+
+    def loss_at(self, params: Tree, *, first_order: bool = False) -> Array:
+        """Compute the method's whole loss on this step's rows, at other parameters.
+
+        All else is as in the step: the augmented inputs, the dropout, the teacher's outputs and
+        the parts' states. So at `forward.params` it is the step's loss, and its gradient is the
+        step's before any part changed that. Each call is a pass of the network, whose statistics
+        stay. Any hook but `loss` may call it.
+
+        Args:
+            params: Like `forward.params`.
+            first_order: As in `apply`.
+        """
+        if self._loss_at is None:
+            raise InputError(
+                "A part's loss calls forward.loss_at, which would call that loss again. Call it "
+                "from transform_gradient, after_step or log, or use forward.apply."
+            )
+        try:
+            chex.assert_trees_all_equal_shapes(params, self.params)
+        except (AssertionError, AttributeError) as error:
+            raise InputError("forward.loss_at takes a tree shaped like forward.params.") from error
+        return self._loss_at(params, first_order)
 
     def apply(
         self,
@@ -237,7 +309,7 @@ class Forward(Node):
             return self.context.apply(weights, x, valid)
 
     def mean(self, values: Array, where: Array | bool = True) -> Array:
-        """The mean of `values[rows]` over the valid rows that `where` marks, or 0 if none."""
+        """Average `values[rows]` over the valid rows that `where` marks. With none, it is 0."""
         for array in values, where:  # A column would broadcast to rows × rows.
             if jnp.shape(array) not in ((), self.valid.shape):
                 raise ValueError(
@@ -247,7 +319,7 @@ class Forward(Node):
         return jnp.where(rows, values, 0).sum() / jnp.maximum(rows.sum(), 1)
 
     def weighted_mean(self, values: Array, where: Array | bool = True) -> Array:
-        """As `mean` with each row's `weight`, as the supervised losses take it."""
+        """Average as `mean` does, with each row's `weight`. The supervised losses use it."""
         if self.weight is None:
             return self.mean(values, where)
         total = self.mean(self.weight, where)
@@ -259,16 +331,21 @@ class Update(Node):
 
     Attributes:
         forward: Its training pass.
-        after: The new parameters, which were `forward.params`.
+        student: The new weights and statistics, as any earlier part's `after_step` left them.
         gradient: What the optimiser was given, without weight decay.
         features: [rows, features] With `Needs(state_per_model=True)`, those of the model whose
             state this is. Otherwise the student's.
     """
 
     forward: Forward
-    after: Tree
+    student: Weights
     gradient: Tree
-    features: Array | None = None
+    features: Array | None
+
+    @property
+    def after(self) -> Tree:
+        """Return the new parameters, `student.params`, which were `forward.params`."""
+        return self.student.params
 
 
 class Terms(Node):
@@ -284,15 +361,22 @@ class Terms(Node):
 
 
 class WithStudent(NamedTuple):
-    """What `start_task` or `end_task` returns in order to change the student too.
+    """What `after_step`, `start_task` or `end_task` returns in order to change the student too.
 
     Attributes:
         own: The part's new state.
-        student: The new weights.
+        student: The new weights, of the same shapes and types: `update.student.replace(params=...)`
+            or, at a boundary, `context.student.replace(params=...)`. After a step, the moving
+            average and the teacher follow these, and statistics that are taken unchanged from
+            `forward.context.student` keep the step's update.
+        reset: Only after a step. A tree like the params, with a boolean mask for each, or one bool
+            for a whole array. Where it is True, the optimiser's state starts afresh. What many
+            entries share stays, such as Adam's count of steps or Adafactor's factored moments.
     """
 
     own: Tree
     student: Weights
+    reset: Tree = None
 
 
 class Admission(NamedTuple):

@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl.core.state import Batch, Output, Weights
-from jaxcl.methods.arguments import Admission, Context, Forward, Setup, Terms, Update
-from jaxcl.methods.task import Task
+from jaxcl.methods.arguments import Admission, Context, Forward, Setup, Task, Terms, Update
 from jaxcl.streams.stream import Batches
 from jaxcl.utils.pytree import Node, Tree
 
@@ -63,35 +62,35 @@ class Part(Node):
         cls.name = cls.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
 
     def warnings_for(self, task_sizes: np.ndarray, batch_size: int, memory_size: int) -> list[str]:
-        """Warnings about a stream with `task_sizes[tasks]`. Each follows the method's name."""
+        """Warn about a stream with `task_sizes[tasks]`. Each warning follows the method's name."""
         return []
 
     def task_rows(self, task: Task, rows: np.ndarray) -> np.ndarray:
-        """The rows to train on, given the task's. The memory is still offered those."""
+        """Choose the rows to train on, given the task's. The memory is still offered those."""
         return rows
 
     def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
-        """The task's steps over `rows`, in place of the stream's epochs. One part at most."""
+        """Plan the task's steps over `rows`, in place of the stream's epochs. One part at most."""
         return task.epochs_over(rows)
 
     def params(self, setup: Setup) -> Tree:
-        """Parameters that are trained, averaged and saved with the student's."""
+        """Create parameters that are trained, averaged and saved with the student's."""
         return None
 
     def init(self, setup: Setup) -> Tree:
-        """The part's state: any pytree of arrays but random keys."""
+        """Create the part's state: any pytree of arrays but random keys."""
         return None
 
     def start_task(self, context: Context, counts: Array, own: Tree) -> Tree:
-        """The new `own`, or `WithStudent`, before a task that trains on `counts[classes]` rows."""
+        """Return the new `own`, or `WithStudent`, before a task of `counts[classes]` rows."""
         return own
 
     def choose(self, context: Context, new: Batch, count: int, own: Tree) -> tuple[Array, Array]:
-        """`count` slots to replay beside `new`, and which of them are real. One part at most."""
+        """Choose `count` slots to replay beside `new`, and mark the real ones. One part at most."""
         return context.draw(count)
 
     def transform_batch(self, context: Context, batch: Batch, own: Tree) -> Batch:
-        """The step's new and replayed rows after `augmentation`, changed, mixed or weighted.
+        """Change, mix or weight the step's new and replayed rows, after `augmentation`.
 
         Their number must stay. `context.key` is the `Forward.key` of this step, so a loss can
         repeat a random choice. The memory is offered the rows as they were, while `note` gets
@@ -99,8 +98,16 @@ class Part(Node):
         """
         return batch
 
+    def one_pass_view(self, context: Context, x: Array, own: Tree) -> Array | None:
+        """Make another view of the step's inputs `x[rows, ...]`, to join them in one batch.
+
+        Both then share the batch's statistics, and move the running ones. The view's features come
+        back as `forward.exposed[self.name]`. `context.key` is the `Forward.key` of this step.
+        """
+        return None
+
     def loss(self, forward: Forward, own: Tree) -> Terms:
-        """A loss, which is added to the other parts'."""
+        """Compute a loss, which is added to the other parts'."""
         return Terms()
 
     def gradients(self, gradients: Terms, own: Tree) -> Terms:
@@ -108,32 +115,47 @@ class Part(Node):
         return gradients
 
     def log(self, forward: Forward, own: Tree) -> dict[str, Array]:
-        """Scalars to record at each step, as `trace.scalars["<part>.<key>"]`."""
+        """Record scalars at each step, as `trace.scalars["<part>.<key>"]`."""
         return {}
 
     def transform_gradient(self, gradient: Tree, forward: Forward, own: Tree) -> tuple[Tree, Tree]:
-        """The summed gradient as the optimiser is to get it, and the new `own`."""
+        """Return the summed gradient as the optimiser is to get it, and the new `own`."""
         return gradient, own
 
     def after_step(self, update: Update, own: Tree) -> Tree:
-        """The new `own`."""
+        """Return the new `own`, or `WithStudent` to change weights or the optimiser's state."""
         return own
 
     def note(self, output: Output) -> Tree:
-        """[rows, ...] To store with each new row, as `Forward.note`. It implies `store_early`."""
+        """Store [rows, ...] with the new rows, as `Forward.note`. It implies `store_early`."""
         return None
 
     def eval_weights(self, context: Context, weights: Weights, own: Tree) -> Weights:
-        """What to evaluate, serve and export in place of `weights`. Training does not see it."""
+        """Return what to evaluate, serve and export in place of `weights`. It is not trained."""
         return weights
 
     def end_task(self, context: Context, rows: Batch, own: Tree) -> Tree:
-        """The new `own`, or `WithStudent`, given the whole task. It is evaluated after this."""
+        """Return the new `own`, or `WithStudent`, given the whole task. Evaluation follows."""
         return own
 
     def admit(self, context: Context, rows: Batch, own: Tree) -> Admission:
-        """What the memory keeps of `rows`. One part at most.
+        """Decide what the memory keeps of `rows`. One part at most.
 
         They are the whole task at its end or, online and with `store_early`, a step's new rows.
         """
         return Admission()
+
+
+HOOKS = [name for name, member in vars(Part).items() if callable(member) and name[0] != "_"]
+
+
+def has_hook(part: Part, hook: str) -> bool:
+    """Tell whether the part overrides the hook. A field of that name is a hyperparameter."""
+    if hook in vars(part):
+        return all(field.name != hook for field in dataclasses.fields(type(part)))
+    return getattr(type(part), hook) is not getattr(Part, hook)
+
+
+def needs_of(part: Part) -> Needs:
+    needs = getattr(part, "needs", None)
+    return needs if isinstance(needs, Needs) else Needs()

@@ -5,9 +5,17 @@ from typing import Any, Literal
 
 from jaxcl.methods.base import Part
 from jaxcl.methods.method import Method
-from jaxcl.methods.parts import cwr, shared_batches
-from jaxcl.methods.parts.agem import Projection
+from jaxcl.methods.parts.ar1 import (
+    BatchRenormalisation,
+    BatchRule,
+    ConsolidationRule,
+    CopyWeights,
+    RandomReplacement,
+    SharedBatches,
+)
+from jaxcl.methods.parts.augmentation import RandAugment
 from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
+from jaxcl.methods.parts.cbp import UnitReplacement
 from jaxcl.methods.parts.clipping import PlasticityClipping
 from jaxcl.methods.parts.cross_entropy import (
     AsymmetricCrossEntropy,
@@ -15,21 +23,17 @@ from jaxcl.methods.parts.cross_entropy import (
     SeparateCrossEntropy,
     SmoothedCrossEntropy,
 )
-from jaxcl.methods.parts.dark_replay import DarkReplay
 from jaxcl.methods.parts.discriminant import Discriminant
-from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
-from jaxcl.methods.parts.ewc import FisherPenalty
-from jaxcl.methods.parts.gem import Constraints
+from jaxcl.methods.parts.distillation import DarkReplay, Distillation, ElasticDistillation
+from jaxcl.methods.parts.gem import Constraints, Projection
 from jaxcl.methods.parts.icarl import BinaryDistillation, Herding
 from jaxcl.methods.parts.joint import AllData
 from jaxcl.methods.parts.lpr import Proximal
 from jaxcl.methods.parts.mir import Interference
 from jaxcl.methods.parts.mkd import MomentumDistillation
 from jaxcl.methods.parts.ocar import Curvature
-from jaxcl.methods.parts.photographs import RandAugment
+from jaxcl.methods.parts.penalties import FisherPenalty, SynapticIntelligence
 from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
-from jaxcl.methods.parts.random_replacement import RandomReplacement
-from jaxcl.methods.parts.renormalisation import BatchRenormalisation
 from jaxcl.methods.parts.scr import Contrast
 from jaxcl.methods.parts.streaming_heads import (
     ClassCovariances,
@@ -37,7 +41,6 @@ from jaxcl.methods.parts.streaming_heads import (
     StreamingLDA,
     StreamingMeans,
 )
-from jaxcl.methods.parts.synaptic_intelligence import SynapticIntelligence
 from jaxcl.methods.teachers import Ema, MeanTeacher, Snapshot
 
 
@@ -47,12 +50,12 @@ def finetune() -> Method:
 
 
 def er() -> Method:
-    """Experience replay: each batch is joined by rows from the memory."""
+    """Join each batch with rows from the memory: experience replay."""
     return Method((CrossEntropy(),))
 
 
 def er_lwf(*, weight: float = 1.0, temperature: float = 2.0) -> Method:
-    """Replay, and distillation over the old classes only."""
+    """Replay, and distil over the old classes only."""
     return Method((CrossEntropy(), Distillation(weight, temperature)), teacher=Snapshot())
 
 
@@ -62,30 +65,27 @@ def er_clip(*, max_norm: float = 0.3) -> Method:
 
 
 def er_ed(*, weight: float = 1.0, temperature: float = 1.0) -> Method:
-    """Replay, and elastic distillation from the student as it was before this task."""
+    """Replay, and distil elastically from the student as it was before this task."""
     return Method((CrossEntropy(), ElasticDistillation(weight, temperature)), teacher=Snapshot())
 
 
 def er_mt_ed(*, weight: float = 1.0, temperature: float = 1.0, momentum: float = 0.99) -> Method:
-    """Replay, and elastic distillation from the moving average of the student."""
+    """Replay, and distil elastically from the moving average of the student."""
     parts = CrossEntropy(), ElasticDistillation(weight, temperature)
     return Method(parts, teacher=MeanTeacher(), ema=Ema(momentum))
 
 
 def stable(*, weight: float = 1.0, momentum: float = 0.99) -> Method:
-    """`er_mt_ed` with shifts, whose teacher is served with a fitted head.
-
-    It makes no use of task boundaries.
-    """
+    """Train `er_mt_ed` with shifts and no boundaries, and serve its teacher with a fitted head."""
     method = _adding(er_mt_ed(weight=weight, momentum=momentum), Discriminant())
     return method.replace(serve_ema=True, augment=True, store_early=True)
 
 
 def steady() -> Method:
-    """The recommended method. It has one setting for all data, and makes no use of task boundaries.
+    """Replay with Muon, label smoothing and a RandAugment that keeps colours.
 
-    It is replay with Muon, label smoothing and a RandAugment that keeps colours, served from a
-    growing average of the weights with a fitted head. On frozen features it is `ranpac`.
+    This is the recommended method. It serves a growing average of the weights, with a fitted head.
+    It has one setting for all data, and uses no task boundaries. On frozen features it is `ranpac`.
     """
     return Method(
         (SmoothedCrossEntropy(0.3), RandAugment(recolor=False), Discriminant(momentum=0.995)),
@@ -111,22 +111,22 @@ def er_ace(*, original: bool = False) -> Method:
 
 
 def derpp(*, alpha: float = 0.1, beta: float = 0.5) -> Method:
-    """DER++ (Buzzega et al., 2020): replay of stored logits (α) and of labels (β)."""
+    """Replay stored logits (α) and labels (β): DER++ (Buzzega et al., 2020)."""
     return Method((SeparateCrossEntropy(beta), DarkReplay(alpha)))
 
 
 def agem() -> Method:
-    """A-GEM (Chaudhry et al., 2019): steps that do not raise the loss of a draw from the memory."""
+    """Keep steps from raising the loss of a draw from the memory: A-GEM (Chaudhry et al., 2019)."""
     return Method((SeparateCrossEntropy(), Projection()))
 
 
 def ewc(*, weight: float = 10.0, decay: float = 1.0) -> Method:
-    """Online EWC (Schwarz et al., 2018), with no memory."""
+    """Hold important weights in place, with no memory: online EWC (Schwarz et al., 2018)."""
     return Method((CrossEntropy(), FisherPenalty(weight, decay)), replay=False)
 
 
 def mir(*, candidates: int = 5, original: bool = False) -> Method:
-    """Replay of the rows that the next step would harm most (Aljundi et al., 2019).
+    """Replay the rows that the next step would harm most (Aljundi et al., 2019).
 
     `original` is the authors' code: no candidate of the new classes, and the two losses added.
     """
@@ -136,7 +136,7 @@ def mir(*, candidates: int = 5, original: bool = False) -> Method:
 
 
 def rar(*, repeats: int = 10, original: bool = False) -> Method:
-    """Repeated augmented rehearsal (Zhang et al., 2022).
+    """Repeat each step, augmented anew: repeated augmented rehearsal (Zhang et al., 2022).
 
     `original` is the authors' code: RandAugment in place of shifts, and the two losses added.
     """
@@ -147,29 +147,30 @@ def rar(*, repeats: int = 10, original: bool = False) -> Method:
 
 
 def scr(*, temperature: float = 0.07) -> Method:
-    """Supervised contrastive replay (Mai et al., 2021), which predicts by the nearest mean."""
+    """Replay with a contrastive loss, and predict by the nearest mean: SCR (Mai et al., 2021)."""
     return Method((Contrast(temperature, one_pass=True),), nearest_mean=True, store_early=True)
 
 
 def icarl() -> Method:
-    """iCaRL (Rebuffi et al., 2017): binary distillation, herding, and the nearest mean."""
+    """Distil, store by herding, and predict by the nearest mean: iCaRL (Rebuffi et al., 2017)."""
     return Method((BinaryDistillation(), Herding()), teacher=Snapshot(), nearest_mean=True)
 
 
 def gem(*, margin: float = 0.5) -> Method:
-    """GEM (Lopez-Paz and Ranzato, 2017): steps that raise no stored task's loss."""
+    """Keep steps from raising any stored task's loss: GEM (Lopez-Paz and Ranzato, 2017)."""
     return Method((CrossEntropy(), Constraints(margin)))
 
 
 def lpr(*, omega: float = 4.0, beta: float = 2.0) -> Method:
-    """Layerwise proximal replay (Yoo et al., 2024): steps that spare stored rows' activations."""
+    """Spare the activations of stored rows: layerwise proximal replay (Yoo et al., 2024)."""
     return Method((CrossEntropy(), Proximal(omega, beta)))
 
 
 def ocar(*, asymmetric: bool = False) -> Method:
-    """Online curvature-aware replay (Urettini and Carta, 2025). `asymmetric` gives OCAR-ACE.
+    """Replay with a natural gradient: OCAR (Urettini and Carta, 2025).
 
-    A natural gradient has another scale, so it brings the authors' rate, with no momentum.
+    That has another scale, so it brings the authors' rate, with no momentum. `asymmetric` gives
+    OCAR-ACE.
     """
     loss = AsymmetricCrossEntropy() if asymmetric else CrossEntropy()
     plain = _own_optimizer(None, 7e-4) | {"optimizer.momentum": 0.0}
@@ -187,6 +188,14 @@ def mkd(*, weight: float = 5.5, temperature: float = 4.0, momentum: float = 0.99
     )
 
 
+def cbp(*, rate: float = 1e-4) -> Method:
+    """Keep replacing the least useful units: continual backprop (Dohare et al., 2024).
+
+    It keeps the network able to learn. It has no memory, and does nothing against forgetting.
+    """
+    return Method((CrossEntropy(), UnitReplacement(rate)), replay=False)
+
+
 def er_undersample() -> Method:
     """Replay, with each class of a task cut to the size of the rarest in the memory."""
     return Method((CrossEntropy(), Undersampling()))
@@ -199,16 +208,16 @@ def er_class_weight() -> Method:
 
 def ar1(
     *,
-    consolidation: cwr.Rule = "repeated",
-    batches: shared_batches.Rule = "proportional",
+    consolidation: ConsolidationRule = "repeated",
+    batches: BatchRule = "proportional",
     si_weight: float | None = None,
 ) -> Method:
-    """AR1* (Pellegrini et al., 2020). With `model.latent_layer`, its replay is latent replay."""
+    """Train as AR1* (Pellegrini et al., 2020), which replays latents with `model.latent_layer`."""
     parts = (
         CrossEntropy(),
-        shared_batches.SharedBatches(batches),
+        SharedBatches(batches),
         BatchRenormalisation(),
-        cwr.CopyWeights(consolidation),
+        CopyWeights(consolidation),
         SynapticIntelligence(si_weight),
         RandomReplacement(),
     )
@@ -217,22 +226,22 @@ def ar1(
 
 def ar1_undersample(
     *,
-    consolidation: cwr.Rule = "repeated",
-    batches: shared_batches.Rule = "pooled",
+    consolidation: ConsolidationRule = "repeated",
+    batches: BatchRule = "pooled",
     si_weight: float | None = None,
 ) -> Method:
-    """AR1* with undersampling. So few new rows are left that they are pooled with the memory."""
+    """Add undersampling to AR1*. So few new rows are left that they are pooled with the memory."""
     method = ar1(consolidation=consolidation, batches=batches, si_weight=si_weight)
     return _adding(method, Undersampling())
 
 
 def ar1_class_weight(
     *,
-    consolidation: cwr.Rule = "repeated",
-    batches: shared_batches.Rule = "proportional",
+    consolidation: ConsolidationRule = "repeated",
+    batches: BatchRule = "proportional",
     si_weight: float | None = None,
 ) -> Method:
-    """AR1* with class weights."""
+    """Add class weights to AR1*."""
     method = ar1(consolidation=consolidation, batches=batches, si_weight=si_weight)
     return _adding(method, ClassWeights())
 
@@ -243,37 +252,37 @@ def joint(*, at_once: bool = False) -> Method:
 
 
 def ncm(*, distance: Literal["cosine", "euclidean"] = "cosine") -> Method:
-    """The nearest class mean of frozen features."""
+    """Predict by the nearest class mean of frozen features."""
     return _on_frozen_features(StreamingMeans(distance))
 
 
 def slda(*, prior: float = 1.0) -> Method:
-    """Streaming linear discriminant analysis of frozen features (Hayes and Kanan, 2020)."""
+    """Fit a streaming linear discriminant to frozen features (Hayes and Kanan, 2020)."""
     return _on_frozen_features(StreamingLDA(prior))
 
 
 def ranpac(*, size: int = 10_000, ridge: float = 0.3) -> Method:
-    """RanPAC (McDonnell et al., 2023) with no adapter: ridge regression on random features."""
+    """Fit ridge regression to random features: RanPAC (McDonnell et al., 2023) with no adapter."""
     return _on_frozen_features(RandomRidge(size, ridge))
 
 
 def fecam(*, shrinkage: float = 1.0) -> Method:
-    """FeCAM (Goswami et al., 2023): a covariance of frozen features for each class."""
+    """Fit a covariance of frozen features for each class: FeCAM (Goswami et al., 2023)."""
     return _on_frozen_features(ClassCovariances(shrinkage))
 
 
 def lora(method: Method | None = None) -> Method:
-    """`method`, by default `er`, training only a head and LoRA's adapters (Hu et al., 2022)."""
+    """Train only a head and LoRA's adapters (Hu et al., 2022), by `method` or else by `er`."""
     method = method or er()
     return method.replace(overrides=dict(method.overrides) | {"model.tuning": "lora"})
 
 
 def l2p(*, weight: float = 0.1, task_free: bool = False) -> Method:
-    """Learning to prompt (Wang et al., 2022), with no memory.
+    """Train a pool of prompts, with no memory: learning to prompt (Wang et al., 2022).
 
     With `task_free`, the softmax is over the classes of the batch, and not over the task's.
     """
-    parts = AsymmetricCrossEntropy() if task_free else TaskCrossEntropy(), KeyPull(weight)
+    loss = AsymmetricCrossEntropy() if task_free else TaskCrossEntropy()
     overrides = {
         "model.tuning": "prompts",
         "model.prompt_init": "small",
@@ -281,17 +290,17 @@ def l2p(*, weight: float = 0.1, task_free: bool = False) -> Method:
         "optimizer.learning_rate": 0.001875,  # The authors' 0.03 is for a batch of 256.
         "optimizer.base_batch_size": 16,
     }
-    return Method(parts, replay=False, overrides=overrides)
+    return Method((loss, KeyPull(weight)), replay=False, overrides=overrides)
 
 
 def _on_frozen_features(head: Part) -> Method:
-    """Each example counts once, so there is one epoch."""
+    """Fit only `head`, in one epoch, since each example counts once."""
     once = {"stream.epochs": 1, "stream.first_task_epochs": None}
     return Method((head,), replay=False, overrides={"model.tuning": "head"} | once)
 
 
 def _own_optimizer(transform: str | None, rate: float) -> dict[str, Any]:
-    """The experiment's rates are for SGD, so neither may reach it."""
+    """Override the optimiser and both rates, since the experiment's are for SGD."""
     fields = {"transform": transform, "learning_rate": rate, "later_learning_rate": None}
     return {f"optimizer.{field}": value for field, value in fields.items()}
 
@@ -305,5 +314,5 @@ _LATENT_REPLAY = ar1, ar1_undersample, ar1_class_weight
 _OTHERS = joint, er_ace, derpp, agem, ewc, mir, rar, stable, steady, scr, icarl, gem, lpr, ocar, mkd
 _PRETRAINED = ncm, slda, ranpac, fecam, lora, l2p
 BUILT_IN: dict[str, Callable[[], Method]] = {
-    recipe.__name__: recipe for recipe in (*_PAPERS, *_LATENT_REPLAY, *_OTHERS, *_PRETRAINED)
+    recipe.__name__: recipe for recipe in (*_PAPERS, *_LATENT_REPLAY, *_OTHERS, cbp, *_PRETRAINED)
 }

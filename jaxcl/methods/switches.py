@@ -2,19 +2,16 @@
 
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.errors import InputError
-from jaxcl.methods import MeanTeacher, Method, NearestMean, RandAugment, SecondView, StepLimit
-from jaxcl.methods.traits import traits_of
-
-
-class _ServedTeachersLimit(StepLimit):
-    name = "_step_limit"  # No part of the user's has this name.
+from jaxcl.methods import MeanTeacher, NearestMean, Part, RandAugment, SecondView, StepLimit
+from jaxcl.methods.method import Method, Traits
 
 
 def check(name: str, method: Method, memory_size: int) -> None:
+    """Refuse `nearest_mean` where there is no memory, or a head already."""
     if method.nearest_mean and not (method.replay and memory_size):
         raise InputError(f"recipes.{name}.nearest_mean needs a memory, and {name} has none here.")
     taken = any(part.name == NearestMean.name for part in method.parts)
-    if method.nearest_mean and (traits_of(method).fits_heads or taken):
+    if method.nearest_mean and (Traits(method).fits_heads or taken):
         raise InputError(f"{name} has a head of its own, so it cannot take nearest_mean.")
 
 
@@ -26,16 +23,17 @@ def with_their_parts(
     `can_shift` is whether the inputs are pictures, which stay what they are when moved.
     `warps_help` is whether a RandAugment that keeps colours is to stay on.
     """
-    parts = [*method.parts, NearestMean()] if method.nearest_mean else list(method.parts)
-    if not can_shift:
-        still = {"resized_crop": 0.0, "flip": False}
-        parts = [p.replace(**still) if isinstance(p, SecondView) else p for p in parts]
-        parts = [p.replace(operations=0) if isinstance(p, RandAugment) else p for p in parts]
-    if not warps_help:
-        parts = [
-            p.replace(operations=0) if isinstance(p, RandAugment) and not p.recolor else p
-            for p in parts
-        ]
+
+    def suited(part: Part) -> Part:
+        if isinstance(part, SecondView) and not can_shift:
+            return part.replace(resized_crop=0.0, flip=False)
+        if isinstance(part, RandAugment) and not (can_shift and (warps_help or part.recolor)):
+            return part.replace(operations=0)
+        return part
+
+    parts = [suited(part) for part in method.parts]
+    if method.nearest_mean:
+        parts.append(NearestMean())
     if method.serve_ema and isinstance(method.teacher, MeanTeacher) and not optimizer.transform:
-        parts.append(_ServedTeachersLimit(momentum=optimizer.momentum))
+        parts.append(StepLimit(momentum=optimizer.momentum))  # Stateless, so its name may repeat.
     return method.replace(parts=tuple(parts))

@@ -31,7 +31,7 @@ class Ema(Node):
     share: Positive | None = dataclasses.field(default=None, kw_only=True)
 
     def update(self, average: Weights, student: Weights, step: Array) -> Weights:
-        """The new average. `step` counts the updates before this one."""
+        """Move the average towards the student. `step` counts the updates before this one."""
         momentum = jnp.where(step < self.warmup_steps, self.warmup_momentum, self.momentum)
         if self.share is not None:
             momentum = jnp.minimum(self.momentum, 1 - 1 / (1 + self.share * (step + 1)))
@@ -44,19 +44,19 @@ class Teacher(Node):
     """No teacher. Subclasses say where the weights are, and keep `State.known` in step."""
 
     def init(self, state: State) -> State:
-        """The run's first state, with the teacher's weights in it."""
+        """Put the teacher's weights into the run's first state."""
         return state
 
     def weights(self, state: State) -> Weights | None:
-        """The teacher's weights, or None."""
+        """Return the teacher's weights, or None."""
         return None
 
     def after_step(self, state: State, last_pass: Array, online: bool) -> State:
-        """`last_pass` is whether the learner is done with the incoming mini-batch."""
+        """Follow an update. `last_pass` is whether the learner is done with the mini-batch."""
         return state
 
     def end_task(self, state: State) -> State:
-        """The state after a task boundary."""
+        """Follow a task boundary."""
         return state
 
 
@@ -70,18 +70,15 @@ class Snapshot(Teacher):
         return state.replace(snapshot=state.student)
 
     def weights(self, state: State) -> Weights | None:
-        """The latest copy."""
+        """Return the latest copy."""
         return state.snapshot
 
     def after_step(self, state: State, last_pass: Array, online: bool) -> State:
-        """Online, copy the student after the last pass over a mini-batch."""
+        """Copy the student after the last pass over a mini-batch, if the stream is online."""
         if not online:
             return state
-        snapshot, known = jax.tree.map(
-            lambda new, old: jnp.where(last_pass, new, old),
-            (state.student, state.seen),
-            (state.snapshot, state.known),
-        )
+        snapshot = optax.tree.where(last_pass, state.student, state.snapshot)
+        known = jnp.where(last_pass, state.seen, state.known)
         return state.replace(snapshot=snapshot, known=known)
 
     def end_task(self, state: State) -> State:
@@ -97,9 +94,9 @@ class MeanTeacher(Teacher):
         return state.replace(ema=state.student)
 
     def weights(self, state: State) -> Weights | None:
-        """The average, which `Method.ema` updates."""
+        """Return the average, which `Method.ema` updates."""
         return state.ema
 
     def after_step(self, state: State, last_pass: Array, online: bool) -> State:
-        """After the last pass over a mini-batch, know its classes too."""
+        """Know a mini-batch's classes too, after the last pass over it."""
         return state.replace(known=jnp.where(last_pass, state.seen, state.known))

@@ -12,19 +12,19 @@ _LUMA = 0.299, 0.587, 0.114  # The weights of red, green and blue in ITU-R BT.60
 
 
 def jitter(key: Array, x: Array, strength: float) -> Array:
-    """Changes the colours of four images in five, each by factors of its own."""
+    """Change the colours of four images in five, each by factors of its own."""
     return adjust(x, *draw_jitter(key, len(x), strength))
 
 
 def draw_jitter(key: Array, rows: int, strength: float) -> tuple[Array, Array]:
-    """`adjust`'s factors and turns. A row that is left alone has factors of 1 and no turn."""
+    """Draw `adjust`'s factors and turns. A row that is left alone has 1s and no turn."""
     uniform = jax.random.uniform(key, (rows, 5), jnp.float32)
     change = jnp.where(uniform[:, :1] < _JITTER_CHANCE, strength * (2 * uniform[:, 1:] - 1), 0)
     return 1 + change[:, :3], change[:, 3] / 4
 
 
 def adjust(x: Array, factors: Array, turns: Array) -> Array:
-    """Scales brightness, contrast and saturation by `factors[rows, 3]`, then turns the hue.
+    """Scale brightness, contrast and saturation by `factors[rows, 3]`, then turn the hue.
 
     `turns[rows]` are shares of the colour circle. The result is rounded once, at the end.
     """
@@ -38,7 +38,7 @@ def adjust(x: Array, factors: Array, turns: Array) -> Array:
 
 
 def grayscale(key: Array, x: Array, chance: float) -> Array:
-    """With this chance, puts an image's luma into each of its channels."""
+    """Put an image's luma into each of its channels, with this chance."""
     if x.shape[-1] == 1:
         return x
     chosen = jax.random.bernoulli(key, chance, (len(x), 1, 1, 1))
@@ -52,17 +52,17 @@ def to_planes(x: Array) -> Array:
 
 
 def to_bytes(planes: Array) -> Array:
-    """The inverse of `to_planes`, to the nearest level."""
+    """Undo `to_planes`, to the nearest level."""
     return jnp.moveaxis(jnp.round(planes).astype(jnp.uint8), 1, -1)
 
 
 def blend(base: Array | float, planes: Array, factor: Array) -> Array:
-    """`base` at a factor of 0, `planes` at 1, and further away from `base` above that."""
+    """Move from `base`, at a factor of 0, to `planes` at 1 and beyond them above that."""
     return jnp.clip(base + factor * (planes - base), 0, 255)
 
 
 def luma(planes: Array) -> Array:
-    """Each pixel's grey, as one channel."""
+    """Compute each pixel's grey, as one channel."""
     if planes.shape[1] == 1:
         return planes
     red, green, blue = jnp.split(planes, 3, axis=1)
@@ -74,7 +74,7 @@ def mean_luma(planes: Array) -> Array:
 
 
 def _turn_hue(planes: Array, turns: Array) -> Array:
-    """In HSV, so that a pixel's largest and smallest values stay as they are."""
+    """Turn the hue in HSV, so that a pixel's largest and smallest values stay as they are."""
     red, green, blue = jnp.split(planes, 3, axis=1)
     largest = jnp.maximum(jnp.maximum(red, green), blue)
     chroma = largest - jnp.minimum(jnp.minimum(red, green), blue)

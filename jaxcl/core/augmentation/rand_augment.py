@@ -35,7 +35,7 @@ class Operation(enum.IntEnum):
 
 
 def apply(key: Array, x: Array, count: int, magnitude: int) -> Array:
-    """Puts each uint8 image through `count` operations, drawn with replacement."""
+    """Put each uint8 image through `count` operations, drawn with replacement."""
 
     def step(x: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
         return operate(x, *drawn, magnitude), None
@@ -44,7 +44,7 @@ def apply(key: Array, x: Array, count: int, magnitude: int) -> Array:
 
 
 def apply_keeping_colors(key: Array, x: Array, count: int, magnitude: int) -> Array:
-    """Puts each image through `count` of the warps alone, and then hides a patch of it."""
+    """Put each image through `count` of the warps alone, and then hide a patch of it."""
 
     def step(x: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
         operation, sign = (each[:, None, None, None] for each in drawn)
@@ -56,7 +56,7 @@ def apply_keeping_colors(key: Array, x: Array, count: int, magnitude: int) -> Ar
 
 
 def _cut_out(key: Array, x: Array, magnitude: int) -> Array:
-    """Paints a random box in the image's mean colour. At magnitude 9 it has 0.4 of each side."""
+    """Paint a random box in the image's mean colour. At magnitude 9 it has 0.4 of each side."""
     rows, height, width, _ = x.shape
     sides = jnp.array([height, width]).reshape(2, 1, 1, 1, 1)
     down, across = jax.random.randint(key, (2, rows, 1, 1, 1), 0, sides)
@@ -70,14 +70,15 @@ def _cut_out(key: Array, x: Array, magnitude: int) -> Array:
 def draw_operations(
     key: Array, count: int, rows: int, among: int = len(Operation)
 ) -> tuple[Array, Array]:
-    """Operations, and signs of 1 or -1 for those that have a direction: each `[count, rows]`."""
+    """Draw operations, and signs of 1 or -1 for their directions: each `[count, rows]`."""
     drawn = jax.random.randint(key, (count, rows), 0, 2 * among, jnp.int32)
     return drawn // 2, 1 - 2 * (drawn % 2)
 
 
 def operate(x: Array, operations: Array, signs: Array, magnitude: int) -> Array:
-    """One operation on each image, at a magnitude from 0 to 30."""
-    operation, sign = operations[:, None, None, None], signs[:, None, None, None]
+    """Apply one operation to each image, at a magnitude from 0 to 30."""
+    operation = operations[:, None, None, None]
+    sign = signs[:, None, None, None]
     return jnp.select(
         [operation <= Operation.ROTATE, operation <= Operation.SHARPNESS],
         [_warp(x, operation, sign, magnitude), _blend(x, operation, sign, magnitude)],
@@ -86,7 +87,7 @@ def operate(x: Array, operations: Array, signs: Array, magnitude: int) -> Array:
 
 
 def _warp(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:
-    """Takes the nearest pixel, or black from outside the image."""
+    """Take the nearest pixel, or black from outside the image."""
     _, height, width, _ = x.shape
     source_x, source_y = _sources(x, operation, sign, magnitude)
     inside = (source_x >= 0) & (source_x < width) & (source_y >= 0) & (source_y < height)
@@ -94,19 +95,22 @@ def _warp(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:
 
 
 def _sources(x: Array, operation: Array, sign: Array, magnitude: int) -> tuple[Array, Array]:
-    """Finds where each pixel of a warped image comes from: across and down, in pixels."""
+    """Find where each pixel of a warped image comes from: across and down, in pixels."""
     _, height, width, _ = x.shape
 
     def amount(of: Operation, size: float) -> Array:
         return jnp.where(operation == of, sign * jnp.float32(size), 0)
 
-    shear, reach, angle = magnitude / 100, 150 / 331 * magnitude / 30, math.radians(magnitude)
+    shear = magnitude / 100
+    reach = 150 / 331 * magnitude / 30
+    angle = math.radians(magnitude)
     sine = amount(Operation.ROTATE, math.sin(angle))
     cosine = jnp.where(operation == Operation.ROTATE, jnp.float32(math.cos(angle)), 1)
     # Of the pixels' centres. A shear keeps the top left corner in place, and a rotation the middle.
     down = jnp.arange(height, dtype=jnp.float32)[:, None, None] + 0.5
     across = jnp.arange(width, dtype=jnp.float32)[:, None] + 0.5
-    below, beside = down - height / 2, across - width / 2
+    below = down - height / 2
+    beside = across - width / 2
     source_x = width / 2 + cosine * beside - sine * below
     source_y = height / 2 + sine * beside + cosine * below
     source_x += amount(Operation.SHEAR_X, shear) * down
@@ -117,7 +121,7 @@ def _sources(x: Array, operation: Array, sign: Array, magnitude: int) -> tuple[A
 
 
 def _take(x: Array, source_x: Array, source_y: Array) -> Array:
-    """Reads the pixels at these places. Beyond the image, its edge goes on."""
+    """Read the pixels at these places. Beyond the image, its edge goes on."""
     rows, height, width, channels = x.shape
     across = source_x.astype(jnp.int32).clip(0, width - 1)
     down = source_y.astype(jnp.int32).clip(0, height - 1)
@@ -127,7 +131,7 @@ def _take(x: Array, source_x: Array, source_y: Array) -> Array:
 
 
 def _blend(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:
-    """Moves towards or away from a version of the image that lacks the operation's quality."""
+    """Move towards or away from a version of the image that lacks the operation's quality."""
     planes = color.to_planes(x)
     base = jnp.where(operation == Operation.COLOR, color.luma(planes), 0)  # Brightness has black.
     base = jnp.where(operation == Operation.CONTRAST, color.mean_luma(planes), base)
@@ -137,7 +141,7 @@ def _blend(x: Array, operation: Array, sign: Array, magnitude: int) -> Array:
 
 
 def _smooth(planes: Array) -> Array:
-    """A pixel counts five times and its eight neighbours once. The border stays as it is."""
+    """Average each pixel, five times over, with its eight neighbours. The border stays."""
     if min(planes.shape[2:]) < 3:
         return planes
     sums = planes[:, :, :-2] + planes[:, :, 1:-1] + planes[:, :, 2:]
@@ -147,7 +151,7 @@ def _smooth(planes: Array) -> Array:
 
 
 def _look_up(x: Array, operation: Array, magnitude: int) -> Array:
-    """Maps each value through a table of its image and channel."""
+    """Map each value through a table of its image and channel."""
     rows, _, _, channels = x.shape
     starts = 256 * jnp.arange(rows * channels, dtype=jnp.int32).reshape(rows, 1, 1, channels)
     counts = lax.platform_dependent(
@@ -158,7 +162,7 @@ def _look_up(x: Array, operation: Array, magnitude: int) -> Array:
 
 
 def _tables(counts: Array, operation: Array, magnitude: int) -> Array:
-    """From histograms `[rows, channels, 256]`, what each level becomes, before it is floored."""
+    """Find what each level becomes before it is floored, from `counts[rows, channels, 256]`."""
     levels = jnp.arange(256, dtype=jnp.int32)
     darkest = jnp.where(counts > 0, levels, 255).min(-1, keepdims=True)
     brightest = jnp.where(counts > 0, levels, 0).max(-1, keepdims=True)
@@ -174,7 +178,8 @@ def _tables(counts: Array, operation: Array, magnitude: int) -> Array:
         Operation.AUTOCONTRAST: (255 * (levels - darkest), brightest - darkest),
         Operation.EQUALIZE: (counts.cumsum(-1) - counts + share // 2, share),
     }
-    numerator, denominator = levels, jnp.ones_like(share)
+    numerator = levels
+    denominator = jnp.ones_like(share)
     for each, (above, below) in quotients.items():
         due = (operation == each) & (below > 0)  # A channel with nothing to spread stays as it is.
         numerator = jnp.where(due, above, numerator)
@@ -183,11 +188,11 @@ def _tables(counts: Array, operation: Array, magnitude: int) -> Array:
 
 
 def _count_by_adding(x: Array, starts: Array) -> Array:
-    """The histograms `[rows, channels, 256]`. `starts` are their places when laid end to end."""
+    """Count the histograms `[rows, channels, 256]`, which begin at `starts` when flattened."""
     counts = jnp.zeros(256 * starts.size, jnp.int32).at[(starts + x).ravel()].add(1)
     return counts.reshape(len(x), -1, 256)
 
 
 def _count_by_comparing(x: Array) -> Array:
-    """An accelerator may run colliding additions one after the other. This has no scatter."""
+    """Count without a scatter, whose colliding additions an accelerator may run one by one."""
     return (x[..., None] == jnp.arange(256)).sum((1, 2), dtype=jnp.int32)

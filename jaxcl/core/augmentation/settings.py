@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
 
-from jaxcl.core.augmentation import color, rand_augment, resized_crop, shift
+from jaxcl.core.augmentation import color, crops, rand_augment
 from jaxcl.errors import InputError
 
 _NEED_COLORS = "rand_augment", "color_jitter", "grayscale"
@@ -46,23 +46,22 @@ class Augmentation:
 
     @classmethod
     def suiting(cls, shape: tuple[int, ...]) -> Self:
-        """A shift of up to a sixteenth of the side. It has no flip, which could change a class."""
+        """Shift by up to a sixteenth of the side. There is no flip, which could change a class."""
         return cls(crop_padding=min(shape[:2]) // 16)
 
     def apply_keeping_colors(self, key: Array, x: Array) -> Array:
-        """Applies RandAugment's shears, shifts and turns alone, and then hides a patch.
+        """Apply RandAugment's shears, shifts and turns alone, and then hide a patch.
 
         Of the fields, only `rand_augment` and `magnitude` count. `x` is as `apply` takes it.
         """
         return rand_augment.apply_keeping_colors(key, x, self.rand_augment, self.magnitude)
 
     def apply(self, key: Array, x: Array) -> Array:
-        """Augments a batch.
+        """Augment a batch by the steps that are set, in the order of the fields.
 
-        The steps that are set run in this order: resized crop, padded crop, flip, RandAugment,
-        colour jitter, grey, `transform`. Each has a key of its own, so setting one changes no
-        other's random numbers. The built-in steps draw for each row separately. Colour jitter
-        always takes brightness, contrast, saturation and hue in that order.
+        Each has a key of its own, so setting one changes no other's random numbers. The built-in
+        steps draw for each row separately. Colour jitter always takes brightness, contrast,
+        saturation and hue in that order.
 
         Example:
             >>> noisy = Augmentation(transform=lambda key, x: x + jax.random.normal(key, x.shape))
@@ -90,13 +89,14 @@ class Augmentation:
         """
         shift_key, flip_key = jax.random.split(key)
         if self.resized_crop:
-            x = resized_crop.apply(jax.random.fold_in(key, _RESIZED_CROP), x, self.resized_crop)
+            x = crops.resized_crop(jax.random.fold_in(key, _RESIZED_CROP), x, self.resized_crop)
         if self.crop_padding:
-            x = shift.shift(shift_key, x, self.crop_padding)
+            x = crops.shift(shift_key, x, self.crop_padding)
         if self.flip:
-            x = shift.flip(flip_key, x)
-        if count := self.rand_augment:
-            x = rand_augment.apply(jax.random.fold_in(key, _RAND_AUGMENT), x, count, self.magnitude)
+            x = crops.flip(flip_key, x)
+        if self.rand_augment:
+            its_key = jax.random.fold_in(key, _RAND_AUGMENT)
+            x = rand_augment.apply(its_key, x, self.rand_augment, self.magnitude)
         if self.color_jitter:
             x = color.jitter(jax.random.fold_in(key, _COLOR_JITTER), x, self.color_jitter)
         if self.grayscale:
@@ -106,12 +106,14 @@ class Augmentation:
         return x
 
     def check(self, shape: tuple[int, ...], dtype: str) -> None:
-        """Raises an `InputError` if a built-in step does not suit rows of this shape and dtype."""
+        """Raise an `InputError` if a built-in step does not suit rows of this shape and dtype."""
         if len(shape) != 3:
-            if settings := self._settings_without(_NEED_IMAGES):
+            used = [field for field in _NEED_IMAGES if getattr(self, field)]
+            if used:
+                off = " and ".join(f"augmentation.{f}={getattr(Augmentation, f)}" for f in used)
                 raise InputError(
                     f"augmentation needs images, and the data has {shape[0]} features a row. "
-                    f"Set {settings}. For vectors there is augmentation.transform."
+                    f"Set {off}. For vectors there is augmentation.transform."
                 )
             return
         height, width, channels = shape
@@ -120,19 +122,12 @@ class Augmentation:
                 f"augmentation.crop_padding is {self.crop_padding}, which could shift an image of "
                 f"{height} × {width} out of sight. Set it below {min(height, width)}."
             )
-        fields = self._name_those_set(_NEED_COLORS)
+        fields = " and ".join(f"augmentation.{f}" for f in _NEED_COLORS if getattr(self, f))
         if fields and (dtype != "uint8" or channels not in (1, 3)):
             raise InputError(
                 f"For {fields}, images must be uint8 from 0 to 255 with 1 or 3 channels, and these "
                 f"are {dtype} with {channels}. Convert them, or use augmentation.transform instead."
             )
-
-    def _name_those_set(self, fields: tuple[str, ...]) -> str:
-        return " and ".join(f"augmentation.{field}" for field in fields if getattr(self, field))
-
-    def _settings_without(self, fields: tuple[str, ...]) -> str:
-        used = [field for field in fields if getattr(self, field)]
-        return " and ".join(f"augmentation.{f}={getattr(Augmentation(), f)}" for f in used)
 
 
 def _call_transform(transform: Callable[[Any, Any], Any], key: Array, x: Array) -> Array:

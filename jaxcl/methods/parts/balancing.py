@@ -8,24 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl.methods import (
-    Batch,
-    Context,
-    Part,
-    Setup,
-    Task,
-)
+from jaxcl.methods import Batch, Context, Part, Setup, Task
 
 
 class ClassWeights(Part):
     """w_c = 1 / (examples of class c in the task and the memory), or 0 if there are none."""
 
     def init(self, setup: Setup) -> Array:
-        """[classes] The weights, at zero."""
+        """Start the weights, [classes], at zero."""
         return jnp.zeros(setup.classes, jnp.float32)
 
     def start_task(self, context: Context, counts: Array, own: Array) -> Array:
-        """The weights for this task."""
+        """Compute the weights for this task."""
         count = counts + context.stored_counts
         return jnp.where(count > 0, 1 / count, 0).astype(own.dtype)
 
@@ -38,7 +32,7 @@ class Undersampling(Part):
     """Each class of the task is cut to the count of the rarest class that is in the memory."""
 
     def task_rows(self, task: Task, rows: np.ndarray) -> np.ndarray:
-        """A random choice of each class, or all of `rows` while the memory is empty."""
+        """Choose from each class at random, or keep all `rows` while the memory is empty."""
         if not len(task.stored):
             return rows
         rarest = np.unique(task.stored, return_counts=True)[1].min()

@@ -1,6 +1,5 @@
 """The supervised losses."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,23 +7,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcl.methods import (
-    Forward,
-    Part,
-    Terms,
-    bounds,
-    masked,
-    static,
-)
+from jaxcl.methods import Forward, Part, Terms, bounds, masked, static
 
 
 def cross_entropy(logits: Array, y: Array, classes: Array) -> Array:
-    """[rows] −log softmax(logits)[y], with the softmax over the mask `classes` only."""
+    """Compute −log softmax(logits)[y], [rows], with the softmax over the mask `classes` only."""
     return optax.softmax_cross_entropy_with_integer_labels(masked(logits, classes), y)
 
 
 def _one_mean(forward: Forward, losses: Array) -> Terms:
-    """The shares of the new and the replayed rows in the mean over both."""
+    """Split the mean of `losses[rows]` into the shares of the new and the replayed rows."""
     return Terms(
         plasticity=forward.weighted_mean(jnp.where(forward.replayed, 0, losses)),
         stability=forward.weighted_mean(jnp.where(forward.replayed, losses, 0)),
@@ -35,7 +27,7 @@ class CrossEntropy(Part):
     """CE(z, y) over the classes seen, as one mean over new and replayed rows."""
 
     def loss(self, forward: Forward, own: Any) -> Terms:
-        """The new and the replayed examples' shares of that mean."""
+        """Split that mean into the new and the replayed examples' shares."""
         return _one_mean(forward, cross_entropy(forward.logits, forward.y, forward.seen))
 
 
@@ -53,7 +45,7 @@ class SmoothedCrossEntropy(Part):
     smoothing: bounds.Fraction = 0.1
 
     def loss(self, forward: Forward, own: Any) -> Terms:
-        """The new and the replayed examples' shares of the mean."""
+        """Split the mean into the new and the replayed examples' shares."""
         log_p = jax.nn.log_softmax(masked(forward.logits, forward.seen))
         even = -jnp.where(forward.seen, log_p, 0).sum(1) / forward.seen.sum()
         hard = cross_entropy(forward.logits, forward.y, forward.seen)
@@ -71,7 +63,7 @@ class SeparateCrossEntropy(Part):
     replay_weight: bounds.NonNegative = 1.0
 
     def loss(self, forward: Forward, own: Any) -> Terms:
-        """The first term as plasticity, and the second as stability."""
+        """Return the first term as plasticity, and the second as stability."""
         losses = cross_entropy(forward.logits, forward.y, forward.seen)
         return Terms(
             plasticity=forward.weighted_mean(losses, ~forward.replayed),
@@ -79,33 +71,33 @@ class SeparateCrossEntropy(Part):
         )
 
 
-class AsymmetricCrossEntropy(Part):
-    """½ [CE(new rows, over their own classes) + CE(replayed rows)] (Caccia et al., 2022).
+class AsymmetricCrossEntropy(Part, kw_only=True):
+    """α · CE(new rows, over their own classes) + β · CE(replayed rows) (Caccia et al., 2022).
 
-    New rows then push no old class down. With nothing to replay, the first term stands alone.
+    New rows then push no old class down. With nothing to replay, the first term has weight 1.
 
     Attributes:
-        new_weight: In place of the first term's ½.
-        replay_weight: In place of the second's.
+        new_weight: α.
+        replay_weight: β.
         keep_unseen: Keep the classes not yet seen in the new rows' softmax, as the authors do.
     """
 
     name = "cross_entropy"
-    # None by default, as in what was stored before a field was there.
-    new_weight: bounds.NonNegative | None = dataclasses.field(default=None, kw_only=True)
-    replay_weight: bounds.NonNegative | None = dataclasses.field(default=None, kw_only=True)
-    keep_unseen: bool | None = static(default=None, kw_only=True)
+    new_weight: bounds.NonNegative = 0.5
+    replay_weight: bounds.NonNegative = 0.5
+    keep_unseen: bool = static(default=False)
 
     def loss(self, forward: Forward, own: Any) -> Terms:
-        """The first term as plasticity, and the second as stability."""
-        new, old = forward.valid & ~forward.replayed, forward.valid & forward.replayed
+        """Return the first term as plasticity, and the second as stability."""
+        new = forward.valid & ~forward.replayed
+        old = forward.valid & forward.replayed
         present = jnp.zeros_like(forward.seen).at[forward.y].max(new)
-        present = present | ~forward.seen if self.keep_unseen else present
+        if self.keep_unseen:
+            present |= ~forward.seen
         classes = jnp.where(forward.replayed[:, None], forward.seen, present)
-        losses = cross_entropy(forward.logits, forward.y, classes) / (1 + old.any())
-        plasticity, stability = (forward.weighted_mean(losses, rows) for rows in (new, old))
-        if self.new_weight is not None:
-            plasticity *= jnp.where(old.any(), 2 * self.new_weight, 1)
-        if self.replay_weight is not None:
-            stability *= 2 * self.replay_weight
-        return Terms(plasticity, stability)
+        losses = cross_entropy(forward.logits, forward.y, classes)
+        new_weight = jnp.where(old.any(), self.new_weight, 1)
+        return Terms(
+            plasticity=new_weight * forward.weighted_mean(losses, new),
+            stability=self.replay_weight * forward.weighted_mean(losses, old),
+        )

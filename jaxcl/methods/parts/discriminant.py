@@ -7,21 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
 
-from jaxcl.methods import (
-    Context,
-    Head,
-    Needs,
-    Part,
-    Setup,
-    Update,
-    Weights,
-    bounds,
-    unit,
-)
+from jaxcl.methods import Context, Head, Needs, Part, Setup, Update, Weights, bounds, unit
 
 
-class Moments(NamedTuple):
-    """Of a model's unit features. `stable` serves its teacher, whose a step has computed anyway."""
+class ClassMoments(NamedTuple):
+    """Running moments of one model's unit features."""
 
     means: Array  # [classes, features]
     counts: Array  # [classes] The rows that each mean stands for.
@@ -47,13 +37,14 @@ class Discriminant(Part):
     window: bounds.Ceiling = 45.0
     momentum: bounds.Fraction = 0.95
 
-    def init(self, setup: Setup) -> Moments:
-        """The class means, their counts and Σ, at zero."""
-        classes, size = setup.classes, setup.feature_count("Discriminant")
-        return Moments(jnp.zeros((classes, size)), jnp.zeros(classes), jnp.zeros((size, size)))
+    def init(self, setup: Setup) -> ClassMoments:
+        """Start the class means, their counts and Σ at zero."""
+        size = setup.feature_count("Discriminant")
+        means = jnp.zeros((setup.classes, size))
+        return ClassMoments(means, jnp.zeros(setup.classes), jnp.zeros((size, size)))
 
     @jax.default_matmul_precision("highest")
-    def after_step(self, update: Update, own: Moments) -> Moments:
+    def after_step(self, update: Update, own: ClassMoments) -> ClassMoments:
         """Update the means and Σ from the step's features."""
         forward = update.forward
         assert update.features is not None
@@ -68,12 +59,13 @@ class Discriminant(Part):
         means = sums / jnp.where(counts > 0, counts, 1)[:, None]
         residuals = f - member @ means
         batch = residuals.T @ residuals / jnp.maximum(forward.valid.sum(), 1)
-        return Moments(means, counts, batch + self.momentum * (own.covariance - batch))
+        return ClassMoments(means, counts, batch + self.momentum * (own.covariance - batch))
 
     @jax.default_matmul_precision("highest")
-    def eval_weights(self, context: Context, weights: Weights, own: Moments) -> Weights:
+    def eval_weights(self, context: Context, weights: Weights, own: ClassMoments) -> Weights:
         """Solve for the head, over the classes that have a mean."""
-        present, size = own.counts > 0, len(own.covariance)
+        present = own.counts > 0
+        size = len(own.covariance)
         centre = own.means.sum(0) / jnp.maximum(present.sum(), 1)
         d = (own.means - centre).T
         ridge = self.shrinkage * jnp.trace(own.covariance) / size + 1e-12

@@ -1,4 +1,7 @@
-"""Distillation from a teacher. S is the classes seen, and O ⊆ S those that the teacher knows."""
+"""Losses that hold the student's logits near a teacher's, or near stored ones.
+
+S is the classes seen, and O ⊆ S those that the teacher knows.
+"""
 
 from typing import Any
 
@@ -7,13 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl import InputError
-from jaxcl.methods import (
-    Forward,
-    Part,
-    Terms,
-    bounds,
-    masked,
-)
+from jaxcl.methods import Forward, Output, Part, Terms, bounds, masked
 
 
 class Distillation(Part):
@@ -31,14 +28,15 @@ class Distillation(Part):
     temperature: bounds.Positive = 1.0
 
     def support(self, forward: Forward) -> Array:
-        """The classes over which the student's softmax is taken."""
+        """Mark the classes over which the student's softmax is taken."""
         return forward.known
 
     def loss(self, forward: Forward, own: Any) -> Terms:
-        """The distillation loss, as stability. The method must have a teacher."""
+        """Return the distillation loss, as stability. The method must have a teacher."""
         if forward.teacher_logits is None:
             raise InputError("Distillation needs a teacher, as in Method(..., teacher=Snapshot()).")
-        z, u = forward.logits / self.temperature, forward.teacher_logits / self.temperature
+        z = forward.logits / self.temperature
+        u = forward.teacher_logits / self.temperature
         q = jax.nn.softmax(masked(u, forward.known))
         log_p = jax.nn.log_softmax(masked(z, self.support(forward)))
         losses = -jnp.where(forward.known, q * log_p, 0).sum(-1)
@@ -52,5 +50,26 @@ class ElasticDistillation(Distillation):
     """
 
     def support(self, forward: Forward) -> Array:
-        """S: all the classes seen so far."""
+        """Mark S, all the classes seen so far."""
         return forward.seen
+
+
+class DarkReplay(Part):
+    """α · mean over replayed rows and all classes of (z − z_stored)² (Buzzega et al., 2020).
+
+    Attributes:
+        weight: α.
+    """
+
+    weight: bounds.NonNegative = 0.1
+
+    def note(self, output: Output) -> Array:
+        """Store the logits as z_stored."""
+        return output.logits
+
+    def loss(self, forward: Forward, own: None) -> Terms:
+        """Return the penalty, as stability. It is zero without a memory."""
+        if forward.note is None:  # There is no memory.
+            return Terms()
+        error = jnp.square(forward.logits - forward.note).mean(-1)
+        return Terms(stability=self.weight * forward.mean(error, forward.replayed))

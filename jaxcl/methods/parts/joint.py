@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from jaxcl.methods import (
-    Batches,
-    Needs,
-    Part,
-    Task,
-    static,
-)
+from jaxcl.methods import Batches, Needs, Part, Task, static
 
 
 class AllData(Part):
@@ -23,16 +17,18 @@ class AllData(Part):
     at_once: bool = static(default=False)
 
     def task_rows(self, task: Task, rows: np.ndarray) -> np.ndarray:
-        """The rows of the tasks so far or, with `at_once`, of all tasks."""
+        """Take the rows of the tasks so far or, with `at_once`, of all tasks."""
         last = np.inf if self.at_once else task.number
         return np.flatnonzero((task.task_of_row >= 0) & (task.task_of_row <= last))
 
     def task_batches(self, task: Task, rows: np.ndarray) -> Batches:
-        """The usual epochs or, with `at_once`, this task's stretch of the passes."""
+        """Plan the usual epochs or, with `at_once`, this task's stretch of the passes."""
         if not self.at_once:
             return task.epochs_over(rows)
         size = np.bincount(task.task_of_row[task.task_of_row >= 0]) * task.stream.epochs
-        start, count, total = size[: task.number].sum(), size[task.number], len(rows)
+        start = size[: task.number].sum()
+        count = size[task.number]
+        total = len(rows)
         passes = [
             task.generator("choice", epoch).permutation(rows)
             for epoch in range(start // total, (start + count - 1) // total + 1)

@@ -1,4 +1,4 @@
-"""Layerwise proximal replay (Yoo et al., 2024): layers' inputs, and state beside a gradient."""
+"""Layerwise proximal replay (Yoo et al., 2024): steps that spare stored rows' activations."""
 
 from typing import Any
 
@@ -42,13 +42,13 @@ class Proximal(Part):
     rows: bounds.PositiveCount | None = static(default=None)
 
     def init(self, setup: Setup) -> Matrices:
-        """Λ = I."""
+        """Start with Λ = I."""
         return {name: jnp.eye(len(w)) for name, w in layer_matrices(setup.student.params).items()}
 
     def transform_gradient(
         self, gradient: Any, forward: Forward, own: Matrices
     ) -> tuple[Any, Matrices]:
-        """The damped gradient, after a refresh if one is due."""
+        """Damp the gradient, after a refresh if one is due."""
         if forward.context.capacity:
             # A boundary has just filled the memory.
             due = (forward.step % self.every == 0) | (forward.context.task_step == 0)
@@ -59,7 +59,7 @@ class Proximal(Part):
 
     @jax.default_matmul_precision("highest")
     def refreshed(self, context: Context, own: Matrices) -> Matrices:
-        """Each Λ⁻¹, from the memory as it is now."""
+        """Compute each Λ⁻¹ from the memory as it is now."""
 
         def add(sums: Matrices, rows: Batch) -> Matrices:
             sums = dict(sums)

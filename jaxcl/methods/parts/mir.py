@@ -7,14 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcl.methods import (
-    Batch,
-    Context,
-    Part,
-    bounds,
-    cross_entropy,
-    static,
-)
+from jaxcl.methods import Batch, Context, Part, bounds, cross_entropy, static
 
 
 class Interference(Part):
@@ -27,7 +20,7 @@ class Interference(Part):
     """
 
     candidates: bounds.PositiveCount = static(default=5)
-    other_classes: bool | None = static(default=None, kw_only=True)
+    other_classes: bool = static(default=False, kw_only=True)
 
     def choose(self, context: Context, new: Batch, count: int, own: None) -> tuple[Array, Array]:
         """Draw `candidates` × `count` slots, and keep the `count` whose loss rises most."""
@@ -37,7 +30,8 @@ class Interference(Part):
             among = ~jnp.zeros_like(context.seen).at[new.y].max(new.valid)[stored.y]
             among |= ~(among & stored.valid).any()
         slots, valid = context.draw(min(self.candidates * count, context.capacity), among)
-        old, params = context.stored(slots, valid), context.student.params
+        old = context.stored(slots, valid)
+        params = context.student.params
 
         def losses(params: Any, rows: Batch) -> Array:
             output = context.apply(context.student.replace(params=params), rows.x, rows.valid)

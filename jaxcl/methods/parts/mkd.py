@@ -32,8 +32,9 @@ class MomentumDistillation(SecondView):
     temperature: bounds.Positive = 4.0
 
     def loss(self, forward: Forward, own: None) -> Terms:
-        """The cross-entropy as plasticity, and the rest as stability."""
-        if (teacher := forward.context.teacher) is None:
+        """Return the cross-entropy as plasticity, and the rest as stability."""
+        teacher = forward.context.teacher
+        if teacher is None:
             raise InputError("MKD needs a teacher, as in Method(..., teacher=MeanTeacher()).")
 
         def softened(logits: Array) -> Array:
@@ -50,7 +51,7 @@ class MomentumDistillation(SecondView):
         )
 
     def eval_weights(self, context: Context, weights: Weights, own: None) -> Weights:
-        """The student is evaluated halfway to its teacher, with its own statistics."""
+        """Evaluate the student halfway to its teacher, with its own statistics."""
         assert context.teacher is not None
         halfway = jax.tree.map(lambda a, b: (a + b) / 2, weights.params, context.teacher.params)
         return weights.replace(params=halfway)

@@ -58,7 +58,7 @@ class Curvature(Part):
     samples: bounds.PositiveCount | None = static(default=None)
 
     def init(self, setup: Setup) -> Fisher:
-        """No curvature is known."""
+        """Start with no curvature known."""
         matrices = layer_matrices(setup.student.params)
         layers = {name: Kronecker(*map(jnp.eye, w.shape * 2)) for name, w in matrices.items()}
         return Fisher(layers, jnp.zeros((), jnp.int32))
@@ -66,7 +66,7 @@ class Curvature(Part):
     def transform_gradient(
         self, gradient: Any, forward: Forward, own: Fisher
     ) -> tuple[Any, Fisher]:
-        """The natural gradient, after a refresh if one is due or a class is new."""
+        """Compute the natural gradient, after a refresh if one is due or a class is new."""
         due = (forward.step % self.every == 0) | (forward.seen.sum() > own.classes)
         own = lax.cond(due, lambda: self.refreshed(forward, own), lambda: own)
         natural = {}
@@ -76,8 +76,9 @@ class Curvature(Part):
         return with_layer_matrices(gradient, natural), own
 
     def refreshed(self, forward: Forward, own: Fisher) -> Fisher:
-        """With this step's rows in the averages."""
-        classes, layers = forward.seen.sum(dtype=jnp.int32), dict(own.layers)
+        """Add this step's rows to the averages."""
+        classes = forward.seen.sum(dtype=jnp.int32)
+        layers = dict(own.layers)
         root = jnp.sqrt(forward.context.learning_rate + self.growth * forward.step)
         newest = jnp.where(own.classes == 0, 1, self.newest)
         for name, (a, g) in self.factors(forward).items():
@@ -91,8 +92,9 @@ class Curvature(Part):
 
     @jax.default_matmul_precision("highest")
     def factors(self, forward: Forward) -> dict[str, tuple[Array, Array]]:
-        """A and G of this step's rows, by layer."""
-        context, valid = forward.context, forward.valid
+        """Compute A and G of this step's rows, by layer."""
+        context = forward.context
+        valid = forward.valid
         inputs, gradients_for = context.layer_gradients(context.student, forward.x, valid)
         p = jax.nn.softmax(masked(forward.logits, forward.seen))
         weight = valid * jnp.where(forward.replayed, forward.seen.sum() / self.task_classes, 1)
@@ -114,7 +116,7 @@ class Curvature(Part):
 
 
 def _gram(vectors: Array, valid: Array) -> Array:
-    """The outer products of `vectors[rows, positions]`, summed over positions, for a mean row."""
+    """Sum the outer products of `vectors[rows, positions]` over positions, for the mean row."""
     flat = jnp.where(valid[:, None, None], vectors, 0).reshape(-1, vectors.shape[-1])
     return flat.T @ flat / valid.sum()
 

@@ -13,22 +13,20 @@ class TaskCrossEntropy(Part):
     name = "cross_entropy"
 
     def init(self, setup: Setup) -> Array:
-        """The task's classes."""
+        """Start the mask of the task's classes empty."""
         return jnp.zeros(setup.classes, bool)
 
     def start_task(self, context: Context, counts: Array, own: Array) -> Array:
-        """Those that it has examples of."""
+        """Mark the classes that the task has examples of."""
         return counts > 0
 
     def loss(self, forward: Forward, own: Array) -> Terms:
-        """Replayed rows, if any, have the softmax over all classes seen."""
+        """Compute the loss. Any replayed rows have the softmax over all classes seen."""
         classes = jnp.where(forward.replayed[:, None], forward.seen, own)
         losses = cross_entropy(forward.logits, forward.y, classes)
         return Terms(
-            *(
-                forward.weighted_mean(losses * rows)
-                for rows in (~forward.replayed, forward.replayed)
-            )
+            plasticity=forward.weighted_mean(losses * ~forward.replayed),
+            stability=forward.weighted_mean(losses * forward.replayed),
         )
 
 
@@ -42,7 +40,7 @@ class KeyPull(Part):
     weight: bounds.NonNegative = 0.1
 
     def loss(self, forward: Forward, own: None) -> Terms:
-        """It trains the keys alone."""
+        """Return the pull, as plasticity. It trains the keys alone."""
         if "key_cosines" not in (forward.exposed or {}):
             raise InputError("KeyPull needs model.tuning=prompts.")
         return Terms(self.weight * forward.mean((1 - forward.exposed["key_cosines"]).sum(1)))

@@ -39,7 +39,7 @@ class StreamingMeans(Part):
     distance: Literal["cosine", "euclidean"] = static(default="cosine")
 
     def init(self, setup: Setup) -> Means:
-        """No class has a mean."""
+        """Start with no class's mean."""
         return _no_means(setup)
 
     @exactly
@@ -48,7 +48,7 @@ class StreamingMeans(Part):
         return _added(own, update, _features(update))[0]
 
     def eval_weights(self, context: Context, weights: Weights, own: Means) -> Weights:
-        """With the means as the head."""
+        """Make the means the head."""
         head = Head(unit(own.means).T, jnp.zeros(len(own.means)))
         if self.distance == "euclidean":
             head = LinearHead(own.means.T, -jnp.square(own.means).sum(1) / 2)
@@ -75,7 +75,7 @@ class StreamingLDA(Part):
     prior: Regulariser = 1.0
 
     def init(self, setup: Setup) -> Pooled:
-        """S is zero."""
+        """Start with S = 0."""
         size = setup.feature_count("slda")
         return Pooled(_no_means(setup), jnp.eye(size) * lax.rsqrt(jnp.float32(self.prior * size)))
 
@@ -87,13 +87,12 @@ class StreamingLDA(Part):
 
     @exactly
     def eval_weights(self, context: Context, weights: Weights, own: Pooled) -> Weights:
-        """With the discriminant as the head, scaled so that its logits are log-probabilities."""
+        """Make the discriminant the head, scaled so that its logits are log-probabilities."""
         counts, means = own.classes
         # About the overall mean, which shifts all logits alike and spares their digits.
         centre = counts @ means / jnp.maximum(counts.sum(), 1)
-        kernel = (
-            own.root @ ((means - centre) @ own.root).T * (counts.sum() + self.prior * len(centre))
-        )
+        examples = counts.sum() + self.prior * len(centre)
+        kernel = own.root @ ((means - centre) @ own.root).T * examples
         bias = -((means + centre).T * kernel).sum(0) / 2
         return weights.with_head(LinearHead(kernel, bias).only(counts > 0))
 
@@ -134,20 +133,20 @@ class RandomRidge(Part):
         shape = setup.feature_count("ranpac"), self.size
         projection = jax.random.normal(setup.key, shape) * (2 / self.size) ** 0.5
         root = jnp.eye(self.size) * lax.rsqrt(jnp.float32(self.ridge))
-        return Ridge(
-            projection, root, jnp.zeros((self.size, setup.classes)), jnp.zeros(setup.classes)
-        )
+        solution = jnp.zeros((self.size, setup.classes))
+        return Ridge(projection, root, solution, jnp.zeros(setup.classes))
 
     @exactly
     def after_step(self, update: Update, own: Ridge) -> Ridge:
-        """One step of recursive least squares."""
-        h, targets = _projected(_features(update), own.projection), _members(update, own.counts)
+        """Make one step of recursive least squares."""
+        h = _projected(_features(update), own.projection)
+        targets = _members(update, own.counts)
         root, gain = _with_rows(own.root, h)
         solution = own.solution + gain @ (targets - h @ own.solution)
         return Ridge(own.projection, root, solution, own.counts + targets.sum(0))
 
     def eval_weights(self, context: Context, weights: Weights, own: Ridge) -> Weights:
-        """With the regression as the head."""
+        """Make the regression the head."""
         head = RandomHead(own.solution, jnp.zeros_like(own.counts), own.projection)
         return weights.with_head(head.only(own.counts > 0))
 
@@ -193,7 +192,7 @@ class ClassCovariances(Part):
     shrinkage: Regulariser = 1.0
 
     def init(self, setup: Setup) -> Covariances:
-        """No class has a covariance."""
+        """Start with no class's covariance."""
         size = setup.feature_count("fecam")
         return Covariances(_no_means(setup), *jnp.zeros((2, setup.classes, size, size)))
 
@@ -201,26 +200,27 @@ class ClassCovariances(Part):
     def after_step(self, update: Update, own: Covariances) -> Covariances:
         """Update the classes of the batch."""
         classes, deviations = _added(own.classes, update, unit(_features(update)))
-        members, identity = _members(update, classes.counts), jnp.eye(deviations.shape[1])
+        members = _members(update, classes.counts)
+        identity = jnp.eye(deviations.shape[1])
         (present,) = jnp.nonzero(members.any(0), size=len(classes.counts))
 
         def update_class(i: Array, tables: tuple[Array, Array]) -> tuple[Array, Array]:
-            rows = deviations * members[:, present[i], None]
-            scatter = tables[0].at[present[i]].add(rows.T @ rows)
-            s = scatter[present[i]]
+            scatter, whitening = tables
+            c = present[i]
+            rows = deviations * members[:, c, None]
+            scatter = scatter.at[c].add(rows.T @ rows)
+            s = scatter[c]
             variance = s.diagonal().mean()
             s += (self.shrinkage * variance + 1e-12) * identity
             scale = lax.rsqrt(s.diagonal())
             share = jnp.where(variance > 1e-12, 1, self.shrinkage / (1 + self.shrinkage))
             lower = jnp.linalg.cholesky(share * s * scale * scale[:, None])
-            return scatter, tables[1].at[present[i]].set(
-                solve_triangular(lower, identity, lower=True).T
-            )
+            return scatter, whitening.at[c].set(solve_triangular(lower, identity, lower=True).T)
 
         return Covariances(classes, *lax.fori_loop(0, members.any(0).sum(), update_class, own[1:]))
 
     def eval_weights(self, context: Context, weights: Weights, own: Covariances) -> Weights:
-        """With the distances as the head."""
+        """Make the distances the head."""
         counts, means = own.classes
         head = MahalanobisHead(own.whitening, jnp.zeros_like(counts), means)
         return weights.with_head(head.only(counts > 0))
@@ -232,13 +232,13 @@ def _no_means(setup: Setup) -> Means:
 
 
 def _features(update: Update) -> Array:
-    """Zeros for padding, and for examples that have been counted before."""
+    """Return [rows, features], with zeros for padding and for rows that were counted before."""
     assert update.features is not None
     return jnp.where(_is_new(update), update.features, 0)
 
 
 def _members(update: Update, counts: Array) -> Array:
-    """[rows, classes] One-hot labels, and zeros for padding."""
+    """Return one-hot labels, [rows, classes], with zeros where `_features` has them."""
     return jax.nn.one_hot(update.forward.y, len(counts)) * _is_new(update)
 
 
@@ -247,7 +247,7 @@ def _projected(features: Array, projection: Array) -> Array:
 
 
 def _added(before: Means, update: Update, features: Array) -> tuple[Means, Array]:
-    """The new means, and rows whose outer products are what the scatter within classes gains.
+    """Return the new means, and rows whose outer products the scatter within classes gains.
 
     This is Welford's update for each example in turn, all at once.
     """
@@ -255,22 +255,23 @@ def _added(before: Means, update: Update, features: Array) -> tuple[Means, Array
     offsets = features - members @ before.means
     earlier = jnp.tril(members @ members.T, -1)
     count = (members @ before.counts + earlier.sum(1))[:, None]
-    deviations = (offsets - earlier @ offsets / jnp.maximum(count, 1)) * jnp.sqrt(
-        count / (count + 1)
-    )
+    deviations = offsets - earlier @ offsets / jnp.maximum(count, 1)
+    deviations *= jnp.sqrt(count / (count + 1))
     counts = before.counts + members.sum(0)
     means = before.means + members.T @ offsets / jnp.maximum(counts, 1)[:, None]
     return Means(counts, means), deviations
 
 
 def _with_rows(root: Array, rows: Array) -> tuple[Array, Array]:
-    """From a square root of P, one of P′ = (P⁻¹ + rowsᵀ rows)⁻¹, and P′ rowsᵀ.
+    """Turn a square root of P into one of P′ = (P⁻¹ + rowsᵀ rows)⁻¹, and give P′ rowsᵀ too.
 
     This is Woodbury's identity in square-root form (Andrews, 1968). Updating P itself would lose
     twice the digits, and in float32 its positive definiteness.
     """
-    f, identity = rows @ root, jnp.eye(len(rows))
-    lower, u = jnp.linalg.cholesky(identity + f @ f.T), root @ f.T
+    f = rows @ root
+    identity = jnp.eye(len(rows))
+    lower = jnp.linalg.cholesky(identity + f @ f.T)
+    u = root @ f.T
     inner = solve_triangular(lower.T, solve_triangular(lower + identity, identity, lower=True))
     return root - u @ (inner @ f), u @ cho_solve((lower, True), identity)
 
