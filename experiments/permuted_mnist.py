@@ -16,6 +16,18 @@ VARIANTS = {
         "stream.epochs": 3,
         "stream.batch_size": 128,
     },
+    "plasticity": {
+        "methods": ("finetune", "cbp"),
+        "data.train_per_class": 550,
+        "stream.tasks": 200,
+        "stream.epochs": 1,
+        "stream.batch_size": 16,
+        "model.width": 100,
+        "optimizer.learning_rate": 0.01,
+        "evaluation.probe_per_class": 30,
+        "evaluation.every": 0,
+        "evaluation.test_every": 0,
+    },
 }
 
 

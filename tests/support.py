@@ -1,10 +1,12 @@
 """A tiny experiment, and a tiny convolutional run. Tests share them to share compilations."""
 
+import dataclasses
 import re
 import sys
 import time
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from jaxcl.core.optimizer import Optimizer
 from jaxcl.data import sources
 from jaxcl.data.settings import Data
 from jaxcl.engine.spec import Run
+from jaxcl.methods import Forward
 from jaxcl.models.layers import torch_uniform
 from jaxcl.models.network import Network
 from jaxcl.models.resnet import ResNet
@@ -145,8 +148,12 @@ def wait_until(condition, processes):
 
 
 def assert_same(a, b):
-    assert jax.tree.structure(a) == jax.tree.structure(b)
-    jax.tree.map(np.testing.assert_array_equal, a, b)
+    chex.assert_trees_all_equal(a, b)
+
+
+def forward_with(**fields):
+    """A `Forward` with None for all that a test does not give."""
+    return Forward(**{field.name: None for field in dataclasses.fields(Forward)} | fields)
 
 
 def small_resnet(shape, classes, rngs):

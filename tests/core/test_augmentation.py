@@ -9,7 +9,8 @@ import pydantic
 import pytest
 
 from jaxcl import InputError, engine, methods
-from jaxcl.core.augmentation import Augmentation, shift
+from jaxcl.core.augmentation import Augmentation
+from jaxcl.core.augmentation.crops import _crop_by_selecting
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.state import Batch
 from jaxcl.engine.spec import Run
@@ -74,7 +75,7 @@ def test_a_tpus_form_of_the_crop_takes_each_corner(pad):
         256, size=(len(corners), 5 + 2 * pad, 6 + 2 * pad, 2)
     )
     expected = [a[i : i + 5, j : j + 6] for a, (i, j) in zip(padded, corners, strict=True)]
-    np.testing.assert_array_equal(shift._crop_by_selecting(padded, corners, pad), expected)
+    np.testing.assert_array_equal(_crop_by_selecting(padded, corners, pad), expected)
 
 
 def test_crops_and_flips_keep_the_random_numbers_that_stored_runs_resume_on():
@@ -115,7 +116,7 @@ def test_each_step_has_its_own_key_whichever_others_are_set(monkeypatch):
 
         return record
 
-    functions = "resized_crop.apply", "shift.shift", "shift.flip"
+    functions = "crops.resized_crop", "crops.shift", "crops.flip"
     functions += "rand_augment.apply", "color.jitter", "color.grayscale"
     for field, function in zip(STEPS, functions, strict=True):
         monkeypatch.setattr(f"jaxcl.core.augmentation.{function}", recorder(field))

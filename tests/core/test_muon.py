@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxcl.core.muon import muon, orthogonalised
+from jaxcl.core.optimizer import muon, orthogonalised
 
 random = np.random.default_rng(0)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxcl.core.quantization import Quantization
+from jaxcl.core.replay_buffer import Quantization
 from jaxcl.utils.pytree import size_in_bytes
 from tests.support import assert_same, finish, prepare, run, start, tiny
 

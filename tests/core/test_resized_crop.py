@@ -7,17 +7,17 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from jaxcl.core.augmentation import resized_crop
+from jaxcl.core.augmentation import crops
 from tests.data.writers import noise
 
-draw_boxes = jax.jit(resized_crop.draw_boxes, static_argnums=(1, 2, 3, 4))
+draw_boxes = jax.jit(crops.draw_boxes, static_argnums=(1, 2, 3, 4))
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(np.uint8, 0.501), (np.float32, 0.001)])
 def test_a_box_is_resized_as_pillow_resizes_it(dtype, rounding):
     boxes = np.array([[0, 0, 12, 17], [3, 2, 7, 9], [11, 16, 1, 1], [5, 0, 7, 17], [0, 13, 4, 4]])
     x = noise(len(boxes), 12, 17, 2).astype(dtype)
-    result = np.asarray(jax.jit(resized_crop.resize_boxes)(x, boxes[:, :2], boxes[:, 2:]))
+    result = np.asarray(jax.jit(crops.resize_boxes)(x, boxes[:, :2], boxes[:, 2:]))
     assert result.dtype == dtype
     for row, channel in np.ndindex(len(boxes), 2):
         top, left, height, width = boxes[row]

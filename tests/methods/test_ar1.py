@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from jaxcl import methods
 from jaxcl.core import replay_buffer
-from jaxcl.methods.parts import shared_batches
-from jaxcl.methods.parts.random_replacement import RandomReplacement
+from jaxcl.methods.parts import ar1
+from jaxcl.methods.parts.ar1 import RandomReplacement
 from jaxcl.models.layers import BatchNorm
 from jaxcl.streams.purposes import Purpose, generator
 from tests import reference_ar1
@@ -144,7 +144,7 @@ def test_the_three_methods_store_the_same_rows_and_only_the_steps_differ():
     ],
 )
 def test_the_proportions_of_the_papers_settings(stored, total, n, new, steps, replayed):
-    table = shared_batches._proportional(n, stored, total)
+    table = ar1._proportional(n, stored, total)
     assert table.shape == (steps, total)
     assert table[:, :new].ravel().tolist() == list(range(steps * new))
     assert table[table >= n].tolist() == list(range(n, n + replayed))
@@ -152,10 +152,10 @@ def test_the_proportions_of_the_papers_settings(stored, total, n, new, steps, re
 
 @given(st.integers(1, 60), st.integers(0, 60), st.integers(1, 40))
 def test_no_size_leaves_a_step_without_rows_or_uses_a_row_twice(n, stored, total):
-    pooled = shared_batches._pooled(n + stored, total, np.random.default_rng(0))
+    pooled = ar1._pooled(n + stored, total, np.random.default_rng(0))
     assert sorted(pooled[pooled >= 0]) == list(range(n + stored))
     assert np.ptp((pooled >= 0).sum(1)) <= 1
-    table = shared_batches._proportional(n, stored, total)
+    table = ar1._proportional(n, stored, total)
     assert table.shape[1] == total and len(table) and (table[:, 0] >= 0).all()
     assert table.max() < n + stored and (table[:, 0] < n).all()
     assert not stored or len(set(table[table >= 0])) == (table >= 0).sum()

@@ -10,7 +10,7 @@ from jaxcl.config import Augmentation
 from jaxcl.core.state import Batch
 from jaxcl.engine import hooks
 from jaxcl.engine.batch_plan import last_pass
-from jaxcl.engine.rng import Purpose
+from jaxcl.engine.spec import KeyPurpose
 from jaxcl.storage import checkpoints
 from tests import reference
 from tests.support import finish, prepare, run, start, tiny
@@ -21,7 +21,7 @@ def test_mir_replays_the_rows_that_a_virtual_step_harms_most():
     run, data = experiment.run("mir", 0), experiment.stream.dataset
     state = jax.tree.map(lambda a: a[0], wave.states())
     x, y, valid = data.train.x[:9], data.train.y[:9], np.arange(9) < 7
-    context = hooks.context(run, state, Purpose.DRAW)
+    context = hooks.context(run, state, KeyPurpose.DRAW)
     slots, real = jax.jit(run.method.parts[1].choose, static_argnums=2)(
         context, Batch(x, y, valid), 5, None
     )

@@ -1,4 +1,4 @@
-"""What every recipe must keep to. One test holds it all, since most of its time is compilation."""
+"""What every recipe must keep to. One test holds it all, so that a recipe is compiled once."""
 
 import ast
 from pathlib import Path
@@ -9,6 +9,8 @@ import pytest
 
 import jaxcl
 from jaxcl.config.fields import override
+from jaxcl.engine.batch_plan import BatchPlan
+from jaxcl.methods import Batches
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.utils.pytree import named
 from tests.models import peers
@@ -25,6 +27,8 @@ from tests.support import (
     tiny,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not use memory.batch_size")
+
 PARTS = sorted(Path(jaxcl.methods.parts.__file__).parent.glob("[a-z]*.py"))
 # The settings that switch a method's idea off, and what is then left.
 AT_ZERO = {
@@ -38,15 +42,27 @@ AT_ZERO = {
     "rar": ({"repeats": 1}, "er"),
     "stable": ({"distillation.weight": 0, "store_early": False}, "er"),
     "lpr": ({"proximal.omega": 0}, "er"),
+    "cbp": ({"unit_replacement.rate": 0}, "finetune"),
 }
 SMALLER = {"rar": {"repeats": RAR_REPEATS}, "ranpac": {"ridge.size": 50}}
 SMALLER |= {"gem": {"constraints.tasks": 2}}
+SMALLER |= {"cbp": {"unit_replacement.rate": 0.05, "unit_replacement.maturity": 2}}
 # An MLP could not learn 8 × 8 digits from views that are cropped and mirrored.
 SMALLER |= {"mkd": {"distillation.resized_crop": 0, "distillation.flip": False}}
 # These are held to NumPy in the other files here, and in models/test_tuning.py.
-ELSEWHERE = "ar1", "er_undersample", "ncm", "slda", "ranpac", "fecam", "lora", "l2p"
+ELSEWHERE = "ar1", "er_undersample", "ncm", "slda", "ranpac", "fecam", "lora", "l2p", "cbp"
 LEARN = "scr", "icarl", "gem", "lpr", "ocar", "mkd", "steady"
 ELSEWHERE += LEARN
+# So that no other file is handed a program of this one, which may round differently.
+OWN_WIDTH = {"model.width": 15}
+
+
+@pytest.fixture(autouse=True)
+def unoptimised():
+    """Optimising a program takes far longer than its 18 steps do."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def configured(method, own=None):
@@ -56,7 +72,7 @@ def configured(method, own=None):
         own |= {"model.name": "vit", "model.weights": weights, "model.width": None}
         own |= {"model.latent_layer": 1, "model.image_size": 8, "model.std": 0.03, "model.mean": 0}
     settings = {f"recipes.{method}.{path}": value for path, value in own.items()}
-    return tiny(REPLAY_ALL | {"methods": method} | settings)
+    return tiny(REPLAY_ALL | OWN_WIDTH | {"methods": method} | settings)
 
 
 def kinds(state):
@@ -77,58 +93,82 @@ def keeps_its_structure_and_starts_finite(config):
 
 def ignores_padding(config, expected):
     """Padding names a row of the last class, and the memory's free slots hold that too."""
-    experiment = prepare(config)
-    wave, y = start(experiment), experiment.stream.dataset.train.y
-    arranged, padded = wave._arranged, []
+    batches, offered = BatchPlan.batches, BatchPlan.offered
+    padded = []
 
-    def spoilt(rows):
-        rows = arranged(rows)
-        if rows.valid is None:
-            return rows
-        padded.append((~rows.valid).any())
-        return rows.replace(index=np.where(rows.valid, rows.index, y.argmax()).astype(np.int32))
+    def spoilt(plan, index, valid):
+        padded.append(not valid.all())
+        return np.where(valid, index, plan.stream.dataset.train.y.argmax()).astype(index.dtype)
 
-    wave._arranged = spoilt
-    wave._windows = [wave._window(0)]
-    if (memory := wave._states.memory) is not None:
-        rows = memory.rows | {"x": memory.rows["x"] + 9, "y": memory.rows["y"] + 5}
-        wave._states = wave._states.replace(memory=memory.replace(rows=rows))
-    finish(wave)
+    def spoilt_batches(plan, task):
+        usual = batches(plan, task)
+        return Batches(spoilt(plan, usual.index, usual.valid), usual.valid, usual.slot)
+
+    def spoilt_offer(plan, task):
+        index, valid = offered(plan, task)
+        return spoilt(plan, index, valid), valid
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BatchPlan, "batches", spoilt_batches)
+        patch.setattr(BatchPlan, "offered", spoilt_offer)
+        wave = start(config)
+        memory = wave._states.memory
+        if memory is not None:
+            rows = memory.rows | {"x": memory.rows["x"] + 9, "y": memory.rows["y"] + 5}
+            wave._states = wave._states.replace(memory=memory.replace(rows=rows))
+        finish(wave)
     assert any(padded)
     assert_same(wave._states.replace(memory=None), expected._states.replace(memory=None))
     assert_same(vars(wave.records[1]), vars(expected.records[1]))
 
 
-def resumes_exactly(config, expected):
-    boundary = expected.trace(seed=0).task_end[0]
-    for stop in boundary, boundary + 1:
-        assert len(run(config, "stopped", stop_after=stop).trace(seed=0).loss) == stop
-    assert_same(outcome(run(config, "stopped")), outcome(expected))
+def resumes_exactly(config, expected, stop):
+    """Returns the results of a command that was stopped once, to equal the undisturbed wave's."""
+    assert len(run(config, stop_after=stop).trace(seed=0).loss) == stop
+    results = run(config)
+    traces, states = outcome(results)
+    for row, record in enumerate(expected.records):
+        assert_same(states[record.id], {k: a[row] for k, a in named(expected.states()).items()})
+        for name in "loss", "probe_correct", "test_correct":
+            assert_same(traces[record.id][name], getattr(record, name))
+    return results
 
 
-@pytest.mark.filterwarnings("ignore:.*does not use memory.batch_size")
+def first_boundary(config):
+    return int(prepare(config).batch_plan(config.methods[0], 0).task_end[0])
+
+
 @pytest.mark.parametrize("method", BUILT_IN)
-@pytest.mark.slow
 def test_contract(method):
     config = configured(method)
-    ignores_padding(config, keeps_its_structure_and_starts_finite(config))
-    results = run(config)
-    resumes_exactly(config, results)
+    wave = keeps_its_structure_and_starts_finite(config)
+    ignores_padding(config, wave)
+    results = resumes_exactly(config, wave, first_boundary(config) + 1)
     if not method.startswith(ELSEWHERE):
         assert_matches_numpy(results, config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", BUILT_IN)
+def test_it_resumes_at_a_boundary_learns_and_can_be_switched_off(method):
+    config = configured(method)
+    wave = finish(start(config))
+    resumes_exactly(config, wave, first_boundary(config))
     if method in LEARN:  # The last task alone would give a third.
         assert run(override(config, "stream.epochs", 30), "longer").rows[0]["acc"] > 0.5
     if method in AT_ZERO:
         zero, plain = AT_ZERO[method]
         off, expected = (finish(start(c)) for c in (configured(method, zero), configured(plain)))
         np.testing.assert_allclose(off.records[0].loss, expected.records[0].loss, rtol=1e-4)
-        assert not np.allclose(results.trace(seed=0).loss[:18], off.records[0].loss, rtol=1e-4)
+        assert not np.allclose(wave.records[0].loss[:18], off.records[0].loss, rtol=1e-4)
 
 
 def test_online_and_with_shifts():
-    config = tiny({"methods": "stable", "stream.online": True, "augmentation.crop_padding": 1})
-    ignores_padding(config, keeps_its_structure_and_starts_finite(config))
-    resumes_exactly(config, run(config))
+    online = {"methods": "stable", "stream.online": True, "augmentation.crop_padding": 1}
+    config = tiny(OWN_WIDTH | online)
+    wave = keeps_its_structure_and_starts_finite(config)
+    ignores_padding(config, wave)
+    resumes_exactly(config, wave, first_boundary(config) + 1)
 
 
 def test_every_recipe_with_a_weight_is_reduced():
@@ -154,4 +194,5 @@ def test_a_part_uses_only_public_names(file):
             )
         elif isinstance(node, ast.Attribute):
             assert node.attr not in ("network", "memory")
-            assert node.attr == "_replace" or not node.attr.startswith("_")
+            is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            assert is_own or node.attr == "_replace" or not node.attr.startswith("_")

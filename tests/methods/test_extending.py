@@ -1,6 +1,7 @@
 """Methods, networks and optimisers from outside the package. The manual's examples are those."""
 
 import functools
+import shutil
 from pathlib import Path
 
 import jax
@@ -20,10 +21,25 @@ from jaxcl.storage.description import conflict, merged
 from tests.support import TINY, assert_same, example, finish, outcome, run, start, tiny
 
 SMALL = {key: value for key, value in TINY.items() if key != "methods"}
+LINEN = """
+from flax import linen
+
+class Small(linen.Module):
+    classes: int
+
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.Dense(64)(x.reshape(x.shape[0], -1))
+        features = linen.relu(linen.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+        return linen.Dense(self.classes, name="head")(features), features
+
+
+VARIANTS = {"linen": {"model.network": Small}}
+"""
 
 
 def written(number, changes, variant=""):
-    Path("mine.py").write_text(example("extending.md", number))
+    Path("mine.py").write_text(example("extending.md", number) + LINEN)
     return jaxcl.load_config("mine.py" + variant, SMALL | changes)
 
 
@@ -38,8 +54,18 @@ def test_the_first_example_is_short_and_sweeps():
 
 
 @pytest.mark.slow
+def test_the_example_that_changes_weights_learns_and_resumes():
+    config = written(1, {"methods": "mine", "stream.epochs": 10})
+    results = run(config)
+    assert results.rows[0]["acc"] > 0.5
+    run(config, "stopped", stop_after=9)
+    assert_same(outcome(run(config, "stopped")), outcome(results))
+
+
+@pytest.mark.slow
 def test_feature_distillation_trains_its_projector_and_resumes(capsys):
-    config = written(1, {"evaluation.ema": True})
+    shutil.copy(Path(__file__).with_name("projector.py"), "mine.py")
+    config = jaxcl.load_config("mine.py", SMALL | {"evaluation.ema": True})
     results = run(config)
     error = results.trace(seed=0).scalars["projector.error"]
     # The teacher is the student at a task's first step, and in the first task the projector is I.

@@ -22,7 +22,7 @@ from jaxcl.methods import (
     layer_matrices,
     with_layer_matrices,
 )
-from jaxcl.methods.traits import parts_with
+from jaxcl.methods.method import parts_with
 from jaxcl.models.layer_matrices import layer_inputs, tapped
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep

@@ -4,18 +4,17 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl.methods import Forward, Terms
-from jaxcl.methods.parts.clipping import PlasticityClipping
+from jaxcl.methods import Terms
+from jaxcl.methods.parts.clipping import PlasticityClipping, StepLimit
 from jaxcl.methods.parts.cross_entropy import CrossEntropy
 from jaxcl.methods.parts.distillation import Distillation, ElasticDistillation
-from jaxcl.methods.parts.step_limit import StepLimit
 from tests.reference import softmax
+from tests.support import forward_with
 
 OLD, SEEN, ROWS = [0, 3], [0, 1, 3, 4], [0, 1, 3, 4]
 random = np.random.default_rng(0)
 Z, U = random.normal(size=(2, 5, 6)) * 3
-FORWARD = Forward(
-    params=None,
+FORWARD = forward_with(
     logits=Z,
     teacher_logits=U,
     y=np.array([1, 4, 0, 0, 3]),
@@ -75,9 +74,13 @@ def test_clipping_takes_the_global_norm_and_spares_the_stability_gradient(gradie
 def test_a_gradient_is_shortened_only_where_the_teacher_is_right(y, rate, expected):
     logits = np.array([[1.0, 0, 9], [0, 1, 9], [0, 1, 9]])  # The last row is padding.
     valid, known = np.array([True, True, False]), np.array([True, True, False])
-    forward = Forward(
-        [np.array([6.0, 8.0])], logits, logits, np.array(y), valid, ~valid, known, known
+    forward = forward_with(
+        params=[np.array([6.0, 8.0])],
+        teacher_logits=logits,
+        y=np.array(y),
+        valid=valid,
+        known=known,
+        context=types.SimpleNamespace(learning_rate=rate / 2),
     )
-    forward = forward.replace(context=types.SimpleNamespace(learning_rate=rate / 2))
     limited, _ = StepLimit(momentum=0.5).transform_gradient(np.array([3.0, 4.0]), forward, None)
     np.testing.assert_allclose(limited, expected, 1e-6)

@@ -10,7 +10,8 @@ import pytest
 
 import jaxcl
 from jaxcl.methods import CrossEntropy, Discriminant, Method, Needs, Part, Terms, static
-from jaxcl.methods.traits import HOOKS, parts_with
+from jaxcl.methods.base import HOOKS
+from jaxcl.methods.method import parts_with
 from tests.support import finish, prepare, start, tiny
 
 

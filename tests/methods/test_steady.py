@@ -14,7 +14,7 @@ from jaxcl.main import main
 from jaxcl.prepare.sweep import Sweep
 from tests.methods import colors
 from tests.serving.blobs import TEST, blobs
-from tests.support import assert_same, finish, prepare, run, start, tiny
+from tests.support import assert_same, finish, forward_with, prepare, run, start, tiny
 
 
 def test_the_average_spans_a_share_of_the_steps_up_to_its_limit():
@@ -167,6 +167,6 @@ def test_its_augmentation_neither_darkens_nor_mirrors():
 def test_smoothing_is_over_the_classes_seen():
     logits, seen = np.array([[2.0, 0.0, 9.0]]), np.array([True, True, False])
     one = np.ones(1, bool)
-    forward = methods.Forward({}, logits, None, np.zeros(1, int), one, ~one, seen, seen)
+    forward = forward_with(logits=logits, y=np.zeros(1, int), valid=one, replayed=~one, seen=seen)
     loss = methods.SmoothedCrossEntropy(0.3).loss(forward, None).plasticity
     assert loss == pytest.approx(np.log(np.e**2 + 1) - 0.85 * 2)

@@ -1,7 +1,6 @@
 import itertools
 
 import jax
-import pytest
 
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.utils.pytree import Node, static
@@ -19,9 +18,10 @@ def test_fields_are_leaves_by_name_unless_static():
     assert structure != jax.tree.structure(Scaled(0.5, rows=4))
 
 
-@pytest.mark.parametrize(("a", "b"), list(itertools.combinations(BUILT_IN, 2)))
-def test_no_two_methods_look_alike_to_the_cache_of_programs(a, b):
-    assert jax.tree.structure(BUILT_IN[a]()) != jax.tree.structure(BUILT_IN[b]())
+def test_no_two_methods_look_alike_to_the_cache_of_programs():
+    structures = {name: jax.tree.structure(recipe()) for name, recipe in BUILT_IN.items()}
+    pairs = itertools.combinations(structures, 2)
+    assert not [(a, b) for a, b in pairs if structures[a] == structures[b]]
 
 
 def test_classes_with_the_same_fields_never_share_a_program():
