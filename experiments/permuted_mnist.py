@@ -18,7 +18,10 @@ VARIANTS = {
     },
     "plasticity": {
         "methods": ("finetune", "cbp"),
-        "data.train_per_class": 550,
+        "seeds": (1, 2, 3),  # The settings were chosen on seed 0.
+        "recipes.cbp.unit_replacement.rate": 0.001,
+        "recipes.cbp.unit_replacement.maturity": 1000,
+        "data.train_per_class": 350,
         "stream.tasks": 200,
         "stream.epochs": 1,
         "stream.batch_size": 16,

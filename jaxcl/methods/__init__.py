@@ -22,7 +22,7 @@ from jaxcl.utils import bounds
 from jaxcl.utils.pytree import static
 
 # isort: split
-# The parts import the names above from here, and the recipes import the parts.
+# The parts import the names above from here, and the recipes use the parts from here.
 from jaxcl.methods.parts.augmentation import RandAugment, SecondView
 from jaxcl.methods.parts.cross_entropy import (
     AsymmetricCrossEntropy,
@@ -43,13 +43,17 @@ from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
 from jaxcl.methods.parts.cbp import UnitReplacement
 from jaxcl.methods.parts.clipping import PlasticityClipping, StepLimit
 from jaxcl.methods.parts.discriminant import Discriminant
-from jaxcl.methods.parts.distillation import DarkReplay, Distillation, ElasticDistillation
+from jaxcl.methods.parts.distillation import (
+    DarkReplay,
+    Distillation,
+    ElasticDistillation,
+    MomentumDistillation,
+)
 from jaxcl.methods.parts.gem import Constraints, Projection
 from jaxcl.methods.parts.icarl import BinaryDistillation, Herding, NearestMean
 from jaxcl.methods.parts.joint import AllData
 from jaxcl.methods.parts.lpr import Proximal
 from jaxcl.methods.parts.mir import Interference
-from jaxcl.methods.parts.mkd import MomentumDistillation
 from jaxcl.methods.parts.ocar import Curvature
 from jaxcl.methods.parts.penalties import FisherPenalty, SynapticIntelligence
 from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
@@ -60,42 +64,9 @@ from jaxcl.methods.parts.streaming_heads import (
     StreamingLDA,
     StreamingMeans,
 )
-from jaxcl.methods.recipes import (
-    agem,
-    ar1,
-    ar1_class_weight,
-    ar1_undersample,
-    cbp,
-    derpp,
-    er,
-    er_ace,
-    er_class_weight,
-    er_clip,
-    er_ed,
-    er_lwf,
-    er_mt_ed,
-    er_undersample,
-    ewc,
-    fecam,
-    finetune,
-    gem,
-    icarl,
-    joint,
-    l2p,
-    lora,
-    lpr,
-    mir,
-    mkd,
-    ncm,
-    ocar,
-    ranpac,
-    rar,
-    scr,
-    slda,
-    stable,
-    steady,
-)
+from jaxcl.methods.recipes import *  # noqa: F403
 
+# ruff: noqa: F405
 __all__ = [  # noqa: RUF022
     # Methods.
     "finetune", "er", "er_clip", "er_lwf", "er_ed", "er_mt_ed", "stable", "er_ace", "derpp", "agem",

@@ -3,81 +3,47 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from jaxcl.methods.base import Part
-from jaxcl.methods.method import Method
-from jaxcl.methods.parts.ar1 import (
-    BatchRenormalisation,
-    BatchRule,
-    ConsolidationRule,
-    CopyWeights,
-    RandomReplacement,
-    SharedBatches,
-)
-from jaxcl.methods.parts.augmentation import RandAugment
-from jaxcl.methods.parts.balancing import ClassWeights, Undersampling
-from jaxcl.methods.parts.cbp import UnitReplacement
-from jaxcl.methods.parts.clipping import PlasticityClipping
-from jaxcl.methods.parts.cross_entropy import (
-    AsymmetricCrossEntropy,
-    CrossEntropy,
-    SeparateCrossEntropy,
-    SmoothedCrossEntropy,
-)
-from jaxcl.methods.parts.discriminant import Discriminant
-from jaxcl.methods.parts.distillation import DarkReplay, Distillation, ElasticDistillation
-from jaxcl.methods.parts.gem import Constraints, Projection
-from jaxcl.methods.parts.icarl import BinaryDistillation, Herding
-from jaxcl.methods.parts.joint import AllData
-from jaxcl.methods.parts.lpr import Proximal
-from jaxcl.methods.parts.mir import Interference
-from jaxcl.methods.parts.mkd import MomentumDistillation
-from jaxcl.methods.parts.ocar import Curvature
-from jaxcl.methods.parts.penalties import FisherPenalty, SynapticIntelligence
-from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
-from jaxcl.methods.parts.scr import Contrast
-from jaxcl.methods.parts.streaming_heads import (
-    ClassCovariances,
-    RandomRidge,
-    StreamingLDA,
-    StreamingMeans,
-)
-from jaxcl.methods.teachers import Ema, MeanTeacher, Snapshot
+from jaxcl import methods
+from jaxcl.methods import Ema, MeanTeacher, Method, Part, Snapshot
+from jaxcl.methods.parts.ar1 import BatchRule, ConsolidationRule
 
 
 def finetune() -> Method:
     """Train on the new rows alone: the lower bound."""
-    return Method((CrossEntropy(),), replay=False)
+    return Method((methods.CrossEntropy(),), replay=False)
 
 
 def er() -> Method:
     """Join each batch with rows from the memory: experience replay."""
-    return Method((CrossEntropy(),))
+    return Method((methods.CrossEntropy(),))
 
 
 def er_lwf(*, weight: float = 1.0, temperature: float = 2.0) -> Method:
     """Replay, and distil over the old classes only."""
-    return Method((CrossEntropy(), Distillation(weight, temperature)), teacher=Snapshot())
+    parts = methods.CrossEntropy(), methods.Distillation(weight, temperature)
+    return Method(parts, teacher=Snapshot())
 
 
 def er_clip(*, max_norm: float = 0.3) -> Method:
     """Replay, with the gradient of the new rows clipped."""
-    return Method((CrossEntropy(), PlasticityClipping(max_norm)))
+    return Method((methods.CrossEntropy(), methods.PlasticityClipping(max_norm)))
 
 
 def er_ed(*, weight: float = 1.0, temperature: float = 1.0) -> Method:
     """Replay, and distil elastically from the student as it was before this task."""
-    return Method((CrossEntropy(), ElasticDistillation(weight, temperature)), teacher=Snapshot())
+    parts = methods.CrossEntropy(), methods.ElasticDistillation(weight, temperature)
+    return Method(parts, teacher=Snapshot())
 
 
 def er_mt_ed(*, weight: float = 1.0, temperature: float = 1.0, momentum: float = 0.99) -> Method:
     """Replay, and distil elastically from the moving average of the student."""
-    parts = CrossEntropy(), ElasticDistillation(weight, temperature)
+    parts = methods.CrossEntropy(), methods.ElasticDistillation(weight, temperature)
     return Method(parts, teacher=MeanTeacher(), ema=Ema(momentum))
 
 
 def stable(*, weight: float = 1.0, momentum: float = 0.99) -> Method:
     """Train `er_mt_ed` with shifts and no boundaries, and serve its teacher with a fitted head."""
-    method = _adding(er_mt_ed(weight=weight, momentum=momentum), Discriminant())
+    method = _adding(er_mt_ed(weight=weight, momentum=momentum), methods.Discriminant())
     return method.replace(serve_ema=True, augment=True, store_early=True)
 
 
@@ -87,8 +53,9 @@ def steady() -> Method:
     This is the recommended method. It serves a growing average of the weights, with a fitted head.
     It has one setting for all data, and uses no task boundaries. On frozen features it is `ranpac`.
     """
+    augmenting = methods.RandAugment(recolor=False)
     return Method(
-        (SmoothedCrossEntropy(0.3), RandAugment(recolor=False), Discriminant(momentum=0.995)),
+        (methods.SmoothedCrossEntropy(0.3), augmenting, methods.Discriminant(momentum=0.995)),
         ema=Ema(0.998, share=0.11),
         serve_ema=True,
         augment=True,
@@ -105,24 +72,24 @@ def er_ace(*, original: bool = False) -> Method:
     `original` is the authors' code: a cosine head, unseen classes kept, and the two losses added.
     """
     if not original:
-        return Method((AsymmetricCrossEntropy(),), store_early=True)
-    loss = AsymmetricCrossEntropy(new_weight=1.0, replay_weight=1.0, keep_unseen=True)
+        return Method((methods.AsymmetricCrossEntropy(),), store_early=True)
+    loss = methods.AsymmetricCrossEntropy(new_weight=1.0, replay_weight=1.0, keep_unseen=True)
     return Method((loss,), store_early=True, overrides={"model.cosine_scale": 10.0})
 
 
 def derpp(*, alpha: float = 0.1, beta: float = 0.5) -> Method:
     """Replay stored logits (α) and labels (β): DER++ (Buzzega et al., 2020)."""
-    return Method((SeparateCrossEntropy(beta), DarkReplay(alpha)))
+    return Method((methods.SeparateCrossEntropy(beta), methods.DarkReplay(alpha)))
 
 
 def agem() -> Method:
     """Keep steps from raising the loss of a draw from the memory: A-GEM (Chaudhry et al., 2019)."""
-    return Method((SeparateCrossEntropy(), Projection()))
+    return Method((methods.SeparateCrossEntropy(), methods.Projection()))
 
 
 def ewc(*, weight: float = 10.0, decay: float = 1.0) -> Method:
     """Hold important weights in place, with no memory: online EWC (Schwarz et al., 2018)."""
-    return Method((CrossEntropy(), FisherPenalty(weight, decay)), replay=False)
+    return Method((methods.CrossEntropy(), methods.FisherPenalty(weight, decay)), replay=False)
 
 
 def mir(*, candidates: int = 5, original: bool = False) -> Method:
@@ -130,9 +97,8 @@ def mir(*, candidates: int = 5, original: bool = False) -> Method:
 
     `original` is the authors' code: no candidate of the new classes, and the two losses added.
     """
-    if not original:
-        return Method((CrossEntropy(), Interference(candidates)))
-    return Method((SeparateCrossEntropy(), Interference(candidates, other_classes=True)))
+    loss = methods.SeparateCrossEntropy() if original else methods.CrossEntropy()
+    return Method((loss, methods.Interference(candidates, other_classes=original)))
 
 
 def rar(*, repeats: int = 10, original: bool = False) -> Method:
@@ -141,29 +107,31 @@ def rar(*, repeats: int = 10, original: bool = False) -> Method:
     `original` is the authors' code: RandAugment in place of shifts, and the two losses added.
     """
     if not original:
-        return Method((CrossEntropy(),), augment=True, repeats=repeats)
+        return Method((methods.CrossEntropy(),), augment=True, repeats=repeats)
     strong = {"augmentation.rand_augment": 1, "augmentation.magnitude": 14}
-    return Method((SeparateCrossEntropy(),), repeats=repeats, overrides=strong)
+    return Method((methods.SeparateCrossEntropy(),), repeats=repeats, overrides=strong)
 
 
 def scr(*, temperature: float = 0.07) -> Method:
     """Replay with a contrastive loss, and predict by the nearest mean: SCR (Mai et al., 2021)."""
-    return Method((Contrast(temperature, one_pass=True),), nearest_mean=True, store_early=True)
+    loss = methods.Contrast(temperature, one_pass=True)
+    return Method((loss,), nearest_mean=True, store_early=True)
 
 
 def icarl() -> Method:
     """Distil, store by herding, and predict by the nearest mean: iCaRL (Rebuffi et al., 2017)."""
-    return Method((BinaryDistillation(), Herding()), teacher=Snapshot(), nearest_mean=True)
+    parts = methods.BinaryDistillation(), methods.Herding()
+    return Method(parts, teacher=Snapshot(), nearest_mean=True)
 
 
 def gem(*, margin: float = 0.5) -> Method:
     """Keep steps from raising any stored task's loss: GEM (Lopez-Paz and Ranzato, 2017)."""
-    return Method((CrossEntropy(), Constraints(margin)))
+    return Method((methods.CrossEntropy(), methods.Constraints(margin)))
 
 
 def lpr(*, omega: float = 4.0, beta: float = 2.0) -> Method:
     """Spare the activations of stored rows: layerwise proximal replay (Yoo et al., 2024)."""
-    return Method((CrossEntropy(), Proximal(omega, beta)))
+    return Method((methods.CrossEntropy(), methods.Proximal(omega, beta)))
 
 
 def ocar(*, asymmetric: bool = False) -> Method:
@@ -172,15 +140,15 @@ def ocar(*, asymmetric: bool = False) -> Method:
     That has another scale, so it brings the authors' rate, with no momentum. `asymmetric` gives
     OCAR-ACE.
     """
-    loss = AsymmetricCrossEntropy() if asymmetric else CrossEntropy()
+    loss = methods.AsymmetricCrossEntropy() if asymmetric else methods.CrossEntropy()
     plain = _own_optimizer(None, 7e-4) | {"optimizer.momentum": 0.0}
-    return Method((loss, Curvature()), store_early=True, overrides=plain)
+    return Method((loss, methods.Curvature()), store_early=True, overrides=plain)
 
 
 def mkd(*, weight: float = 5.5, temperature: float = 4.0, momentum: float = 0.99) -> Method:
     """Replay with momentum knowledge distillation (Michel et al., 2024), and the authors' Adam."""
     return Method(
-        (MomentumDistillation(weight, temperature),),
+        (methods.MomentumDistillation(weight, temperature),),
         teacher=MeanTeacher(),
         ema=Ema(momentum, warmup_steps=0),
         store_early=True,
@@ -193,17 +161,17 @@ def cbp(*, rate: float = 1e-4) -> Method:
 
     It keeps the network able to learn. It has no memory, and does nothing against forgetting.
     """
-    return Method((CrossEntropy(), UnitReplacement(rate)), replay=False)
+    return Method((methods.CrossEntropy(), methods.UnitReplacement(rate)), replay=False)
 
 
 def er_undersample() -> Method:
     """Replay, with each class of a task cut to the size of the rarest in the memory."""
-    return Method((CrossEntropy(), Undersampling()))
+    return Method((methods.CrossEntropy(), methods.Undersampling()))
 
 
 def er_class_weight() -> Method:
     """Replay, with each class weighted by the inverse of its count in the task and the memory."""
-    return Method((CrossEntropy(), ClassWeights()))
+    return Method((methods.CrossEntropy(), methods.ClassWeights()))
 
 
 def ar1(
@@ -214,12 +182,12 @@ def ar1(
 ) -> Method:
     """Train as AR1* (Pellegrini et al., 2020), which replays latents with `model.latent_layer`."""
     parts = (
-        CrossEntropy(),
-        SharedBatches(batches),
-        BatchRenormalisation(),
-        CopyWeights(consolidation),
-        SynapticIntelligence(si_weight),
-        RandomReplacement(),
+        methods.CrossEntropy(),
+        methods.SharedBatches(batches),
+        methods.BatchRenormalisation(),
+        methods.CopyWeights(consolidation),
+        methods.SynapticIntelligence(si_weight),
+        methods.RandomReplacement(),
     )
     return Method(parts)
 
@@ -232,7 +200,7 @@ def ar1_undersample(
 ) -> Method:
     """Add undersampling to AR1*. So few new rows are left that they are pooled with the memory."""
     method = ar1(consolidation=consolidation, batches=batches, si_weight=si_weight)
-    return _adding(method, Undersampling())
+    return _adding(method, methods.Undersampling())
 
 
 def ar1_class_weight(
@@ -243,32 +211,32 @@ def ar1_class_weight(
 ) -> Method:
     """Add class weights to AR1*."""
     method = ar1(consolidation=consolidation, batches=batches, si_weight=si_weight)
-    return _adding(method, ClassWeights())
+    return _adding(method, methods.ClassWeights())
 
 
 def joint(*, at_once: bool = False) -> Method:
     """Train on all the data so far, or on all of it from the start: the upper bound."""
-    return Method((CrossEntropy(), AllData(at_once)), replay=False)
+    return Method((methods.CrossEntropy(), methods.AllData(at_once)), replay=False)
 
 
 def ncm(*, distance: Literal["cosine", "euclidean"] = "cosine") -> Method:
     """Predict by the nearest class mean of frozen features."""
-    return _on_frozen_features(StreamingMeans(distance))
+    return _on_frozen_features(methods.StreamingMeans(distance))
 
 
 def slda(*, prior: float = 1.0) -> Method:
     """Fit a streaming linear discriminant to frozen features (Hayes and Kanan, 2020)."""
-    return _on_frozen_features(StreamingLDA(prior))
+    return _on_frozen_features(methods.StreamingLDA(prior))
 
 
 def ranpac(*, size: int = 10_000, ridge: float = 0.3) -> Method:
     """Fit ridge regression to random features: RanPAC (McDonnell et al., 2023) with no adapter."""
-    return _on_frozen_features(RandomRidge(size, ridge))
+    return _on_frozen_features(methods.RandomRidge(size, ridge))
 
 
 def fecam(*, shrinkage: float = 1.0) -> Method:
     """Fit a covariance of frozen features for each class: FeCAM (Goswami et al., 2023)."""
-    return _on_frozen_features(ClassCovariances(shrinkage))
+    return _on_frozen_features(methods.ClassCovariances(shrinkage))
 
 
 def lora(method: Method | None = None) -> Method:
@@ -282,7 +250,7 @@ def l2p(*, weight: float = 0.1, task_free: bool = False) -> Method:
 
     With `task_free`, the softmax is over the classes of the batch, and not over the task's.
     """
-    loss = AsymmetricCrossEntropy() if task_free else TaskCrossEntropy()
+    loss = methods.AsymmetricCrossEntropy() if task_free else methods.TaskCrossEntropy()
     overrides = {
         "model.tuning": "prompts",
         "model.prompt_init": "small",
@@ -290,7 +258,7 @@ def l2p(*, weight: float = 0.1, task_free: bool = False) -> Method:
         "optimizer.learning_rate": 0.001875,  # The authors' 0.03 is for a batch of 256.
         "optimizer.base_batch_size": 16,
     }
-    return Method((loss, KeyPull(weight)), replay=False, overrides=overrides)
+    return Method((loss, methods.KeyPull(weight)), replay=False, overrides=overrides)
 
 
 def _on_frozen_features(head: Part) -> Method:
