@@ -16,6 +16,21 @@ VARIANTS = {
         "stream.epochs": 3,
         "stream.batch_size": 128,
     },
+    "plasticity": {
+        "methods": ("finetune", "cbp"),
+        "seeds": (1, 2, 3),  # The settings were chosen on seed 0.
+        "recipes.cbp.unit_replacement.rate": 0.001,
+        "recipes.cbp.unit_replacement.maturity": 1000,
+        "data.train_per_class": 350,
+        "stream.tasks": 200,
+        "stream.epochs": 1,
+        "stream.batch_size": 16,
+        "model.width": 100,
+        "optimizer.learning_rate": 0.01,
+        "evaluation.probe_per_class": 30,
+        "evaluation.every": 0,
+        "evaluation.test_every": 0,
+    },
 }
 
 
