@@ -1,74 +1,69 @@
-"""The notes below the tables: how they were measured, and which runs are left out."""
+"""The notes below the tables: how they were measured, what was selected, and what is left out."""
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jaxcl.evaluation import schedule
-from jaxcl.report import monitored
-from jaxcl.report.comparison import Comparison, Run, Series
-from jaxcl.results import edges, metrics, settings
-from jaxcl.results.results import Results
+from jaxcl.report.comparability import seeds_disagree
+from jaxcl.report.comparison import Comparison, Series, StoredRun
+from jaxcl.results import metrics, settings
+from jaxcl.results.results import Choice, Results
 from jaxcl.storage.description import is_monitored, overrides_in, stand_in
 from jaxcl.storage.trace import Record
 from jaxcl.utils.text import in_words
 
 
-def classes_return(record: Record) -> bool:
-    return bool(record.task_classes.sum(0).max() > 1)
+def classes_return(runs: Iterable[StoredRun]) -> bool:
+    return any(record.task_classes.sum(0).max() > 1 for _, record in runs)
 
 
-def finished_runs(comparison: Comparison) -> list[Run]:
-    return [run for series in comparison.series for run in series.done]
-
-
-def on_summary(comparison: Comparison, tuning: bool = False) -> list[str]:
-    return [*on_metrics(comparison), *on_selection(comparison), *on_runs(comparison, tuning)]
+def see_within_tasks(runs: Iterable[StoredRun]) -> bool:
+    return all(metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in runs)
 
 
 def on_seeds(chosen: Sequence[Series]) -> list[str]:
-    """For a table that has no column of them."""
     return [f"Seeds: {_span((len(series.done) for series in chosen), ' to ')}."] if chosen else []
 
 
 def on_metrics(comparison: Comparison) -> list[str]:
-    if not (done := finished_runs(comparison)):
+    done = comparison.done
+    if not done:
         return []
     sizes = np.concatenate([record.task_classes @ record.probe_size for _, record in done])
-    size = _span(sizes, " to ")
-    tested = "ACC and class ACC are" if any(classes_return(r) for _, r in done) else "ACC is"
-    sources = {run.value("evaluation.probe") for run in done}
-    held_out = "test" not in sources and not any(run.is_monitored for run in done)
-    probe = "a held-out probe" if held_out else "a probe"
-    notes = [
+    tested = "ACC and class ACC are" if classes_return(done) else "ACC is"
+    monitored = any(is_monitored(results.config) for results, _ in done)
+    probe = "a probe" if monitored or _probes_test_set(done) else "a held-out probe"
+    return [
         f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
-        f"the others are on {probe} of {size} rows a task.",
+        f"the others are on {probe} of {_span(sizes, ' to ')} rows a task.",
+        *on_caveats(comparison),
     ]
-    return notes + on_caveats(comparison)
 
 
-def on_caveats(comparison: Comparison) -> list[str]:
-    done, notes = finished_runs(comparison), []
-    if any(run.value("evaluation.probe") == "test" for run in done):
-        notes.append("With evaluation.probe=test, that probe is a part of the test set.")
-    for method in sorted({run.record.method for run in done if _at_once(run)}):
-        notes.append(f"{method} trained on all tasks at once, so only its final accuracy compares.")
-    notes += _by_directory(comparison, _on_overrides)
+def on_caveats(comparison: Comparison) -> Iterator[str]:
+    """Say what keeps the metrics from comparing as they seem to."""
+    done = comparison.done
+    if _probes_test_set(done):
+        yield "With evaluation.probe=test, that probe is a part of the test set."
+    for method, run in sorted({run.record.method: run for run in done}.items()):
+        if run.value(f"recipes.{method}.all_data.at_once") is True:
+            yield f"{method} trained on all tasks at once, so only its final accuracy compares."
+    yield from _by_directory(comparison, _on_overrides)
     accepted = (edit for results in comparison.loaded for edit in results.config["accepted_edits"])
-    if edited := sorted({path for edit in accepted for path in edit["code"]}):
-        notes.append(f"With --accept-edits, runs went on after edits to {', '.join(edited)}.")
-    notes += monitored.caveats(comparison.loaded)
-    notes += on_schedule(comparison, "the minima and WC-ACC are upper bounds")
-    if not all(metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in done):
-        notes.append("Plasticity and AAA are undefined without evaluations within tasks.")
-    return notes
+    edited = sorted({path for edit in accepted for path in edit["code"]})
+    if edited:
+        yield f"With --accept-edits, runs went on after edits to {', '.join(edited)}."
+    yield from _on_monitored(comparison.loaded)
+    yield from on_schedule(comparison, "the minima and WC-ACC are upper bounds")
+    if not see_within_tasks(done):
+        yield "Plasticity and AAA are undefined without evaluations within tasks."
 
 
 def on_schedule(comparison: Comparison, consequence: str) -> list[str]:
-    runs = [run for series in comparison.series for run in series.runs]
-    whens = dict.fromkeys(map(_when_evaluated, runs))
+    whens = dict.fromkeys(_when_evaluated(run) for s in comparison.series for run in s.runs)
     return [f"The probe was evaluated {when}, so {consequence}." for when in whens if when]
 
 
@@ -77,77 +72,109 @@ def on_selection(comparison: Comparison) -> list[str]:
         return []
     title = "Selected on the probe, and rerun on fresh seeds:"
     lines = _listed(title, _by_directory(comparison, _on_choices))
-    lines += _by_directory(comparison, edges.warnings)
+    lines += _by_directory(comparison, grid_warnings)
     return lines + _by_directory(comparison, _on_unselected)
 
 
 def on_runs(comparison: Comparison, tuning: bool = False) -> list[str]:
     """Name the runs that ended at chance or are in no mean, and say what was warned of.
 
-    The runs of a selection's tuning are named only below a table that has them.
+    The runs of a selection's tuning are named only below a table that has them: with `tuning`.
     """
     stages = ("selected", "sweep") if tuning else ("selected",)
 
-    def named(results: Results) -> list[Record]:
-        chosen = results._choices
+    def named(each: Results) -> list[Record]:
         return [
-            r for r in results._records if r.method not in chosen or results._stage(r) in stages
+            r for r in each._records if r.method not in each._choices or each._stage(r) in stages
         ]
 
     notes = _by_directory(comparison, lambda results: _on_left_out(results, named(results)))
-    at_chance = _by_directory(comparison, lambda results: _on_chance(results, named(results)))
-    if comparison.twins:
-        notes.append(f"Runs that were made twice count once: {comparison.twins:,} of them.")
+    twins = sum(len(s.copies) - len(s.runs) for s in comparison.series if s.is_served)
+    if twins:
+        notes.append(f"Runs that were made twice count once: {twins:,} of them.")
     title = "Ended at chance, as when a network's units die, and still counted in the means:"
-    remarks = _by_directory(comparison, comparison.remarks.__getitem__)
-    return notes + _listed(title, at_chance) + _listed("On the data and its stream:", remarks)
+    notes += _listed(title, _by_directory(comparison, lambda each: _on_chance(each, named(each))))
+    return notes + _listed("On the data and its stream:", _by_directory(comparison, _on_data))
 
 
-def _listed(title: str, lines: Sequence[str]) -> list[str]:
-    return [title, *(f"  {line}" for line in lines)] if lines else []
+def grid_warnings(results: Results) -> list[str]:
+    """Warn of each selection whose grid was too narrow."""
+    warnings = []
+    for method, choice in results._choices.items():
+        records = [record for record in results._records if record.method == method]
+        faults = *_at_edge(results, records, choice), *_beaten(results, records, choice)
+        warnings += [f"Warning: {method}'s {fault}" for fault in faults]
+    return warnings
 
 
-def _by_directory(comparison: Comparison, notes_on: Callable[[Results], list[str]]) -> list[str]:
-    """Gather the directories' notes. One that does not hold for all of them names its own."""
-    found = {results: notes_on(results) for results in comparison.loaded}
-    shared = set.intersection(*map(set, found.values()))
-    notes = (
-        note if note in shared else f"{results.workdir}: {note}"
-        for results, own in found.items()
-        for note in own
-    )
-    return list(dict.fromkeys(notes))
+def _at_edge(results: Results, records: Sequence[Record], choice: Choice) -> Iterator[str]:
+    """Name each chosen number beyond which a better one may lie. No field goes below 0."""
+    tried = [settings.plain(results._setting(record)) for record in records]
+    for path, value in choice.setting.items():
+        grid = {each[path] for each in tried if settings.is_number(each.get(path))}
+        ends = {min(grid): "lowest", max(grid): "highest"} if len(grid) > 1 else {}
+        if settings.is_number(value) and value and value in ends:
+            edge = f"the {ends[value]} value tried"
+            yield f"{path}={value} is at the edge of its grid, {edge}. Widen the grid."
 
 
-def _on_choices(results: Results) -> list[str]:
-    return [
-        f"{method}: {in_words(choice.setting) or 'its only setting'} "
-        f"({choice.metric} {100 * choice.score:.1f})"
-        for method, choice in results._choices.items()
-    ]
+def _beaten(results: Results, records: Sequence[Record], choice: Choice) -> Iterator[str]:
+    """Name a setting that another command ran, if it beats the choice on all the same seeds."""
+    sign = -1 if choice.metric in metrics.LOWER_IS_BETTER else 1
+    scores: dict[str, dict[int, float]] = collections.defaultdict(dict)  # By setting and seed.
+    chosen: dict[int, float] = {}
+    for record in records:
+        if record.status == "done" and results._stage(record) == "sweep":
+            score = sign * results._metrics(record, record.models[0])[choice.metric]
+            scores[_setting_in_words(results, record)][record.seed] = score
+            if record.setting == choice.reruns[0].setting:
+                chosen[record.seed] = score
+    gains = {
+        setting: np.mean([by_seed[seed] - score for seed, score in chosen.items()])
+        for setting, by_seed in scores.items()
+        if chosen and by_seed.keys() >= chosen.keys()
+    }
+    better = [setting for setting, gain in gains.items() if gain > 1e-9]
+    if better:
+        yield (
+            f"{max(better, key=gains.__getitem__)} has a better {choice.metric} than its choice. "
+            "Select again, with all the values and seeds in one command."
+        )
+
+
+def _on_choices(results: Results) -> Iterator[str]:
+    for method, (metric, score, setting, _) in results._choices.items():
+        yield f"{method}: {in_words(setting) or 'its only setting'} ({metric} {100 * score:.1f})"
 
 
 def _on_unselected(results: Results) -> list[str]:
-    methods = dict.fromkeys(r.method for r in results._records if r.method not in results._choices)
-    return [f"Not selected, and so not on fresh seeds: {', '.join(methods)}."] if methods else []
+    methods = _methods(r for r in results._records if r.method not in results._choices)
+    return [f"Not selected, and so not on fresh seeds: {methods}."] if methods else []
 
 
-def _when_evaluated(run: Run) -> str | None:
-    if not run.is_monitored:
-        fields = "every", "dense_steps", "last_pass_only"
-        return schedule.in_words(*(run.value(f"evaluation.{field}") for field in fields))
-    record = run.record
-    return f"at only some steps of {record.method}" if len(record.step) < len(record.loss) else None
+def _on_monitored(loaded: Sequence[Results]) -> Iterator[str]:
+    records = [record for each in loaded if is_monitored(each.config) for record in each._records]
+    if not records:
+        return
+    yield f"Recorded by jaxcl.Monitor: {_methods(records)}."
+    yield "It sees only labels and predictions, so jaxcl cannot know whether the runs had the same"
+    yield "data, probe, network or settings, whether the probe was held out, or whether equal seeds"
+    yield "make a pair."
+    if seeds_disagree(loaded):
+        yield "Runs of one seed differ in their tasks' classes."
+    untested = _methods(r for r in records if r.status == "done" and r.test_correct[-1, 0, 0] < 0)
+    if untested:
+        yield f"No ACC without test predictions at the end: {untested}."
 
 
-def _on_overrides(results: Results) -> list[str]:
+def _on_overrides(results: Results) -> Iterator[str]:
     """Give what each method set for itself in all its runs. What was swept is in its rows."""
     config = results.config
     methods: dict[str, list[str]] = {}  # By what they set.
-    stand_ins = []
     for name, recipe in config["recipes"].items():
-        if head := stand_in(recipe, config.get("model", {})):
-            stand_ins.append(f"On these frozen features, {name} is {head}.")
+        head = stand_in(recipe, config.get("model", {}))
+        if head:
+            yield f"On these frozen features, {name} is {head}."
             continue
         runs = {record.setting: record for record in results._records if record.method == name}
         kept = {
@@ -158,12 +185,16 @@ def _on_overrides(results: Results) -> list[str]:
         }
         if kept:
             methods.setdefault(in_words(kept), []).append(name)
-    alone = [f"For {', '.join(names)} alone: {kept}." for kept, names in methods.items()]
-    return [*stand_ins, *alone]
+    yield from (f"For {', '.join(names)} alone: {kept}." for kept, names in methods.items())
 
 
-def _at_once(run: Run) -> bool:
-    return run.value(f"recipes.{run.record.method}.all_data.at_once") is True
+def _on_data(results: Results) -> Iterator[str]:
+    """Repeat what was said of the data, and of the streams that the directory's methods met."""
+    stored = results._provenance
+    for data in stored.get("data", {}), *stored.get("other_data", ()):
+        yield from data.get("notes", ())
+    for command, method in itertools.product(stored.get("commands", ()), results.config["methods"]):
+        yield from command.get("notes", {}).get(method, ())
 
 
 def _on_chance(results: Results, records: Sequence[Record]) -> list[str]:
@@ -172,30 +203,63 @@ def _on_chance(results: Results, records: Sequence[Record]) -> list[str]:
     return [_which(results, list(alike)) for _, alike in groups]
 
 
-def _which(results: Results, records: Sequence[Record]) -> str:
-    """Name some runs of one method and setting."""
-    setting = in_words(settings.plain(results._setting(records[0])))
-    noun = "seeds" if len(records) > 1 else "seed"
-    seeds = ", ".join(str(record.seed) for record in records)
-    return ", ".join(filter(None, [records[0].method, setting, f"{noun} {seeds}"]))
-
-
-def _on_left_out(results: Results, records: Sequence[Record]) -> list[str]:
-    records = [record for record in records if record.status != "done"]
-    notes = []
-    for (*_, status), group in itertools.groupby(records, lambda r: (*r.id[:2], r.status)):
+def _on_left_out(results: Results, records: Sequence[Record]) -> Iterator[str]:
+    left_out = [record for record in records if record.status != "done"]
+    for (*_, status), group in itertools.groupby(left_out, lambda r: (*r.id[:2], r.status)):
         alike = list(group)
-        step, steps = _span(len(r.loss) for r in alike), _span(r.task_end[-1] for r in alike)
-        # A monitor is not told how long a run will be.
-        reached = step if is_monitored(results.config) else f"{step} of {steps}"
-        notes.append(f"{status.capitalize()} at step {reached}: {_which(results, alike)}.")
+        reached = _span(len(record.loss) for record in alike)
+        if not is_monitored(results.config):  # A monitor is not told how long a run will be.
+            reached += f" of {_span(record.task_end[-1] for record in alike)}"
+        yield f"{status.capitalize()} at step {reached}: {_which(results, alike)}."
     waiting = collections.Counter(run.method for run in results._not_started())
     counts = [f"{n:,} {'runs' if n > 1 else 'run'} of {method}" for method, n in waiting.items()]
     if counts:
-        notes.append(f"Nothing saved yet: {', '.join(counts)}.")
-    if earlier := sum(results._stage(record) == "superseded" for record in results._records):
-        notes.append(f"Not shown: {earlier:,} of an earlier selection's reruns.")
-    return notes
+        yield f"Nothing saved yet: {', '.join(counts)}."
+    earlier = sum(results._stage(record) == "superseded" for record in results._records)
+    if earlier:
+        yield f"Not shown: {earlier:,} of an earlier selection's reruns."
+
+
+def _probes_test_set(runs: Sequence[StoredRun]) -> bool:
+    return any(run.value("evaluation.probe") == "test" for run in runs)
+
+
+def _when_evaluated(run: StoredRun) -> str | None:
+    results, record = run
+    if not is_monitored(results.config):
+        fields = "every", "dense_steps", "last_pass_only"
+        return schedule.in_words(*(run.value(f"evaluation.{field}") for field in fields))
+    return f"at only some steps of {record.method}" if len(record.step) < len(record.loss) else None
+
+
+def _by_directory(
+    comparison: Comparison, notes_on: Callable[[Results], Iterable[str]]
+) -> list[str]:
+    """Gather the directories' notes. One that does not hold for all of them names its own."""
+    found = {results.workdir: list(notes_on(results)) for results in comparison.loaded}
+    shared = set.intersection(*map(set, found.values()))
+    notes = [n if n in shared else f"{path}: {n}" for path, own in found.items() for n in own]
+    return list(dict.fromkeys(notes))
+
+
+def _listed(title: str, lines: Sequence[str]) -> list[str]:
+    return [title, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _methods(records: Iterable[Record]) -> str:
+    return ", ".join(dict.fromkeys(record.method for record in records))
+
+
+def _setting_in_words(results: Results, record: Record) -> str:
+    return in_words(settings.plain(results._setting(record)))
+
+
+def _which(results: Results, records: Sequence[Record]) -> str:
+    """Name some runs of one method and setting."""
+    noun = "seeds" if len(records) > 1 else "seed"
+    seeds = ", ".join(str(record.seed) for record in records)
+    words = records[0].method, _setting_in_words(results, records[0]), f"{noun} {seeds}"
+    return ", ".join(filter(None, words))
 
 
 def _span(numbers: Iterable[int], to: str = "-") -> str:

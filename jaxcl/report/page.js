@@ -21,7 +21,7 @@ function traces(line, curve, isShare) {
     line: { width: 0 },
     hoverinfo: "skip",
   });
-  const style = { color: line.colour, dash: line.dash, width: 1.5 };
+  const style = { color: line.colour, dash: { dashed: "dash", dotted: "dot" }[line.dash] ?? line.dash, width: 1.5 };
   return [
     edge(-1),
     { ...edge(1), fill: "tonexty", fillcolor: `${line.colour}30` },
@@ -50,7 +50,7 @@ function draw() {
 const boxes = data.lines.map((line) => {
   const label = byId("lines").appendChild(document.createElement("label"));
   const box = Object.assign(document.createElement("input"), { type: "checkbox", checked: true });
-  const stroke = { solid: "solid", dash: "dashed" }[line.dash] ?? "dotted";
+  const stroke = line.dash === "dashdot" ? "dotted" : line.dash;
   label.style.borderBottom = `3px ${stroke} ${line.colour}`;
   label.append(box, ` ${line.label}`);
   box.addEventListener("change", draw);

@@ -1,21 +1,16 @@
 """`jaxcl.Report`: the tables and figures of some work directories, and writing them all."""
 
 import functools
-import itertools
-import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxcl.errors import InputError, unknown
-from jaxcl.report import cells, tables
-from jaxcl.report import side_by_side as sets
-from jaxcl.report.cells import Table
+from jaxcl.report import formats, tables
 from jaxcl.report.comparison import Comparison
-from jaxcl.report.folder import replace
-from jaxcl.report.options import Options
+from jaxcl.report.options import Options, as_names, as_span, as_task, by_title, check
 from jaxcl.report.plot_data import PlotData
-from jaxcl.results import metrics as known
 from jaxcl.results.results import Results, load
 from jaxcl.storage import files
 from jaxcl.storage.files import AnyPath
@@ -23,17 +18,6 @@ from jaxcl.storage.files import AnyPath
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-_TABLES = "selected", "summary", "differences", "dips", "switches"
-_NEEDS = {
-    "accuracy": "an evaluation",
-    "worst_case": "an evaluation",
-    "switches": "a second task that has ended, with evaluations within it",
-    "heat_map": "an evaluation",
-    "gradients": "evaluation.gradients=true",
-    "logits": "evaluation.logits=true, and a task that has ended",
-    "sweep": "finished runs of one method with two values of one field, all else being equal",
-}
 
 
 class Report:
@@ -89,23 +73,28 @@ class Report:
             raise InputError(f'names must look like {{"derpp": "DER++"}}, not {names!r}.')
         loaded = [each if isinstance(each, Results) else load(each) for each in sources]
         self._loaded = list({str(each.workdir): each for each in loaded}.values())
-        listed = _distinct(methods), dict(names or {}), _distinct(columns)
-        options = Options(*listed, bold, overlay, caption, settings)
-        self._metrics = _as_list(metrics)
-        for name in self._metrics or [""]:
-            if name not in known.NAMES:
-                raise unknown("metric", name, known.NAMES)
-        self._beside: Table | None = None
+        options = Options(
+            baseline=baseline,
+            task=as_task(task),
+            classes=as_names(classes),
+            span=as_span(span),
+            metrics=as_names(metrics) or (),
+            methods=as_names(methods),
+            names=dict(names or {}),
+            columns=as_names(columns),
+            bold=bold,
+            overlay=overlay,
+            caption=caption,
+            settings=settings,
+        )
+        self._plot = None
         if side_by_side:
-            if (baseline, task, classes, span) != (None,) * 4:
-                raise InputError("A table side by side has no baseline, task, classes or span.")
-            self._beside = sets.table(self._loaded, options)
-            return
-        options.check(self._loaded)
-        self._comparison = Comparison(self._loaded, options)
-        self._baseline = self._comparison.baseline(baseline)
-        chosen = None if classes is None else _as_list(classes)
-        self._plot = PlotData(self._comparison, _task(task), chosen, _span(span))
+            self._tables = {
+                "summary": tables.side_by_side(by_title(options, self._loaded), options)
+            }
+        else:
+            check(options, self._loaded)
+            self._plot = PlotData(Comparison(self._loaded, options))
 
     def table(self, name: str = "summary") -> "DataFrame":
         """Build one of the report's tables.
@@ -126,7 +115,7 @@ class Report:
 
         if name not in self._tables:
             raise unknown("table", name, self._tables)
-        return pandas.DataFrame(self._tables[name].records)
+        return pandas.DataFrame(self._tables[name].records())
 
     def figure(self, name: str = "accuracy") -> "Figure":
         """Draw one of the report's figures.
@@ -141,12 +130,15 @@ class Report:
         Raises:
             InputError: If there is no such figure, or the runs have not recorded what it needs.
         """
-        if name not in _NEEDS:
-            raise unknown("figure", name, _NEEDS)
-        if self._beside:
+        from jaxcl.report.figures import FIGURES
+
+        if name not in FIGURES:
+            raise unknown("figure", name, FIGURES)
+        if not self._plot:
             raise InputError("A table side by side has no figures. Report on each directory alone.")
-        if (figure := self._figure(name)) is None:
-            raise InputError(f"The figure {name} needs {_NEEDS[name]}.")
+        figure = self._figure(name)
+        if not figure:
+            raise InputError(f"The figure {name} needs {FIGURES[name][1]}.")
         return figure
 
     def write(self, folder: str | os.PathLike[str]) -> AnyPath:
@@ -163,89 +155,73 @@ class Report:
         """
         import matplotlib  # It takes a second.
 
-        from jaxcl.report import drawing, page
+        from jaxcl.report import drawing, figures, page
 
-        place, pictures, contents = files.locate(folder), dict[str, bytes](), {}
+        place = files.locate(folder)
         filled = {name: table for name, table in self._tables.items() if table.rows}
-        for name, (suffix, convert) in itertools.product(_TABLES, cells.FORMATS.items()):
-            text = convert(filled[name]).encode(errors="replace") if name in filled else None
-            contents[f"tables/{name}.{suffix}"] = text
-        for name in _NEEDS:
-            with matplotlib.rc_context({"text.usetex": False}):  # Names are not LaTeX.
-                drawn = drawing.render(figure) if (figure := self._figure(name)) else {}
-            pictures |= {name: drawn["png"]} if drawn else {}
-            contents |= {f"figures/{name}.{kind}": drawn.get(kind) for kind in ("png", "pdf")}
-        html = page.render(self._loaded, None if self._beside else self._plot, filled, pictures)
-        replace(place, contents | {"report.html": html.encode(errors="replace")})
+        contents = {}
+        for name, table in filled.items():
+            for suffix, convert in formats.FORMATS.items():
+                contents[f"tables/{name}.{suffix}"] = convert(table).encode(errors="replace")
+        pictures = {}
+        with matplotlib.rc_context({"text.usetex": False}):  # Names are not LaTeX.
+            for name in figures.FIGURES:
+                figure = self._figure(name)
+                if figure:
+                    pictures[name], contents[f"figures/{name}.pdf"] = drawing.render(figure)
+                    contents[f"figures/{name}.png"] = pictures[name]
+        html = page.render(self._loaded, self._plot, filled, pictures)
+        replace_files(place, contents | {"report.html": html.encode(errors="replace")})
         return place / "report.html"
 
     def __str__(self) -> str:
-        if self._beside:
-            return cells.as_text(self._beside)
+        if not self._plot:
+            return formats.as_text(self._tables["summary"])
         others = (self._tables[name] for name in ("differences", "dips"))
-        blocks = [cells.as_text(table) for table in others if table.rows]
-        return "\n\n".join([tables.closing_text(self._comparison), *blocks])
+        blocks = [formats.as_text(table) for table in others if table.rows]
+        return "\n\n".join([tables.closing_text(self._plot.comparison), *blocks])
 
     def __repr__(self) -> str:
         return f"<jaxcl.Report: {', '.join(str(r.workdir) for r in self._loaded)}>"
 
     @functools.cached_property
-    def _tables(self) -> dict[str, Table]:
-        if self._beside:
-            return {"summary": self._beside}
-        comparison, plot = self._comparison, self._plot
-
-        def switches(series: Any) -> Any:
-            return plot.switches(series, *(record for _, record in series.done))
-
-        return {
-            "selected": tables.selected(comparison),
-            "summary": tables.whole_summary(comparison),
-            "differences": tables.differences(comparison, self._baseline),
-            "dips": tables.dips(comparison, switches, each=False),
-            "switches": tables.dips(comparison, switches, each=True),
-        }
+    def _tables(self) -> dict[str, formats.ReportTable]:
+        assert self._plot, "A table side by side is made at once."
+        return tables.all_tables(self._plot.comparison)
 
     def _figure(self, name: str) -> "Figure | None":
-        from jaxcl.report import figures, sweep_figure
+        from jaxcl.report.figures import FIGURES
 
-        if self._beside:
+        if not self._plot:
             return None
-        if name == "sweep":
-            figure = sweep_figure.sweep(self._plot, self._metrics)
-        else:
-            figure = figures.OVER_TIME[name](self._plot) if self._plot.lines else None
-        if figure and not self._comparison.options.caption:
+        figure = FIGURES[name][0](self._plot)
+        if figure and not self._plot.options.caption:
             figure.suptitle("").set_in_layout(False)
         return figure
 
 
 def summary(results: Results) -> str:
-    """The table that `jaxcl run` prints at its end."""
-    return tables.closing_text(Comparison([results]))
+    """Write the table that `jaxcl run` prints at its end."""
+    return tables.closing_text(Comparison([results], Options()))
 
 
-def _as_list(items: Any) -> list[Any]:
-    if isinstance(items, str):
-        return [item.strip() for item in items.split(",") if item.strip()]
-    return list(items) if hasattr(items, "__iter__") else [items]
-
-
-def _distinct(items: Any) -> list[str] | None:
-    return None if items is None else list(dict.fromkeys(map(str, _as_list(items))))
-
-
-def _task(task: Any) -> int | None:
-    try:
-        return None if task is None else operator.index(task)
-    except TypeError:
-        raise InputError(f"A task is a whole number, from 0, not {task!r}.") from None
-
-
-def _span(span: Any) -> tuple[int, int] | None:
-    if span is None:
-        return None
-    ends = [_task(end) or 0 for end in _as_list(span)]
-    if len(ends) != 2 or ends[0] > ends[1]:
-        raise InputError(f"A span is a first and a last task, in that order, not {span!r}.")
-    return ends[0], ends[1]
+def replace_files(place: AnyPath, contents: Mapping[str, bytes]) -> None:
+    """Write files, by relative path, in place of an earlier report's. The user's own all stay."""
+    listing = place / ".jaxcl-report"
+    # In this order, another process's files are listed by the time that they are seen.
+    present = [name for name in contents if files.exists(place / name)]
+    earlier = set((files.read(listing) or b"").decode(errors="replace").splitlines())
+    for name in present:
+        if name not in earlier:
+            raise InputError(
+                f"{place / name} is not from an earlier report, and would be replaced. "
+                "Move it, or choose another folder with --out."
+            )
+    files.write(listing, "\n".join(sorted(earlier.union(contents))).encode())
+    for name, content in contents.items():
+        files.write(place / name, content)
+    for name in earlier.difference(contents):
+        if re.fullmatch(r"(tables|figures)/\w+\.\w+", name):  # The list may come from anyone.
+            with files.writing(place / name):
+                files.remove(place / name)
+    files.write(listing, "\n".join(contents).encode())

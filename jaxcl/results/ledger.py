@@ -31,7 +31,7 @@ class Figure(NamedTuple):
         return f"{self.mean:.1f}" + ("" if math.isnan(self.std) else f" ± {self.std:.1f}")
 
 
-class Line(NamedTuple):
+class LedgerLine(NamedTuple):
     experiment: str  # With its variants.
     method: str
     seeds: tuple[int, ...]
@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
     @property
     def setting(self) -> dict[str, str]:
-        """The overrides, less those that make a folder stand for the experiment's data."""
+        """Return the overrides, less those that make a folder stand for the experiment's data."""
         copy = "data.source", "data.sample"
         return {path: value for path, value in self.overrides.items() if path not in copy}
 
@@ -59,12 +59,12 @@ class Line(NamedTuple):
         return shlex.join(["jaxcl", "run", *chosen, *flags])
 
 
-def read(file: Path = FILE) -> list[Line]:
+def read(file: Path = FILE) -> list[LedgerLine]:
     with file.open(encoding="utf-8", newline="") as text:
         return [_parse(row) for row in csv.DictReader(text)]
 
 
-def write(lines: Iterable[Line], file: Path = FILE) -> None:
+def write(lines: Iterable[LedgerLine], file: Path = FILE) -> None:
     def cell(figure: Figure | None) -> str:
         return " ± ".join(f"{round(value, 2):g}" for value in figure or () if value == value)
 
@@ -76,8 +76,8 @@ def write(lines: Iterable[Line], file: Path = FILE) -> None:
     file.write_text(csv_text([["command", *_ABOUT, *METRICS], *rows]), "utf-8", newline="")
 
 
-def pooled(lines: Iterable[Line], metric: str) -> Figure | None:
-    """Over all their seeds. None unless each line that is done has the metric."""
+def pooled(lines: Iterable[LedgerLine], metric: str) -> Figure | None:
+    """Pool a metric over all the lines' seeds. It is None unless each finished line has it."""
     done = [line for line in lines if line.status == "done"]
     if not done or any(metric not in line.figures for line in done):
         return None
@@ -89,11 +89,11 @@ def pooled(lines: Iterable[Line], metric: str) -> Figure | None:
     return Figure(mean, math.sqrt((between + within) / (count - 1)) if count > 1 else math.nan)
 
 
-def _parse(row: dict[str, str]) -> Line:
+def _parse(row: dict[str, str]) -> LedgerLine:
     _, _, _, experiment, _, method, _, listed, *flags = shlex.split(row["command"])
     first, dash, last = listed.partition("-")
     seeds = range(int(first), int(last) + 1) if dash else map(int, listed.split(","))
     overrides = dict(flag.removeprefix("--config.").split("=", 1) for flag in flags)
     figures = {name: Figure(*map(float, row[name].split("±"))) for name in METRICS if row[name]}
     about = {key: row[key] for key in _ABOUT}
-    return Line(experiment, method, tuple(seeds), overrides, figures=figures, **about)
+    return LedgerLine(experiment, method, tuple(seeds), overrides, figures=figures, **about)

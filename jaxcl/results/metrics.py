@@ -21,7 +21,9 @@ _WITHIN_TASKS = "plasticity", "aaa", "class_min_acc_inclusive"
 
 
 def compute(trace: Trace) -> dict[str, float]:
-    a, test = trace.accuracy, trace.test_accuracy
+    """Compute each metric of `NAMES`, as a fraction."""
+    a = trace.accuracy
+    test = trace.test_accuracy
     by_class = trace.test_class_accuracy[-1]  # A monitored run may have no test set.
     tasks = range(a.shape[1])
     span = np.diff(trace.step, prepend=0)  # The steps that each evaluation stands for.
@@ -96,9 +98,11 @@ def _class_min_acc(trace: Trace, starts: np.ndarray) -> float:
 
 
 def _largest_drop(series: np.ndarray, window: int) -> float:
-    """max(0, a(p) − a(q)) over p < q among any `window` consecutive evaluations."""
-    highest, reach = series.copy(), 1  # Of the `reach` evaluations up to each.
+    """Return max(0, a(p) − a(q)) over p < q among any `window` consecutive evaluations."""
+    highest = series.copy()  # Of the `reach` evaluations up to each.
+    reach = 1
     while reach < window:
         lag = min(reach, window - reach)
-        highest[lag:], reach = np.maximum(highest[lag:], highest[:-lag]), reach + lag
+        highest[lag:] = np.maximum(highest[lag:], highest[:-lag])
+        reach += lag
     return (highest - series).max()

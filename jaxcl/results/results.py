@@ -1,15 +1,17 @@
 """Read a work directory, finished or not. Every metric is computed from the stored traces."""
 
+import collections
 import functools
+import json
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxcl.errors import InputError, unknown
-from jaxcl.results import choices, metrics, settings
+from jaxcl.results import metrics, settings
 from jaxcl.storage import files
 from jaxcl.storage.description import swept_fields
 from jaxcl.storage.files import AnyPath
@@ -19,6 +21,15 @@ from jaxcl.utils.text import csv_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+class Choice(NamedTuple):
+    """What `--select` last chose for a method. Every table, figure and note reads it from here."""
+
+    metric: str
+    score: float  # Its mean over the seeds of the tuning.
+    setting: dict[str, Any]  # The swept fields' values, as `settings.plain` names them.
+    reruns: list[RunId]  # On fresh seeds. They need not have started.
 
 
 class Results:
@@ -32,29 +43,22 @@ class Results:
     def __init__(self, workdir: AnyPath, config: dict[str, Any], records: list[Record]):
         self.workdir = workdir
         self.config = config
-        self._swept, self._seeds = swept_fields(config), set(config["seeds"])
+        self._swept = swept_fields(config)
+        self._seeds = set(config["seeds"])
         self._records = sorted(records, key=self._order)
         self._computed: dict[tuple[Record, str], dict[str, float]] = {}
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """The rows of `results.csv`: a dict for each evaluated model of each run that has ended.
+        """List the rows of `results.csv`: a dict for each evaluated model of each ended run.
 
         The keys are `method`, `seed`, `model`, each swept field, `status` (`"done"` or
         `"diverged"`), the metrics as fractions, `memory_bytes`, `at_chance` and, after `select`,
         `stage`. A value that is undefined is NaN. `at_chance` is true for a model that finished
         no better than a constant answer, as when its units have died.
         """
-        rows = []
-        for record in self._records:
-            for model in record.models if record.status != "unfinished" else ():
-                row = {"method": record.method, "seed": record.seed, "model": model}
-                row |= {**self._setting(record), "status": record.status}
-                row |= self._metrics(record, model) | {"stage": self._stage(record)}
-                row |= {"memory_bytes": record.memory_bytes} if record.memory_bytes >= 0 else {}
-                row |= {"at_chance": self._at_chance(record, model)}
-                rows.append({column: row.get(column, math.nan) for column in self._columns})
-        return rows
+        ended = [record for record in self._records if record.status != "unfinished"]
+        return [self._row(record, model) for record in ended for model in record.models]
 
     def to_pandas(self) -> "DataFrame":
         """Return `rows` as a pandas `DataFrame`, with the columns of `results.csv`."""
@@ -98,6 +102,13 @@ class Results:
         measured = *metrics.NAMES, "memory_bytes", "at_chance"
         return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
 
+    def _row(self, record: Record, model: str) -> dict[str, Any]:
+        row = {"method": record.method, "seed": record.seed, "model": model}
+        row |= self._setting(record) | {"status": record.status, "stage": self._stage(record)}
+        row |= self._metrics(record, model) | {"at_chance": self._at_chance(record, model)}
+        row["memory_bytes"] = record.memory_bytes if record.memory_bytes >= 0 else math.nan
+        return {column: row.get(column, math.nan) for column in self._columns}
+
     def _find(
         self, method: str | None, seed: int | None, where: Mapping[str, Any] | None
     ) -> Record:
@@ -110,7 +121,7 @@ class Results:
             found = [record for record in found if _same(self._value(record, path), wanted)]
         if len(found) != 1:
             asked = f"method={method!r} and seed={seed!r}" + (f", where {where}" if where else "")
-            raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._on_hand()}")
+            raise InputError(f"{len(found)} runs in {self.workdir} have {asked}. {self._remedy()}")
         return found[0]
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
@@ -127,12 +138,11 @@ class Results:
         return metrics.at_chance(last.class_accuracy(model), answers)
 
     def _value(self, record: Record, path: str) -> Any:
-        """A config field's value in this run. Another method's hyperparameter is NaN."""
         return settings.value(self.config, record.id, path)
 
     def _setting(self, record: Record) -> dict[str, Any]:
         values = {path: self._value(record, path) for path in self._swept}
-        return {path: value for path, value in values.items() if not _same(value, math.nan)}
+        return {path: value for path, value in values.items() if value == value}
 
     def _stage(self, record: Record) -> str:
         if record.id in self._reruns:
@@ -140,15 +150,38 @@ class Results:
         return "superseded" if self._reruns and record.seed not in self._seeds else "sweep"
 
     @functools.cached_property
-    def _choices(self) -> dict[str, choices.Choice]:
-        return choices.read(self.config, [record.id for record in self._records])
+    def _choices(self) -> dict[str, Choice]:
+        return {method: self._choice(method) for method in self.config["selected"]}
+
+    def _choice(self, method: str) -> Choice:
+        stored = self.config["selected"][method]
+        wanted = settings.departures(self.config, method, stored["setting"])
+        # Two commands may have swept one field under its shared and under the method's own path.
+        # The choice stands for the spelling that has the most reruns.
+        counts = collections.Counter[str]()
+        for run in (record.id for record in self._records if record.method == method):
+            if settings.departures(self.config, method, run.changes) == wanted:
+                counts[run.setting] += run.seed in stored["seeds"]
+        unstarted = RunId.from_changes(method, wanted, 0).setting
+        spelling = max(counts, key=counts.__getitem__, default=unstarted)
+        reruns = [RunId(method, spelling, seed) for seed in stored["seeds"]]
+        return Choice(stored["metric"], stored["score"], settings.plain(stored["setting"]), reruns)
 
     @functools.cached_property
     def _reruns(self) -> list[RunId]:
         return [run for choice in self._choices.values() for run in choice.reruns]
 
+    @functools.cached_property
+    def _provenance(self) -> dict[str, Any]:
+        """Read provenance.json. A report needs only the traces, so it may be missing or damaged."""
+        try:
+            stored = json.loads(files.read(self.workdir / "provenance.json") or "{}")
+        except ValueError:
+            return {}
+        return stored if isinstance(stored, dict) else {}
+
     def _not_started(self) -> list[RunId]:
-        """The runs that some command has asked for, and that have no trace."""
+        """List the runs that some command has asked for, and that have no trace."""
         planned = [
             RunId.from_changes(grid["method"], changes, seed)
             for grid in self.config["planned"]
@@ -162,14 +195,15 @@ class Results:
         setting = [(v is not None, isinstance(v, str), v) for v in self._setting(record).values()]
         return self.config["methods"].index(record.method), setting, record.seed
 
-    def _on_hand(self) -> str:
+    def _remedy(self) -> str:
         values: dict[str, dict[Any, None]] = {}
         for record in self._records:
             for path, value in self._setting(record).items():
                 values.setdefault(path, {})[value] = None
         by_method = seeds_by_method(record.id for record in self._records)
         text = f"Name one of its methods and seeds (--method, --seed): {by_method}."
-        if listed := {path: list(found) for path, found in values.items()}:
+        if values:
+            listed = {path: list(found) for path, found in values.items()}
             text += f" In where={{...}} or --where, name one value of each of {listed}."
         return text
 
@@ -201,9 +235,11 @@ class Reader:
         self._computed: dict[tuple[Record, str], dict[str, float]] = {}
 
     def read(self) -> Results:
-        workdir, config = self._workdir, self._workdir.description()
+        workdir = self._workdir
+        config = workdir.description()
         if config["redos"] != self._redos:
-            self._redos, self._finished = config["redos"], {}
+            self._redos = config["redos"]
+            self._finished = {}
         paths = [path for method in config["methods"] for path in workdir.run_paths(method)]
         found = {path: self._finished.get(path) or workdir.record(path) for path in paths}
         records = {path: record for path, record in found.items() if record}
@@ -215,13 +251,13 @@ class Reader:
     def write_csv(self) -> Results:
         """Rewrite `results.csv` until it is current, so that no slower process leaves it stale."""
         written = None
-        while (text := _csv(results := self.read())) != written:
-            files.write(self._workdir.path / "results.csv", (written := text).encode())
-        return results
-
-
-def _csv(results: Results) -> str:
-    return csv_text([results._columns, *(row.values() for row in results.rows)])
+        while True:
+            results = self.read()
+            text = csv_text([results._columns, *(row.values() for row in results.rows)])
+            if text == written:
+                return results
+            files.write(self._workdir.path / "results.csv", text.encode())
+            written = text
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -67,3 +67,7 @@ def at(config: Description, path: str) -> Any:
     for key in str(path).split("."):
         node = node.get(key, {}) if isinstance(node, dict) else {}
     return node
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

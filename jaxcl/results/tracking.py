@@ -5,7 +5,7 @@ import hashlib
 import os
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +44,9 @@ Tracker = Callable[[Chunk], object]
 def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
     """Collect what a run has recorded after step `since`."""
     steps = range(since + 1, len(record.loss) + 1)
-    scalars = {step: {"loss": float(record.loss[step - 1])} for step in steps}
-    for step, name, value in _measurements(record, since):
-        scalars[step][name] = float(value)
-    method, seed, status = record.method, record.seed, record.status
-    return Chunk(method=method, seed=seed, setting=setting, status=status, scalars=scalars)
-
-
-def _measurements(record: Record, since: int) -> Iterator[tuple[int, str, float]]:
-    for step, values in enumerate(record.scalars[since:], since + 1):
-        yield from ((step, *pair) for pair in zip(record.scalar_names, values, strict=True))
+    found = {step: {"loss": float(record.loss[step - 1])} for step in steps}
+    for step, values in enumerate(record.scalars[since:].tolist(), since + 1):
+        found[step].update(zip(record.scalar_names, values, strict=True))
     new = slice(np.searchsorted(record.step, since, "right"), None)
     latest = record.replace(step=record.step[new], probe_correct=record.probe_correct[new])
     for model in record.models:
@@ -61,10 +54,14 @@ def _measurements(record: Record, since: int) -> Iterator[tuple[int, str, float]
         probed = zip(trace.step, trace.accuracy, strict=True)
         tested = zip(trace.task_end, trace.test_accuracy, strict=False)
         for kind, rows in ("probe", probed), ("test", tested):
-            for step, row in ((int(step), row) for step, row in rows if step > since):
-                if len(tasks := np.flatnonzero(row == row)):
-                    yield step, f"{model}_{kind}/average", row[tasks].mean()
-                    yield from ((step, f"{model}_{kind}/task_{i}", row[i]) for i in tasks)
+            for step, row in rows:
+                tasks = np.flatnonzero(row == row) if step > since else []
+                if len(tasks):
+                    found[step][f"{model}_{kind}/average"] = float(row[tasks].mean())
+                    found[step] |= {f"{model}_{kind}/task_{i}": float(row[i]) for i in tasks}
+    return Chunk(
+        method=record.method, seed=record.seed, setting=setting, status=record.status, scalars=found
+    )
 
 
 class TensorBoard:
@@ -75,9 +72,11 @@ class TensorBoard:
             import tensorboard  # noqa: F401
         except ImportError:
             raise InputError("--tensorboard needs that package: pip install tensorboard.") from None
-        if not isinstance(place := files.locate(folder), Path) or place.is_file():
+        place = files.locate(folder)
+        if not isinstance(place, Path) or place.is_file():
             raise InputError(f"--tensorboard takes a local folder, which {folder} is not.")
-        self._folder, self._started = place / experiment, set[Path]()
+        self._folder = place / experiment
+        self._started: set[Path] = set()
         self._name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.{os.getpid()}"
 
     def __call__(self, chunk: Chunk) -> None:
@@ -86,7 +85,8 @@ class TensorBoard:
 
         words = ",".join(f"{path}={value}" for path, value in chunk.setting.items())
         folder = self._folder / chunk.method / _as_folder(words) / f"seed-{chunk.seed}"
-        now, events = time.time(), []
+        now = time.time()
+        events = []
         if folder not in self._started:
             # A resumed run goes back to its checkpoint. This tells a reader to drop what followed.
             start = SessionLog(status=SessionLog.START)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcl.data import holdout
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.errors import InputError
-from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.streams.purposes import StreamPurpose, generator
 from jaxcl.utils import limits
 
 _STRIDE = 20  # CORe50's reduced test set is every 20th frame.
@@ -19,7 +19,7 @@ _STRIDE = 20  # CORe50's reduced test set is every 20th frame.
 ProbeSource = Literal["held_out", "test", "last_group"]
 
 
-class Probe(NamedTuple):
+class ProbeChoice(NamedTuple):
     """Where the probe comes from: the validation set that is evaluated between steps."""
 
     source: ProbeSource = "held_out"
@@ -29,8 +29,9 @@ class Probe(NamedTuple):
 class Cells:
     """Each example's cell, and each cell's sizes and probe. The same for all seeds."""
 
-    def __init__(self, dataset: Dataset, by_domain: bool, probe: Probe):
-        self.dataset, self.domains = dataset, len(dataset.domain_names) if by_domain else 1
+    def __init__(self, dataset: Dataset, by_domain: bool, probe: ProbeChoice):
+        self.dataset = dataset
+        self.domains = len(dataset.domain_names) if by_domain else 1
         if by_domain and (dataset.train.domain is None or dataset.test.domain is None):
             raise InputError(
                 "stream.scenario=domains needs a domain for each training and test row: "
@@ -46,7 +47,8 @@ class Cells:
                 return split.y
             return split.domain * dataset.classes + split.y
 
-        self.train, self.test = cell(dataset.train), cell(dataset.test)
+        self.train = cell(dataset.train)
+        self.test = cell(dataset.test)
         self.members = holdout.members(self.train, self.count)
         self.size = np.bincount(self.train, minlength=self.count)
         self.test_size = np.bincount(self.test, minlength=self.count)
@@ -63,51 +65,56 @@ class Cells:
 
     @functools.cached_property
     def probe_size(self) -> np.ndarray:
-        """[cells] The probe's examples, as many with every seed."""
-        return self.probe_wanted if self._fixed is None else np.array(list(map(len, self._fixed)))
+        """Count the probe's examples, which are as many with every seed: `[cells]`."""
+        shared = self._shared_probe
+        return self.probe_wanted if shared is None else np.array(list(map(len, shared)))
 
     @functools.cached_property
     def trained_size(self) -> np.ndarray:
-        """[cells] The examples that are left to train on."""
+        """Count the examples that are left to train on: `[cells]`."""
         return self.size - np.bincount(self.train[self.withheld_rows(0)], None, self.count)
 
     def withheld_rows(self, seed: int) -> np.ndarray:
-        """The indices of the training examples that are held out for the probe."""
+        """Return the indices of the training examples that are held out for the probe."""
         if self.probe_source == "held_out":
             return np.concatenate(self.probe(seed))
-        if self.probe_source == "test" or (group := self.dataset.train.group) is None:
+        group = self.dataset.train.group
+        if self.probe_source == "test" or group is None:
             return np.zeros(0, int)
         return np.flatnonzero(group == group.max())
 
     def probe(self, seed: int) -> list[np.ndarray]:
-        """The indices of the probe's examples of each cell, in `probe_split`."""
-        if self._fixed is not None:
-            return self._fixed
+        """Return the indices of the probe's examples of each cell, in `probe_split`."""
+        if self._shared_probe is not None:
+            return self._shared_probe
         chosen = []
         for cell, rows in enumerate(self.members):
             # Each domain starts afresh, so that copies of an image are held out of all or none.
             if cell % self.dataset.classes == 0:
-                random = generator(seed, Purpose.PROBE)
+                random = generator(seed, StreamPurpose.PROBE)
             chosen.append(random.permutation(rows)[: self.probe_wanted[cell]])
         return chosen
 
     @functools.cached_property
-    def _fixed(self) -> list[np.ndarray] | None:
-        """The probe, if all seeds share it. Other groups would differ in size, and so recompile."""
+    def _shared_probe(self) -> list[np.ndarray] | None:
+        """Choose the probe, if all seeds share it."""
         if self.probe_source == "test":
             return self._thin(np.arange(len(self.test)), self.test)
         if self.probe_source == "last_group":
             return self._thin(self.withheld_rows(0), self.train)
-        if (group := self.dataset.train.group) is None:
+        group = self.dataset.train.group
+        if group is None:
             return None
+        # Another seed's groups would differ in size, and so need another program.
         held = holdout.whole_groups(self.train, group, self.probe_wanted, keep=1)
         return [rows[held[rows]] for rows in self.members]
 
     def _thin(self, rows: np.ndarray, cells: np.ndarray) -> list[np.ndarray]:
-        """Every 20th of `rows`, or as many more or fewer as gives each cell what it should have."""
+        """Keep every 20th of `rows`, or as many more or fewer as each cell should have, by cell."""
         by_cell = holdout.members(cells[rows], self.count)
-        least, wanted = min(len(places) for places in by_cell if len(places)), self._per_class or 20
-        stride = max(1, least // wanted if self._per_class else min(least // wanted, _STRIDE))
+        wanted = self._per_class or 20
+        widest = min(len(places) for places in by_cell if len(places)) // wanted
+        stride = max(1, widest if self._per_class else min(widest, _STRIDE))
         chosen = [places[places % stride == 0] for places in by_cell]
         # Counting across the cells is CORe50's way, and is uneven unless they lie in long runs.
         if any(len(a) < min(wanted, len(b)) for a, b in zip(chosen, by_cell, strict=True)):

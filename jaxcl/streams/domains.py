@@ -9,17 +9,17 @@ import numpy as np
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.errors import InputError
-from jaxcl.streams import settings
-from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.streams.purposes import StreamPurpose, generator
+from jaxcl.streams.settings import Stream
 from jaxcl.utils import limits
 
 _BYTES_PER_ROW = 48  # Its number, label, domain and cell, and their sorting.
 
 
-def make_domains(dataset: Dataset, stream: settings.Stream) -> Dataset:
-    """A copy of the data in each domain, computed as it is read. The first is unchanged.
+def make_domains(dataset: Dataset, stream: Stream) -> Dataset:
+    """Copy the data into each domain, lazily. The first copy is unchanged.
 
-    It keeps the fingerprint and the normalisation of the original.
+    The result keeps the fingerprint and the normalisation of the original.
     """
     if stream.scenario not in ("rotated", "permuted"):
         return dataset
@@ -38,7 +38,7 @@ def make_domains(dataset: Dataset, stream: settings.Stream) -> Dataset:
     domains = range(stream.tasks)
     if stream.scenario == "permuted":
         places = math.prod(dataset.shape[:2])
-        maps = [generator(0, Purpose.PIXELS, d).permutation(places) for d in domains]
+        maps = [generator(0, StreamPurpose.PIXELS, d).permutation(places) for d in domains]
         maps[0] = np.arange(places)
         dataset = dataset if dataset.has_images else _standardise(dataset)
     elif dataset.has_images:
@@ -51,8 +51,8 @@ def make_domains(dataset: Dataset, stream: settings.Stream) -> Dataset:
     return copied.with_summary(dataset.summary)
 
 
-def identity(dataset: Dataset, stream: settings.Stream) -> list[Any]:
-    """A cache key for the inputs that `make_domains` gives."""
+def identity(dataset: Dataset, stream: Stream) -> list[Any]:
+    """Return a cache key for the inputs that `make_domains` gives."""
     if stream.scenario in ("rotated", "permuted"):
         return [dataset.fingerprint, stream.scenario, stream.tasks, stream.rotation]
     return [dataset.fingerprint]
@@ -65,13 +65,12 @@ def _standardise(dataset: Dataset) -> Dataset:
     def scale(x: Inputs) -> Lazy:
         return Lazy(lambda rows: (x[rows] - mean) / std, np.arange(len(x)), x.shape[1:], mean.dtype)
 
-    return dataset.with_inputs(scale).with_summary(
-        dataset.summary._replace(mean=(0.0,), std=(1.0,))
-    )
+    summary = dataset.summary._replace(mean=(0.0,), std=(1.0,))
+    return dataset.with_inputs(scale).with_summary(summary)
 
 
 def _rotation(height: int, width: int, degrees: float) -> np.ndarray:
-    """The pixel nearest to where each comes from, anticlockwise about the centre; -1 if outside."""
+    """Find the source of each of `[pixels]`, turned anticlockwise about the centre, or else -1."""
     y, x = np.mgrid[:height, :width] - (np.array([height, width])[:, None, None] - 1) / 2
     cos, sin = (round(f(math.radians(degrees)), 12) for f in (math.cos, math.sin))
     row = np.floor(x * sin + y * cos + height / 2).astype(int)
@@ -81,7 +80,8 @@ def _rotation(height: int, width: int, degrees: float) -> np.ndarray:
 
 
 def _copies(split: Split, maps: list[np.ndarray]) -> Split:
-    x, count = split.x, len(split.y)
+    x = split.x
+    count = len(split.y)
 
     def read(rows: np.ndarray) -> np.ndarray:
         domain, original = np.divmod(rows, count)

@@ -5,7 +5,7 @@ import enum
 import numpy as np
 
 
-class Purpose(enum.IntEnum):
+class StreamPurpose(enum.IntEnum):
     PROBE = 0
     ORDER = 1
     CLASSES = 2
@@ -17,5 +17,5 @@ class Purpose(enum.IntEnum):
     POOL = 8
 
 
-def generator(seed: int, purpose: Purpose, *more: int) -> np.random.Generator:
+def generator(seed: int, purpose: StreamPurpose, *more: int) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, *more])

@@ -19,7 +19,8 @@ def _items(value: Any, separator: str = ",") -> list[Any]:
     elif isinstance(value, str):
         value = [item.strip() for item in value.split(separator) if item.strip()]
     listed = isinstance(value, Iterable) and not isinstance(value, Mapping | set)
-    if not (items := list(value) if listed else []):
+    items = list(value) if listed else []
+    if not items:
         raise ValueError("it should be a list, and not empty")
     return items
 
@@ -108,17 +109,17 @@ class Stream:
 
     @property
     def by_domain(self) -> bool:
-        """Whether each task is a domain."""
+        """Tell whether each task is a domain."""
         return self.scenario in ("domains", "rotated", "permuted")
 
     @property
     def given(self) -> bool:
-        """Whether the data itself says which task each example is in."""
+        """Tell whether the data itself says which task each example is in."""
         return self.scenario in ("task_ids", "arrival")
 
     @property
     def shuffled(self) -> bool:
-        """Whether each seed has its own order of classes or domains."""
+        """Tell whether each seed has its own order of classes or domains."""
         return self.scenario == "si_blurry" or "shuffled" in (self.class_order, self.domain_order)
 
 
@@ -142,13 +143,12 @@ def check(stream: Stream) -> None:
                 f"stream.{name} is for stream.scenario={' or '.join(_USED_BY[name])}, "
                 f"and the scenario is {stream.scenario}."
             )
+        if name in _CUTS and "task_classes" in changed:
+            raise InputError(
+                f"stream.task_classes leaves nothing for stream.{name} to say. Set one."
+            )
     if stream.online and stream.first_task_epochs:
         raise InputError(
             "stream.first_task_epochs needs task boundaries, and an online stream has none. "
             "Set it to None."
         )
-    for other in _CUTS:
-        if "task_classes" in changed and other in changed:
-            raise InputError(
-                f"stream.task_classes leaves nothing for stream.{other} to say. Set one."
-            )

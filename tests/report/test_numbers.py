@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxcl
-from jaxcl.report import curves, switches
+from jaxcl.report import curves
 from jaxcl.report.curves import Band
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
@@ -23,17 +23,17 @@ def test_a_worked_dip():
     record = made_up(RunId.from_changes("er", {}, 0), 0, 9, 3, 3).replace(
         task_end=np.array([2, 7, 9])
     )
-    found = switches.measure(record, np.transpose([first, second, np.zeros(9)]))
+    found = curves.measure_switches(record, np.transpose([first, second, np.zeros(9)]))
     np.testing.assert_allclose(found[:3], [[0.5, 0.2], [0.1, 0.2], [4, np.nan]])
     np.testing.assert_array_equal(found.close_up[0], [np.nan] * 8 + first[:7])
 
     seen = [1, 4, 6, 8]  # Evaluated more rarely, the bottom is missed.
-    sparse = switches.measure(
+    sparse = curves.measure_switches(
         record.replace(step=record.step[seen]), np.transpose([first] * 3)[seen]
     )
     np.testing.assert_allclose(sparse.depth, [0.1, 0.3])
     np.testing.assert_allclose(sparse.close_up[0][9:13], [0.9, 0.88, 0.86, 0.84])
-    rising = switches.measure(record, np.linspace([0] * 3, [1] * 3, 9))
+    rising = curves.measure_switches(record, np.linspace([0] * 3, [1] * 3, 9))
     np.testing.assert_array_equal([rising.depth, rising.recovery], [[0, 0], [np.nan] * 2])
 
 
@@ -57,23 +57,24 @@ def test_the_curves_are_the_mean_of_the_traces_and_end_at_the_metrics(tmp_path):
         ]
         for trace, a in ((trace, trace.accuracy) for trace in traces)
     ]
-    assert line.worst_case.mean[-1] == pytest.approx(results.to_pandas().wc_acc.mean())
-    assert line.average.mean.mean() == pytest.approx(results.to_pandas().aaa.mean())
-    for band, expected in [
-        (line.worst_case, worst),
-        (line.tasks, [trace.accuracy for trace in traces]),
+    assert line.worst_case.mean[-1] == pytest.approx(100 * results.to_pandas().wc_acc.mean())
+    assert line.average.mean.mean() == pytest.approx(100 * results.to_pandas().aaa.mean())
+    for band, unit, expected in [
+        (line.worst_case, 100, worst),
+        (line.tasks, 100, [trace.accuracy for trace in traces]),
         (
-            report._plot.followed_accuracy(line),
+            report._plot.followed(line),
+            100,
             [np.nanmean(t.class_accuracy[:, [0, 3]], 1) for t in traces],
         ),
-        (line.scalar("stability_norm"), [trace.scalars["stability_norm"] for trace in traces]),
+        (line.scalar("stability_norm"), 1, [trace.scalars["stability_norm"] for trace in traces]),
     ]:
-        np.testing.assert_allclose(band.mean, np.mean(expected, 0), atol=1e-6)
-        np.testing.assert_allclose(band.deviation, np.std(expected, 0, ddof=1), atol=1e-6)
+        np.testing.assert_allclose(band.mean / unit, np.mean(expected, 0), atol=1e-6)
+        np.testing.assert_allclose(band.deviation / unit, np.std(expected, 0, ddof=1), atol=1e-6)
     around = [(t.accuracy[10:40, 0] + t.accuracy[30:60, :2].mean(1)) / 2 for t in traces]
     close_up = report._plot.close_up(line)
     assert close_up.time.tolist() == list(range(-9, 21))
-    np.testing.assert_allclose(close_up.mean, np.mean(around, 0))
+    np.testing.assert_allclose(close_up.mean, 100 * np.mean(around, 0))
 
 
 def test_seeds_whose_tasks_differ_in_length_meet_at_the_switches():

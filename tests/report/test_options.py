@@ -9,7 +9,7 @@ import pytest
 
 import jaxcl
 from jaxcl.main import main
-from jaxcl.results import edges
+from jaxcl.report import notes
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
 from tests.report.test_report import AWKWARD, SIZES, edited
@@ -100,7 +100,7 @@ def test_a_method_that_was_not_tuned_stands_beside_the_selected_ones():
 
 def test_zero_is_no_edge():
     selected("a", [0, 0, 0, 0.05, 0.05], rates=(0, 0.05, 0.2))
-    assert "edge" not in "".join(edges.warnings(jaxcl.load("a")))
+    assert "edge" not in "".join(notes.grid_warnings(jaxcl.load("a")))
 
 
 def test_data_sets_stand_side_by_side(capsys):

@@ -11,9 +11,11 @@ import pytest
 
 import jaxcl
 from jaxcl.main import main
-from jaxcl.report import cells, reproducing, style
-from jaxcl.report.cells import Interval, Table
-from jaxcl.report.folder import replace
+from jaxcl.report import formats
+from jaxcl.report.formats import Cell, ReportTable
+from jaxcl.report.page import commands
+from jaxcl.report.plot_data import colours
+from jaxcl.report.report import replace_files
 from jaxcl.storage.description import identity
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
@@ -41,14 +43,14 @@ def test_a_run_ends_with_a_report_that_names_its_command():
     }
     page = Path("a b/report.html").read_text("utf-8")
     assert "er [2 unfinished]" in page and "Unfinished at step 9 of 18: er, seeds 0, 1." in page
-    assert reproducing.commands(jaxcl.load("a b")) == [shlex.join(["jaxcl", *arguments])]
+    assert commands(jaxcl.load("a b")) == [shlex.join(["jaxcl", *arguments])]
 
 
 def test_the_command_of_a_run_from_python_makes_the_same_run():
     changes = {"stream.task_classes": "1,0/2,3/4,5", "recipes.er.ema.momentum": 0.5}
     for rates in [0.05, 0.1], [0.1, 0.2]:
         results = run(tiny(changes | {"sweep": {RATE: rates}, "seeds": "0"}))
-    (command,) = reproducing.commands(results)
+    (command,) = commands(results)
     assert main([*shlex.split(command)[1:], "--workdir=again", "--no-report"]) == 0
     assert identity(jaxcl.load("again").config) == identity(results.config)
     assert jaxcl.load("again").config["recipes"] == results.config["recipes"]
@@ -117,7 +119,7 @@ def test_a_wrong_option_is_named(flags, message, capsys):
 def test_a_report_replaces_only_an_earlier_ones_files(capsys):
     fill(Path("a"), 1, 0, [], **SIZES)
     fill(Path("b"), 1, 0, [], **SIZES)
-    replace(Path("report"), {"figures/sweep.pdf": b"stale"})
+    replace_files(Path("report"), {"figures/sweep.pdf": b"stale", "../listed.txt": b"mine"})
     for name in "figures/logits.pdf", "report.html":
         Path("report", name).write_text("mine")
     assert main(["report", "a", "b"]) == 2
@@ -126,6 +128,7 @@ def test_a_report_replaces_only_an_earlier_ones_files(capsys):
     assert main(["report", "a", "b"]) == main(["report", "a", "b"]) == 0
     assert "No run has saved" in Path("report/report.html").read_text("utf-8")
     assert [path.read_text() for path in Path("report/figures").iterdir()] == ["mine"]
+    assert Path("listed.txt").exists()
 
 
 def test_the_last_shard_reports_and_a_failure_costs_no_results(monkeypatch):
@@ -147,23 +150,30 @@ def test_a_field_whose_values_are_of_several_types_is_sorted():
 
 
 def test_words_stay_words_in_each_format():
-    table = Table({"a": "a_b", "d": "d"}, [{"a": AWKWARD, "d": Interval(-0.01, -0.03, 0.01)}], [])
-    assert list(csv.reader(cells.as_csv(table).splitlines()))[1] == [
+    cell = Cell(-0.01, "-1.0 [-3.0, +1.0]", {"low": -0.03, "high": 0.01})
+    table = ReportTable({"a": "a_b", "d": "d"}, [{"a": AWKWARD, "d": cell}], [])
+    assert list(csv.reader(formats.as_csv(table).splitlines()))[1] == [
         f"'{AWKWARD}", "-0.01", "-0.03", "0.01",
     ]  # fmt: skip
-    assert cells.as_latex(table).splitlines()[2:5:2] == [
+    assert formats.as_latex(table).splitlines()[2:5:2] == [
         r"a\_b & d \\",
         r"=\textless{}/script\textgreater{}\textless{}img src=x onerror=alert(1)\textgreater{} "
         r"\$a\textasciicircum{}\$ 50\% \textbar{} b\_\& & $-$1.0 [$-$3.0, +1.0] \\",
     ]
-    assert cells.as_markdown(table).splitlines()[2] == (
+    assert formats.as_markdown(table).splitlines()[2] == (
         r"| =\</script\>\<img src=x onerror=alert(1)\> \$a^\$ 50% \| b\_\& | -1.0 [-3.0, +1.0] |"
     )
 
 
 def test_ten_methods_have_ten_colours_and_the_usual_ones_keep_theirs():
-    colours = style.colours([*"abcdefg", "er", "stable", "ar1"])
-    assert len(set(colours.values())) == 10 and colours["er"] == style.colours(["er"])["er"]
+    found = colours([*"abcdefg", "er", "stable", "ar1"])
+    assert len(set(found.values())) == 10 and found["er"] == colours(["er"])["er"]
+
+
+def test_an_interval_is_shown_in_points_with_its_signs():
+    # The standard error is 0.01, and t with one degree of freedom is 12.706.
+    assert str(formats.interval([-0.02, 0.0])) == "-1.0 [-13.7, +11.7]"
+    assert [str(formats.interval(values)) for values in ([0.02], [])] == ["+2.0", "-"]
 
 
 @pytest.mark.slow

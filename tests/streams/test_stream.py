@@ -10,7 +10,7 @@ import jaxcl
 from jaxcl import InputError
 from jaxcl.data.dataset import rank_in_class
 from jaxcl.parallel.batch_indices import BatchIndices
-from jaxcl.streams.cells import Probe
+from jaxcl.streams.cells import ProbeChoice
 from tests.data.writers import noise
 from tests.support import prepare
 
@@ -52,7 +52,7 @@ def test_the_probe_takes_5_percent_or_20_rows_but_no_more_than_a_fifth():
     stream = experiment(y).stream
     assert y[stream.probe].tolist() == [0] * 250 + [1] * 20 + [2] * 20 + [3] * 10 + [4]
     assert set(stream.probe) != set(stream.for_seed(1).probe)
-    fewer = stream.build(stream.dataset, stream.settings, Probe(per_class=15))
+    fewer = stream.build(stream.dataset, stream.settings, ProbeChoice(per_class=15))
     assert fewer.probe_size.tolist() == [15, 15, 15, 10, 1]
 
 

@@ -1,0 +1,142 @@
+"""A table whose cells keep their numbers, and its output as text, CSV, Markdown and LaTeX."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from jaxcl.utils.text import aligned, csv_text
+
+
+class Cell(NamedTuple):
+    """A value for the CSV file, with a text for people. A plain value in a row serves as both."""
+
+    value: Any
+    text: str
+    spread: Mapping[str, float] = {}  # Further columns of the CSV file, by their suffix.
+    bold: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+ABSENT = Cell(math.nan, "-")
+
+
+def estimate(values: Sequence[float] | np.ndarray) -> Cell:
+    """Make the cell of some fractions' mean and standard deviation, which are shown in %."""
+    mean = float(np.mean(values)) if len(values) else math.nan
+    std = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
+    text = f"{100 * mean:.1f}" + ("" if math.isnan(std) else f" ± {100 * std:.1f}")
+    return Cell(mean, "-" if math.isnan(mean) else text, {"std": std})
+
+
+def interval(values: Sequence[float]) -> Cell:
+    """Make the cell of some fractions' mean and its 95% interval by Student's t, shown in %."""
+    mean, _, spread, _ = estimate(values)
+    n = len(values)
+    half = float(stdtrit(n - 1, 0.975)) * spread["std"] / math.sqrt(n) if n > 1 else math.nan
+    low = mean - half
+    high = mean + half
+    text = f"{100 * mean:+.1f}" + (
+        "" if math.isnan(low) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
+    )
+    return Cell(mean, "-" if math.isnan(mean) else text, {"low": low, "high": high})
+
+
+class ReportTable(NamedTuple):
+    columns: dict[str, str]  # Each one's title, by its key in the rows.
+    rows: list[dict[str, Any]]  # Keys that are not in `columns` go only to the CSV file.
+    notes: list[str]
+    caveats: Sequence[str] = ()  # The summary's notes, for a file that is read without it.
+    groups: Sequence[str] = ()  # Titles over equal shares of the columns after the first.
+    all_rows: Sequence[dict[str, Any]] = ()  # For the CSV file, if it has more than people see.
+
+    @property
+    def group_width(self) -> int:
+        return (len(self.columns) - 1) // len(self.groups)
+
+    def lines(self, escape: Callable[[str], str] = str, bold: str = "{}") -> list[list[str]]:
+        """Write the titles, each after its group's, and the rows. `bold` has a `{}` for a cell."""
+
+        def text(cell: Any) -> str:
+            is_bold = isinstance(cell, Cell) and cell.bold
+            return (bold if is_bold else "{}").format(escape(str(cell)))
+
+        titles = list(self.columns.values())
+        for i, group in enumerate((g for g in self.groups for _ in range(self.group_width)), 1):
+            titles[i] = f"{group} {titles[i]}"
+        rows = [titles, *([row[key] for key in self.columns] for row in self.rows)]
+        return [list(map(text, row)) for row in rows]
+
+    def records(self) -> list[dict[str, Any]]:
+        """Return the rows of the CSV file, with one plain value in each cell."""
+        return list(map(_plain, self.all_rows or self.rows))
+
+
+def _plain(row: dict[str, Any]) -> dict[str, Any]:
+    record = {}
+    for key, cell in row.items():
+        value, _, spread, _ = cell if isinstance(cell, Cell) else Cell(cell, "")
+        record |= {key: value} | {f"{key}_{suffix}": each for suffix, each in spread.items()}
+    return record
+
+
+def as_text(table: ReportTable) -> str:
+    return paragraphs(aligned(table.lines()), table.notes)
+
+
+def paragraphs(*blocks: Sequence[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def as_csv(table: ReportTable) -> str:
+    records = table.records()
+    return csv_text([records[0].keys(), *(record.values() for record in records)])
+
+
+def as_markdown(table: ReportTable) -> str:
+    def escape(text: str) -> str:
+        # An underscore within a word is no emphasis, nor a bracket with no link after it.
+        special = r"[\\`*<>|&~$]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])"
+        return re.sub(special, r"\\\g<0>", " ".join(text.split()))
+
+    titles, *rows = table.lines(escape, "**{}**")
+    rule = ["---", *["--:"] * (len(titles) - 1)]
+    body = [f"| {' | '.join(line)} |" for line in (titles, rule, *rows)]
+    return "\n".join([*body, "", *map(escape, [*table.notes, *table.caveats]), ""])
+
+
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
+)
+
+
+def as_latex(table: ReportTable) -> str:
+    """Write a `tabular` for the booktabs package, with the notes as comments."""
+
+    def escape(text: str) -> str:
+        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", " ".join(text.split()).translate(_LATEX))
+
+    def line(cells: Iterable[str]) -> str:
+        # The line before ends in a command that would take a [ or a * for its own.
+        return re.sub(r"^(?=[\[*])", "{}", " & ".join(cells)) + r" \\"
+
+    head = [f"% {' '.join(note.split())}" for note in [*table.notes, *table.caveats]]
+    head += [rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}", r"\toprule"]
+    if table.groups:
+        width = table.group_width
+        above = (rf"\multicolumn{{{width}}}{{c}}{{{escape(group)}}}" for group in table.groups)
+        starts = range(2, len(table.columns) + 1, width)
+        rules = (rf"\cmidrule(lr){{{first}-{first + width - 1}}}" for first in starts)
+        head += [line(["", *above]), " ".join(rules)]
+    titles, *rows = map(line, table._replace(groups=()).lines(escape, r"\textbf{{{}}}"))
+    return "\n".join([*head, titles, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+
+
+FORMATS = {"md": as_markdown, "tex": as_latex, "csv": as_csv}
