@@ -1,4 +1,4 @@
-"""The figures. Each function returns None if the runs have recorded nothing for it."""
+"""The figures. Each function raises `InputError` if the runs have recorded nothing for it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
+from jaxcl.errors import InputError
 from jaxcl.report import curves, drawing
 from jaxcl.report.comparability import DIRECTORY
 from jaxcl.report.comparison import Comparison, Series
@@ -26,18 +27,18 @@ _MOST_HISTOGRAMS = 4
 _MOST_TICKS = 7
 
 
-def accuracy(plot: PlotData) -> Figure | None:
-    figure = _compare(plot, plot.followed, functools.partial(drawing.over_time, plot))
-    if not figure:
-        return None
+def accuracy(plot: PlotData) -> Figure:
+    drawn = {line: curve for line in plot.lines if (curve := plot.followed(line))}
+    _require(drawn, "an evaluation")
+    figure = _compare(plot, drawn, functools.partial(drawing.over_time, plot))
     drawing.mark_time(plot, figure.axes)
     return drawing.labelled(figure, plot.time_title, plot.followed_title, drawing.caption(plot))
 
 
-def switches(plot: PlotData) -> Figure | None:
-    figure = _compare(plot, plot.close_up, drawing.draw)
-    if not figure:
-        return None
+def switches(plot: PlotData) -> Figure:
+    drawn = {line: curve for line in plot.lines if (curve := plot.close_up(line))}
+    _require(drawn, "a second task that has ended, with evaluations within it")
+    figure = _compare(plot, drawn, drawing.draw)
     for ax in figure.axes:
         ax.axvline(0, color="0.7", linewidth=0.5, zorder=0.5)
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=ROUND))
@@ -46,13 +47,8 @@ def switches(plot: PlotData) -> Figure | None:
     return drawing.labelled(figure, "steps since a task switch", y, caption)
 
 
-def _compare(
-    plot: PlotData, curve_of: Callable[[PlotLine], Band | None], draw: Callable[..., None]
-) -> Figure | None:
+def _compare(plot: PlotData, drawn: dict[PlotLine, Band], draw: Callable[..., None]) -> Figure:
     """Draw accuracies on one pair of axes or, if they would hide one another, on one each."""
-    drawn = {line: curve for line in plot.lines if (curve := curve_of(line))}
-    if not drawn:
-        return None
     colours = {line.pen.colour for line in drawn}
     apart = len(drawn) > min(_MOST_OVERLAID, len(colours)) and not plot.options.overlay
     if apart:
@@ -67,9 +63,8 @@ def _compare(
     return figure
 
 
-def worst_case(plot: PlotData) -> Figure | None:
-    if not plot.lines:
-        return None
+def worst_case(plot: PlotData) -> Figure:
+    _require(plot.lines, "an evaluation")
     figure, _ = drawing.sheet(2, 1, 1.7, sharex=True, sharey=True)
     upper, lower = figure.axes
     for line in plot.lines:
@@ -83,9 +78,8 @@ def worst_case(plot: PlotData) -> Figure | None:
     return drawing.labelled(figure, plot.time_title, "accuracy, %", drawing.caption(plot))
 
 
-def heat_map(plot: PlotData) -> Figure | None:
-    if not plot.lines:
-        return None
+def heat_map(plot: PlotData) -> Figure:
+    _require(plot.lines, "an evaluation")
     labels = [line.label for line in plot.lines]
     figure, axes = drawing.panels(labels, 2.6 if len(labels) == 1 else 1.7)
     left, right = plot.x([plot.span.start, plot.span.stop])
@@ -105,11 +99,10 @@ def heat_map(plot: PlotData) -> Figure | None:
     return drawing.labelled(figure, plot.time_title, "task", caption)
 
 
-def gradients(plot: PlotData) -> Figure | None:
+def gradients(plot: PlotData) -> Figure:
     lines = [line for line in plot.lines if "gradient_cosine" in line.scalar_names]
     lines = [line for line in lines if line.series.is_served]  # A run's models share its gradients.
-    if not lines:
-        return None
+    _require(lines, "evaluation.gradients=true")
     height = 2.2 if len(lines) == 1 else 1.1
     figure, axes = drawing.sheet(len(lines), 2, height, sharex=True, sharey="col")
     for (norms, cosine), line in zip(axes, lines, strict=True):
@@ -134,10 +127,9 @@ def gradients(plot: PlotData) -> Figure | None:
     return drawing.labelled(figure, plot.time_title, "gradient norm", caption)
 
 
-def logits(plot: PlotData) -> Figure | None:
+def logits(plot: PlotData) -> Figure:
     counts = {line: found for line in plot.lines if (found := _logit_counts(line.series, plot))}
-    if not counts:
-        return None
+    _require(counts, "evaluation.logits=true, and a task that has ended")
     tasks = sorted({task for by_task in counts.values() for task in by_task})
     tasks = [task for task in tasks if task > 0] or tasks  # The first has no old classes.
     places = np.linspace(0, len(tasks) - 1, min(len(tasks), _MOST_HISTOGRAMS)).round().astype(int)
@@ -175,13 +167,14 @@ def _logit_counts(series: Series, plot: PlotData) -> dict[int, np.ndarray]:
     return {task: total for task, total in totals.items() if total.any()}
 
 
-def sweep(plot: PlotData) -> Figure | None:
+def sweep(plot: PlotData) -> Figure:
     """Draw metrics against each field that varies."""
     comparison = plot.comparison
     varied = _sweep_axes(comparison)
     found = {axis: lines for axis in varied if (lines := _sweep_lines(comparison, axis))}
-    if not found:
-        return None
+    _require(
+        found, "finished runs of one method with two values of one field, all else being equal"
+    )
     drawn = [series for lines in found.values() for line in lines for series in line]
     by_name = {series.name: series for series in drawn}
     pens = dict(zip(by_name, plot.pens(list(by_name.values())), strict=True))
@@ -268,16 +261,12 @@ def _draw_points(
     ax.scatter(x[failed], mean[failed], 40, pen.colour, marker="x", zorder=3)
 
 
-# Each figure's function, and what it needs.
+def _require(found: Any, what: str) -> None:
+    if not found:
+        raise InputError(f"This figure needs {what}.")
+
+
 FIGURES = {
-    "accuracy": (accuracy, "an evaluation"),
-    "worst_case": (worst_case, "an evaluation"),
-    "switches": (switches, "a second task that has ended, with evaluations within it"),
-    "heat_map": (heat_map, "an evaluation"),
-    "gradients": (gradients, "evaluation.gradients=true"),
-    "logits": (logits, "evaluation.logits=true, and a task that has ended"),
-    "sweep": (
-        sweep,
-        "finished runs of one method with two values of one field, all else being equal",
-    ),
+    figure.__name__: figure
+    for figure in (accuracy, worst_case, switches, heat_map, gradients, logits, sweep)
 }

@@ -30,8 +30,8 @@ def estimate(values: Sequence[float] | np.ndarray) -> Cell:
     """Make the cell of some fractions' mean and standard deviation, which are shown in %."""
     mean = float(np.mean(values)) if len(values) else math.nan
     std = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
-    text = f"{100 * mean:.1f}" + ("" if math.isnan(std) else f" ± {100 * std:.1f}")
-    return Cell(mean, "-" if math.isnan(mean) else text, {"std": std})
+    spread = "" if math.isnan(std) else f" ± {100 * std:.1f}"
+    return Cell(mean, "-" if math.isnan(mean) else f"{100 * mean:.1f}{spread}", {"std": std})
 
 
 def interval(values: Sequence[float]) -> Cell:
@@ -41,10 +41,9 @@ def interval(values: Sequence[float]) -> Cell:
     half = float(stdtrit(n - 1, 0.975)) * spread["std"] / math.sqrt(n) if n > 1 else math.nan
     low = mean - half
     high = mean + half
-    text = f"{100 * mean:+.1f}" + (
-        "" if math.isnan(low) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
-    )
-    return Cell(mean, "-" if math.isnan(mean) else text, {"low": low, "high": high})
+    ends = "" if math.isnan(half) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
+    text = "-" if math.isnan(mean) else f"{100 * mean:+.1f}{ends}"
+    return Cell(mean, text, {"low": low, "high": high})
 
 
 class ReportTable(NamedTuple):
@@ -67,8 +66,9 @@ class ReportTable(NamedTuple):
             return (bold if is_bold else "{}").format(escape(str(cell)))
 
         titles = list(self.columns.values())
-        for i, group in enumerate((g for g in self.groups for _ in range(self.group_width)), 1):
-            titles[i] = f"{group} {titles[i]}"
+        if self.groups:
+            above = np.repeat(self.groups, self.group_width)
+            titles[1:] = map("{} {}".format, above, titles[1:])
         rows = [titles, *([row[key] for key in self.columns] for row in self.rows)]
         return [list(map(text, row)) for row in rows]
 
@@ -78,7 +78,7 @@ class ReportTable(NamedTuple):
 
 
 def _plain(row: dict[str, Any]) -> dict[str, Any]:
-    record = {}
+    record: dict[str, Any] = {}
     for key, cell in row.items():
         value, _, spread, _ = cell if isinstance(cell, Cell) else Cell(cell, "")
         record |= {key: value} | {f"{key}_{suffix}": each for suffix, each in spread.items()}

@@ -55,17 +55,17 @@ def check(options: Options, loaded: Sequence[Results], directories: Sequence[str
     if options.task is not None and options.classes is not None:
         raise InputError("Choose a task or some classes to follow, not both.")
     methods = list(dict.fromkeys(m for results in loaded for m in results.config["methods"]))
-    check_known("metric", options.metrics, metrics.NAMES)
-    check_known("method", options.methods, methods)
-    check_known("column", options.columns, [*metrics.NAMES, "seeds", "memory_bytes"])
+    _check_known("metric", options.metrics, metrics.NAMES)
+    _check_known("method", options.methods, methods)
+    _check_known("column", options.columns, [*metrics.NAMES, "seeds", "memory_bytes"])
     for key, name in options.names.items():
-        check_known("method to name", [str(key)], [*methods, *map(str, directories)])
+        _check_known("method to name", [str(key)], [*methods, *map(str, directories)])
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"The name of {key} must be some text, not {name!r}.")
     _check_distinct("methods", [options.names.get(m, m) for m in options.methods or methods])
 
 
-def check_known(kind: str, chosen: Sequence[str] | None, known: Sequence[str]) -> None:
+def _check_known(kind: str, chosen: Sequence[str] | None, known: Sequence[str]) -> None:
     if chosen is not None and not chosen:
         raise InputError(f"Name at least one {kind}: {', '.join(known)}.")
     for name in chosen or ():

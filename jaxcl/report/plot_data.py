@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -25,14 +25,15 @@ _USUAL_COLOUR = {
     **{"steady": 0, "stable": 0, "er_ed": 1, "er": 2, "finetune": 3, "er_mt_ed": 4, "er_lwf": 5},
     **{"er_clip": 7, "joint": 8, "ar1_class_weight": 0, "ar1_undersample": 1, "ar1": 2},
 }
-_DASHES = "solid", "dashed", "dotted", "dashdot"
+Dash = Literal["solid", "dashed", "dotted", "dashdot"]
+_DASHES = get_args(Dash)
 _MOST_LINES = 12
 _LONGEST_CLOSE_UP = 200  # Steps.
 
 
 class Pen(NamedTuple):
     colour: str
-    dash: str = "solid"
+    dash: Dash = "solid"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

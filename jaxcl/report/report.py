@@ -1,5 +1,6 @@
 """`jaxcl.Report`: the tables and figures of some work directories, and writing them all."""
 
+import contextlib
 import functools
 import os
 import re
@@ -89,9 +90,8 @@ class Report:
         )
         self._plot = None
         if side_by_side:
-            self._tables = {
-                "summary": tables.side_by_side(by_title(options, self._loaded), options)
-            }
+            titled = by_title(options, self._loaded)
+            self._tables = {"summary": tables.side_by_side(titled, options)}
         else:
             check(options, self._loaded)
             self._plot = PlotData(Comparison(self._loaded, options))
@@ -136,9 +136,9 @@ class Report:
             raise unknown("figure", name, FIGURES)
         if not self._plot:
             raise InputError("A table side by side has no figures. Report on each directory alone.")
-        figure = self._figure(name)
-        if not figure:
-            raise InputError(f"The figure {name} needs {FIGURES[name][1]}.")
+        figure = FIGURES[name](self._plot)
+        if not self._plot.options.caption:
+            figure.suptitle("").set_in_layout(False)
         return figure
 
     def write(self, folder: str | os.PathLike[str]) -> AnyPath:
@@ -164,12 +164,12 @@ class Report:
             for suffix, convert in formats.FORMATS.items():
                 contents[f"tables/{name}.{suffix}"] = convert(table).encode(errors="replace")
         pictures = {}
-        with matplotlib.rc_context({"text.usetex": False}):  # Names are not LaTeX.
-            for name in figures.FIGURES:
-                figure = self._figure(name)
-                if figure:
-                    pictures[name], contents[f"figures/{name}.pdf"] = drawing.render(figure)
-                    contents[f"figures/{name}.png"] = pictures[name]
+        for name in figures.FIGURES:
+            # The runs may have nothing for it. Names are not LaTeX.
+            with contextlib.suppress(InputError), matplotlib.rc_context({"text.usetex": False}):
+                png, pdf = drawing.render(self.figure(name))
+                contents |= {f"figures/{name}.png": png, f"figures/{name}.pdf": pdf}
+                pictures[name] = png
         html = page.render(self._loaded, self._plot, filled, pictures)
         replace_files(place, contents | {"report.html": html.encode(errors="replace")})
         return place / "report.html"
@@ -188,16 +188,6 @@ class Report:
     def _tables(self) -> dict[str, formats.ReportTable]:
         assert self._plot, "A table side by side is made at once."
         return tables.all_tables(self._plot.comparison)
-
-    def _figure(self, name: str) -> "Figure | None":
-        from jaxcl.report.figures import FIGURES
-
-        if not self._plot:
-            return None
-        figure = FIGURES[name][0](self._plot)
-        if figure and not self._plot.options.caption:
-            figure.suptitle("").set_in_layout(False)
-        return figure
 
 
 def summary(results: Results) -> str:

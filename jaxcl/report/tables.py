@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.filesize import decimal
@@ -32,6 +32,12 @@ TITLES = {name: name for name in metrics.NAMES} | {
     "task": "into task",
     "recovery": "steps",
 }
+
+
+class _SeriesRow(NamedTuple):
+    series: Series
+    cells: dict[str, Any]
+    of_tuning: bool
 
 
 def closing_text(comparison: Comparison) -> str:
@@ -81,7 +87,8 @@ def summary(comparison: Comparison, chosen: Sequence[Series], bold: bool = True)
 
 def side_by_side(by_title: Mapping[str, Results], options: Options) -> ReportTable:
     """Join some directories' summaries: a row for each method, and columns for each directory."""
-    options = options._replace(columns=options.columns or ("acc", "wc_acc"))
+    keys = options.columns or ("acc", "wc_acc")
+    options = options._replace(columns=keys)
     compared = {title: Comparison([results], options) for title, results in by_title.items()}
     parts = {title: summary(each, each.reported) for title, each in compared.items()}
     failed = _failures([row for part in parts.values() for row in part.rows])
@@ -92,7 +99,7 @@ def side_by_side(by_title: Mapping[str, Results], options: Options) -> ReportTab
     rows: dict[str, dict[str, Any]] = {}
     remarks = []
     for title, comparison in compared.items():
-        columns |= {f"{title}/{key}": TITLES.get(key, key) for key in [*options.columns, *failed]}
+        columns |= {f"{title}/{key}": TITLES.get(key, key) for key in [*keys, *failed]}
         for series, cells in zip(comparison.reported, parts[title].rows, strict=True):
             # A selected setting is not in the label, since each data set has its own.
             setting = comparison.in_words(series.setting, series.telling(comparison.reported))
@@ -144,26 +151,25 @@ def _differences(comparison: Comparison) -> ReportTable:
         settings = comparison.settings(base, [series, *rivals])
         own, named = (", ".join([name, *settings]) for name in (base.own_name, base.name))
         seeds = sorted(series.values("acc").keys() & base.values("acc").keys())
-        failed = {record.seed for _, record in series.at_chance + base.at_chance}.intersection(
-            seeds
-        )
-        row = {"baseline": Cell(own, named), "pairs": len(seeds), "at_chance": len(failed)}
+        failed = {r.seed for _, r in series.at_chance + base.at_chance if r.seed in seeds}
+        cells = {"baseline": Cell(own, named), "pairs": len(seeds), "at_chance": len(failed)}
         for name in metrics.NAMES:
             ours = series.values(name)
             theirs = base.values(name)
-            row[name] = interval([ours[seed] - theirs[seed] for seed in seeds])
-        rows.append(((series, base), row))
+            cells[name] = interval([ours[seed] - theirs[seed] for seed in seeds])
+        rows.append(_SeriesRow(series, cells, series.is_tuning or base.is_tuning))
     remarks = [
         "Each method less the baseline, in points, paired by the seeds that both finished,",
         "with Student's 95% confidence interval.",
     ]
-    paired = {series for series, base in pairs if not base.is_tuning}
+    paired = {row.series for row in rows if not row.of_tuning}
     alone = [s for s in comparison.reported if s not in paired and s.method != comparison.baseline]
     if alone:
         names = ", ".join(dict.fromkeys(series.own_name for series in alone))
         remarks.append(f"Left out where no baseline has the same setting and stage: {names}.")
     keys = ["baseline", "pairs", "at_chance", *_metrics(comparison)]
-    return _without_tuning(comparison, keys, rows, remarks, list(notes.on_caveats(comparison)))
+    table = _without_tuning(comparison, rows, keys, remarks)
+    return table._replace(caveats=[*notes.on_caveats(comparison), *table.caveats])
 
 
 def _dips(comparison: Comparison, each: bool) -> ReportTable:
@@ -180,7 +186,8 @@ def _dips(comparison: Comparison, each: bool) -> ReportTable:
             found = [{"task": k + 1} | _dip(*values[..., k, None]) for k in switches]
         else:
             found = [_dip(*values)] if switches else []
-        rows += [((series,), {"at_chance": len(series.at_chance)} | cells) for cells in found]
+        head = {"at_chance": len(series.at_chance)}
+        rows += [_SeriesRow(series, head | cells, series.is_tuning) for cells in found]
     bounded = any(notes.see_within_tasks(series.done) for series in finished)
     remarks = [
         "The old tasks' mean accuracy, in points below where it stood before a switch: at its",
@@ -189,7 +196,7 @@ def _dips(comparison: Comparison, each: bool) -> ReportTable:
         *notes.on_schedule(comparison, f"depths are {'lower bounds' if bounded else 'undefined'}"),
     ]
     keys = ["seeds", "at_chance", "depth", "lasting", "recovered", "recovery"]
-    return _without_tuning(comparison, ["task", *keys] if each else keys, rows, remarks, [])
+    return _without_tuning(comparison, rows, ["task", *keys] if each else keys, remarks)
 
 
 def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[str, Any]:
@@ -207,25 +214,17 @@ def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[s
 
 
 def _without_tuning(
-    comparison: Comparison,
-    keys: list[str],
-    rows: Sequence[tuple[Sequence[Series], dict[str, Any]]],
-    remarks: list[str],
-    caveats: list[str],
+    comparison: Comparison, rows: Sequence[_SeriesRow], keys: list[str], remarks: list[str]
 ) -> ReportTable:
-    """Make a table whose rows go only to the CSV file if they involve a selection's tuning.
-
-    Each row comes with the series that it involves, and is named after the first.
-    """
-    every = [_identity(comparison, involved[0]) | cells for involved, cells in rows]
-    kept = [i for i, (involved, _) in enumerate(rows) if not any(s.is_tuning for s in involved)]
-    shown = [every[i] for i in kept]
-    if any(row["at_chance"] for row in shown):
+    """Make a table whose rows go only to the CSV file if they are of a selection's tuning."""
+    every = [_identity(comparison, row.series) | row.cells for row in rows]
+    shown = [cells for cells, row in zip(every, rows, strict=True) if not row.of_tuning]
+    if any(cells["at_chance"] for cells in shown):
         remarks = [*remarks, "Runs that ended at chance are counted, and are in the means."]
     else:
         keys = [key for key in keys if key != "at_chance"]
-    columns = _columns(comparison, list({rows[i][0][0] for i in kept}), keys)
-    return ReportTable(columns, shown, remarks, caveats + notes.on_runs(comparison), all_rows=every)
+    columns = _columns(comparison, list({row.series for row in rows if not row.of_tuning}), keys)
+    return ReportTable(columns, shown, remarks, notes.on_runs(comparison), all_rows=every)
 
 
 def _identity(comparison: Comparison, series: Series) -> dict[str, Any]:

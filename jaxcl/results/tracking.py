@@ -55,8 +55,8 @@ def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
         tested = zip(trace.task_end, trace.test_accuracy, strict=False)
         for kind, rows in ("probe", probed), ("test", tested):
             for step, row in rows:
-                tasks = np.flatnonzero(row == row) if step > since else []
-                if len(tasks):
+                if step > since and (row == row).any():
+                    tasks = np.flatnonzero(row == row)
                     found[step][f"{model}_{kind}/average"] = float(row[tasks].mean())
                     found[step] |= {f"{model}_{kind}/task_{i}": float(row[i]) for i in tasks}
     return Chunk(

@@ -66,7 +66,7 @@ def test_a_run_at_chance_is_marked_in_every_table_and_figure(monkeypatch):
     legend = [text.get_text() for text in report.figure("worst_case").legends[0].texts]
     assert ["[1 at chance]" in label for label in legend] == [False, False, False, True]
     assert "at chance" in report.figure("sweep").get_suptitle()
-    monkeypatch.setattr(report, "_figure", lambda name: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
     assert report.write("out").read_text("utf-8").count("<th>at chance</th>") == 4
     expected = {"summary": "0001", "differences": "01", "dips": "0001", "switches": "00000011"}
     for name, counts in expected.items():
@@ -82,7 +82,7 @@ def test_a_failed_run_of_the_tuning_is_named_only_below_the_tuning(monkeypatch):
     record = made_up(RunId.from_changes("er", {RATE: 0.2}, 1), 1, **SIZES)
     record.probe_correct[-1] = 0
     Workdir("a").write_record(record)
-    monkeypatch.setattr(jaxcl.Report, "_figure", lambda *_: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
     jaxcl.Report("a").write("out")
     named = [f.name for f in Path("out/tables").glob("*.md") if "chance" in f.read_text("utf-8")]
     assert named == ["summary.md"]
@@ -137,7 +137,7 @@ def test_what_was_warned_of_is_in_the_provenance_and_below_every_table(monkeypat
     stored = json.loads(Path("work/provenance.json").read_text("utf-8"))
     assert (stored["data"]["notes"], stored["commands"][0]["notes"]) == ([remark], {"er": said})
     report = jaxcl.Report("work")
-    monkeypatch.setattr(report, "_figure", lambda name: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
     page = report.write("out").read_text("utf-8")
     notes = page[: page.index("<h2>Over time")]
     assert "Column &lt;script&gt;" in notes and said[0] in notes and "<script>alert" not in page

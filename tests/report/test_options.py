@@ -21,7 +21,7 @@ FIVE = "finetune", "er", "er_lwf", "er_clip", "er_ed"
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes most of a report's time."""
-    monkeypatch.setattr(jaxcl.Report, "_figure", lambda *_: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
 
 
 def markdown(path):

@@ -144,7 +144,7 @@ def check_curves(report, trained, chosen):
 
 
 def check_files(report, trained, chosen, monkeypatch):
-    monkeypatch.setattr(report, "_figure", lambda name: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
     page = report.write("out").read_text("utf-8").replace("\u00a0", " ")
     latex = Path("out/tables/selected.tex").read_text("utf-8").replace(r"$\pm$", "±")
     texts = page, latex, Path("out/tables/selected.md").read_text("utf-8"), str(report)
@@ -219,7 +219,7 @@ def test_a_method_that_was_not_selected_is_never_paired_with_the_tuning(trained,
     assert "not selected: finetune" in report.figure().get_suptitle()
     assert "Not selected, and so not on fresh seeds: finetune." in str(report)
     assert "same setting and stage: finetune." in str(report)
-    monkeypatch.setattr(report, "_figure", lambda name: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
     report.write("out")
     rows = markdown("out/tables/differences.md")[1:]
     assert [row[0] for row in rows] == ["er_ed", "steady (ema)", "mkd"]
@@ -260,7 +260,7 @@ def test_a_field_that_is_swept_under_two_paths_has_one_column(trained, monkeypat
     axes = [Axis({RATE: RATES[:2]}), Axis({OWN_RATE: RATES[2:4]})]
     run(tiny({"methods": "er,steady", "sweep": axes}), "a")
     report = jaxcl.Report("a")
-    monkeypatch.setattr(report, "_figure", lambda name: None)
+    monkeypatch.setattr("jaxcl.report.figures.FIGURES", {})
     report.write("out")
     titles, *rows = markdown("out/tables/summary.md")
     assert titles[:3] == ["method", RATE, "seeds"]
