@@ -23,11 +23,10 @@ import numpy as np
 from rich.filesize import decimal
 
 from jaxcl.data import checksums
-from jaxcl.data.dataset import Dataset, Origin, Split
+from jaxcl.data.dataset import Dataset, Origin, Split, Summary
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Inputs, block_rows, row_bytes
-from jaxcl.data.summary import Summary
-from jaxcl.utils import paths
+from jaxcl.utils import atomic, paths
 
 _VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
 _TEXTS = "class_names", "domain_names", "notes", "feature_names"
@@ -37,23 +36,28 @@ def folder_for(kind: str, key: Any) -> Path:
     return paths.cache() / "decoded" / f"{kind}-{_hash(key)}"
 
 
-def load(origin: Origin, options: Any, prepare: Callable[[], Dataset], shown: bool) -> Dataset:
-    """Return `prepare()`, which must depend on the origin's files and `options` alone."""
+def load(origin: Origin, options: Any, prepare: Callable[[bool], Dataset], shown: bool) -> Dataset:
+    """Return `prepare(is_new)`, which must depend on the origin's files and `options` alone.
+
+    Mapped files get no copy, so they are prepared on each load, but are new only on the first.
+    """
     folder = folder_for("data", [str(origin.place), options]) / _stamp(origin)
     with _unless_damaged():
-        checksums.check_seal(about := json.loads((folder / "about.json").read_bytes()), folder)
+        about = json.loads((folder / "about.json").read_bytes())
+        checksums.check_seal(about, folder)
         fingerprint, mean, std, *findings = about["summary"]
         texts = {key: tuple(about[key]) for key in _TEXTS}
-        dataset = prepare() if origin.mapped else _dataset(_open(folder, about["arrays"]), texts)
+        arrays = _open(folder, about["arrays"])
+        dataset = _dataset(arrays, texts) if arrays else prepare(False)
         return dataset.with_summary(Summary(fingerprint, tuple(mean), tuple(std), *findings))
     if shown:
         print(f"Reading {origin.place}, once", file=sys.stderr)
-    dataset = prepare()
+    dataset = prepare(True)
     for outdated in set(folder.parent.glob("*")) - {folder}:
         shutil.rmtree(outdated, ignore_errors=True)
     arrays = {
         f"{name}.{field}": array
-        for name, split in (("train", dataset.train), ("test", dataset.test))
+        for name, split in dataset.splits.items()
         for field, array in split._asdict().items()
         if array is not None and not origin.mapped
     }
@@ -62,8 +66,7 @@ def load(origin: Origin, options: Any, prepare: Callable[[], Dataset], shown: bo
         dataset = _dataset(store("data", folder, arrays), texts)
     about = {"arrays": list(arrays), "summary": dataset.summary, **texts}
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "about.json").write_text(json.dumps(checksums.seal(about)))
+        atomic.write(folder / "about.json", json.dumps(checksums.seal(about)).encode())
     return dataset
 
 
@@ -87,9 +90,8 @@ def store(
             with contextlib.suppress(OSError, ValueError):
                 return _open(folder, arrays)
             # Only the lock's holder may take up what a process that was killed has left.
-            (scratch := folder / ("unfinished" if locked else uuid.uuid4().hex)).mkdir(
-                exist_ok=True
-            )
+            scratch = folder / ("unfinished" if locked else uuid.uuid4().hex)
+            scratch.mkdir(exist_ok=True)
             if size > shutil.disk_usage(folder).free + sum(map(os.path.getsize, scratch.iterdir())):
                 raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
             for name, x in arrays.items():
@@ -119,7 +121,7 @@ def _unless_damaged() -> Iterator[None]:
     with contextlib.suppress(OSError, EOFError, ValueError, KeyError, TypeError):
         try:
             yield
-        except checksums.Damaged as error:
+        except checksums.BadChecksum as error:
             warnings.warn(f"{error.strerror}, so it is made again.", stacklevel=1)
 
 
@@ -128,7 +130,7 @@ def _hash(values: Any) -> str:
 
 
 def _stamp(origin: Origin) -> str:
-    """A hash that changes whenever one of the origin's files does."""
+    """Hash the marks of the origin's files, so that the result changes whenever one does."""
     marks = []
     for path in origin.files:
         with reading(path):
@@ -139,13 +141,14 @@ def _stamp(origin: Origin) -> str:
     # An edit within one tick of the file system's clock would leave no mark, so let it pass.
     newest = max(mark[3] for mark in marks)
     tick = 0.02 if newest % 10**9 else 2.0
-    if 0 <= (age := time.time() - newest / 1e9) < tick:
+    age = time.time() - newest / 1e9
+    if 0 <= age < tick:
         time.sleep(tick - age)
     return _hash(marks)
 
 
 def _sample(path: Path, size: int) -> int:
-    """A checksum of 256 evenly spread pages: of the whole of a small file."""
+    """Checksum 256 evenly spread pages of a file, which are the whole of a small one."""
     checksum = 0
     with path.open("rb", buffering=0) as file:
         for start in range(0, size, max(4096, size // 256)):
@@ -171,7 +174,7 @@ def _write(path: Path, x: Inputs, piece: int) -> None:
 
 @contextlib.contextmanager
 def _exclusive(path: Path, waiting: Callable[[], None]) -> Iterator[bool]:
-    """Hold a file lock. Yields False on a file system without locks, where work may be repeated."""
+    """Hold a file lock. Yield False on a file system without locks, where work may be repeated."""
     lock = filelock.FileLock(path)
     try:
         while not lock.is_locked:

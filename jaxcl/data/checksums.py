@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl.utils import atomic
+
 _BLOCK = 2**16
 
 
-class Damaged(OSError):
+class BadChecksum(OSError):
     """What was read is not what was written."""
 
     def __init__(self, reason: str):
@@ -27,20 +29,20 @@ def seal(about: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_seal(about: Mapping[str, Any], source: object) -> None:
     if about["crc32"] != seal(about)["crc32"]:
-        raise Damaged(f"{source} does not match its checksum")
+        raise BadChecksum(f"{source} does not match its checksum")
 
 
 def move_in(scratch: Path, folder: Path) -> None:
     """Move all files of `scratch` to `folder`, each with its checksums."""
     for written in list(scratch.glob("*.npy")):
-        (folder / f"{written.name}.crc").write_bytes(_checksums(written, folder))
+        atomic.write(folder / f"{written.name}.crc", _checksums(written, folder))
         written.replace(folder / written.name)
 
 
 def load(path: Path) -> np.ndarray:
     """Check an .npy file, and memory-map it."""
     if path.with_name(f"{path.name}.crc").read_bytes() != _checksums(path, path.parent):
-        raise Damaged(f"{path} does not match its checksums")
+        raise BadChecksum(f"{path} does not match its checksums")
     return np.asarray(np.load(path, mmap_mode="r"))
 
 

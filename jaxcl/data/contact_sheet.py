@@ -8,17 +8,16 @@ from jaxcl.data.dataset import Dataset
 from jaxcl.data.readers.images.decoding import from_pixels
 
 MOST_CLASSES = 100
-_EXAMPLES, _TILE, _GAP, _MARGIN = 12, 64, 2, 140
+_EXAMPLES = 12
+_TILE = 64  # Pixels.
+_MARGIN = 140
 
 
 def draw(dataset: Dataset) -> Image.Image:
-    """Examples are picked evenly through each class, so that its domains and groups show."""
+    """Draw examples picked evenly through each class, so that its domains and groups show."""
     by_class = holdout.members(dataset.train.y, dataset.classes)[:MOST_CLASSES]
-    picks = [
-        rows[np.unique(np.linspace(0, len(rows) - 1, _EXAMPLES).astype(int))] for rows in by_class
-    ]
-    lines = _as_bytes([dataset.train.x[rows] for rows in picks])
-    step = _TILE + _GAP
+    lines = _as_bytes([dataset.train.x[_spread(rows)] for rows in by_class])
+    step = _TILE + 2
     sheet = Image.new("RGB", (_MARGIN + _EXAMPLES * step, len(lines) * step), "white")
     for label, line in enumerate(lines):
         # Pillow's own font has no other script, so the number stands for the name.
@@ -30,9 +29,14 @@ def draw(dataset: Dataset) -> Image.Image:
     return sheet
 
 
+def _spread(rows: np.ndarray) -> np.ndarray:
+    return rows[np.unique(np.linspace(0, len(rows) - 1, _EXAMPLES).astype(int))]
+
+
 def _as_bytes(lines: list[np.ndarray]) -> list[np.ndarray]:
     """Stretch floats, and bytes of a small range, to 0-255. Keep at most three channels."""
-    low, high = min(float(a.min()) for a in lines), max(float(a.max()) for a in lines)
+    low = min(float(a.min()) for a in lines)
+    high = max(float(a.max()) for a in lines)
     channels = 3 if lines[0].shape[-1] >= 3 else 1
     if lines[0].dtype == np.uint8 and high >= 64:
         return [line[..., :channels] for line in lines]
@@ -41,6 +45,6 @@ def _as_bytes(lines: list[np.ndarray]) -> list[np.ndarray]:
 
 def _tile(pixels: np.ndarray) -> Image.Image:
     scale = _TILE / max(pixels.shape[:2])
-    size = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
     how = Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.BILINEAR
-    return from_pixels(pixels).resize((size[0], size[1]), how)
+    return from_pixels(pixels).resize((width, height), how)

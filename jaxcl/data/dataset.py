@@ -1,15 +1,15 @@
-"""A labelled data set, and the files that one is read from."""
+"""A labelled data set, the files that it is read from, and its fingerprint and normalisation."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxcl.data.inputs import Inputs, row_bytes, select
-from jaxcl.data.summary import Summary, summarise
+from jaxcl.data.inputs import Inputs, blocks, row_bytes, select
 from jaxcl.errors import InputError, some
 
 
@@ -28,8 +28,17 @@ class Split(NamedTuple):
         return Split(select(self.x, rows), self.y[rows], group, domain, task)
 
 
+class Summary(NamedTuple):
+    fingerprint: str  # A hash of the arrays, whatever files they came in.
+    mean: tuple[float, ...]  # Of each channel or feature of the training inputs.
+    std: tuple[float, ...]
+    repeats_in_train: int  # Copies of another training example, which leak into the probe.
+    repeats_in_test: int
+    scales_differ: bool  # The test inputs' mean or deviation is far from the training inputs'.
+
+
 def rank_in_class(y: np.ndarray) -> np.ndarray:
-    """For each example, how many earlier ones have its label."""
+    """Count, for each of the labels y[examples], the earlier examples that have it too."""
     order = np.argsort(y, kind="stable")
     rank = np.empty(len(y), int)
     rank[order] = np.arange(len(y)) - np.searchsorted(y[order], y[order])
@@ -45,6 +54,10 @@ class Dataset:
     notes: tuple[str, ...] = ()  # Warnings about what was done to the data.
     feature_names: tuple[str, ...] = ()  # If the inputs came as a table.
     signs: tuple[str, ...] = ()  # Of a split that was not read, each with its remedy.
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train, "test": self.test}
 
     @property
     def classes(self) -> int:
@@ -67,17 +80,18 @@ class Dataset:
         return "images" if self.has_images else "rows"
 
     def in_words(self) -> str:
-        """Its sizes, and a few class names, which show at once if a folder's layout was misread."""
-        train, test = len(self.train.y), len(self.test.y)
+        """Give the sizes, and a few class names, which show at once if a layout was misread."""
+        train = len(self.train.y)
+        test = len(self.test.y)
         names = "" if self.class_names[0] == "0" else f" ({some(self.class_names)})"
         return f"{self.classes:,} classes{names}, {train:,} training and {test:,} test {self.noun}"
 
     @functools.cached_property
     def summary(self) -> Summary:
-        """Takes a pass over all the data, unless `with_summary` has supplied it."""
+        """Pass over all the data in bounded memory, unless `with_summary` gave the result."""
         ids = {
             f"{field}_{name}": array
-            for name, split in (("train", self.train), ("test", self.test))
+            for name, split in self.splits.items()
             for field, array in zip(Split._fields[2:], split[2:], strict=True)
             if array is not None
         }
@@ -92,7 +106,7 @@ class Dataset:
         return self.summary.mean, self.summary.std
 
     def with_summary(self, summary: Summary) -> Self:
-        """A copy with this summary. `dataclasses.replace` of the copy computes its own again."""
+        """Return a copy with this summary. A `dataclasses.replace` of that computes its own."""
         copy = dataclasses.replace(self)
         vars(copy)["summary"] = summary
         return copy
@@ -110,27 +124,12 @@ class Dataset:
             return self
         if classes is not None and classes > self.classes:
             raise InputError(f"data.classes is {classes}, but the data has only {self.classes}.")
-        names, (_, y, _, domain, task) = self.class_names[:classes], self.train
-        keep = y < len(names)
-        if task is not None and task.ndim > 1:  # Its runs differ only in the order of their tasks.
-            task = task[:, (task[0] >= 0).argmax()]
+        names = self.class_names[:classes]
+        keep = self.train.y < len(names)
         if train_per_class is not None:
-            ids = [column for column in (domain, task) if column is not None]
-            order = np.random.default_rng(0).permutation(len(y)) if at_random else np.arange(len(y))
-            if ids:  # A class's domains and tasks take turns, so that none is lost.
-                strata = np.unique([y, *ids], axis=1, return_inverse=True)[1].ravel()
-                order = order[np.argsort(rank_in_class(strata[order]), kind="stable")]
-            rank = np.empty_like(order)
-            rank[order] = rank_in_class(y[order])
-            few = keep & (rank < train_per_class)
-            if any(len(np.unique(column[few])) < len(np.unique(column[keep])) for column in ids):
-                raise InputError(
-                    f"data.train_per_class={train_per_class} leaves some domain or task no rows. "
-                    "Raise it."
-                )
-            keep = few
-        train, test = self.train.take(keep), self.test.take(self.test.y < len(names))
-        return dataclasses.replace(self, train=train, test=test, class_names=names)
+            keep = _limit_classes(self.train, keep, train_per_class, at_random)
+        test = self.test.take(self.test.y < len(names))
+        return dataclasses.replace(self, train=self.train.take(keep), test=test, class_names=names)
 
     def check(self, source: str) -> None:
         """Refuse data on which some accuracy would be undefined."""
@@ -146,6 +145,26 @@ class Dataset:
                 raise InputError(f"In {source}, class {empty!r} has no {name} {self.noun}.")
 
 
+def _limit_classes(train: Split, keep: np.ndarray, count: int, at_random: bool) -> np.ndarray:
+    """Narrow the mask keep[examples] to `count` examples of each class."""
+    _, y, _, domain, task = train
+    if task is not None and task.ndim > 1:  # Its runs differ only in the order of their tasks.
+        task = task[:, (task[0] >= 0).argmax()]
+    ids = [column for column in (domain, task) if column is not None]
+    order = np.random.default_rng(0).permutation(len(y)) if at_random else np.arange(len(y))
+    if ids:  # A class's domains and tasks take turns, so that none is lost.
+        strata = np.unique([y, *ids], axis=1, return_inverse=True)[1].ravel()
+        order = order[np.argsort(rank_in_class(strata[order]), kind="stable")]
+    rank = np.empty_like(order)
+    rank[order] = rank_in_class(y[order])
+    few = keep & (rank < count)
+    if any(len(np.unique(column[few])) < len(np.unique(column[keep])) for column in ids):
+        raise InputError(
+            f"data.train_per_class={count} leaves some domain or task no rows. Raise it."
+        )
+    return few
+
+
 class Origin(NamedTuple):
     """A data set that has been found, but not yet read."""
 
@@ -157,3 +176,86 @@ class Origin(NamedTuple):
     notes: Sequence[str] = ()
     signs: Sequence[str] = ()  # As a `Dataset` has them.
     is_benchmark: bool = False  # Its files have a published order, which `data.sample` keeps.
+
+
+def summarise(
+    x: Inputs, y: np.ndarray, x_test: Inputs, y_test: np.ndarray, ids: Mapping[str, np.ndarray]
+) -> Summary:
+    """Summarise inputs [examples, ...], labels [examples] and further ids, by their names."""
+    digest = hashlib.sha256()
+
+    def add(array: np.ndarray) -> None:
+        digest.update(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
+
+    def scan(array: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a hash of each example, and the mean and deviation of each channel."""
+        sums = _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
+        rows = []
+        digest.update(f"{array.dtype.str}{array.shape}".encode())
+        for block in blocks(array):
+            digest.update(block.data)
+            rows.append(row_hashes(block))
+            sums.add(block.reshape(-1, x.shape[-1]))
+        return np.concatenate(rows), *sums.mean_and_std()
+
+    trained, mean, std = scan(x)
+    add(y)
+    tested, test_mean, test_std = scan(x_test)
+    add(y_test)
+    for name, array in ids.items():
+        digest.update(name.encode())
+        add(array)
+    distinct = np.unique(trained)
+    far = (test_std > 10 * std) | (abs(test_mean - mean) > 5 * std)
+    far |= (std > 10 * test_std) & (test_std > 0)  # A rare feature may be absent from the test set.
+    return Summary(
+        digest.hexdigest(),
+        tuple(mean.tolist()),
+        tuple(np.where(std.astype(np.float32) > 0, std, 1.0).tolist()),
+        len(x) - len(distinct),
+        int(np.isin(tested, distinct).sum()),
+        bool(2 * far[std > 0].sum() > (std > 0).sum()),
+    )
+
+
+def row_hashes(block: np.ndarray) -> np.ndarray:
+    """Return [rows] numbers that are equal for equal examples, within one process."""
+    return np.array([hash(row.tobytes()) for row in block], np.int64)
+
+
+class _Histogram:
+    """For images of bytes: exact, and with no floating-point copy."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros((1, 256), np.int64)
+
+    def add(self, values: np.ndarray) -> None:
+        self._counts = self._counts + np.stack([np.bincount(c, None, 256) for c in values.T])
+
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        counts = self._counts
+        levels = np.arange(256)
+        mean = (counts * levels).sum(1) / counts.sum(1)
+        return mean, np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(1) / counts.sum(1))
+
+
+class _Moments:
+    """Chan's update, which unlike a sum of squares keeps its digits beside a large mean."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._mean = np.zeros(1)
+        self._squares = np.zeros(1)
+
+    def add(self, values: np.ndarray) -> None:
+        mean = values.mean(0, np.float64)
+        total = self._count + len(values)
+        shift = mean - self._mean
+        share = len(values) / total
+        within = np.square(values - mean).sum(0)
+        self._squares = self._squares + within + shift**2 * self._count * share
+        self._count = total
+        self._mean = self._mean + shift * share
+
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._mean, np.sqrt(self._squares / self._count)

@@ -26,12 +26,15 @@ def fetch(download: Download, folder: Path, shown: bool) -> None:
     """Download the files that `folder` lacks. One that it has is never replaced."""
     mirror = os.environ.get("JAXCL_MIRROR", "").rstrip("/")
     hosts = [f"{mirror}/{folder.name}/"] if mirror else download.hosts
-    for name in (name for name in download.sha256 if not (folder / name).exists()):
+    for name, sha256 in download.sha256.items():
+        if (folder / name).exists():
+            continue
         failures = []
         for host in hosts:
             if shown:
                 print(f"Downloading {host}{name}", file=sys.stderr)
-            if (failure := _attempt(host, name, download.sha256[name], folder, shown)) is None:
+            failure = _attempt(host, name, sha256, folder, shown)
+            if failure is None:
                 break
             failures.append(f"{host}{name}: {failure}.")
         else:
@@ -39,7 +42,7 @@ def fetch(download: Download, folder: Path, shown: bool) -> None:
 
 
 def _attempt(host: str, name: str, sha256: str, folder: Path, shown: bool) -> str | None:
-    """Try one host. Returns the reason for a failure, or None."""
+    """Try one host, and return the reason for a failure, or None."""
     import pooch
     import requests
 

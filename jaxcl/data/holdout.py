@@ -4,7 +4,7 @@ import numpy as np
 
 
 def members(strata: np.ndarray, count: int) -> list[np.ndarray]:
-    """The indices of the examples in each of `count` strata, ascending."""
+    """List the indices of the examples in each of `count` strata, ascending."""
     ends = np.cumsum(np.bincount(strata, minlength=count))
     return np.split(np.argsort(strata, kind="stable"), ends[:-1])
 
@@ -12,7 +12,7 @@ def members(strata: np.ndarray, count: int) -> list[np.ndarray]:
 def whole_groups(
     strata: np.ndarray, group: np.ndarray, wanted: np.ndarray, keep: int
 ) -> np.ndarray:
-    """[examples] Mark whole groups that together have about `wanted[s]` examples of stratum s.
+    """Return a mask [examples] of whole groups with about `wanted[s]` examples of stratum s.
 
     A stratum is left with at least `keep` groups, and so may get nothing. The choice is random, but
     always the same.
@@ -22,7 +22,8 @@ def whole_groups(
     starts = np.searchsorted(pair_group, np.arange(pair_group[-1] + 2))
     groups_left = np.bincount(pair_stratum, minlength=len(wanted))
     floor = np.where(wanted > 0, keep, 1)
-    held, taken = np.zeros_like(wanted), np.zeros(len(starts) - 1, bool)
+    held = np.zeros_like(wanted)
+    taken = np.zeros(len(starts) - 1, bool)
 
     def take_while_short(order: np.ndarray, least: np.ndarray, most: np.ndarray | float) -> None:
         limit = np.broadcast_to(most, wanted.shape)

@@ -40,7 +40,7 @@ Inputs = np.ndarray | Lazy  # [rows, height, width, channels] or [rows, features
 
 
 def select(x: Inputs, rows: np.ndarray) -> Lazy:
-    """`x[rows]` without the copy."""
+    """Return `x[rows]` without copying it."""
     return Lazy(x.__getitem__, np.arange(len(x))[rows], x.shape[1:], x.dtype)
 
 
@@ -53,7 +53,7 @@ def block_rows(x: Inputs) -> int:
 
 
 def blocks(x: Inputs) -> Iterator[np.ndarray]:
-    """All of `x`, a little at a time. The cuts depend on its shape and type alone."""
+    """Yield all of `x`, a little at a time. The cuts depend on its shape and type alone."""
     step = block_rows(x)
     for start in range(0, len(x), step):
         yield np.ascontiguousarray(x[start : start + step])
@@ -61,7 +61,5 @@ def blocks(x: Inputs) -> Iterator[np.ndarray]:
 
 def fill(target: np.ndarray, x: Inputs) -> None:
     """Copy `x` into the first rows of `target`, without holding a second copy."""
-    start = 0
-    for block in blocks(x):
+    for start, block in zip(range(0, len(x), block_rows(x)), blocks(x), strict=True):
         target[start : start + len(block)] = block
-        start += len(block)

@@ -43,7 +43,7 @@ def natural_key(text: str) -> list[Any]:
 
 
 def normalise_accents(text: str) -> str:
-    """macOS spells an accented letter with two code points, and other systems with one."""
+    """Spell each accented letter with one code point, where macOS has two."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -63,9 +63,9 @@ def _flat(where: str, column: np.ndarray) -> np.ndarray:
 
 
 def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], np.ndarray]:
-    # Objects may be of mixed types, which do not sort.
-    values, index = (column, np.arange(len(column)))
-    if column.dtype != object:
+    values = column
+    index = np.arange(len(column))
+    if column.dtype != object:  # Objects may be of mixed types, which do not sort.
         values, index = np.unique(column, return_inverse=True)
     names = [_name(value, whole) for value in values.tolist()]
     if "" in names:
@@ -78,7 +78,7 @@ def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], n
 
 
 def _name(value: Any, whole: bool) -> str:
-    """The value as a name, or "" if it cannot be one."""
+    """Return the value as a name, or "" if it cannot be one."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float):
         if value.is_integer():

@@ -4,11 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from jaxcl.data.dataset import Dataset
+from jaxcl.data.dataset import Dataset, row_hashes
+from jaxcl.data.files import matches
 from jaxcl.data.inputs import blocks
-from jaxcl.data.readers import inventory
 from jaxcl.data.settings import Arrays, Data
-from jaxcl.data.summary import row_hashes
 from jaxcl.errors import InputError
 
 _RANGES = "each class has its own range of values"
@@ -24,13 +23,15 @@ def check_columns(dataset: Dataset, place: str, data: Data) -> None:
     distinct = np.sort(np.unique(row_hashes(x), return_index=True)[1])
     x = x[distinct]
     y = np.unique(dataset.train.y[rows][distinct], return_inverse=True)[1]
-    names, has_groups = dataset.feature_names or range(width), dataset.train.group is not None
+    names = dataset.feature_names or range(width)
+    has_groups = dataset.train.group is not None
     found = {column: _leak(x[:, column], y, total, has_groups) for column in range(width)}
     measured = [column for column, how in found.items() if how == _RANGES]
     if measured and _are_apart(np.delete(x, measured, 1), y):
         found |= dict.fromkeys(measured, "")
-    found = {c: how for c, how in found.items() if not inventory.matches(f"{names[c]}", data.trust)}
-    if leaking := [column for column, how in found.items() if how]:
+    found = {c: how for c, how in found.items() if not matches(f"{names[c]}", data.trust)}
+    leaking = [column for column, how in found.items() if how]
+    if leaking:
         listed = ",".join(f"{names[column]}".replace(",", "?") for column in leaking)
         is_table = dataset.feature_names and not isinstance(data.source, Arrays)
         remove = f"set data.exclude={listed}" if is_table else "delete it"
@@ -42,19 +43,22 @@ def check_columns(dataset: Dataset, place: str, data: Data) -> None:
 
 
 def _leak(values: np.ndarray, y: np.ndarray, total: int, has_groups: bool) -> str:
-    """Say how a column tells the labels, or return "". It has some of `total` rows, in order.
+    """Say how a column tells the labels, or return "". It is a sample of `total` rows, in order.
 
     With the rows sorted by the column, the measure is how seldom the label changes from one row to
     the next, against how often it would by chance.
     """
-    values, shares = values.astype(np.float64), np.bincount(y) / len(y)
+    values = values.astype(np.float64)
+    shares = np.bincount(y) / len(y)
     order = np.lexsort((np.random.default_rng(0).random(len(y)), values))
-    changes, tied = np.diff(y[order]) != 0, np.diff(values[order]) == 0
+    changes = np.diff(y[order]) != 0
+    tied = np.diff(values[order]) == 0
     if tied.all():
         return ""
     chance = 1 - np.square(shares).sum()
     seen, expected = np.array([changes.sum(), chance * len(y)]) - (len(shares) - 1)
-    steps, is_varied = np.diff(values), tied.mean() < 0.5
+    steps = np.diff(values)
+    is_varied = tied.mean() < 0.5
     is_rounded = np.abs(values).min() > 2**24  # As float32 makes neighbouring time stamps equal.
     is_sorted = (is_varied or is_rounded) and ((steps >= 0).all() or (steps <= 0).all())
     is_dense = not (values % 1).any() and np.ptp(values) < 2 * total
@@ -79,7 +83,8 @@ def _are_apart(x: np.ndarray, y: np.ndarray) -> bool:
     """Tell whether these columns separate the classes too, so that others give nothing away."""
     means = np.stack([x[y == label].mean(0) for label in range(y.max() + 1)])
     scale = (x - means[y]).std(0) + 1e-12
-    x, means = (x - x.mean(0)) / scale, (means - x.mean(0)) / scale
+    means = (means - x.mean(0)) / scale
+    x = (x - x.mean(0)) / scale
     nearest = (2 * x @ means.T - np.square(means).sum(1)).argmax(1)
     return not x.size or (nearest == y).mean() >= 0.985
 

@@ -9,14 +9,15 @@ from pathlib import Path
 
 from jaxcl.data import cache, leaks
 from jaxcl.data.dataset import Dataset, Origin
-from jaxcl.data.readers import arrays, assembly, inventory, layouts
-from jaxcl.data.readers.benchmarks import catalog, tfds
+from jaxcl.data.files import matches
+from jaxcl.data.readers import arrays, assembly, benchmarks, layouts
+from jaxcl.data.readers.benchmarks import tfds
 from jaxcl.data.readers.images import decoding
 from jaxcl.data.settings import Arrays, Data, Reading
 from jaxcl.errors import InputError, unknown
 from jaxcl.utils import buckets, paths
 
-NAMES = "digits", *catalog.BENCHMARKS
+NAMES = "digits", *benchmarks.BENCHMARKS
 
 
 def load(
@@ -42,7 +43,7 @@ def load(
         read = functools.partial(arrays.load, "the dict", given, given.get, data.channels)
         dataset = _from_origin(Origin(Path("the dict"), (), read), data, shown)
     elif source == "digits":
-        dataset = _from_origin(Origin(Path(source), (), catalog.digits), data, shown)
+        dataset = _from_origin(Origin(Path(source), (), benchmarks.digits), data, shown)
     else:
         reading = Reading(**vars(data), network_side=None if source in NAMES else side)
         dataset = _from_origin(locate(reading, data_dir, shown), reading, shown)
@@ -52,18 +53,19 @@ def load(
 
 
 def _from_origin(origin: Origin, data: Data, shown: bool) -> Dataset:
-    place, is_published = str(origin.place), origin.is_benchmark or not is_own(data)
+    place = str(origin.place)
+    is_published = origin.is_benchmark or not is_own(data)
     options = vars(data) | {"source": "" if is_own(data) else data.source, "signs": origin.signs}
 
-    def cached(stage: str, make: Callable[[], Dataset]) -> Dataset:
-        return cache.load(origin, [options, stage], make, shown) if origin.files else make()
+    def cached(stage: str, make: Callable[[bool], Dataset]) -> Dataset:
+        return cache.load(origin, [options, stage], make, shown) if origin.files else make(True)
 
-    dataset = whole = cached("read", lambda: _prepare(origin, data, is_published))
+    dataset = whole = cached("read", functools.partial(_prepare, origin, data, is_published))
     repeats = leaks.find_repeats(whole, place, data)
     if repeats and (data.repeats == "drop" if data.repeats else not is_published):
-        dataset = cached("distinct", lambda: leaks.without_repeats(whole, place))
+        dataset = cached("distinct", lambda _: leaks.without_repeats(whole, place))
         repeats += " They were left out."
-    if dataset.summary.scales_differ and not inventory.matches("scales", data.trust):
+    if dataset.summary.scales_differ and not matches("scales", data.trust):
         raise InputError(
             f"In {place}, the test inputs' mean or deviation is far from the training inputs'. "
             "Scale both alike or, if they truly differ so, set data.trust=scales."
@@ -72,23 +74,25 @@ def _from_origin(origin: Origin, data: Data, shown: bool) -> Dataset:
     return dataclasses.replace(dataset, notes=notes).with_summary(dataset.summary)
 
 
-def _prepare(origin: Origin, data: Data, is_published: bool) -> Dataset:
-    dataset, place = origin.read(), str(origin.place)
+def _prepare(origin: Origin, data: Data, is_published: bool, is_new: bool) -> Dataset:
+    dataset = origin.read()
+    place = str(origin.place)
     dataset = dataclasses.replace(dataset, signs=(*dataset.signs, *origin.signs))
     dataset = assembly.with_test_set(dataset, place, data.split)
-    if not dataset.has_images:
+    if is_new and not dataset.has_images:
         leaks.check_columns(dataset, place, data)
     at_random = data.sample == "random" if data.sample else not is_published
     dataset = dataset.subset(data.classes, data.train_per_class, at_random)
-    if side := data.image_size:
-        dataset = dataset.with_inputs(lambda x: decoding.resize(x, side))
+    if data.image_size:
+        dataset = dataset.with_inputs(functools.partial(decoding.resize, side=data.image_size))
     dataset.check(place)
     return dataset
 
 
 def locate(data: Reading, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
     """Find the source's files, downloading or preparing them where that is possible."""
-    source, root = str(data.source), paths.data(data_dir)
+    source = str(data.source)
+    root = paths.data(data_dir)
     bucket = paths.data_bucket(data_dir)
     if "://" in source:
         buckets.file_system(source)
@@ -96,10 +100,10 @@ def locate(data: Reading, data_dir: str | os.PathLike[str] | None, shown: bool) 
         if folder.endswith("/") or not (copy := buckets.copy_of(folder, name)).exists():
             raise InputError(f"data.source is {source}, which is no file or folder in a bucket.")
         return layouts.locate(copy, data)
-    if source in catalog.BENCHMARKS:
+    if source in benchmarks.BENCHMARKS:
         if bucket:
             buckets.copy_of(bucket, source)
-        return catalog.locate(source, root, data.image_size, shown)
+        return benchmarks.locate(source, root, data.image_size, shown)
     if source.startswith("tfds:"):
         return tfds.locate(source.removeprefix("tfds:"), data_dir, data)
     path = Path(os.path.expanduser(source))
@@ -114,5 +118,5 @@ def locate(data: Reading, data_dir: str | os.PathLike[str] | None, shown: bool) 
 
 
 def is_own(data: Data) -> bool:
-    """Whether the source is the user's files or arrays, and not a published name."""
+    """Tell whether the source is the user's files or arrays, and not a published name."""
     return data.source not in NAMES and not str(data.source).startswith("tfds:")

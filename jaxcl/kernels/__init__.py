@@ -14,14 +14,18 @@ from jax.extend import core
 
 from jaxcl.kernels.rewriting import rewrite
 
+# By default XLA hands convolutions, and the sums beside them, to a library that runs them on one
+# core. Its matrix products are good.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
 
 def debugging() -> bool:
-    """Whether jit is off, so that someone can see values where there would be tracers."""
+    """Tell whether jit is off, so that a debugger sees values in place of tracers."""
     return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
 
 
 def tuned(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` of pytrees of arrays, with each convolution in the platform's fastest form.
+    """Wrap a function of pytrees, giving each convolution the platform's fastest form.
 
     The result cannot be differentiated: take gradients within `function`.
     """
@@ -35,3 +39,26 @@ def tuned(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return wrapped
+
+
+class Program:
+    """`jax.jit`, with the compiler's options that suit a network on the CPU.
+
+    No other jitted function may call it, since options hold for a whole compilation.
+    """
+
+    def __init__(self, function: Callable[..., Any], **arguments: Any):
+        self.__wrapped__ = function
+        self._arguments = arguments
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(*args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self._jitted.lower(*args, **kwargs)
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        # Not on import: naming the backend starts it, which must wait for `jax.distributed`.
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        return jax.jit(self.__wrapped__, compiler_options=options, **self._arguments)

@@ -1,4 +1,4 @@
-"""Building the C++ kernels with the system's compiler, keeping them, and telling XLA of them."""
+"""Build the C++ kernels with the system's compiler, cache them, and call them through `jax.ffi`."""
 
 import contextlib
 import ctypes
@@ -10,13 +10,18 @@ import subprocess
 import tempfile
 import threading
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import jaxlib
+import numpy as np
+from jax import Array
 
 from jaxcl.errors import InputError
-from jaxcl.utils import paths
+from jaxcl.utils import atomic, paths
 
 NARROWEST = 4  # Lanes of a vector.
 
@@ -27,8 +32,39 @@ _HANDLERS += ["moments", "normalise", "normalise_backward"]
 _FLAGS = "-std=c++17 -O2 -march=native -ffp-contract=fast -fPIC -shared -fvisibility=hidden"
 
 
+class Epilogue(NamedTuple):
+    """What a kernel applies to its result: relu(value × scale + bias + shortcut)."""
+
+    scale: Array | None = None  # [channels]
+    bias: Array | None = None  # [channels]
+    shortcut: Array | None = None  # Shaped like the result.
+    relu: bool = False
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [each for each in self[:3] if each is not None]
+
+    @property
+    def settings(self) -> list[bool]:
+        return [*(each is not None for each in self[:3]), self.relu]
+
+
+def call(
+    handler: str,
+    lanes: int,
+    arrays: Sequence[Array],
+    shapes: Sequence[Sequence[int]],
+    settings: Sequence[int] = (),
+) -> list[Array]:
+    """Call a handler of `cpp/handlers.cc` on NHWC and HWIO arrays, for float32 of `shapes`."""
+    devices = max(1, jax.sharding.get_abstract_mesh().size)  # A sweep's devices share the cores.
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    kernel = jax.ffi.ffi_call(f"jaxcl_{handler}_{lanes}", results, vmap_method="sequential")
+    return list(kernel(*arrays, settings=np.array([*settings, devices], np.int64)))
+
+
 def wanted() -> bool:
-    """Whether this is a CPU, and `JAXCL_KERNELS` does not choose XLA's path."""
+    """Tell whether this is a CPU, and `JAXCL_KERNELS` does not choose XLA's path."""
     choice = os.environ.get("JAXCL_KERNELS") or "cpp"
     if choice not in ("cpp", "xla"):
         raise InputError(f"JAXCL_KERNELS is {choice!r}, and must be cpp or xla.")
@@ -36,19 +72,16 @@ def wanted() -> bool:
 
 
 def widest() -> int | None:
-    """The lanes of this machine's vectors, or None on XLA's path. The first call may compile."""
+    """Return this machine's lanes a vector, or None on XLA's path. The first call may compile."""
     return _registered(None) if wanted() else None
 
 
 def lanes_for(channels: int) -> int | None:
-    """The widest vectors that so many channels fill. Each width is a library of its own."""
-    if (most := widest()) is None or channels >= most:
+    """Return the lanes of the widest vectors that `channels` fill. Each width has its library."""
+    most = widest()
+    if most is None or channels >= most:
         return most
     return _registered(2 ** (channels.bit_length() - 1)) if channels >= NARROWEST else None
-
-
-def target(handler: str, lanes: int) -> str:
-    return f"jaxcl_{handler}_{lanes}"
 
 
 def _registered(lanes: int | None) -> int | None:
@@ -73,12 +106,12 @@ def _register(lanes: int | None) -> int | None:
     lanes = int(library.jaxcl_lanes())
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxcl_{name}"))
-        jax.ffi.register_ffi_target(target(name, lanes), handler, platform="cpu")
+        jax.ffi.register_ffi_target(f"jaxcl_{name}_{lanes}", handler, platform="cpu")
     return lanes
 
 
 def _loaded(lanes: int | None) -> ctypes.CDLL:
-    """The library from the cache, or else newly built. By default it has the widest vectors.
+    """Load the library from the cache, or else build it. By default it has the widest vectors.
 
     A file's name ends with the hash of its content, since a damaged one may crash or mislead.
     """
@@ -95,18 +128,11 @@ def _loaded(lanes: int | None) -> ctypes.CDLL:
         built = Path(scratch, "kernels.so")
         files = ["-isystem", jax.ffi.include_dir(), str(_SOURCES / "handlers.cc"), "-o", str(built)]
         subprocess.run([*command, *files], check=True, capture_output=True, text=True)
+        kept = folder / f"{key}-{_hash(built.read_bytes())}.so"
         with contextlib.suppress(OSError):  # Without a cache, each process builds its own.
-            return ctypes.CDLL(str(_keep(built.read_bytes(), folder, key)))
+            atomic.write(kept, built.read_bytes())  # Processes that build at once need no lock.
+            return ctypes.CDLL(str(kept))
         return ctypes.CDLL(str(built))
-
-
-def _keep(content: bytes, folder: Path, key: str) -> Path:
-    """It appears whole or not at all, so processes that build at once need no lock."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        partial = Path(scratch, "partial")
-        partial.write_bytes(content)
-        return partial.replace(folder / f"{key}-{_hash(content)}.so")
 
 
 def _hash(content: bytes) -> str:

@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl.kernels import calls, debugging, library
-from jaxcl.kernels.calls import Finish
+from jaxcl.kernels import debugging, library
+from jaxcl.kernels.library import Epilogue
 
 # Unlike a ContextVar, these are part of what jit caches by.
-_FIRST_ORDER, _PORTABLE = jax.make_user_context(False), jax.make_user_context(False)
+_FIRST_ORDER = jax.make_user_context(False)
+_PORTABLE = jax.make_user_context(False)
 
 
 class Operands(NamedTuple):
@@ -33,12 +34,12 @@ class Operands(NamedTuple):
 
 
 def first_order() -> AbstractContextManager[Any]:
-    """What is traced within is differentiated once, in reverse mode."""
+    """Promise that what is traced within is differentiated once, in reverse mode."""
     return _FIRST_ORDER(True)
 
 
 def portable() -> AbstractContextManager[Any]:
-    """What is traced within has no kernels, and so is the same on every machine."""
+    """Keep the kernels out of what is traced within, so that it is the same on every machine."""
     return _PORTABLE(True)
 
 
@@ -47,28 +48,39 @@ def is_portable() -> bool:
 
 
 def count(x: Array, valid: Array) -> Array:
-    """The numbers that a channel's moments are taken over, and at least 1."""
+    """Count the values that a channel's moments are taken over, and return at least 1."""
     return _count(valid, math.prod(x.shape[1:-1]))
 
 
 def moments(x: Array, valid: Array) -> list[Array]:
-    """Each channel's mean and variance over the valid rows. Differentiate only by `normalise`."""
-    if (lanes := _lanes(x)) is not None:
+    """Return the [channels] mean and variance of x[rows, ..., channels] over valid[rows].
+
+    Differentiate them only through `normalise`.
+    """
+
+    def average(values: Array) -> Array:
+        by_row = values.sum(tuple(range(1, x.ndim - 1)))
+        return jnp.where(valid[:, None], by_row, 0).sum(0) / count(x, valid)
+
+    lanes = _lanes(x)
+    if lanes is not None:
         return _moments(lanes, lax.stop_gradient(x), valid.astype(bool))
-    return _plain_moments(x, valid)
+    mean = average(x)
+    return [mean, average(jnp.square(x - mean))]
 
 
 def normalise(operands: Operands, valid: Array | None, epsilon: float, relu: bool) -> Array:
-    """With `valid`, the mean and variance must be the `moments` of x."""
-    if valid is not None and (lanes := _lanes(operands.x)) is not None:
-        if (shortcut := operands.shortcut) is not None:
-            operands = operands._replace(shortcut=jnp.broadcast_to(shortcut, operands.x.shape))
-        return _fused(lanes, epsilon, relu, operands, valid.astype(bool))
-    return _plain(epsilon, relu, operands)  # In inference, `fusion` joins it to the convolution.
+    """Normalise x. With valid[rows], the mean and variance must be the `moments` of x."""
+    lanes = None if valid is None else _lanes(operands.x)
+    if valid is None or lanes is None:
+        return _plain(epsilon, relu, operands)  # In inference, the convolution before takes it in.
+    if operands.shortcut is not None:
+        operands = operands._replace(shortcut=jnp.broadcast_to(operands.shortcut, operands.x.shape))
+    return _fused(lanes, epsilon, relu, operands, valid.astype(bool))
 
 
 def _lanes(x: Array) -> int | None:
-    """Of the kernels, or 0 for their formulas in JAX, or None for the plain ones."""
+    """Return the kernels' lanes, or 0 for their formulas in JAX, or None for the plain ones."""
     if not _FIRST_ORDER.value or _PORTABLE.value or debugging() or x.ndim != 4 or not x.size:
         return None
     return library.lanes_for(x.shape[-1]) if jax.default_backend() == "cpu" else 0
@@ -76,15 +88,6 @@ def _lanes(x: Array) -> int | None:
 
 def _either(lanes: int, kernel: Callable[[], Any], in_jax: Callable[[], Any]) -> Any:
     return lax.platform_dependent(cpu=kernel, default=in_jax) if lanes else in_jax()
-
-
-def _plain_moments(x: Array, valid: Array) -> list[Array]:
-    def average(values: Array) -> Array:
-        by_row = values.sum(tuple(range(1, x.ndim - 1)))
-        return jnp.where(valid[:, None], by_row, 0).sum(0) / count(x, valid)
-
-    mean = average(x)
-    return [mean, average(jnp.square(x - mean))]
 
 
 def _plain(epsilon: float, relu: bool, operands: Operands) -> Array:
@@ -109,15 +112,17 @@ def _moments(lanes: int, x: Array, valid: Array) -> list[Array]:
         shift, square = (a.sum((0, 1, 2)) / count(x, valid) for a in (shifted, shifted * shifted))
         return [origin + shift, jnp.maximum(square - shift * shift, 0)]
 
-    return _either(lanes, lambda: calls.moments(lanes, x, valid), in_one_pass)
+    shapes = [x.shape[-1:]] * 2
+    return _either(lanes, lambda: library.call("moments", lanes, [x, valid], shapes), in_one_pass)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _forward(lanes: int, epsilon: float, relu: bool, operands: Operands) -> Array:
     def kernel() -> Array:
         x, mean, variance, scale, bias, shortcut = operands
-        finish = Finish(scale * lax.rsqrt(variance + epsilon), bias, shortcut, relu)
-        return calls.normalise(lanes, x, mean, finish)
+        epilogue = Epilogue(scale * lax.rsqrt(variance + epsilon), bias, shortcut, relu)
+        arrays = [x, mean, *epilogue.arrays]
+        return library.call("normalise", lanes, arrays, [x.shape], epilogue.settings)[0]
 
     return _either(lanes, kernel, lambda: _plain(epsilon, relu, operands))
 
@@ -128,14 +133,20 @@ def _backward(lanes: int, epsilon: float, relu: bool, saved: Any, of_y: Array) -
     inverse = lax.rsqrt(variance + epsilon)
 
     def kernel() -> list[Array]:
-        return calls.normalise_backward(
-            lanes, (x, valid, mean, inverse, scale, bias), of_y, relu, y
-        )
+        arrays = [x, valid, mean, inverse, scale, bias, of_y]
+        shapes = [x.shape, x.shape[-1:], x.shape[-1:]]
+        if y is not None:  # There was a shortcut, which has a gradient too.
+            arrays.append(y)
+            shapes.append(y.shape)
+        return library.call("normalise_backward", lanes, arrays, shapes, [relu, y is not None])
 
     def plain() -> list[Array]:
         unit = (x - mean) * inverse
-        g = of_y * ((unit * scale + bias if y is None else y) > 0) if relu else of_y
-        of_scale, of_bias = (g * unit).sum((0, 1, 2)), g.sum((0, 1, 2))
+        g = of_y
+        if relu:
+            g *= (unit * scale + bias if y is None else y) > 0
+        of_scale = (g * unit).sum((0, 1, 2))
+        of_bias = g.sum((0, 1, 2))
         through_moments = valid[:, None, None, None] * (of_bias + unit * of_scale) / count(x, valid)
         of_x = scale * inverse * (g - through_moments)
         return [of_x, of_scale, of_bias] if y is None else [of_x, of_scale, of_bias, g]

@@ -1,70 +1,74 @@
 """Matrix products that a CPU can do faster than XLA does."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl.kernels import calls, library
+from jaxcl.kernels import library
 
-LEAST_INPUTS, LEAST_OUTPUTS = 512, 128  # Of a dense layer whose inputs are worth a look.
+LEAST_INPUTS = 512  # A smaller dense layer is left to XLA.
+LEAST_OUTPUTS = 128
 _LEAST_TOKENS = 128
 _PLAIN = ((1,), (0,)), ((), ())
-_SAMPLE, _DENSEST = 16, 0.3  # Rows, and the share of their numbers that may stand out.
+_SAMPLE_ROWS = 16
+_DENSEST = 0.3  # The share of the sample that may differ from its background.
 
 
-def is_narrow(avals: list[Any], dimension_numbers: Any, **_: Any) -> bool:
-    """Whether it is of bfloat16 matrices with no batch axes, like a dense layer's products."""
-    batch = dimension_numbers[1][0]
-    return not batch and all(a.dtype == "bfloat16" and a.ndim >= 2 and a.size for a in avals)
+def fast_form(avals: list[Any], dimension_numbers: Any, **_: Any) -> Callable[..., Array] | None:
+    """Choose what replaces a `dot_general`, by the shapes and dtypes of its operands and result."""
+    lhs, rhs, result = avals
+    (summed, _rhs_summed), (batch, _rhs_batch) = dimension_numbers
+    if not batch and all(a.dtype == "bfloat16" and a.ndim >= 2 and a.size for a in avals):
+        return _in_bfloat16
+    if batch or rhs.ndim != 2 or any(a.dtype != "float32" for a in avals):
+        return None
+    if lhs.ndim == 3 and tuple(summed) == (2,):  # A transformer's layer, or its input's gradient.
+        large = lhs.shape[0] * lhs.shape[1] >= _LEAST_TOKENS and min(rhs.shape) >= LEAST_OUTPUTS
+        return _on_tokens if large and result.shape[-1] % 16 == 0 and library.widest() else None
+    if lhs.ndim == 2 and dimension_numbers == _PLAIN:  # A dense layer's forward pass.
+        inputs, outputs = rhs.shape
+        large = lhs.shape[0] >= 32 and inputs >= LEAST_INPUTS and outputs >= LEAST_OUTPUTS
+        return _sparse_or_dense if large and library.widest() else None
+    return None
 
 
-def narrow(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """XLA uses a CPU's bfloat16 instructions only where the result is float32."""
+def by_kernel(handler: str, x: Array, w: Array) -> Array:
+    """Return x[rows, inputs] @ w[inputs, outputs] by a C++ handler, with the widest vectors."""
+    lanes = library.widest()
+    assert lanes is not None
+    shape = len(x), 1, 1, w.shape[1]
+    (product,) = library.call(handler, lanes, [x[:, None, None], w[None, None]], [shape])
+    return product.reshape(len(x), -1)
+
+
+def _in_bfloat16(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
+    """Multiply into float32, since only then does XLA use a CPU's bfloat16 instructions."""
     (left, right), _batch = dimension_numbers
     a = jnp.moveaxis(lhs, left, range(lhs.ndim - len(left), lhs.ndim))
     b = jnp.moveaxis(rhs, right, range(len(right)))
-    rows, columns = a.shape[: a.ndim - len(left)], b.shape[len(right) :]
+    rows = a.shape[: a.ndim - len(left)]
+    columns = b.shape[len(right) :]
     # It can run only a plain product so, and the barrier keeps transposes out of it.
     plain = a.reshape(math.prod(rows), -1), b.reshape(-1, math.prod(columns))
     wide = jnp.matmul(*lax.optimization_barrier(plain), preferred_element_type=jnp.float32)
     return wide.astype(lhs.dtype).reshape(*rows, *columns)
 
 
-def is_on_tokens(avals: list[Any], dimension_numbers: Any, **_: Any) -> bool:
-    """Whether it is a transformer's dense layer or its input's gradient, and has a kernel."""
-    (lhs, rhs, result), ((left, _right), (batch, _batch)) = avals, dimension_numbers
-    if batch or tuple(left) != (2,) or (lhs.ndim, rhs.ndim) != (3, 2):
-        return False
-    large = lhs.shape[0] * lhs.shape[1] >= _LEAST_TOKENS and min(rhs.shape) >= LEAST_OUTPUTS
-    suits = large and result.shape[-1] % 16 == 0 and all(a.dtype == "float32" for a in avals)
-    return suits and bool(library.widest())
-
-
-def on_tokens(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """By `cpp/dense.h`."""
-    lanes, (summed,) = library.widest(), dimension_numbers[0][1]
-    assert lanes is not None
-    product = calls.dense_product(lanes, lhs.reshape(-1, lhs.shape[2]), rhs.T if summed else rhs)
+def _on_tokens(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
+    """Multiply [rows, tokens, inputs] by `cpp/dense.h`. The outputs must fill whole vectors."""
+    (summed,) = dimension_numbers[0][1]
+    product = by_kernel("dense_product", lhs.reshape(-1, lhs.shape[2]), rhs.T if summed else rhs)
     return product.reshape(*lhs.shape[:2], -1)
 
 
-def may_be_sparse(avals: list[Any], dimension_numbers: Any, **_: Any) -> bool:
-    """Whether it is the forward pass of a large dense layer, and the kernels are there."""
-    if dimension_numbers != _PLAIN or any(a.dtype != "float32" or a.ndim != 2 for a in avals):
-        return False
-    (rows, inputs), (_inputs, outputs), _result = (a.shape for a in avals)
-    large = rows >= 32 and inputs >= LEAST_INPUTS and outputs >= LEAST_OUTPUTS
-    return large and bool(library.widest())
-
-
-def sparse_or_dense(lhs: Array, rhs: Array, **params: Any) -> Array:
-    """By the kernel if the first rows are mostly background, as in `cpp/sparse.h`."""
-    sample, lanes = lhs[:_SAMPLE], library.widest()
-    assert lanes is not None
+def _sparse_or_dense(lhs: Array, rhs: Array, **params: Any) -> Array:
+    """Multiply by `cpp/sparse.h` if most of each of the first rows is its least number."""
+    sample = lhs[:_SAMPLE_ROWS]
     return lax.cond(
         (sample > sample.min(1, keepdims=True)).sum() < _DENSEST * sample.size,
-        lambda: calls.sparse_product(lanes, lhs, rhs),
+        lambda: by_kernel("sparse_product", lhs, rhs),
         lambda: lax.dot_general_p.bind(lhs, rhs, **params),
     )

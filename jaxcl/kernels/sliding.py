@@ -21,19 +21,15 @@ _LANES = 40  # With half as many channels or fewer, the kernel is far from its f
 
 
 def convolve(lhs: Array, rhs: Array, *, dimension_numbers: Any, **params: Any) -> Array:
-    """The same convolution, as NHWC * HWIO -> NHWC."""
-    (batch, feature, *space), (out, in_, *window), (out_batch, out_feature, *out_space) = (
-        dimension_numbers
-    )
-    x, kernel = lhs.transpose(batch, *space, feature), rhs.transpose(*window, in_, out)
-    result = _direct(x, kernel, **params)
-    return result.transpose(*np.argsort([out_batch, *out_space, out_feature]))
-
-
-def _direct(x: Array, kernel: Array, **params: Any) -> Array:
+    """Compute a convolution of any layout as NHWC * HWIO -> NHWC."""
+    (batch, feature, *space), (out, in_, *window), out_spec = dimension_numbers
+    out_batch, out_feature, *out_space = out_spec
+    x = lhs.transpose(batch, *space, feature)
+    kernel = rhs.transpose(*window, in_, out)
     size = jax.eval_shape(lambda: _native(x, kernel, **params)).shape[1:-1]
     tile = _tile(size, kernel.shape[-1], **params)
-    return _tiled(x, kernel, size, tile, **params) if tile else _native(x, kernel, **params)
+    result = _tiled(x, kernel, size, tile, **params) if tile else _native(x, kernel, **params)
+    return result.transpose(*np.argsort([out_batch, *out_space, out_feature]))
 
 
 def _native(x: Array, kernel: Array, **params: Any) -> Array:
@@ -51,7 +47,7 @@ def _native(x: Array, kernel: Array, **params: Any) -> Array:
 
 
 def _tile(size: tuple[int, ...], channels: int, **params: Any) -> tuple[int, int] | None:
-    """Rows and columns of the result to compute as one position, where that pays."""
+    """Choose rows and columns of the result to compute as one position, where that pays."""
     plain = params["feature_group_count"] == params["batch_group_count"] == 1
     if len(size) != 2 or not plain or max(params["rhs_dilation"]) > 1 or min(size) < 8:
         return None
@@ -67,19 +63,21 @@ def _tile(size: tuple[int, ...], channels: int, **params: Any) -> tuple[int, int
 def _tiled(
     x: Array, kernel: Array, size: tuple[int, ...], tile: tuple[int, int], **params: Any
 ) -> Array:
-    strides, padding = [], []
+    strides = []
+    padding = []
     for axis in 0, 1:
-        stride, dilation = params["window_strides"][axis], params["lhs_dilation"][axis]
-        window, before = kernel.shape[2 * axis], params["padding"][axis][0]
+        stride = params["window_strides"][axis]
+        dilation = params["lhs_dilation"][axis]
+        window = kernel.shape[2 * axis]
+        before = params["padding"][axis][0]
         # Position i of a tile reads input u, counted from the tile's own, with taps[u, i].
         start = np.arange(tile[axis]) * stride - before
         inputs = np.arange(start[0] // dilation, (start[-1] + window - 1) // dilation + 1)
         taps = inputs[:, None] * dilation - start
         used = np.flatnonzero(((taps >= 0) & (taps < window)).any(1))
         inputs, taps = (a[used[0] : used[-1] + 1] for a in (inputs, taps))
-        kernel = jnp.take(
-            kernel, np.where(taps < 0, window, taps), 2 * axis, mode="fill", fill_value=0
-        )
+        taps = np.where(taps < 0, window, taps)  # Beyond the window, where `take` gives zeros.
+        kernel = jnp.take(kernel, taps, 2 * axis, mode="fill", fill_value=0)
         strides.append(tile[axis] * stride // dilation)
         last = (size[axis] // tile[axis] - 1) * strides[-1] + inputs[-1]
         padding.append((-int(inputs[0]), int(last) + 1 - x.shape[1 + axis]))

@@ -18,7 +18,7 @@ from jax import Array
 from jaxcl.core.state import Weights
 from jaxcl.errors import InputError
 from jaxcl.models.freezing import lies_in
-from jaxcl.models.layers import VALID, BatchNorm
+from jaxcl.models.layers import VALID, BatchNorm, assigned
 from jaxcl.utils.pytree import Tree
 
 Build = Callable[[Array], Any]
@@ -30,8 +30,11 @@ def adapter_for(
     classes: int,
     width: int | None,
     fixed: tuple[str, ...],
-) -> "Nnx | Linen":
-    """Batch normalisation within the layers that `fixed` names is always as in inference."""
+) -> "NnxAdapter | LinenAdapter":
+    """Wrap the module that `architecture` builds, and refuse one that cannot be built.
+
+    Batch normalisation within the layers that `fixed` names always runs as in inference.
+    """
     if isinstance(architecture, nnx.Module | linen.Module):
         name = type(architecture).__name__
         raise InputError(
@@ -57,19 +60,20 @@ def adapter_for(
 
     built = []
 
-    def look() -> nnx.Module | None:
-        built.append(module := build(jax.random.key(0)))
-        return module if isinstance(module, nnx.Module) else None
+    def build_if_nnx() -> nnx.Module | None:
+        built.append(build(jax.random.key(0)))
+        return built[-1] if isinstance(built[-1], nnx.Module) else None
 
-    if (abstract := nnx.eval_shape(look)) is not None:
-        return Nnx(build, abstract, fixed)
+    abstract = nnx.eval_shape(build_if_nnx)
+    if abstract is not None:
+        return NnxAdapter(build, abstract, fixed)
     if isinstance(built[0], linen.Module):
-        return Linen(built[0], example, fixed)
+        return LinenAdapter(built[0], example, fixed)
     raise InputError(f"model.network must build a Flax module, and gave {built[0]!r}.")
 
 
 def _arguments(architecture: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those that are still open. NNX's metaclass hides them."""
+    """List the parameters that are not yet bound. NNX's metaclass hides them from `inspect`."""
     if isinstance(architecture, functools.partial):
         rest = _arguments(architecture.func)[len(architecture.args) :]
         return [parameter for parameter in rest if parameter.name not in architecture.keywords]
@@ -78,9 +82,10 @@ def _arguments(architecture: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(architecture).parameters.values())
 
 
-class Nnx:
+class NnxAdapter:
     def __init__(self, build: Build, abstract: nnx.Module, fixed: tuple[str, ...]):
-        self._build, self.shapes = build, _weights(abstract)
+        self._build = build
+        self.shapes = _weights(abstract)
         for _, layer in nnx.iter_modules(abstract):
             if isinstance(layer, nnx.BatchNorm):
                 object.__setattr__(layer, "__class__", _padded(type(layer)))
@@ -102,15 +107,12 @@ class Nnx:
         graph = self._inference if valid is None else self._training
         module = nnx.merge(graph, weights.params, weights.statistics, self._streams(key))
         assert callable(module)
-        token = VALID.set(valid)
-        try:
+        with assigned(VALID, valid):
             result = module(x, **_options(module, valid))
-        finally:
-            VALID.reset(token)
         return result, weights.statistics if valid is None else _weights(module).statistics
 
     def _streams(self, key: Array | None) -> Tree:
-        """A module's generators start afresh from the step's key, so that none is stored."""
+        """Start the module's generators afresh from the step's key, so that none is stored."""
         leaves, structure = jax.tree.flatten(self._rngs)
 
         def fresh(number: int, like: jax.ShapeDtypeStruct) -> Array:
@@ -122,9 +124,11 @@ class Nnx:
         return jax.tree.unflatten(structure, [fresh(*each) for each in enumerate(leaves)])
 
 
-class Linen:
+class LinenAdapter:
     def __init__(self, module: linen.Module, example: jax.ShapeDtypeStruct, fixed: tuple[str, ...]):
-        self._module, self._example, self._fixed = module, example, fixed
+        self._module = module
+        self._example = example
+        self._fixed = fixed
         self.shapes = jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def init(self, key: Array) -> Weights:
@@ -141,15 +145,18 @@ class Linen:
                 kwargs = _masking(args, kwargs, valid)
                 if lies_in(at.module.path, self._fixed):
                     object.__setattr__(at.module, "use_running_average", True)
-                    args, kwargs = args[:1], kwargs | {"use_running_average": None}
+                    args = args[:1]
+                    kwargs = kwargs | {"use_running_average": None}
             return call(*args, **kwargs)
 
+        if valid is not None and key is None:
+            key = jax.random.key(0)
         with linen.intercept_methods(leave_padding_out):
             result, changed = self._module.apply(
                 {"params": weights.params, **weights.statistics},
                 x,
                 **_options(self._module, valid),
-                rngs=None if valid is None else jax.random.key(0) if key is None else key,
+                rngs=None if valid is None else key,
                 mutable=[] if valid is None else list(weights.statistics),
             )
         return result, weights.statistics | dict(changed)
@@ -162,14 +169,14 @@ class _PaddedBatchNorm(nnx.BatchNorm):
 
 @functools.cache
 def _padded(kind: type[nnx.BatchNorm]) -> type:
-    """A subclass keeps its own `__call__`, and finds the masking one in place of Flax's."""
+    """Put the masking `__call__` in place of Flax's, below any that a subclass has."""
     if kind is nnx.BatchNorm:
         return _PaddedBatchNorm
     return type(kind.__name__, (kind, _PaddedBatchNorm), {})
 
 
 def _masking(args: Any, kwargs: dict[str, Any], valid: Array | None) -> dict[str, Any]:
-    """Flax's batch normalisation would count padding, which is half a batch until replay starts."""
+    """Add a mask, or Flax would count padding, which is half a batch until replay starts."""
     if valid is None or kwargs.get("mask") is not None:
         return kwargs
     x = args[0] if args else kwargs["x"]

@@ -28,11 +28,12 @@ class Freezing:
         return partition(params, self.frozen)[0]
 
     def trained_part(self, params: Tree, key: Array) -> Tree:
-        """With adapters that change nothing yet."""
+        """Return the parameters that are not frozen, with adapters that change nothing yet."""
         frozen, trained = partition(params, self.frozen) if self.frozen else ({}, params)
         if not self.lora_rank:
             return trained
-        layers, adapters = dict(layers_in(partition(frozen, self.fixed)[1])), {}
+        layers = dict(layers_in(partition(frozen, self.fixed)[1]))
+        adapters = {}
         # In a transformer only these, as in the paper.
         attention = [name for name, _ in layers_in(frozen) if name.endswith(("query", "value"))]
         names = [name for name in layers if name in attention or not attention]
@@ -42,38 +43,40 @@ class Freezing:
             shape = layers[name]["kernel"].shape
             # Flax's attention has [inputs, heads, outputs of a head].
             split = 1 if attention and len(shape) == 3 else -1
-            inputs, outputs = math.prod(shape[:split]), math.prod(shape[split:])
+            inputs = math.prod(shape[:split])
+            outputs = math.prod(shape[split:])
             down = torch_uniform(its_key, (inputs, self.lora_rank))
             adapters[name] = {"down": down, "up": jnp.zeros((self.lora_rank, outputs))}
         return trained | {LORA: adapters}
 
 
-def whole(trained: Tree, frozen: Tree) -> Tree:
-    """The module's parameters, with W + down · up for each kernel that has an adapter."""
+def join_params(trained: Tree, frozen: Tree) -> Tree:
+    """Join the module's parameters, with W + down · up for each kernel that has an adapter."""
     params = jax.tree.map(lambda leaf: leaf, merged(frozen, trained))  # Its dicts are now ours.
     adapters = params.pop(LORA, {})
     for name, layer in layers_in(params):
-        if adapter := adapters.get(name):
-            change = adapter["down"] @ adapter["up"]
+        if name in adapters:
+            change = adapters[name]["down"] @ adapters[name]["up"]
             layer["kernel"] = layer["kernel"] + change.reshape(layer["kernel"].shape)
     return params
 
 
 def lies_in(path: Sequence[Any], names: Sequence[str]) -> bool:
+    """Tell whether a module's path is one of these dotted names, or lies below one."""
     return any(".".join(map(str, path[: n + 1])) in names for n in range(len(path)))
 
 
 def partition(tree: Tree, names: Sequence[str], prefix: str = "") -> tuple[Tree, Tree]:
-    """What lies below these names, and the rest."""
-    named, rest = {}, {}
+    """Split nested dicts into what lies below these dotted names, and the rest."""
+    named = {}
+    rest = {}
     for key, child in tree.items():
         if f"{prefix}{key}" in names:
             named[key] = child
-        elif not isinstance(child, dict):
-            rest[key] = child
+        elif isinstance(child, dict):
+            inside, outside = partition(child, names, f"{prefix}{key}.")
+            named |= {key: inside} if inside else {}
+            rest |= {key: outside} if outside else {}
         else:
-            for part, subtree in zip(
-                (named, rest), partition(child, names, f"{prefix}{key}."), strict=True
-            ):
-                part |= {key: subtree} if subtree else {}
+            rest[key] = child
     return named, rest

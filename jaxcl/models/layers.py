@@ -18,7 +18,8 @@ from jaxcl.kernels import normalisation
 
 # The real rows of the training pass that is being traced, and None in inference.
 VALID: contextvars.ContextVar[Array | None] = contextvars.ContextVar("valid", default=None)
-_RENORM: contextvars.ContextVar[Renorm | None] = contextvars.ContextVar("renorm", default=None)
+# It reaches each `BatchNorm` that is traced, so that no network has to hand it down.
+RENORM: contextvars.ContextVar[Renorm | None] = contextvars.ContextVar("renorm", default=None)
 
 Moments = tuple[Array, Array]  # The mean and the variance.
 
@@ -48,33 +49,41 @@ class BatchNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(channels))
         self.mean = nnx.BatchStat(jnp.zeros(channels))
         self.variance = nnx.BatchStat(jnp.ones(channels))
-        self.momentum, self.epsilon = momentum, epsilon
+        self.momentum = momentum
+        self.epsilon = epsilon
 
     def __call__(
         self, x: Array, valid: Array | None, shortcut: Array | None = None, relu: bool = False
     ) -> Array:
-        """relu(normalised x + shortcut), where asked for. Together they take fewer passes."""
+        """Return relu(normalised x + shortcut), as far as asked: together, in fewer passes."""
         valid = None if self.use_running_average else valid
-        dtype, x = x.dtype, x.astype(jnp.float32)  # bfloat16 is too coarse for these sums.
-        scale, bias = self.scale[...], self.bias[...]
+        dtype = x.dtype
+        x = x.astype(jnp.float32)  # bfloat16 is too coarse for these sums.
+        scale = self.scale[...]
+        bias = self.bias[...]
         if valid is None:
-            mean, variance = self.mean[...], self.variance[...]
+            mean = self.mean[...]
+            variance = self.variance[...]
         else:
             mean, variance = normalisation.moments(x, valid)
-            if (renorm := _RENORM.get()) is None:
-                stored, count = (self.mean[...], self.variance[...]), normalisation.count(x, valid)
+            renorm = RENORM.get()
+            if renorm is None:
+                stored = (self.mean[...], self.variance[...])
+                count = normalisation.count(x, valid)
                 moved = _moved(self.momentum, stored, (mean, variance), count)
                 self.mean[...], self.variance[...] = moved
             else:
                 r, d = self._corrections(renorm, *lax.stop_gradient((mean, variance)))
-                scale, bias = scale * r, scale * d + bias
-        scale, bias = scale.astype(jnp.float32), bias.astype(jnp.float32)
+                scale = scale * r
+                bias = self.scale[...] * d + bias
+        scale = scale.astype(jnp.float32)
+        bias = bias.astype(jnp.float32)
         shortcut = None if shortcut is None else shortcut.astype(jnp.float32)
         operands = normalisation.Operands(x, mean, variance, scale, bias, shortcut)
         return normalisation.normalise(operands, valid, self.epsilon, relu).astype(dtype)
 
     def _corrections(self, renorm: Renorm, mean: Array, variance: Array) -> tuple[Array, Array]:
-        """r and d of batch renormalisation (Ioffe, 2017). Also moves the stored statistics.
+        """Return r and d of batch renormalisation (Ioffe, 2017), and move the stored statistics.
 
         It averages σ, which is kept as σ² − ε so that inference is that of batch normalisation.
         """
@@ -95,13 +104,12 @@ def _moved(momentum: float, stored: Moments, batch: Moments, count: Array) -> Mo
 
 
 @contextlib.contextmanager
-def renormalising(renorm: Renorm | None) -> Iterator[None]:
-    """Reaches each `BatchNorm` that is traced within, so that no network has to hand it down."""
-    token = _RENORM.set(renorm)
+def assigned(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _RENORM.reset(token)
+        variable.reset(token)
 
 
 class ConvNorm(nnx.Module):
@@ -117,17 +125,8 @@ class ConvNorm(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,  # For `nnx.Conv`.
     ):
-        self.conv = nnx.Conv(
-            inputs,
-            outputs,
-            (size, size),
-            stride,
-            padding=size // 2,
-            use_bias=False,
-            kernel_init=init,
-            rngs=rngs,
-            **options,
-        )
+        options |= {"padding": size // 2, "use_bias": False, "kernel_init": init}
+        self.conv = nnx.Conv(inputs, outputs, (size, size), stride, rngs=rngs, **options)
         self.norm = BatchNorm(outputs)
 
     def __call__(

@@ -23,9 +23,9 @@ class MLP(nnx.Module):
     """Two hidden layers of equal width, with ReLU. It gives `(logits, features)`.
 
     Args:
-        shape: Of one input, which is flattened.
+        shape: The shape of one input, which is flattened.
         classes: The units of its last layer, `head`.
-        rngs: For the first weights.
+        rngs: The generators of the initial weights.
         width: The units of each hidden layer.
     """
 

@@ -16,7 +16,7 @@ from jaxcl.errors import InputError
 from jaxcl.models import adapters, freezing
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.freezing import Freezing
-from jaxcl.models.layers import renormalising
+from jaxcl.models.layers import RENORM, assigned
 from jaxcl.models.mlp import MLP, Linear
 from jaxcl.models.resizing import Resize
 from jaxcl.models.resnet import full_resnet18, resnet32, slim_resnet18
@@ -38,9 +38,9 @@ NEED_IMAGES = slim_resnet18, full_resnet18, resnet32, *BACKBONES.values()
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """Compared by value, so that equal networks share their compiled programs.
+    """A network's architecture and preprocessing. Equal ones share their compiled programs.
 
-    `adapters` says how `architecture` is called, and how the module that it builds is.
+    `adapters` says which arguments `architecture` and its module are given.
     """
 
     architecture: Callable[..., Any]
@@ -69,19 +69,22 @@ class Network:
         renorm: Renorm | None = None,
         key: Array | None = None,
     ) -> tuple[Output, Tree]:
-        """The output, and the normalisation statistics after this batch. `key` is for dropout."""
-        with renormalising(renorm):
+        """Return the output for x[rows, *shape], and the normalisation statistics after it.
+
+        valid[rows] marks the rows that are no padding, and `key` is for dropout.
+        """
+        with assigned(RENORM, renorm):
             return self._call(weights, x, valid, key)
 
     def infer(self, weights: Weights, x: Array) -> Output:
-        """In inference mode. No state comes back, so evaluating cannot change a run."""
+        """Return the output in inference mode. No state comes back, so no run is changed."""
         return self._call(weights, x, None, None)[0]
 
     def predict(self, weights: Weights, x: Array) -> Array:
         return self.infer(weights, x).logits
 
     def encode(self, weights: Weights, x: Array) -> Array:
-        """What frozen layers hand on: their output or, if they have a head, its input."""
+        """Return what frozen layers hand on: their output or, if they have a head, its input."""
         output = self.infer(weights, x)
         return output.features if self.classes and output.features is not None else output.logits
 
@@ -98,7 +101,7 @@ class Network:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of one example, as the module gets it."""
+        """Return the shape of one example, as the module gets it."""
         return (self.resize.size, self.resize.size, self.shape[-1]) if self.resize else self.shape
 
     @property
@@ -108,7 +111,7 @@ class Network:
 
     @property
     def output_shapes(self) -> Output:
-        """For one row."""
+        """Return the shapes of the output for one row."""
         return self._traced[1]
 
     @property
@@ -117,14 +120,14 @@ class Network:
 
     @functools.cached_property
     def spatial(self) -> bool:
-        """Whether it computes at many positions of an image, so that a few rows fill a device."""
+        """Tell whether it computes at many positions, so that a few rows fill a device."""
         # Read from the program, so that it does not matter which layer convolves.
         convolves = "conv_general_dilated" in str(self._traced[0])
         return convolves or self.resize is not None or isinstance(self.architecture, Transformer)
 
     @functools.cached_property
     def multiplications(self) -> int:
-        """For one row, in matrix products and convolutions. A loop counts once."""
+        """Count those of one row, in matrix products and convolutions. A loop counts once."""
         return _multiplications(self._traced[0].jaxpr)
 
     @functools.cached_property
@@ -134,7 +137,7 @@ class Network:
         return jax.make_jaxpr(self.infer, return_shape=True)(weights, x)
 
     @functools.cached_property
-    def _adapter(self) -> adapters.Nnx | adapters.Linen:
+    def _adapter(self) -> adapters.NnxAdapter | adapters.LinenAdapter:
         with code_version.scope(self.version):
             dtype = jnp.int32 if self.takes_ids else jnp.float32
             example = jax.ShapeDtypeStruct(self.input_shape, dtype)
@@ -148,25 +151,24 @@ class Network:
     def _call(
         self, weights: Weights, x: Array, valid: Array | None, key: Array | None
     ) -> tuple[Output, Tree]:
-        layers = {
-            name: layer for name, layer in weights.params.items() if name not in (HEAD, PARTS)
-        }
+        layers = {k: v for k, v in weights.params.items() if k not in (HEAD, PARTS)}
         if weights.frozen:
             with jax.default_matmul_precision(self.precision):
-                layers = freezing.whole(layers, weights.frozen.params)
+                layers = freezing.join_params(layers, weights.frozen.params)
         cast = weights.replace(params=jax.tree.map(lambda a: a.astype(self.dtype), layers))
         x = x.astype(jnp.int32) if self.takes_ids else self._normalised(x)
         with jax.default_matmul_precision(self.precision), code_version.scope(self.version):
             result, statistics = self._adapter.call(cast, x, valid, key)
             output = self._output(result, x.shape[0])
-            if head := weights.params.get(HEAD):
-                output = output.replace(logits=head.logits(output.features))
+            if weights.params.get(HEAD):
+                output = output.replace(logits=weights.params[HEAD].logits(output.features))
             elif self.cosine_scale:
                 output = output.replace(logits=self.cosine_scale * _cosines(layers, output))
         return output, statistics
 
     def _normalised(self, x: Array) -> Array:
-        mean, std = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
+        mean = jnp.array(self.mean, jnp.float32)
+        std = jnp.array(self.std, jnp.float32)
         x = self.resize.apply(x.astype(jnp.float32)) if self.resize else x.astype(jnp.float32)
         return ((x - mean) / std).astype(self.dtype)
 
@@ -201,7 +203,8 @@ def _multiplications(program: Any) -> int:
         inner = [_multiplications(each) for each in core.jaxprs_in_params(equation.params)]
         total += max(inner, default=0)  # Of branches, one is taken.
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
-            weights, layout = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
+            weights = equation.invars[1].aval.shape
+            layout = equation.params["dimension_numbers"]
             summed = layout[0][1] if equation.primitive.name == "dot_general" else layout[1][1:]
             total += equation.outvars[0].aval.size * math.prod(weights[axis] for axis in summed)
     return total

@@ -1,4 +1,4 @@
-"""Resizing images on the device, so that small ones are never stored large."""
+"""Resize images on the device, so that small ones are never stored large."""
 
 import dataclasses
 from typing import Literal
@@ -26,11 +26,11 @@ class Resize:
 
     @property
     def scaled_side(self) -> int:
-        """The shorter side, after scaling and before the crop."""
+        """Return the shorter side, after scaling and before the crop."""
         return int(self.size / (self.crop or 1) + 1e-6)
 
     def apply(self, x: Array) -> Array:
-        """`x[rows, height, width, channels]` has values from 0 to 255."""
+        """Resize x[rows, height, width, channels], of values from 0 to 255, to `size` a side."""
         shorter = min(x.shape[1:3])
         # Columns first. Recent versions of Pillow turn that round where the height shrinks most.
         for axis, formula in (2, "nhwc,vw->nhvc"), (1, "nhwc,vh->nvwc"):
@@ -44,7 +44,7 @@ class Resize:
 
 
 def _in_fixed_point(formula: str, x: Array, weights: np.ndarray) -> Array:
-    """With weights of 22 bits, in two halves that float32 sums exactly.
+    """Apply weights of 22 bits, as Pillow does, in two halves that float32 sums exactly.
 
     A few pixels that are one level off would move a ViT's features by over 1e-3.
     """
@@ -58,14 +58,15 @@ def _in_fixed_point(formula: str, x: Array, weights: np.ndarray) -> Array:
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
-    """Keys' kernel. Pillow has a = −0.5, and PyTorch −0.75."""
+    """Evaluate Keys' kernel. Pillow has a = −0.5, and PyTorch −0.75."""
     d = np.abs(distance)
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+    near = ((a + 2) * d - (a + 3)) * d * d + 1
+    far = a * (((d - 5) * d + 8) * d - 4)
     return np.where(d < 1, near, np.where(d < 2, far, 0))
 
 
 def pillow_weights(before: int, after: int, interpolation: Interpolation) -> np.ndarray:
-    """[after, before] The kernel widens for a smaller image, which keeps it from aliasing."""
+    """Return Pillow's [after, before] weights. Its kernel widens to shrink without aliasing."""
     centres = (np.arange(after) + 0.5) * before / after
     distance = (np.arange(before) + 0.5 - centres[:, None]) / max(1, before / after)
     is_cubic = interpolation == "bicubic"
@@ -74,7 +75,7 @@ def pillow_weights(before: int, after: int, interpolation: Interpolation) -> np.
 
 
 def torch_bicubic_weights(before: int, after: int) -> np.ndarray:
-    """[after, before] As PyTorch interpolates by default: the edge repeats, and it may alias."""
+    """Return PyTorch's default [after, before] weights: the edge repeats, and they may alias."""
     centres = (np.arange(after) + 0.5) * before / after - 0.5
     taps = np.arange(-2, before + 2)
     return _cubic(taps - centres[:, None], -0.75) @ np.eye(before)[taps.clip(0, before - 1)]

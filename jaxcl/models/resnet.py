@@ -1,5 +1,6 @@
 """The residual networks of the continual-learning literature."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,17 +11,16 @@ from jax.nn.initializers import Initializer
 from jaxcl.models.layers import VALID, ConvNorm, he_fan_out, linear, torch_uniform
 
 
-class Block(nnx.Module):
+class BasicBlock(nnx.Module):
     """Two 3x3 convolutions and a shortcut, which is projected where the shape changes."""
 
     def __init__(
         self, inputs: int, outputs: int, stride: int, init: Initializer, rngs: nnx.Rngs, **conv: Any
     ):
-        self.first = ConvNorm(inputs, outputs, 3, stride, init, rngs, **conv)
-        self.second = ConvNorm(outputs, outputs, 3, 1, init, rngs, **conv)
-        self.shortcut = (
-            ConvNorm(inputs, outputs, 1, stride, init, rngs, **conv) if stride > 1 else None
-        )
+        layer = functools.partial(ConvNorm, init=init, rngs=rngs, **conv)
+        self.first = layer(inputs, outputs, 3, stride)
+        self.second = layer(outputs, outputs, 3, 1)
+        self.shortcut = layer(inputs, outputs, 1, stride) if stride > 1 else None
 
     def __call__(self, x: Array, valid: Array | None) -> Array:
         shortcut = x if self.shortcut is None else self.shortcut(x, valid)
@@ -47,8 +47,9 @@ class ResNet(nnx.Module):
         blocks = []
         for index in range(stages * depth):
             stride = 2 if index > 0 and index % depth == 0 else 1
-            blocks.append(Block(width, width * stride, stride, init, rngs))
-            width, size = width * stride, [math.ceil(n / stride) for n in size]
+            blocks.append(BasicBlock(width, width * stride, stride, init, rngs))
+            width = width * stride
+            size = [math.ceil(n / stride) for n in size]
         self.blocks = nnx.List(blocks)
         self.pool = min(pool, *size)
         self.head = linear(width * math.prod(n // self.pool for n in size), classes, rngs)
@@ -63,19 +64,20 @@ class ResNet(nnx.Module):
 
 
 def _average_pool(x: Array, size: int) -> Array:
-    """Windows side by side; what does not fill one is dropped. At 84 px, 11x11 becomes 2x2."""
-    rows, columns = x.shape[1] // size, x.shape[2] // size
+    """Average over whole windows, and drop the rest. At 84 px, 11 × 11 becomes 2 × 2."""
+    rows = x.shape[1] // size
+    columns = x.shape[2] // size
     x = x[:, : rows * size, : columns * size]
     return x.reshape(x.shape[0], rows, size, columns, size, -1).mean((2, 4))
 
 
 def slim_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 20) -> ResNet:
-    """ResNet-18 with a third of the channels (Lopez-Paz and Ranzato, 2017).
+    """Build ResNet-18 with a third of the channels (Lopez-Paz and Ranzato, 2017).
 
     Args:
-        shape: Of one image: height, width and channels.
+        shape: The shape of one image: height, width and channels.
         classes: The units of its last layer, `head`.
-        rngs: For the first weights.
+        rngs: The generators of the initial weights.
         width: The first stage's channels.
 
     Returns:
@@ -85,10 +87,10 @@ def slim_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: i
 
 
 def full_resnet18(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 64) -> ResNet:
-    """The full-width ResNet-18 for small images. It is called as `slim_resnet18` is."""
+    """Build the full-width ResNet-18 for small images. See `slim_resnet18` for the arguments."""
     return slim_resnet18(shape, classes, rngs, width)
 
 
 def resnet32(shape: tuple[int, ...], classes: int, rngs: nnx.Rngs, width: int = 16) -> ResNet:
-    """The CIFAR network of He et al. (2016), with projection shortcuts. See `slim_resnet18`."""
+    """Build He et al.'s (2016) CIFAR network, with projection shortcuts. See `slim_resnet18`."""
     return ResNet(shape, classes, rngs, width=width, stages=3, depth=5, pool=8, init=he_fan_out)

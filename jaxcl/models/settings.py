@@ -17,25 +17,23 @@ def _path(value: Any) -> Any:
 
 
 def _numbers(value: Any) -> Any:
-    """From one number, or from text with commas."""
-    return (
-        value.split(",")
-        if isinstance(value, str)
-        else [value]
-        if isinstance(value, int | float)
-        else value
-    )
+    """Make a list of one number, or of text with commas."""
+    if isinstance(value, str):
+        return value.split(",")
+    return [value] if isinstance(value, int | float) else value
 
 
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
+_Means = Annotated[tuple[_Finite, ...], BeforeValidator(_numbers), Field(min_length=1)]
+_Deviations = Annotated[tuple[Positive, ...], BeforeValidator(_numbers), Field(min_length=1)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Model:
-    """The network.
+    """The network: the `model` section of a config.
 
     Attributes:
-        name: A built-in one.
+        name: The name of a built-in network.
         width: Its hidden units, or its first stage's channels. None is the network's own.
         mask_unseen: Leave classes not yet trained on out of the softmax and of predictions.
         cosine_scale: Make the logits this multiple of the cosines between the features and the
@@ -48,10 +46,10 @@ class Model:
             `weights`, on the inputs; or a head and either "lora" adapters or "prompts".
         frozen: Layers that stay as `weights` has them, and are not cached: a backbone's up to this
             number, or those of these names, with commas between.
-        lora_rank: Of each adapter.
+        lora_rank: The rank of each adapter.
         prompts: The prompts in the pool.
-        prompt_length: The tokens of each.
-        prompts_used: How many each image takes.
+        prompt_length: The tokens of each prompt.
+        prompts_used: How many prompts each image takes.
         prompt_init: "small" starts as L2P's authors do: a head of zeros, and prompts and keys
             uniform on [0, 0.01). "wide" has a random head, and [−1, 1).
         image_size: Resize images to this side on the device. None is a transformer's own size.
@@ -59,8 +57,8 @@ class Model:
             else the whole image, stretched.
         mean: Subtracted from each channel, after bytes are divided by 255. None is the checkpoint's
             own or, without `weights`, the data's.
-        std: What they are then divided by.
-        attention_heads: Of a transformer whose checkpoint does not give them.
+        std: What each channel is then divided by.
+        attention_heads: Their number, for a transformer whose checkpoint does not give it.
         input_dtype: What `network` is given: "int32" for ids, which arrive unchanged, or "float"
             for normalised values. None is "float", unless the inputs could be ids.
     """
@@ -81,16 +79,12 @@ class Model:
     prompt_init: Literal["small", "wide"] = "wide"
     image_size: Size | None = None
     crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
-    mean: Annotated[tuple[_Finite, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = (
-        None
-    )
-    std: Annotated[tuple[Positive, ...], BeforeValidator(_numbers), Field(min_length=1)] | None = (
-        None
-    )
+    mean: _Means | None = None
+    std: _Deviations | None = None
     attention_heads: Size | None = None
     input_dtype: Literal["int32", "float"] | None = None
 
 
 def is_cached(model: Model) -> bool:
-    """Whether frozen layers run once for each example, and what is trained gets their output."""
+    """Tell whether frozen layers run once for each example, and their output is trained on."""
     return model.weights is not None and (model.tuning == "head" or model.latent_layer is not None)

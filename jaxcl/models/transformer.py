@@ -1,6 +1,10 @@
-"""A vision transformer as numbered layers that can be cut anywhere, and L2P's prompts."""
+"""The vision transformer (Dosovitskiy et al., 2021), which DINOv2 shares, and L2P's prompts.
+
+Its layers are numbered, so that it can be cut anywhere.
+"""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,7 +14,8 @@ from jax import Array
 
 from jaxcl.core.state import unit
 from jaxcl.models.layers import linear
-from jaxcl.models.vit import Block, Embedding, layer_norm
+
+_INIT = nnx.initializers.truncated_normal(0.02)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +59,8 @@ class Transformer:
     def features(self) -> Self:
         return self.up_to(self.last)
 
-    def __call__(self, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs) -> "Layers":
-        return Layers(self, shape, classes, rngs)
-
-
-class LastBlock(Block):
-    def __init__(self, dimensions: Dimensions, rngs: nnx.Rngs):
-        super().__init__(*_block_settings(dimensions), rngs)
-        self.norm = layer_norm(dimensions.width, dimensions.epsilon, rngs)
-
-    def __call__(self, x: Array, kept: int | None = None) -> Array:
-        """The mean of the first `kept` tokens."""
-        return self.norm(super().__call__(x, kept)).mean(1)
+    def __call__(self, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs) -> nnx.Module:
+        return TransformerLayers(self, shape, classes, rngs)
 
 
 class PromptPool(nnx.Module):
@@ -85,22 +80,20 @@ class PromptPool(nnx.Module):
         self.used = prompts.used
 
     def __call__(self, query: Array) -> tuple[Array, Array]:
-        """The tokens of the prompts whose keys are nearest, and those keys' cosines."""
+        """Choose prompts for query[rows, width] by their keys. Return their tokens and cosines."""
         cosines, chosen = jax.lax.top_k(unit(query) @ unit(self.keys[...]).T, self.used)
         return jax.lax.collapse(self.tokens[...][chosen], 1, 3), cosines
 
 
-class Layers(nnx.Module):
+class TransformerLayers(nnx.Module):
     def __init__(self, part: Transformer, shape: tuple[int, ...], classes: int, rngs: nnx.Rngs):
-        size, layers = part.dimensions, dict[str, nnx.Module]()
-        self.embedding_is_here = part.first == 0
-        if self.embedding_is_here:
-            layers["00"] = Embedding(size.width, size.patch, shape[0] // size.patch, rngs)
-        for number in range(max(1, part.first), part.last + 1):
-            is_last = number == size.depth
-            layers[f"{number:02}"] = (
-                LastBlock(size, rngs) if is_last else Block(*_block_settings(size), rngs)
-            )
+        size = part.dimensions
+        layers: dict[str, nnx.Module] = {}
+        for number in range(part.first, part.last + 1):
+            if number == 0:
+                layers["00"] = Embedding(size.width, size.patch, shape[0] // size.patch, rngs)
+            else:
+                layers[f"{number:02}"] = TransformerBlock(size, number == size.depth, rngs)
         self.layers = nnx.Dict(layers)
         self.head = linear(size.width, classes, rngs) if part.head else None
         if self.head and part.prompts and part.prompts.start_small:
@@ -108,7 +101,7 @@ class Layers(nnx.Module):
         self.prompts = PromptPool(part.prompts, size.width, rngs) if part.prompts else None
 
     def __call__(self, x: Array) -> Any:
-        x = self.layers["00"](x) if self.embedding_is_here else x
+        x = self.layers["00"](x) if "00" in list(self.layers) else x
         features = self._blocks(x, 1)
         if self.head is None:
             return features
@@ -118,11 +111,81 @@ class Layers(nnx.Module):
         features = self._blocks(jnp.concatenate([tokens, x], 1), tokens.shape[1])
         return self.head(features), features, {"key_cosines": cosines}
 
-    def _blocks(self, x: Array, kept: int) -> Array:
-        for block in (self.layers[number] for number in sorted(self.layers) if number != "00"):
-            x = block(x, kept if isinstance(block, LastBlock) else None)
+    def _blocks(self, x: Array, pooled: int) -> Array:
+        for number in sorted(set(self.layers) - {"00"}):
+            x = self.layers[number](x, pooled)
         return x
 
 
-def _block_settings(size: Dimensions) -> tuple[int, int, float, bool]:
-    return size.width, size.heads, size.epsilon, size.layer_scale
+class Embedding(nnx.Module):
+    """Images to tokens: the class token, and then the patches row by row."""
+
+    def __init__(self, width: int, patch: int, grid: int, rngs: nnx.Rngs):
+        self.projection = nnx.Linear(patch * patch * 3, width, kernel_init=_INIT, rngs=rngs)
+        self.class_token = nnx.Param(jnp.zeros(width))
+        self.positions = nnx.Param(_INIT(rngs.params(), (1 + grid * grid, width)))
+        self.patch = patch
+        self.grid = grid
+
+    def __call__(self, x: Array) -> Array:
+        rows = x.shape[0]  # An export's is symbolic, which `len` refuses.
+        x = jnp.broadcast_to(x, (*x.shape[:3], 3))  # It may be grey.
+        patches = x.reshape(rows, self.grid, self.patch, self.grid, self.patch, 3).swapaxes(2, 3)
+        tokens = self.projection(patches.reshape(rows, self.grid**2, self.patch**2 * 3))
+        first = jnp.broadcast_to(self.class_token[...], (rows, 1, tokens.shape[-1]))
+        return jnp.concatenate([first, tokens], 1) + self.positions[...]
+
+
+class TransformerBlock(nnx.Module):
+    """x ← x + s₁ · attention(norm(x)), and then x ← x + s₂ · mlp(norm(x))."""
+
+    def __init__(self, size: Dimensions, is_last: bool, rngs: nnx.Rngs):
+        width = size.width
+        dense = functools.partial(nnx.Linear, kernel_init=_INIT, rngs=rngs)
+        # The fast variance loses digits in the few channels whose values are huge.
+        norm = functools.partial(nnx.LayerNorm, epsilon=size.epsilon, use_fast_variance=False)
+        self.norm1, self.norm2 = (norm(width, rngs=rngs) for _ in range(2))
+        self.query, self.key, self.value, self.output = (dense(width, width) for _ in range(4))
+        self.up = dense(width, 4 * width)
+        self.down = dense(4 * width, width)
+        self.scale1 = nnx.Param(jnp.ones(width)) if size.layer_scale else None
+        self.scale2 = nnx.Param(jnp.ones(width)) if size.layer_scale else None
+        self.norm = norm(width, rngs=rngs) if is_last else None
+        self.heads = size.heads
+
+    def __call__(self, x: Array, pooled: int) -> Array:
+        """Transform x[rows, tokens, width].
+
+        The last block computes only the first `pooled` tokens, and gives their [rows, width] mean.
+        """
+        kept = None if self.norm is None else pooled
+        normed = self.norm1(x)
+        x = x[:, :kept]
+        query = self.query(normed[:, :kept])
+        attended = _attention(query, self.key(normed), self.value(normed), self.heads)
+        x = x + _scaled(self.output(attended), self.scale1)
+        hidden = _gelu(self.up(self.norm2(x)))
+        x = x + _scaled(self.down(hidden), self.scale2)
+        return x if self.norm is None else self.norm(x).mean(1)
+
+
+def _attention(query: Array, key: Array, value: Array, heads: int) -> Array:
+    """Attend with several heads. The arguments and the result are [rows, tokens, width]."""
+    q, k, v = (
+        a.reshape(*a.shape[:2], heads, a.shape[2] // heads).swapaxes(1, 2)
+        for a in (query, key, value)
+    )
+    scores = jnp.einsum("nhqd,nhkd->nhqk", q * q.shape[-1] ** -0.5, k)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    # Dividing after the product takes fewer divisions than a softmax does.
+    mixed = (weights @ v) / weights.sum(-1, keepdims=True)
+    return mixed.swapaxes(1, 2).reshape(query.shape)
+
+
+def _gelu(x: Array) -> Array:
+    """Compute the exact GELU by erf. `jax.nn.gelu` uses erfc, which costs several times as much."""
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+
+
+def _scaled(x: Array, scale: nnx.Param[Array] | None) -> Array:
+    return x if scale is None else x * scale[...]

@@ -13,7 +13,7 @@ import pytest
 
 from jaxcl import InputError
 from jaxcl.data.downloads import Download
-from jaxcl.data.readers.benchmarks.catalog import BENCHMARKS
+from jaxcl.data.readers.benchmarks import BENCHMARKS
 from jaxcl.main import main
 from tests.data.writers import write_cifar, write_mnist
 from tests.support import load

@@ -11,7 +11,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxcl.kernels import calls, library, tuned
+from jaxcl.kernels import library, tuned
 from tests.kernels.support import (
     NHWC,
     assert_close,
@@ -178,4 +178,4 @@ X, W, Y, PLAIN = (2, 5, 5, 16), (3, 3, 16, 16), (2, 5, 5, 16), [1, 1, 1] * 2
 def test_a_handler_refuses_what_it_was_not_built_for(handler, arguments, results, given, message):
     arrays = [jnp.ones(shape) for shape in arguments]
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
-        jax.block_until_ready(calls.call(handler, library.widest(), arrays, results, given))
+        jax.block_until_ready(library.call(handler, library.widest(), arrays, results, given))

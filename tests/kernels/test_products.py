@@ -7,8 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxcl.kernels import calls, tuned
-from jaxcl.kernels.compiler import Program
+from jaxcl.kernels import Program, products, tuned
 from tests.kernels.support import (
     assert_close,
     kernels_in,
@@ -34,7 +33,7 @@ def test_the_sparse_product_is_numpys_at_any_density(rows, inputs, outputs, shar
     x = on_a_background(x, share)
     for lanes in widths():
         with with_lanes(lanes):
-            ours = jax.vmap(lambda x, w, lanes=lanes: calls.sparse_product(lanes, x, w))(x, w)
+            ours = jax.vmap(lambda x, w: products.by_kernel("sparse_product", x, w))(x, w)
         assert_close(ours, (x.astype(float) @ w).astype(np.float32))
 
 
@@ -42,7 +41,7 @@ def test_the_sparse_product_is_numpys_at_any_density(rows, inputs, outputs, shar
 def test_a_large_layer_takes_the_kernel_only_for_sparse_inputs(share, by_kernel):
     x, w = normal(0, (40, 600), (600, 130))
     x, product = on_a_background(x, share), jax.jit(tuned(jnp.matmul))
-    kernel = calls.sparse_product(widths()[-1], x, w)
+    kernel = products.by_kernel("sparse_product", x, w)
     assert np.array_equal(product(x, w), kernel) == by_kernel
     assert_close(product(x, w), x @ w)
     assert not kernels_in(product.lower(x[:, :64], w[:64]))
@@ -50,15 +49,15 @@ def test_a_large_layer_takes_the_kernel_only_for_sparse_inputs(share, by_kernel)
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_what_is_not_finite_is_not_skipped(bad):
-    (x, w), lanes = normal(0, (3, 50), (50, 20)), widths()[-1]
+    x, w = normal(0, (3, 50), (50, 20))
     x = on_a_background(x, 0.1)
     for column in 0, 49:
         spoilt = x.copy()
         spoilt[1, column] = bad
-        finite = np.isfinite(calls.sparse_product(lanes, spoilt, w))
+        finite = np.isfinite(products.by_kernel("sparse_product", spoilt, w))
         assert finite[::2].all() and not finite[1].any()
     w[x[0].argmin(), 7] = bad
-    assert not np.isfinite(calls.sparse_product(lanes, x, w)[0, 7])
+    assert not np.isfinite(products.by_kernel("sparse_product", x, w)[0, 7])
 
 
 @pytest.mark.parametrize(
@@ -87,7 +86,9 @@ def test_the_dense_product_is_numpys(rows, inputs, vectors):
     x, w = normal(0, (rows, inputs), (inputs, 16 * vectors))
     for lanes in widths():
         with with_lanes(lanes):
-            assert_close(calls.dense_product(lanes, x, w), (x.astype(float) @ w).astype(np.float32))
+            assert_close(
+                products.by_kernel("dense_product", x, w), (x.astype(float) @ w).astype(np.float32)
+            )
 
 
 def test_a_layer_on_tokens_and_its_inputs_gradient_take_the_kernel():

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from jaxcl.config import Compute, Model
 from jaxcl.errors import InputError
 from jaxcl.models import pretrained
-from jaxcl.models.convolutions import convolve
+from jaxcl.models.backbones import convolve
 from jaxcl.models.pretrained import hub
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.given_weights import complete, given_weights

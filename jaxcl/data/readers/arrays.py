@@ -1,8 +1,13 @@
-"""Read a data set from named arrays, from Python, an .npz, or .npy files that stay mapped."""
+"""Read named arrays: from Python, an .npz, or .npy files that stay mapped.
+
+A DataFrame's features are matched to the training data's by column name, whatever their order.
+"""
 
 import dataclasses
+import itertools
 import math
 import re
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,13 +15,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxcl.data import column_names
 from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Lazy
 from jaxcl.data.readers import assembly, pickles, splits
 from jaxcl.data.settings import Data
-from jaxcl.errors import InputError
+from jaxcl.errors import InputError, some
 
 _FIELDS = {
     **dict.fromkeys(("x", "images", "features"), "x"),
@@ -24,6 +28,7 @@ _FIELDS = {
     **{name + plural: name for name in ("group", "domain", "task") for plural in ("", "s")},
 }
 _TOO_LARGE = "If that is right, unzip it into a folder, whose .npy files are read as needed."
+ColumnNames = tuple[str, ...] | None
 
 
 def locate_archive(path: Path, data: Data) -> Origin:
@@ -50,7 +55,8 @@ def locate_folder(folder: Path, kept: Sequence[Path], data: Data) -> Origin | No
         return None
 
     def get(name: str) -> np.ndarray:
-        with reading(path := files[name]), path.open("rb") as file:
+        path = files[name]
+        with reading(path), path.open("rb") as file:
             objects = _objects(name, file, path.stat().st_size)
             return np.load(path, mmap_mode="r") if objects is None else objects
 
@@ -61,12 +67,13 @@ def locate_folder(folder: Path, kept: Sequence[Path], data: Data) -> Origin | No
 
 
 def read_header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether the order is Fortran's, and the type, checked against the file's size."""
+    """Return an .npy file's shape, Fortran order and dtype, checked against its size."""
     npy = np.lib.format
     version = npy.read_magic(file)
     read = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read(file)
-    claimed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
+    claimed = math.prod(shape) * dtype.itemsize
+    held = size - file.tell()
     if claimed != held and not dtype.hasobject:
         raise ValueError(f"{name} claims {claimed:,} bytes of shape {shape}, and has {held:,}")
     return shape, fortran, dtype
@@ -84,7 +91,7 @@ def load(
     channels: str | None,
     where: Callable[[str], str] | None = None,
 ) -> Dataset:
-    """`get` fetches the array of one of `names`. It is called only for those that are used."""
+    """Make a data set of arrays. `get` fetches one of `names`, and only if it is used."""
     names = list(names)
     keys = _keys(source, names)
 
@@ -93,9 +100,10 @@ def load(
 
     values = {key: get(name) for key, name in keys.items()}
     arrays = {key: as_array(place(key), value) for key, value in values.items()}
-    features = column_names.from_table(values["x_train"])
-    if tested := column_names.from_table(values.get("x_test")):
-        arrays["x_test"] = column_names.reorder(arrays["x_test"], tested, features, place("x_test"))
+    features = column_names(values["x_train"])
+    tested = column_names(values.get("x_test"))
+    if tested:
+        arrays["x_test"] = reorder_columns(arrays["x_test"], tested, features, place("x_test"))
     given = {key[2:]: array for key, array in arrays.items() if key.startswith("x_")}
     if len({array.dtype.kind == "f" for array in given.values()}) > 1:
         raise InputError(
@@ -118,9 +126,10 @@ def load(
 
 
 def meaning(name: str) -> tuple[str, str] | None:
-    """The field and the split of a name such as x_train, Y_test, train_images or groups."""
+    """Return the field and the split of a name such as x_train, Y_test, train_images or groups."""
     words = re.split(r"[_-]", re.sub(r"(?<=[a-z])([XY])$", r"_\1", name).lower())
-    for field, split in (words, words[::-1]) if len(words) == 2 else [(name.lower(), "train")]:
+    readings = [words, words[::-1]] if len(words) == 2 else [[name.lower(), "train"]]
+    for field, split in readings:
         if field in _FIELDS and split in (*splits.TRAIN_NAMES, *splits.TEST_NAMES):
             return _FIELDS[field], "train" if split in splits.TRAIN_NAMES else split
     return None
@@ -130,12 +139,13 @@ def _keys(source: str, names: list[str]) -> dict[str, str]:
     """Map "x_train" and the like to the names that the arrays really have."""
     found: dict[tuple[str, str], str] = {}
     for name in names:
-        if (key := meaning(str(name))) and found.setdefault(key, name) != name:
+        key = meaning(str(name))
+        if key and found.setdefault(key, name) != name:
             raise InputError(f"{source} is ambiguous: it has both {found[key]} and {name}.")
     given = {split for field, split in found if field == "y"}
     given |= {split for field, split in found if field == "x"} - set(splits.RARE_TEST_NAMES)
     roles = {split: role for role, split in splits.choose(given).items()}
-    for field, split in ((field, split) for split in roles for field in "xy"):
+    for split, field in itertools.product(roles, "xy"):
         if (field, split) not in found:
             has = ", ".join(map(str, names)) or "nothing"
             raise InputError(
@@ -164,7 +174,7 @@ def as_array(where: str, value: Any, may_be_empty: bool = False) -> np.ndarray:
 
 
 def inputs(where: str, array: np.ndarray, dtype: np.dtype, channels: str | None) -> Lazy:
-    """Put channels last. Examples are converted and checked as they are read."""
+    """Return [rows, ...] with channels last. Examples are converted and checked when read."""
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         remedy = " Convert it with .astype(float)." if array.dtype == object else ""
         raise InputError(
@@ -200,3 +210,46 @@ def _channels(where: str, shape: tuple[int, ...]) -> str:
             "last. With rows on the first axis, set data.channels to first or last."
         )
     return votes.pop()
+
+
+def column_names(x: Any) -> ColumnNames:
+    """Return the column names of a pandas, Polars or Arrow table, or None for an array."""
+    return tuple(map(str, getattr(x, "column_names", getattr(x, "columns", ())))) or None
+
+
+def reorder_columns(
+    array: np.ndarray, given: ColumnNames, wanted: ColumnNames, where: str
+) -> np.ndarray:
+    """Reorder the columns of array[rows, features] from the `given` names to the `wanted` ones."""
+    if given is None or given == wanted:
+        return array
+    place = {name: i for i, name in enumerate(given)}
+    known = set(wanted or ())
+    if known.isdisjoint(given) and _are_positions(given):
+        return array
+    if wanted is None or (known.isdisjoint(given) and _are_positions(wanted)):
+        warnings.warn(
+            f"{where} has named columns, and the first data had none, so they are taken in the "
+            "order that they have.",
+            stacklevel=1,
+        )
+        return array
+    missing = [n for n in wanted if n not in place]
+    extra = [n for n in given if n not in known]
+    if missing or extra:
+        faults = [f"lacks {some(missing)}"] if missing else []
+        faults += [f"has {some(extra)} besides"] if extra else []
+        raise InputError(
+            f"{where} must have the columns of the first data, but {' and '.join(faults)}."
+        )
+    if len(place) < max(len(given), len(wanted)):
+        raise InputError(
+            f"{where} differs from the first data in its columns, and some have the same name, so "
+            "they cannot be matched. Give each its own."
+        )
+    return array[:, [place[name] for name in wanted]]
+
+
+def _are_positions(names: Sequence[str]) -> bool:
+    """Tell whether the names are 0, 1, 2 and so on, as pandas calls an array's columns."""
+    return all(name == str(place) for place, name in enumerate(names))

@@ -33,7 +33,7 @@ def assemble(
     columns: Mapping[str, np.ndarray],
     where: Callable[[str], str] | None = None,
 ) -> Dataset:
-    """`x` has "train" and maybe "test". `columns` has "y_train", "group_test" and the like.
+    """Make a data set of `x`, with "train" and maybe "test", and columns such as "y_train".
 
     `where` names such an entry for a message. With no "test", the result's `test` is its `train`,
     until `with_test_set` splits one off.
@@ -42,7 +42,7 @@ def assemble(
     fields: dict[str, dict[str, np.ndarray]] = {split: {} for split in x}
     names: dict[str, tuple[str, ...]] = {}
     for field in Split._fields[1:]:
-        keys = {split: key for split in x if (key := f"{field}_{split}") in columns}
+        keys = {split: f"{field}_{split}" for split in x if f"{field}_{split}" in columns}
         given = {where(key): columns[key] for key in keys.values()}
         names[field], numbers = labels.encode(given, whole=field == "y")
         for (split, key), column in zip(keys.items(), numbers, strict=True):
@@ -57,10 +57,11 @@ def assemble(
     splits = {split: Split(x[split], **fields[split]) for split in x}
     train = splits["train"]
     dataset = Dataset(train, splits.get("test", train), names["y"], names["domain"])
-    if "test" in splits and dataset.train.group is not None and dataset.test.group is not None:
-        for shared in np.intersect1d(dataset.train.group, dataset.test.group)[:1]:
+    if "test" in splits and train.group is not None and dataset.test.group is not None:
+        shared = [names["group"][i] for i in np.intersect1d(train.group, dataset.test.group)]
+        if shared:
             raise InputError(
-                f"In {source}, group {names['group'][shared]!r} has both training and test rows. "
+                f"In {source}, group {shared[0]!r} has both training and test rows. "
                 "Move it to one side, or give no test set, and one is split off by group."
             )
     return dataset
@@ -84,17 +85,18 @@ def with_test_set(dataset: Dataset, source: str, split: str | None) -> Dataset:
 
 def _split_off(dataset: Dataset, source: str) -> Dataset:
     """Hold out a test set: a fifth of each class and, if possible, of each class in each domain."""
-    whole, classes = dataset.train, dataset.classes
+    whole = dataset.train
     sizes = np.bincount(whole.y)
     if sizes.min() < 6:
         raise InputError(
             f"In {source}, class {dataset.class_names[sizes.argmin()]!r} has {sizes.min()} "
             f"{dataset.noun}, too few to split: it needs 6, for training, the probe and a test set."
         )
-    choices = [whole.y] if whole.domain is None else [whole.domain * classes + whole.y, whole.y]
-    for strata in choices:
+    by_domain = [] if whole.domain is None else [whole.domain * dataset.classes + whole.y]
+    for strata in *by_domain, whole.y:
         is_test = _fifth(strata, whole.group)
-        if (tested := np.bincount(whole.y[is_test], minlength=classes)).all():
+        tested = np.bincount(whole.y[is_test], minlength=dataset.classes)
+        if tested.all():
             break
     else:
         raise InputError(
@@ -113,7 +115,8 @@ def _fifth(strata: np.ndarray, group: np.ndarray | None) -> np.ndarray:
     wanted = np.bincount(strata) // 5
     if group is not None:
         return holdout.whole_groups(strata, group, wanted, keep=2)
-    random, chosen = np.random.default_rng(0), np.zeros(len(strata), bool)
+    random = np.random.default_rng(0)
+    chosen = np.zeros(len(strata), bool)
     for rows, count in zip(holdout.members(strata, len(wanted)), wanted, strict=True):
         chosen[random.permutation(rows)[:count]] = True
     return chosen

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxcl.data.dataset import Origin
-from jaxcl.data.files import listing
-from jaxcl.data.readers import arrays, inventory, splits
+from jaxcl.data.files import drop_excluded, listing, matches, note_unused, relative_name, walk
+from jaxcl.data.readers import arrays, splits
 from jaxcl.data.readers.benchmarks import cifar, core50, mini_imagenet, mnist
 from jaxcl.data.readers.images import decoding, folder_tree, folders
-from jaxcl.data.readers.images.finder import Finder
-from jaxcl.data.readers.tables import examples, table_files
+from jaxcl.data.readers.images.finder import ImageFinder
+from jaxcl.data.readers.tables import examples
 from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError
 
@@ -26,8 +26,8 @@ _TEST_WORDS = {"split", *splits.TEST_NAMES}
 
 def locate(path: Path, data: Reading) -> Origin:
     """Find the data. Whatever the reader, each file under a folder is read or named in a note."""
-    files = list(inventory.walk(path))
-    kept = inventory.drop_excluded(path, files, data.exclude)
+    files = list(walk(path))
+    kept = drop_excluded(path, files, data.exclude)
     origin = _benchmark(path, data)
     origin = origin or (_folder(path, kept, data) if path.is_dir() else _file(path, data))
     _check_settings(path, files, data)
@@ -37,14 +37,14 @@ def locate(path: Path, data: Reading) -> Origin:
         beside = {image.parent for image in filter(decoding.is_image, origin.files)}
         files = [f for own in sorted(beside) for f in listing(own)[1] if decoding.is_image(f)]
         path = Path(os.path.commonpath([path.parent, *beside]))
-    return inventory.note_unused(origin._replace(signs=signs), path, files)
+    return note_unused(origin._replace(signs=signs), path, files)
 
 
 def _benchmark(path: Path, data: Reading) -> Origin | None:
     # CORe50's frames are of no use without the lists beside them.
     frames = path.name in ("core50_128x128", "core50_128x128.zip", "core50_imgs.npz")
-    place = path.parent if frames and not core50.lists.locate(path) else path
-    if core50.lists.locate(place):
+    place = path.parent if frames and not core50.locate_lists(path) else path
+    if core50.locate_lists(place):
         return core50.locate(place, data.image_size)
     is_named = "miniimagenet" in re.sub(r"[\W_]", "", path.name.lower())
     if (is_named and not data.layout) or (path / "mini-imagenet-cache-train.pkl").exists():
@@ -57,11 +57,13 @@ def _benchmark(path: Path, data: Reading) -> Origin | None:
 
 
 def _file(path: Path, data: Reading) -> Origin:
-    if (suffix := path.suffix.lower()) == ".npz":
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
         return arrays.locate_archive(path, data)
     if examples.is_table(path):
-        return examples.locate(path, {path: "train"}, data, Finder(path.parent, data.exclude))
-    if found := mnist.locate_among(path, []):
+        return examples.locate(path, {path: "train"}, data, ImageFinder(path.parent, data.exclude))
+    found = mnist.locate_among(path, [])
+    if found:
         return found
     hint = " Unpack it first." if suffix in (".zip", ".tar", ".tgz", ".gz", ".7z") else ""
     hint += " Name its folder." if suffix == ".npy" else ""
@@ -82,14 +84,14 @@ def _folder(folder: Path, files: Sequence[Path], data: Reading) -> Origin:
     kept = set(files)
     found = {kind: origin for kind, origin in packed.items() if origin and origin.files[0] in kept}
     firsts = {kind: origin.files[0] for kind, origin in found.items()}
-    tables = table_files.by_split(folder, files)
+    tables = examples.by_split(folder, files)
     train = examples.read_table(tables["train"][0], data, head=True) if "train" in tables else None
     if train and train.label_columns() and not train.file_column():
         firsts["tables"] = train.path
     if len(places) > 1 and firsts:
         firsts["folders of images"] = images[-1]
     if len(firsts) > 1:
-        tops = (inventory.relative_name(folder, file).split("/")[0] for file in firsts.values())
+        tops = (relative_name(folder, file).split("/")[0] for file in firsts.values())
         raise InputError(
             f"The layout of {folder} is ambiguous: it has {' and '.join(firsts)}. Name the files "
             f"or folders that you do not mean, such as {' or '.join(tops)}, in data.exclude."
@@ -100,7 +102,7 @@ def _folder(folder: Path, files: Sequence[Path], data: Reading) -> Origin:
     has_lists = train and train.label_columns() and len(tables) > 1 and len(tables["train"]) == 1
     is_split = len({place.split for place in places if place.levels}) > 1
     if tables and (not places or firsts or (has_lists and (data.label_column or not is_split))):
-        return table_files.locate(folder, files, tables, data)
+        return examples.locate_in_folder(folder, files, tables, data)
     if places:
         return folders.locate(folder, files, places, data)
     inside = [f for f in files if f.parent == folder and f.suffix.lower() in (".npz", ".csv")]
@@ -120,7 +122,7 @@ def _signs_beside(path: Path, data: Reading) -> Iterator[str]:
         if other == path or not is_its or not set(splits.words(other.stem)) & _TEST_WORDS:
             continue
         are_tables = examples.is_table(path) and examples.is_table(other)
-        if not (are_tables and table_files.lacks_labels(other, path, data)):
+        if not (are_tables and examples.lacks_labels(other, path, data)):
             yield f"{other} lies beside it. Name their folder, with one named train, or join them."
 
 
@@ -130,7 +132,8 @@ def _check_settings(path: Path, files: Sequence[Path], data: Reading) -> None:
         raise InputError(f"data.layout is for folders of images, and {path} is none.")
     if not data.label_column and not data.exclude:
         return
-    names, has_labels = [inventory.relative_name(path, file) for file in files], False
+    names = [relative_name(path, file) for file in files]
+    has_labels = False
     for file in list(filter(examples.is_table, files or [path]))[:100]:
         with contextlib.suppress(InputError):  # Not every file with such a name is a table.
             table = examples.read_table(file, data, head=True)
@@ -141,5 +144,5 @@ def _check_settings(path: Path, files: Sequence[Path], data: Reading) -> None:
     if path.is_file():  # A list's images are looked for in the folders beside it.
         names += [folder.name for folder in listing(path.parent)[0]]
     for pattern in data.exclude or ():
-        if not any(inventory.matches(name, [pattern]) for name in names):
+        if not any(matches(name, [pattern]) for name in names):
             raise InputError(f"data.exclude has {pattern}, which is no file or column of {path}.")

@@ -20,7 +20,7 @@ class _Array(np.ndarray):
 
 
 def _latin1(text: str, encoding: str) -> bytes:
-    """How Python 3 writes bytes in protocol 2."""
+    """Decode bytes as Python 3 writes them in protocol 2."""
     if encoding != "latin1":
         raise pickle.UnpicklingError(f"it asks for the codec {encoding!r}")
     return text.encode("latin1")
@@ -47,18 +47,19 @@ class _Restricted(pickle.Unpickler):
 
 
 def load(file: IO[bytes]) -> Any:
-    """A pickle written by Python 2 or 3."""
+    """Load a pickle that Python 2 or 3 wrote."""
     return _Restricted(file, encoding="bytes").load()
 
 
 def entries(file: IO[bytes], *keys: str) -> list[Any]:
-    """These values of a pickled dict."""
+    """Return these values of a pickled dict."""
     content = load(file)
     if not isinstance(content, dict):
         raise ValueError(f"it holds a {type(content).__name__}, not a dict")
     content = {text(key): value for key, value in content.items()}
-    if missing := [key for key in keys if key not in content]:
-        raise ValueError(f"it has no entry {missing[0]!r}")
+    for key in keys:
+        if key not in content:
+            raise ValueError(f"it has no entry {key!r}")
     return [content[key] for key in keys]
 
 

@@ -31,7 +31,9 @@ def words(name: str) -> list[str]:
 
 def named_in(name: str) -> str | None:
     """Return "train" or one of `TEST_NAMES`, if the name has such a word."""
-    found = {match[1] for word in words(name) if (match := _SPLIT.fullmatch(word))}
+    if not _SPLIT.search(name.lower()):  # A fast path, as each image's name is looked at.
+        return None
+    found = {match[1] for match in map(_SPLIT.fullmatch, words(name)) if match}
     if found & set(TRAIN_NAMES):
         return None if "test" in found else "train"
     return next((split for split in TEST_NAMES if split in found), None)

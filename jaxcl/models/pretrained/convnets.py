@@ -13,8 +13,8 @@ from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.models.backbones import BACKBONES
 from jaxcl.models.network import Network
-from jaxcl.models.pretrained import tensors, timm_config
-from jaxcl.models.pretrained.tensors import IMAGENET, INCEPTION, Channels, Pretrained, TensorFile
+from jaxcl.models.pretrained import tensors
+from jaxcl.models.pretrained.tensors import Normalisation, Pretrained, TensorFile
 
 _UNITS = [(stage, unit) for stage, count in enumerate((1, 2, 2, 6, 2)) for unit in range(count)]
 _LEAVES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "variance": "running_var"}
@@ -50,29 +50,30 @@ class _Publisher(NamedTuple):
     model: str
     names: Callable[[int, str], tuple[str, str]]  # Of a convolution and of its normalisation.
     classifier: str
-    preprocessing: tuple[Channels, Channels]  # Unless a config.json says otherwise.
+    preprocessing: Normalisation  # Unless a config.json says otherwise.
     cap: float | None = None
     varies: bool = True  # Whether its checkpoints differ in their preprocessing.
 
 
 _PUBLISHERS = (  # The first whose first block's last convolution is in the file is taken.
-    _Publisher("resnet50", functools.partial(_timm_resnet, (3, 4, 6, 3)), "fc.", IMAGENET),
-    _Publisher("resnet18", functools.partial(_timm_resnet, (2, 2, 2, 2)), "fc.", IMAGENET),
-    _Publisher("mobilenet_v1", _timm_mobilenet, "classifier.", INCEPTION, cap=6.0),
-    _Publisher("mobilenet_v1", _pytorchcv_mobilenet, "output.", IMAGENET, varies=False),
+    _Publisher("resnet50", functools.partial(_timm_resnet, (3, 4, 6, 3)), "fc.", tensors.IMAGENET),
+    _Publisher("resnet18", functools.partial(_timm_resnet, (2, 2, 2, 2)), "fc.", tensors.IMAGENET),
+    _Publisher("mobilenet_v1", _timm_mobilenet, "classifier.", tensors.INCEPTION, cap=6.0),
+    _Publisher("mobilenet_v1", _pytorchcv_mobilenet, "output.", tensors.IMAGENET, varies=False),
 )
 
 
 def read(file: TensorFile, model: str, config: Path | None) -> Pretrained:
-    publisher, backbone = _publisher(model, file), BACKBONES[model]
+    publisher = _publisher(model, file)
+    backbone = BACKBONES[model]
     file.remedy = f"Set model.weights to those of {model}, or model.name to their network."
 
     def tensor(keys: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> np.ndarray:
-        _, _, layer, inner, *_, leaf = (getattr(key, "key", None) for key in keys)
-        conv, norm = publisher.names(int(str(layer)), str(inner))
+        _, _, layer, inner, *_, leaf = (getattr(key, "key", "") for key in keys)
+        conv, norm = publisher.names(int(layer), inner)
         if leaf != "kernel":
             least = 0 if leaf == "variance" else -np.inf
-            return file.take(f"{norm}.{_LEAVES[str(leaf)]}", like.shape, least)
+            return file.take(f"{norm}.{_LEAVES[leaf]}", like.shape, least)
         kernel = file.take(f"{conv}.weight", [like.shape[i] for i in (3, 2, 0, 1)])
         return np.ascontiguousarray(kernel.transpose(2, 3, 1, 0))
 
@@ -81,22 +82,22 @@ def read(file: TensorFile, model: str, config: Path | None) -> Pretrained:
     file.check_none_left(model, (publisher.classifier,))
     with reading(config or ""):
         told = tensors.read_json(config)
-        if re.search("aa|blur", name := told.get("architecture", "")):  # It has the same tensors.
+        name = told.get("architecture", "")
+        if re.search("aa|blur", name):  # It has the same tensors.
             raise InputError(
                 f"{file.where} is a {name}, which filters before it strides. {file.remedy}"
             )
-        odd = timm_config.odd_arguments(told, (), _PLAIN)
+        odd = tensors.odd_arguments(told, (), _PLAIN)
         about = told.get("pretrained_cfg") or {}
-        usual = dict(zip(("mean", "std"), publisher.preprocessing, strict=True))
-        mean, std = tensors.in_bytes(*(about.get(key, usual[key]) for key in usual))
+        normalisation, unstated = tensors.read_normalisation(about, publisher.preprocessing)
         side = int(max(about.get("input_size", [_SIDE])))
     return Pretrained(
         weights,
-        tensors.fingerprint(weights, [model, mean, std, publisher.cap]),
-        (mean, std),
+        tensors.fingerprint(weights, [model, *normalisation, publisher.cap]),
+        normalisation,
         publisher.cap,
         side=side,
-        unstated=tuple(key for key in usual if publisher.varies and key not in about),
+        unstated=unstated if publisher.varies else (),
         flaw=f"{file.where} has {odd[0]}, which {model} has not. {file.remedy}" if odd else None,
     )
 

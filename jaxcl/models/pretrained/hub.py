@@ -1,4 +1,4 @@
-"""Finding the files that `model.weights` names: on disk, or on the Hugging Face Hub."""
+"""Find the files that `model.weights` names: on disk, or on the Hugging Face Hub."""
 
 import functools
 import os
@@ -7,18 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jaxcl.data.downloads import offline
-from jaxcl.data.files import first
+from jaxcl.data.files import first_file
 from jaxcl.errors import InputError
 
 Beside = Callable[[str], Path | None]  # Finds a file by its name.
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_WEIGHTS = "model.safetensors"
+_CONFIG = "config.json"
 _PICKLED = ".pth", ".pt", ".bin", ".zip"
 _ON_HUB = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 
 
 def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
-    """The weights, and a way to the files that come with them."""
+    """Return the path of the weights, and a function that finds the files that come with them."""
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in _PICKLED:
         raise InputError(
@@ -26,10 +27,11 @@ def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
             "tools/convert_pytorchcv.py in its repository converts pytorchcv's MobileNetV1."
         )
     for place in path.absolute(), data_dir / path:
-        if os.path.isdir(place) and not os.path.isfile(place := place / _WEIGHTS):
+        file = place / _WEIGHTS if os.path.isdir(place) else place
+        if os.path.isfile(file):
+            return file, functools.partial(_beside, file)
+        if file != place:
             raise InputError(f"model.weights is the folder {source}, which has no {_WEIGHTS}.")
-        if os.path.isfile(place):
-            return place, functools.partial(_beside, place)
     named = _ON_HUB.fullmatch(source)
     if path.suffix == ".safetensors" or not named:
         raise InputError(
@@ -43,11 +45,11 @@ def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
 
 
 def _beside(weights: Path, name: str) -> Path | None:
-    return first(weights.parent, name) if weights.name == _WEIGHTS else None
+    return first_file(weights.parent, name) if weights.name == _WEIGHTS else None
 
 
 def _fetched(source: str, repository: str, revision: str | None, name: str) -> Path:
-    """A copy that was downloaded before is used as it is, so a run resumes without a network."""
+    """Download a file, unless that was done before, so that a run resumes without a network."""
     import huggingface_hub as hub
 
     try:

@@ -1,9 +1,9 @@
-"""A .safetensors file of weights, and what is made of it."""
+"""What all readers of weights share: a .safetensors file, its JSON config, and their result."""
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,14 @@ from jaxcl.errors import InputError
 from jaxcl.models.resizing import Resize
 from jaxcl.models.transformer import Dimensions
 
-Channels = tuple[float, ...]
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # Each channel's mean and deviation.
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 INCEPTION = (0.5,) * 3, (0.5,) * 3
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+# These arguments of timm's act only on the classifier, on the initial weights or in training.
+_HARMLESS = "num_classes", "weight_init", "fix_init", "zero_init_last"
+_DROPOUTS = "drop_rate", "drop_path_rate", "drop_block_rate"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class Pretrained:
 
     weights: Weights  # Of the whole network but its head.
     fingerprint: str
-    normalisation: tuple[Channels, Channels] | None = None  # The mean and deviation, of RGB bytes.
+    normalisation: Normalisation | None = None  # Of RGB bytes.
     relu_cap: float | None = None
     transformer: Dimensions | None = None
     resize: Resize | None = None
@@ -62,19 +65,17 @@ class TensorFile:
         return list(self.tensors[name]["shape"])
 
     def take(self, name: str, shape: Sequence[int], least: float = -np.inf) -> np.ndarray:
-        subject, found = f"In {self.where}, {name}", self.shape(name)
+        """Remove a tensor and return it as float32, if it has this shape and no value too low."""
+        where = f"In {self.where}, {name}"
+        found = self.shape(name)
         if found != list(shape):
-            raise InputError(f"{subject} has shape {found}, not {list(shape)}. {self.remedy}")
+            raise InputError(f"{where} has shape {found}, not {list(shape)}. {self.remedy}")
         tensor = self.tensors.pop(name)
         if tensor["dtype"] not in _FLOATS:
-            raise InputError(
-                f"{subject} is of type {tensor['dtype']}. Use weights that are floats."
-            )
+            raise InputError(f"{where} is of type {tensor['dtype']}. Use weights that are floats.")
         array = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).astype(np.float32)
         if not (np.isfinite(array) & (array >= least)).all():
-            raise InputError(
-                f"{subject} has impossible values. Replace the file with a fresh copy."
-            )
+            raise InputError(f"{where} has impossible values. Replace the file with a fresh copy.")
         return array.reshape(shape)
 
     def check_none_left(self, network: str, unused: tuple[str, ...] = ()) -> None:
@@ -97,9 +98,32 @@ def read_json(path: Path | None) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path else {}
 
 
-def in_bytes(mean: Any, std: Any) -> tuple[Channels, Channels]:
-    """From the usual scale of 0 to 1."""
-    mean, std = tuple(map(float, mean)), tuple(map(float, std))
+def read_normalisation(
+    about: Mapping[str, Any], usual: Normalisation, prefix: str = ""
+) -> tuple[Normalisation, tuple[str, ...]]:
+    """Return a config's mean and std for bytes, and name those that it leaves to `usual`."""
+    mean = tuple(map(float, about.get(f"{prefix}mean", usual[0])))
+    std = tuple(map(float, about.get(f"{prefix}std", usual[1])))
     if len(mean) != 3 or len(std) != 3 or not np.isfinite([mean, std]).all() or min(std) <= 0:
         raise ValueError(f"its mean and std are {mean} and {std}")
-    return tuple(255 * v for v in mean), tuple(255 * v for v in std)
+    unstated = tuple(name for name in ("mean", "std") if prefix + name not in about)
+    return (tuple(255 * v for v in mean), tuple(255 * v for v in std)), unstated
+
+
+def odd_arguments(
+    config: Mapping[str, Any], free: tuple[str, ...], plain: Mapping[str, tuple[Any, ...]]
+) -> list[str]:
+    """List, as "name=value", the arguments in timm's config that may change the computation.
+
+    Those in `free` may have any value, and those in `plain` the listed ones. Any other is odd.
+    """
+    arguments = dict(config.get("model_args") or {})
+    if "global_pool" in config:
+        arguments.setdefault("global_pool", config["global_pool"])
+    return [
+        f"{name}={value}"
+        for name, value in arguments.items()
+        if name not in (*_HARMLESS, *free)
+        and not name.endswith(_DROPOUTS)
+        and value not in plain.get(name, ())
+    ]

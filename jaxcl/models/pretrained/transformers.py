@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from jaxcl.core.state import Weights
 from jaxcl.data.files import reading
 from jaxcl.errors import InputError
 from jaxcl.models import resizing
-from jaxcl.models.pretrained import tensors, timm_config
+from jaxcl.models.pretrained import tensors
 from jaxcl.models.pretrained.hub import Beside
-from jaxcl.models.pretrained.tensors import Channels, Pretrained, TensorFile
+from jaxcl.models.pretrained.tensors import Normalisation, Pretrained, TensorFile
 from jaxcl.models.resizing import Resize
 from jaxcl.models.transformer import Dimensions
 
@@ -54,10 +54,7 @@ _INTERPOLATIONS: dict[Any, resizing.Interpolation] = {2: "bilinear", 3: "bicubic
 _INTERPOLATIONS |= {name: name for name in _INTERPOLATIONS.values()}
 
 
-class _Preprocessing(NamedTuple):
-    normalisation: tuple[Channels, Channels]
-    resize: Resize
-    stated: dict[str, bool]  # By the field of `Model`.
+_Preprocessing = tuple[Normalisation, Resize, tuple[str, ...]]  # With the unstated settings.
 
 
 def read(file: TensorFile, beside: Beside) -> Pretrained:
@@ -69,18 +66,16 @@ def read(file: TensorFile, beside: Beside) -> Pretrained:
             f"{file.where} is no vision transformer of timm or transformers. {file.remedy}"
         )
     config = tensors.read_json(beside("config.json"))
-    processor = {} if is_timm else tensors.read_json(beside("preprocessor_config.json"))
+    about_inputs = config if is_timm else tensors.read_json(beside("preprocessor_config.json"))
     with reading(f"The config of {file.where}"):
         heads = _stated_heads(config, file.shape("patch_embed.proj.weight")[0])
         size = _dimensions(file, config, heads, is_timm)
         side = size.patch * math.isqrt(file.shape("pos_embed")[1] - 1)
         usual = tensors.IMAGENET if size.layer_scale else tensors.INCEPTION
-        normalisation, resize, stated = (
-            _timm(config, usual, side) if is_timm else _processor(processor, usual, side)
-        )
+        preprocessing = _timm_preprocessing if is_timm else _hf_preprocessing
+        normalisation, resize, unstated = preprocessing(about_inputs, usual, side)
     weights = Weights({"layers": _layers(file, size, side // size.patch)}, {})
     file.check_none_left("a plain ViT or DINOv2", _UNUSED)
-    stated = {"attention_heads": bool(heads)} | stated
     # Each of timm's networks with these tensors has GELU and one epsilon. transformers' differ.
     needs_config = (
         f"{file.where} is a model of transformers, whose attention heads, activation and epsilon "
@@ -93,16 +88,17 @@ def read(file: TensorFile, beside: Beside) -> Pretrained:
         transformer=size,
         resize=resize,
         smooths_positions=is_timm,
-        unstated=tuple(field for field in stated if not stated[field]),
+        unstated=unstated if heads else ("attention_heads", *unstated),
         flaw=None if is_timm or heads else needs_config,
     )
 
 
 def at_grid(pretrained: Pretrained, grid: int) -> Pretrained:
-    """With positions for `grid` × `grid` patches, interpolated as its publisher's code does."""
+    """Interpolate the positions for `grid` × `grid` patches, as the publisher's code does."""
     layers = pretrained.weights.params["layers"]
     positions = layers["00"]["positions"]
-    if (before := math.isqrt(len(positions) - 1)) == grid:
+    before = math.isqrt(len(positions) - 1)
+    if before == grid:
         return pretrained
     if pretrained.smooths_positions:
         weights = resizing.pillow_weights(before, grid, "bicubic")
@@ -124,7 +120,8 @@ def _as_in_timm(name: str) -> str:
 def _stated_heads(config: dict[str, Any], width: int) -> int | None:
     """Find the attention heads. The tensors are the same for any number of them."""
     arguments = config.get("model_args") or {}
-    if heads := config.get("num_attention_heads") or arguments.get("num_heads"):
+    heads = config.get("num_attention_heads") or arguments.get("num_heads")
+    if heads:
         return int(heads)
     named = _ARCHITECTURE.fullmatch(config.get("architecture", ""))
     if not named or named[1] not in _SIZES:
@@ -154,7 +151,7 @@ def _dimensions(
 
 def _oddities(config: dict[str, Any]) -> list[str]:
     """List what makes this another network. It may have the tensors of a plain one."""
-    odd = timm_config.odd_arguments(config, _FREE, _PLAIN)
+    odd = tensors.odd_arguments(config, _FREE, _PLAIN)
     if config.get("hidden_act", "gelu") != "gelu":
         odd.append(f"hidden_act={config['hidden_act']}")
     if "architecture" in config and not _ARCHITECTURE.fullmatch(config["architecture"]):
@@ -173,18 +170,13 @@ def _layers(file: TensorFile, size: Dimensions, grid: int) -> dict[str, Any]:
         return {"kernel": kernel, "bias": file.take(f"{name}.bias", (outputs,))}
 
     def norm(name: str) -> dict[str, np.ndarray]:
-        return {
-            "scale": file.take(f"{name}.weight", (width,)),
-            "bias": file.take(f"{name}.bias", (width,)),
-        }
+        scale = file.take(f"{name}.weight", (width,))
+        return {"scale": scale, "bias": file.take(f"{name}.bias", (width,))}
 
     def block(name: str) -> dict[str, Any]:
         layers: dict[str, Any] = {"norm1": norm(f"{name}.norm1"), "norm2": norm(f"{name}.norm2")}
-        joined = (
-            dense(f"{name}.attn.qkv", width, 3 * width)
-            if f"{name}.attn.qkv.weight" in file.tensors
-            else {}
-        )
+        is_joined = f"{name}.attn.qkv.weight" in file.tensors
+        joined = dense(f"{name}.attn.qkv", width, 3 * width) if is_joined else {}
         for i, role in enumerate(("query", "key", "value")):
             thirds = {key: np.split(array, 3, -1)[i].copy() for key, array in joined.items()}
             layers[role] = thirds or dense(f"{name}.attn.{role}", width, width)
@@ -207,33 +199,27 @@ def _layers(file: TensorFile, size: Dimensions, grid: int) -> dict[str, Any]:
     return layers
 
 
-def _timm(config: dict[str, Any], usual: tuple[Channels, Channels], side: int) -> _Preprocessing:
+def _timm_preprocessing(config: dict[str, Any], usual: Normalisation, side: int) -> _Preprocessing:
     about = config.get("pretrained_cfg", {})
     arguments = config.get("model_args") or {}
     sides = arguments.get("img_size", side)
     if arguments.get("dynamic_img_size"):  # Then its images need not fit its positions.
         sides = about.get("input_size", sides)
-    crop = float(about.get("crop_pct", 0.9))
-    resize = Resize(
-        int(np.max(sides)), crop, _INTERPOLATIONS[about.get("interpolation", "bicubic")]
-    )
-    normalisation = tensors.in_bytes(about.get("mean", usual[0]), about.get("std", usual[1]))
+    interpolation = _INTERPOLATIONS[about.get("interpolation", "bicubic")]
+    resize = Resize(int(np.max(sides)), float(about.get("crop_pct", 0.9)), interpolation)
+    normalisation, unstated = tensors.read_normalisation(about, usual)
     crops_centre = "crop_pct" in about and about.get("crop_mode", "center") == "center"
-    stated = {"mean": "mean" in about, "std": "std" in about, "crop": crops_centre}
-    return _Preprocessing(normalisation, resize, stated)
+    return normalisation, resize, unstated if crops_centre else (*unstated, "crop")
 
 
-def _processor(
-    about: dict[str, Any], usual: tuple[Channels, Channels], side: int
-) -> _Preprocessing:
+def _hf_preprocessing(about: dict[str, Any], usual: Normalisation, side: int) -> _Preprocessing:
     def length(size: Any) -> int:
-        return (
-            int(size.get("shortest_edge") or size["height"])
-            if isinstance(size, dict)
-            else int(size)
-        )
+        if isinstance(size, dict):
+            size = size.get("shortest_edge") or size["height"]
+        return int(size)
 
-    scaled, crops = length(about.get("size", side)), about.get("do_center_crop")
+    scaled = length(about.get("size", side))
+    crops = about.get("do_center_crop")
     size = length(about["crop_size"]) if crops else scaled
     interpolation = _INTERPOLATIONS[about.get("resample", 2)]
     stretches = isinstance(about.get("size"), dict) and "height" in about["size"]
@@ -243,7 +229,5 @@ def _processor(
     if not about.get("do_normalize", True):
         about = about | {"image_mean": [0] * 3, "image_std": [1] * 3}
     resize = Resize(size, size / scaled if crops else None, interpolation, rounds_margin_down=True)
-    mean = about.get("image_mean", usual[0])
-    std = about.get("image_std", usual[1])
-    stated = {"mean": "image_mean" in about, "std": "image_std" in about, "crop": "size" in about}
-    return _Preprocessing(tensors.in_bytes(mean, std), resize, stated)
+    normalisation, unstated = tensors.read_normalisation(about, usual, "image_")
+    return normalisation, resize, unstated if "size" in about else (*unstated, "crop")

@@ -7,7 +7,7 @@ import pytest
 
 import jaxcl
 from jaxcl.data.readers.benchmarks import core50
-from jaxcl.data.readers.benchmarks.core50.frames import object_of
+from jaxcl.data.readers.benchmarks.core50_frames import object_of
 from jaxcl.errors import InputError
 from jaxcl.runner.job import Job
 from tests.data.writers import core50_pixels, write_core50
@@ -196,7 +196,7 @@ def test_all_391_tasks_need_no_compilation_that_the_first_two_did_not(compilatio
 
 
 def test_the_real_lists(real_data):
-    runs = core50.lists.locate(real_data / "core50").read()
+    runs = core50.locate_lists(real_data / "core50").read()
     assert core50.task_table(runs).shape == (119_894, 10)
     for own in runs.values():
         train = np.concatenate([task.frames for task in own.tasks])

@@ -1,15 +1,16 @@
 """Read CIFAR-10 and CIFAR-100 from their Python batches, unpacked or in their archive."""
 
+import functools
 import io
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split
-from jaxcl.data.files import check_memory, first, open_to_load, open_unzipped, reading
+from jaxcl.data.files import check_memory, first_file, open_to_load, reading
 from jaxcl.data.readers import pickles
 
 Contents = Mapping[str, tuple[str, bytes]]  # By a file's name: where it is from, and its bytes.
@@ -22,19 +23,20 @@ class Edition(NamedTuple):
     label: str
 
     def locate(self, folder: Path) -> Origin | None:
-        places = folder / self.folder, folder
-        if place := next((p for p in places if all(first(p, name) for name in self.files)), None):
-            paths = [place / name for name in self.files]
-            return Origin(place, paths, lambda: self._load(_read_files(paths)), is_benchmark=True)
-        names = (self.archive + suffix for suffix in (".tar.gz", ".tgz", ".tar"))
-        return self.locate_archive(path) if (path := first(folder, *names)) else None
+        for place in folder / self.folder, folder:
+            if all(first_file(place, name) for name in self.files):
+                read = functools.partial(self._load, _read_files, place)
+                return Origin(place, [place / name for name in self.files], read, is_benchmark=True)
+        path = first_file(
+            folder, *(self.archive + suffix for suffix in (".tar.gz", ".tgz", ".tar"))
+        )
+        return self.locate_archive(path) if path else None
 
     def locate_archive(self, path: Path) -> Origin:
-        return Origin(
-            path, [path], lambda: self._load(_read_archive(path, self.files)), is_benchmark=True
-        )
+        return Origin(path, [path], lambda: self._load(_read_archive, path), is_benchmark=True)
 
-    def _load(self, contents: Contents) -> Dataset:
+    def _load(self, read: Callable[[Path, tuple[str, ...]], Contents], place: Path) -> Dataset:
+        contents = read(place, self.files)
         *batches, (where, meta) = (contents[name] for name in self.files)
         with reading(where):
             (listed,) = pickles.entries(io.BytesIO(meta), f"{self.label}_names")
@@ -53,27 +55,29 @@ CIFAR10 = Edition(
 CIFAR100 = Edition("cifar-100-python", "cifar-100-python", ("train", "test", "meta"), "fine_label")
 
 
-def _read_files(paths: list[Path]) -> Contents:
+def _read_files(folder: Path, names: tuple[str, ...]) -> Contents:
     contents = {}
-    for path in paths:
-        with open_to_load(path) as file:
-            contents[path.name] = str(path), file.read()
+    for name in names:
+        with open_to_load(folder / name) as file:
+            contents[name] = str(folder / name), file.read()
     return contents
 
 
 def _read_archive(path: Path, names: tuple[str, ...]) -> Contents:
-    """Members are read into memory. Nothing is unpacked, so no name in an archive is a path."""
-    contents, total = {}, 0
-    with open_unzipped(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
+    """Read members into memory. Nothing is unpacked, so no name in an archive is a path."""
+    contents = {}
+    with reading(path), tarfile.open(path) as archive:
         for member in archive:
-            check_memory(path, total := total + member.size)
+            check_memory(path, member.offset_data + member.size)
             name = PurePosixPath(member.name).name
-            if member.isfile() and name in names and (content := archive.extractfile(member)):
-                contents[name] = f"{name} in {path}", content.read()
-        while file.read(2**20):  # The checksum of a gzip file comes last.
+            file = archive.extractfile(member) if member.isfile() and name in names else None
+            if file:
+                contents[name] = f"{name} in {path}", file.read()
+        while archive.fileobj.read(2**20):  # The checksum of a gzip file comes last.
             pass
-        if missing := [name for name in names if name not in contents]:
-            raise ValueError(f"it has no file {missing[0]}")
+        for name in names:
+            if name not in contents:
+                raise ValueError(f"it has no file {name}")
     return contents
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split, rank_in_class
-from jaxcl.data.files import check_memory, first, listing, open_to_load
+from jaxcl.data.files import check_memory, first_file, listing, note_unused, open_to_load, walk
 from jaxcl.data.inputs import Inputs, select
-from jaxcl.data.readers import inventory, pickles
+from jaxcl.data.readers import pickles
 from jaxcl.data.readers.assembly import assemble
 from jaxcl.data.readers.images import decoding, folder_tree, folders
 from jaxcl.data.readers.images.decoding import Shape
-from jaxcl.data.readers.images.finder import Finder, check_listed_once
+from jaxcl.data.readers.images.finder import ImageFinder, check_listed_once
 from jaxcl.data.readers.tables import csv_files, examples, parquet
 from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError
@@ -27,10 +27,11 @@ Classes = dict[str, list[Path]]
 
 
 def locate(folder: Path, side: int | None) -> Origin | None:
-    files, shape = list(inventory.walk(folder)), Shape(side or SIDE, side or SIDE, 3)
+    files = list(walk(folder))
+    shape = Shape(side or SIDE, side or SIDE, 3)
     found = _from_lists(folder, shape) or _from_pickles(folder) or _from_parquet(folder, shape)
     found = found or _from_class_folders(folder, files, shape)
-    return found and inventory.note_unused(found, folder, files)
+    return found and note_unused(found, folder, files)
 
 
 def _from_lists(folder: Path, shape: Shape) -> Origin | None:
@@ -39,11 +40,12 @@ def _from_lists(folder: Path, shape: Shape) -> Origin | None:
         return None
     data = Reading(image_size=shape.height)
     tables = [csv_files.read(path, data) for path in lists]
-    for table in (t for t in tables if t.frame.empty or not {"filename", "label"} <= set(t.kept)):
-        raise InputError(f"{table.path} needs rows under the columns filename and label.")
+    for table in tables:
+        if table.frame.empty or not {"filename", "label"} <= set(table.kept):
+            raise InputError(f"{table.path} needs rows under the columns filename and label.")
     labels = [table.texts("label") for table in tables]
     if sum(len(set(own)) for own in labels) > len(set().union(*labels)):  # It is split by image.
-        return examples.locate(folder, lists, data, Finder(folder, None))
+        return examples.locate(folder, lists, data, ImageFinder(folder, None))
     listed = [(table, table.texts("filename")) for table in tables]
     check_listed_once(listed)
     by_class: dict[str, list[str]] = {}
@@ -61,7 +63,7 @@ def _listed_files(folder: Path, label: str, names: list[str]) -> list[Path]:
     places = [folder / inner for inner in ("images", "")]
     places += [split / label for split in (folder / "images", *_split_folders(folder), folder)]
     for place in places:
-        if first(place, names[0]):
+        if first_file(place, names[0]):
             return [place / name for name in names]
     # There, the last four digits of a listed name are a rank among the class's numbered files.
     matches = (re.fullmatch(r"n\d+_(\d+)", f.stem) for f in listing(folder / "train" / label)[1])
@@ -74,7 +76,8 @@ def _listed_files(folder: Path, label: str, names: list[str]) -> list[Path]:
 
 
 def _split_folders(folder: Path) -> list[Path]:
-    parents, names = (folder, folder / "processed_images"), ("train", "val", "validation", "test")
+    parents = (folder, folder / "processed_images")
+    names = ("train", "val", "validation", "test")
     return [parent / name for parent in parents for name in names if (parent / name).is_dir()]
 
 
@@ -86,10 +89,10 @@ def _from_class_folders(folder: Path, files: Sequence[Path], shape: Shape) -> Or
         return None
     places = folder_tree.places(root, pictures, None)
     by_class: Classes = {}
-    splits = set()
-    for place in (place for place in places if place.levels):
-        by_class.setdefault(place.levels[0].name, []).extend(place.images)
-        splits.add((place.levels[0].name, place.split))
+    for place in places:
+        if place.levels:
+            by_class.setdefault(place.levels[0].name, []).extend(place.images)
+    splits = {(place.levels[0].name, place.split) for place in places if place.levels}
     if len(splits) > len(by_class) or len(by_class) < 2:  # Its owner has split it by image.
         return folders.locate(root, files, places, Reading(image_size=shape.height))
     return _from_files(folder, {name: sorted(own) for name, own in by_class.items()}, shape)
@@ -103,8 +106,11 @@ def _from_files(folder: Path, files: Classes, shape: Shape, *lists: Path) -> Ori
 
 def _from_pickles(folder: Path) -> Origin | None:
     spellings = ["train"], ["validation", "val"], ["test"]
-    found = [first(folder, *(f"mini-imagenet-cache-{s}.pkl" for s in split)) for split in spellings]
-    if len(paths := [path for path in found if path]) < len(found):
+    found = [
+        first_file(folder, *(f"mini-imagenet-cache-{s}.pkl" for s in split)) for split in spellings
+    ]
+    paths = [path for path in found if path]
+    if len(paths) < len(found):
         return None
 
     def read() -> Dataset:
@@ -125,7 +131,7 @@ def _from_pickles(folder: Path) -> Origin | None:
 
 
 def _from_parquet(folder: Path, shape: Shape) -> Origin | None:
-    """timm's train and validation are 500 and 100 a class. Its test is from ImageNet's own."""
+    """Find timm's train and validation, of 500 and 100 a class. Its test is from ImageNet's."""
     names = "train", "validation"
     train, test = (sorted(folder.glob(f"**/{name}-*-of-*.parquet")) for name in names)
     if not train or not test:
@@ -159,7 +165,8 @@ def _last_sixth(folder: Path, x: Inputs, by_class: Mapping[str, Sized]) -> Datas
     """Test on the last sixth of each class. `x` has the classes in the order of their names."""
     names = tuple(sorted(by_class))
     sizes = np.array([len(by_class[name]) for name in names])
-    is_even, is_whole = sizes.min() == sizes.max(), len(names) == 100
+    is_even = sizes.min() == sizes.max()
+    is_whole = len(names) == 100
     found = f"{folder} has {len(names)} classes of up to {sizes.max()} images"
     found += "" if is_even else f", with only {sizes.min()} of class {names[sizes.argmin()]!r}"
     found += ". Mini-ImageNet has 100 classes of equal size."

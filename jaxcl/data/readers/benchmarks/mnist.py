@@ -1,15 +1,17 @@
 """Read MNIST, and other data sets in its IDX format, under its file names or their own."""
 
+import gzip
 import math
 import re
 import struct
 from collections.abc import Sequence
+from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin, Split
-from jaxcl.data.files import check_memory, listing, open_unzipped
+from jaxcl.data.files import check_memory, listing, reading
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.assembly import assemble
 from jaxcl.errors import InputError
@@ -57,7 +59,8 @@ def _sets(files: Sequence[Path]) -> dict[tuple[Path, tuple[str, ...]], Files]:
         if not re.search(r"(idx\d?|ubyte)(\.gz)?$", name):
             continue
         words = splits.words(_FORMAT.sub(" ", name))
-        if kind := next((_KINDS[word] for word in reversed(words) if word in _KINDS), None):
+        kind = next((_KINDS[word] for word in reversed(words) if word in _KINDS), None)
+        if kind:
             rest = tuple(word for word in words if word not in _KINDS and not splits.named_in(word))
             split = splits.named_in(" ".join(words)) or "train"
             found.setdefault((file.parent, rest), {})[split, kind] = file
@@ -65,12 +68,13 @@ def _sets(files: Sequence[Path]) -> dict[tuple[Path, tuple[str, ...]], Files]:
 
 
 def _origin(place: Path, files: Files, class_names: tuple[str, ...] | None) -> Origin:
-    """With no `class_names`, any labels will do."""
+    """Choose the files of each split. With no `class_names`, any labels will do."""
     chosen = splits.choose([split for split, kind in files if kind == "labels"])
     keys = [(split, kind) for split in chosen.values() for kind in ("images", "labels")]
-    for key in (key for key in keys if key not in files):
-        has = ", ".join(file.name for file in files.values())
-        raise InputError(f"{place} has no IDX file of {' '.join(key)} to go with {has}.")
+    for key in keys:
+        if key not in files:
+            has = ", ".join(file.name for file in files.values())
+            raise InputError(f"{place} has no IDX file of {' '.join(key)} to go with {has}.")
 
     def read() -> Dataset:
         found = {
@@ -86,7 +90,8 @@ def _origin(place: Path, files: Files, class_names: tuple[str, ...] | None) -> O
 
 
 def _split(images: Path, labels: Path, class_names: tuple[str, ...] | None) -> Split:
-    x, y = _read_idx(images, 3), _read_idx(labels, 1)
+    x = _read_idx(images, 3)
+    y = _read_idx(labels, 1)
     if len(x) != len(y):
         raise InputError(f"{images} has {len(x)} images, but {labels} has {len(y)} labels.")
     if class_names and y.max() >= len(class_names):
@@ -95,11 +100,20 @@ def _split(images: Path, labels: Path, class_names: tuple[str, ...] | None) -> S
 
 
 def _read_idx(path: Path, rank: int) -> np.ndarray:
-    with open_unzipped(path) as file:
-        if file.read(4) != bytes([0, 0, 8, rank]):
+    """Read an IDX file, gzipped or not, whatever its name: browsers unpack and keep the name."""
+    with reading(path), path.open("rb") as stored:
+        file: BufferedIOBase = gzip.GzipFile(fileobj=stored)
+        try:
+            magic = file.read(4)
+        except gzip.BadGzipFile:
+            file = stored
+            file.seek(0)
+            magic = file.read(4)
+        if magic != bytes([0, 0, 8, rank]):
             raise InputError(f"{path} is not an IDX file of bytes in {rank} dimensions.")
         shape = struct.unpack(f">{rank}I", file.read(4 * rank))
-        check_memory(path, size := math.prod(shape))
+        size = math.prod(shape)
+        check_memory(path, size)
         values = np.frombuffer(file.read(size + 1), np.uint8)
         if len(values) != size or not size:
             held = "more" if len(values) > size else len(values)

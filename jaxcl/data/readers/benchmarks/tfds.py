@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxcl.data import downloads, labels
 from jaxcl.data.dataset import Dataset, Origin
-from jaxcl.data.files import first, listing, reading
+from jaxcl.data.files import first_file, listing, reading
 from jaxcl.data.readers.assembly import assemble_images
 from jaxcl.data.readers.images.decoding import Embedded
 from jaxcl.data.readers.splits import TEST_NAMES
@@ -29,16 +29,18 @@ Record = Callable[[], bytes]
 
 
 def locate(name: str, data_dir: str | os.PathLike[str] | None, data: Reading) -> Origin:
-    """`name` is as TFDS spells it: `dataset[/config][:version]`."""
+    """Find or prepare a data set. `name` is as TFDS spells it: `dataset[/config][:version]`."""
     if not re.fullmatch(r"\w+(/\w[\w.=+-]*)?(:[\d*]+\.[\d*]+\.[\d*]+)?", name):
         raise InputError(f"tfds:{name} is not a TFDS name, such as tfds:emnist/letters.")
     default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     places = (data_dir, "tensorflow_datasets"), (data_dir, ""), (default, "")
     roots = [paths.data(folder) / within for folder, within in places]
     for (folder, within), root in zip(places, roots, strict=True):
-        if bucket := paths.data_bucket(folder):
+        bucket = paths.data_bucket(folder)
+        if bucket:
             buckets.copy_of(bucket, posixpath.join(within, re.split("[/:]", name)[0]))
-        if prepared := _find_prepared(name, root):
+        prepared = _find_prepared(name, root)
+        if prepared:
             break
     found = prepared or _prepare(name, roots)
     return Origin(found, listing(found)[1], lambda: _read(found, data))
@@ -48,12 +50,13 @@ def _find_prepared(name: str, root: Path) -> Path | None:
     """Find the newest prepared version. TFDS's own search would go online."""
     path, _, version = name.partition(":")
     parent = root / path
-    if about := first(parent, ".config/metadata.json"):
+    about = first_file(parent, ".config/metadata.json")
+    if about:
         with reading(about):
             parent /= json.loads(about.read_bytes())["default_config_name"]
     pattern = (version or "*.*.*").replace(".", r"\.").replace("*", r"\d+")
     versions = [f for f in listing(parent)[0] if re.fullmatch(pattern, f.name)]
-    complete = [folder for folder in versions if first(folder, "dataset_info.json")]
+    complete = [folder for folder in versions if first_file(folder, "dataset_info.json")]
     return max(complete, key=lambda folder: labels.natural_key(folder.name), default=None)
 
 
@@ -93,15 +96,17 @@ def _read(folder: Path, data: Reading) -> Dataset:
         raise InputError(f"{folder} has no split named train, only {', '.join(info.splits)}.")
     splits = {"train": _examples(info.splits["train"], image, label)}
     tested = None
-    for name in (name for name in TEST_NAMES if name in info.splits):
+    for name in [name for name in TEST_NAMES if name in info.splits]:
         files, y = _examples(info.splits[name], image, label)
         if y.min() >= 0:  # A competition's test labels are withheld, as -1.
-            splits["test"], tested = (files, y), name
+            splits["test"] = (files, y)
+            tested = name
             break
     images = {name: files for name, (files, _) in splits.items()}
     columns = {f"y_{name}": y for name, (_, y) in splits.items()}
     dataset = assemble_images(folder, images, columns, data)
-    if unused := [name for name in info.splits if name not in ("train", tested)]:
+    unused = [name for name in info.splits if name not in ("train", tested)]
+    if unused:
         dataset = dataset.with_notes(f"In {folder}, these splits are not used: {some(unused)}.")
     with reading(folder):
         names = tuple(info.features[label].int2str(int(name)) for name in dataset.class_names)
@@ -109,14 +114,14 @@ def _read(folder: Path, data: Reading) -> Dataset:
 
 
 def _keys(where: str, info: Any) -> tuple[str, str]:
-    """The features that are the image and the label."""
+    """Return the names of the features that are the image and the label."""
     from tensorflow_datasets import features
 
     preferred = [*(info.supervised_keys or ()), "image", "label"]
     found: list[str] = []
     for kind in features.Image, features.ClassLabel:
         keys = [key for key, feature in info.features.items() if isinstance(feature, kind)]
-        found += [key for key in preferred if key in keys][:1] or (keys if len(keys) == 1 else [])
+        found += keys if len(keys) == 1 else [key for key in preferred if key in keys][:1]
     if len(found) != 2:
         raise InputError(
             f"{where} is no image-classification set with one image and one label: "
@@ -134,7 +139,8 @@ def _examples(split: Any, image: str, label: str) -> tuple[list[Embedded], np.nd
     def image_bytes(record: Record) -> bytes:
         return feature(record, image).bytes_list.value[0]
 
-    files, y = [], []
+    files = []
+    y = []
     for path, length in zip(map(Path, split.filepaths), split.shard_lengths, strict=True):
         with reading(path):
             records = _records(path) if length else []
@@ -176,7 +182,10 @@ def _array_record(path: Path, number: int) -> bytes:
 
 
 def _tfrecords(path: Path) -> list[Record]:
-    """TFDS's default format, which it reads only with TensorFlow: length, check, content, check."""
+    """Index TFDS's default format, which it reads only with TensorFlow.
+
+    A record is its length in 8 bytes, a checksum of 4, the content, and another checksum.
+    """
 
     def content(start: int, length: int) -> bytes:
         with path.open("rb") as file:
@@ -184,10 +193,12 @@ def _tfrecords(path: Path) -> list[Record]:
             return file.read(length)
 
     records: list[Record] = []
-    start, size = 0, path.stat().st_size
+    start = 0
+    size = path.stat().st_size
     while start < size:
         (length,) = struct.unpack("<Q", content(start, 8))
         records.append(functools.partial(content, start + 12, length))
-        if (start := start + 16 + length) > size:
+        start += 16 + length
+        if start > size:
             raise ValueError("it ends within a record")
     return records

@@ -69,12 +69,13 @@ def is_image(path: Path) -> bool:
 def common_shape(
     files: Sequence[File], side: int | None, network_side: int | None = None
 ) -> tuple[Shape, list[str]]:
-    """From the files' headers, choose one shape for all, with notes on what that loses.
+    """Choose one shape for all files from their headers, with notes on what that loses.
 
     `side` is `data.image_size`, and `network_side` the side that a pretrained network takes.
     """
     headers = np.array(_map_in_threads(_header, files))
-    sizes, channels = headers[:, :2], int(headers[:, 2].max())
+    sizes = headers[:, :2]
+    channels = int(headers[:, 2].max())
     deep = [file for file, header in zip(files, headers, strict=True) if header[3]]
     notes = _check_depth(deep) if deep else []
     are_alike = (sizes == sizes[0]).all()
@@ -92,7 +93,6 @@ def common_shape(
 
 def _check_depth(deep: Sequence[File]) -> list[str]:
     """Refuse 16-bit images of which the top 8 bits would keep little, as of a 12-bit camera's."""
-
     for file in deep:
         with _open_image(file) as image:
             if np.asarray(image).max() >= 2**14:
@@ -104,12 +104,12 @@ def _check_depth(deep: Sequence[File]) -> list[str]:
 
 
 def size_as_seen(file: File) -> tuple[int, int]:
-    """The height and the width, after any EXIF rotation."""
+    """Return the height and the width, after any EXIF rotation."""
     return _header(file)[:2]
 
 
 def decode_lazily(files: Sequence[File], shape: Shape, as_seen: bool = True) -> Lazy:
-    """`as_seen` applies EXIF rotation and puts white behind what is transparent."""
+    """Return [files, *shape] bytes. `as_seen` applies EXIF rotation, and white behind alpha."""
 
     def decode(file: File) -> np.ndarray:
         with _open_image(file) as image:
@@ -148,7 +148,7 @@ def _lazy(read: Callable[[np.ndarray], list[np.ndarray]], count: int, shape: Sha
 
 
 def _map_in_threads(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """Pillow releases the GIL while it decodes. Files go in batches, as one is too little work."""
+    """Map over batches of files, as one is too little work. Pillow releases the GIL."""
 
     def several(start: int) -> list[T]:
         return [function(file) for file in files[start : start + 32]]
@@ -179,12 +179,13 @@ def _open_image(file: File) -> Iterator[Image.Image]:
 
 
 def _header(file: File) -> tuple[int, int, int, bool]:
-    """The height, the width, the channels, and whether pixels have over 8 bits."""
+    """Return the height, the width, the channels, and whether pixels have over 8 bits."""
     with _open_image(file) as image:
         sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         # A TIFF reports its size already turned.
         width, height = image.size[::-1] if sideways and image.format != "TIFF" else image.size
-        return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3, image.mode[0] == "I"
+        channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+        return height, width, channels, image.mode.startswith("I")
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

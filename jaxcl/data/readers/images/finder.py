@@ -7,23 +7,28 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxcl.data.files import first
+from jaxcl.data.files import drop_excluded, first_file, relative_name, walk
 from jaxcl.data.labels import normalise_accents
-from jaxcl.data.readers import inventory, splits
+from jaxcl.data.readers import splits
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.readers.tables.table import Table
+from jaxcl.data.readers.tables.table import TableFile
 from jaxcl.errors import InputError
 
 _DEPTH = 3  # A list may lie in a home folder, all of which would take long to search.
 
 
-class Finder:
+class ImageFinder:
     def __init__(self, root: Path, exclude: Sequence[str] | None, files: Sequence[Path] = ()):
-        self._root, self._exclude, self._files = root, exclude, files
+        self._root = root
+        self._exclude = exclude
+        self._files = files
 
-    def images(self, table: Table, labels: Sequence[str], in_splits: Sequence[str]) -> list[Path]:
+    def images(
+        self, table: TableFile, labels: Sequence[str], in_splits: Sequence[str]
+    ) -> list[Path]:
         """Return the one file that each row of a list names."""
-        column, images = table.file_column() or "filename", []
+        column = table.file_column() or "filename"
+        images = []
         for row, name in enumerate(table.texts(column)):
             found = self.candidates(table.path.parent, name, labels[row], in_splits[row])
             if len(found) > 1:
@@ -44,9 +49,9 @@ class Finder:
         """Return the files that fit a name in a list in `folder`, however it spells a slash."""
         name = name.replace("\\", "/")
         spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-        file = first(folder, *spellings, f"images/{name}")
+        file = first_file(folder, *spellings, f"images/{name}")
         if not file and "/" in name:  # As from lists/train.txt.
-            file = first(folder.parent, name)
+            file = first_file(folder.parent, name)
         if file:
             return [file]
         name = posixpath.normpath(normalise_accents(name))
@@ -62,23 +67,23 @@ class Finder:
 
     @functools.cached_property
     def _by_ending(self) -> dict[str, list[Path]]:
-        files = self._files or list(inventory.walk(self._root, _DEPTH))
-        kept = inventory.drop_excluded(self._root, files, self._exclude)
+        files = self._files or list(walk(self._root, _DEPTH))
+        kept = drop_excluded(self._root, files, self._exclude)
         found = collections.defaultdict(list)
         for file in filter(decoding.is_image, kept):
-            parts = normalise_accents(inventory.relative_name(self._root, file)).split("/")
+            parts = normalise_accents(relative_name(self._root, file)).split("/")
             for ending in ("/".join(parts[start:]) for start in range(len(parts))):
                 found[ending].append(file)
                 found[ending.removesuffix(file.suffix)].append(file)
         return found
 
 
-def check_listed_once(listed: Sequence[tuple[Table, Sequence[Path | str]]]) -> None:
+def check_listed_once(listed: Sequence[tuple[TableFile, Sequence[Path | str]]]) -> None:
     """Refuse an image that has two rows. Each table comes with its rows' images."""
-    seen: dict[Path | str, tuple[Table, int]] = {}
+    seen: dict[Path | str, tuple[TableFile, int]] = {}
     for table, images in listed:
         for row, image in enumerate(images):
             if image in seen:
-                earlier = Table.where(*seen[image])
+                earlier = TableFile.where(*seen[image])
                 raise InputError(f"{table.where(row)}: {image} is already listed in {earlier}.")
             seen[image] = table, row

@@ -1,28 +1,21 @@
 """Tell each image's split and levels from its folders, and refuse folders with two readings."""
 
 import collections
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcl.data.files import listing
+from jaxcl.data.files import drop_excluded, listing
 from jaxcl.data.labels import normalise_accents
-from jaxcl.data.readers import inventory, splits
+from jaxcl.data.readers import splits
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError, some
 
-_MASKS = {
-    "mask",
-    "seg",
-    "segmentation",
-    "annotation",
-    "label",
-    "map",
-    "trimap",
-    "thumb",
-    "thumbnail",
-}
+_MASKS = {"mask", "seg", "segmentation", "annotation", "label", "map", "trimap"}
+_MASKS |= {"thumb", "thumbnail"}
 _MASKS |= {f"{word}s" for word in _MASKS} | {"gt", "groundtruth", "depth"}
+_ANY_MASK = re.compile("|".join(_MASKS), re.IGNORECASE)
 # Downloads have folders of these names beside their classes.
 _ASIDES = {"image", "images", "img", "imgs", "jpegimages", "rgb", "extra", "sample", "samples"}
 _ASIDES |= {"unlabeled", "unlabelled", "pred", "predictions", "docs", "meta", "metadata", "lists"}
@@ -30,7 +23,7 @@ _ASIDES |= _MASKS - {"mask", "map", "label"}
 _NOT_READ = ".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".arw"
 
 
-class Place(NamedTuple):
+class ImageFolder(NamedTuple):
     """The images of one folder."""
 
     images: list[Path]
@@ -42,25 +35,30 @@ class Place(NamedTuple):
         return tuple(normalise_accents(level.name).strip() for level in self.levels)
 
 
-def places(root: Path, images: Iterable[Path], layout: str | None) -> list[Place]:
+def places(root: Path, images: Iterable[Path], layout: str | None) -> list[ImageFolder]:
+    """Group the images by folder, and find each folder's split and levels."""
     by_folder = collections.defaultdict(list)
     for image in images:
         by_folder[image.parent].append(image)
-    found = [
-        Place(own, (folder, *folder.parents)[: len(folder.parts) - len(root.parts)][::-1], "train")
-        for folder, own in by_folder.items()
-    ]
+    found = []
+    for folder, own in by_folder.items():
+        upwards = (folder, *folder.parents)[: len(folder.parts) - len(root.parts)]
+        found.append(ImageFolder(own, upwards[::-1], "train"))
     needed = len((layout or "class").split("/"))
     depths = range(max(len(place.levels) for place in found))
-    depth = next((d for test in (_are_splits, _has_splits) for d in depths if test(found, d)), None)
-    if depth is not None and (not layout or len(depths) > needed):
+    split_depths = [d for d in depths if _are_splits(found, d)]
+    split_depths = split_depths or [d for d in depths if _has_splits(found, d)]
+    if split_depths and (not layout or len(depths) > needed):
+        depth = split_depths[0]
         rest = min(splits.other_words(p.names[depth]) for p in found if len(p.levels) > depth)
         found = [_take_split(place, depth, rest) for place in found if place.levels]
-    each_split = dict.fromkeys(place.split for place in found)
-    return [p for s in each_split for p in _unwrap([p for p in found if p.split == s], needed)]
+    unwrapped = []
+    for split in dict.fromkeys(place.split for place in found):
+        unwrapped += _unwrap([place for place in found if place.split == split], needed)
+    return unwrapped
 
 
-def _are_splits(found: Sequence[Place], depth: int) -> bool:
+def _are_splits(found: Sequence[ImageFolder], depth: int) -> bool:
     """Tell whether all the folders of one level are named for splits, and for nothing else.
 
     Beside cars_train, cars_test is a split. Beside bus, train is not.
@@ -73,7 +71,7 @@ def _are_splits(found: Sequence[Place], depth: int) -> bool:
     return is_plain and None not in kinds and len(named) == len(folders)
 
 
-def _has_splits(found: Sequence[Place], depth: int) -> bool:
+def _has_splits(found: Sequence[ImageFolder], depth: int) -> bool:
     """Tell whether a level has, beside others, splits with the same folders in them."""
     named = [p for p in found if len(p.levels) > depth + 1 and splits.is_split(p.names[depth])]
     train = {p.names[depth + 1] for p in named if splits.named_in(p.names[depth]) == "train"}
@@ -81,16 +79,16 @@ def _has_splits(found: Sequence[Place], depth: int) -> bool:
     return _are_splits(named, depth) and any(place.names[depth + 1] in train for place in others)
 
 
-def _take_split(place: Place, depth: int, rest: tuple[str, ...]) -> Place:
+def _take_split(place: ImageFolder, depth: int, rest: tuple[str, ...]) -> ImageFolder:
     if len(place.levels) <= depth:  # As cat/1.jpg is beside cat/test/.
         return place
     levels = place.levels[:depth] + place.levels[depth + 1 :]
     name = place.levels[depth].name
     is_stray = splits.other_words(name) != rest
-    return Place(place.images, levels, name if is_stray else splits.named_in(name) or name)
+    return ImageFolder(place.images, levels, name if is_stray else splits.named_in(name) or name)
 
 
-def _unwrap(found: list[Place], needed: int) -> list[Place]:
+def _unwrap(found: list[ImageFolder], needed: int) -> list[ImageFolder]:
     """Drop each spare level whose name is always the same, as that of images/ or unzipped/ is."""
     for depth in reversed(range(min(len(place.levels) for place in found))):
         is_spare = all(len(place.levels) > needed for place in found)
@@ -99,12 +97,13 @@ def _unwrap(found: list[Place], needed: int) -> list[Place]:
     return found
 
 
-def check_classes_by_name(root: Path, train: Sequence[Place]) -> None:
-    """With no `data.layout`, refuse a top level that may be something else than the classes."""
+def check_classes_by_name(root: Path, train: Sequence[ImageFolder]) -> None:
+    """Refuse a top level that may be something else than the classes, for want of a layout."""
     classes = {place.names[0] for place in train}
     owners = collections.defaultdict(set)
-    for place in (place for place in train if len(place.levels) > 1):
-        owners[place.names[1].lower()].add(place.names[0])
+    for place in train:
+        if len(place.levels) > 1:
+            owners[place.names[1].lower()].add(place.names[0])
     with_folders = set().union(*owners.values())
     for name in sorted(classes):
         split = splits.named_in(name) if splits.is_split(name) else None
@@ -117,9 +116,11 @@ def check_classes_by_name(root: Path, train: Sequence[Place]) -> None:
                 "may be no class. Name the folders that are neither classes nor splits in "
                 "data.exclude. If they all are classes, set data.layout=class."
             )
-    for name in (name for name in classes if name.lower() in owners):
-        owners[name.lower()].add(name)
-    if shared := [name for name, own in owners.items() if len(own) > 1]:
+    for name in classes:
+        if name.lower() in owners:
+            owners[name.lower()].add(name)
+    shared = [name for name, own in owners.items() if len(own) > 1]
+    if shared:
         shared.sort(key=lambda name: name not in _MASKS)
         raise InputError(
             f"The layout of {root} is ambiguous: {some(sorted(with_folders))} hold folders such as "
@@ -132,16 +133,18 @@ def check_classes_by_name(root: Path, train: Sequence[Place]) -> None:
 def check_none_lost(root: Path, folders: set[Path], files: Sequence[Path], data: Data) -> None:
     """Refuse a class that would be merged with another, or lose images for their type."""
     counts = collections.Counter((f.parent, normalise_accents(f.name).strip()) for f in folders)
-    for parent, name in (key for key, count in counts.items() if count > 1):
-        raise InputError(f"{parent} is ambiguous: two of its folders are named {name!r}.")
-    for file in (file for file in files if file.name.lower().endswith(_NOT_READ)):
-        raise InputError(
-            f"{file} is an image of a type that is not read. Convert those to JPEG or PNG, or to "
-            f"do without them, set data.exclude=*{file.suffix}."
-        )
+    for (parent, name), count in counts.items():
+        if count > 1:
+            raise InputError(f"{parent} is ambiguous: two of its folders are named {name!r}.")
+    for file in files:
+        if file.name.lower().endswith(_NOT_READ):
+            raise InputError(
+                f"{file} is an image of a type that is not read. Convert those to JPEG or PNG, or "
+                f"to do without them, set data.exclude=*{file.suffix}."
+            )
     known = {folder.name for folder in folders}
     for parent in sorted({folder.parent for folder in folders}):
-        for path in inventory.drop_excluded(root, listing(parent)[0], data.exclude):
+        for path in drop_excluded(root, listing(parent)[0], data.exclude):
             is_aside = path.name.lower() in _ASIDES or splits.suggests_split(path.name)
             if path.name not in known and not is_aside:
                 raise InputError(
@@ -150,16 +153,20 @@ def check_none_lost(root: Path, folders: set[Path], files: Sequence[Path], data:
                 )
 
 
-def check_no_masks(root: Path, found: Sequence[Place], level: int) -> None:
+def check_no_masks(root: Path, found: Sequence[ImageFolder], level: int) -> None:
     """Refuse a class of which a large part is named like masks, or pairs with the rest."""
-    counts, sizes = collections.Counter[tuple[str, str]](), collections.Counter[str]()
+    counts = collections.Counter[tuple[str, str]]()
+    sizes = collections.Counter[str]()
     for place in found:
-        label, stems = place.names[level], collections.Counter(f.stem for f in place.images)
-        possible, folders = _MASKS - set(splits.words(label)), " ".join(place.names[level + 1 :])
+        label = place.names[level]
+        stems = collections.Counter(f.stem for f in place.images)
+        possible = _MASKS - set(splits.words(label))
+        folders = " ".join(place.names[level + 1 :])
         sizes[label] += len(place.images)
         for image in place.images:
-            words = possible.intersection(splits.words(f"{folders} {image.stem}"))
-            counts.update((f"*{word}*", label) for word in words)
+            name = f"{folders} {image.stem}"
+            if _ANY_MASK.search(name):  # Splitting every name into words would be slow.
+                counts.update((f"*{word}*", label) for word in possible & set(splits.words(name)))
             counts[f"*{image.suffix}", label] += stems[image.stem] > 1
     for (pattern, label), count in sorted(counts.items(), key=lambda item: item[0][0] != "*.png"):
         if max(2, sizes[label] / 4) <= count < sizes[label]:

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxcl.data import labels
 from jaxcl.data.dataset import Origin
-from jaxcl.data.readers import inventory, splits
+from jaxcl.data.files import matches, relative_name
+from jaxcl.data.readers import splits
 from jaxcl.data.readers.assembly import assemble_images
 from jaxcl.data.readers.images import decoding, folder_tree
-from jaxcl.data.readers.images.finder import Finder
-from jaxcl.data.readers.images.folder_tree import Place
+from jaxcl.data.readers.images.finder import ImageFinder
+from jaxcl.data.readers.images.folder_tree import ImageFolder
 from jaxcl.data.readers.tables import examples
 from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError, some
@@ -23,15 +24,18 @@ Labelled = dict[Path, tuple[str, ...]]  # Each image's name at each level of the
 
 class ImageList(NamedTuple):
     path: Path
-    labels: dict[Path, str]  # Empty if it has none, and so is `splits`.
-    splits: dict[Path, str]
+    labels: dict[Path, str]  # Empty if it has none.
+    splits: dict[Path, str]  # Likewise.
     signs: list[str]
 
 
-def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Reading) -> Origin:
-    """`files` are all those under `root` that may be used, and `places` has the images."""
+def locate(
+    root: Path, files: Sequence[Path], places: Sequence[ImageFolder], data: Reading
+) -> Origin:
+    """Label and split the images of `places`. `files` are all under `root` that may be used."""
     layout = (data.layout or "class").split("/")
-    level, training = layout.index("class"), [place for place in places if place.split == "train"]
+    level = layout.index("class")
+    training = [place for place in places if place.split == "train"]
     try:
         train = _label_images(root, training, layout)
         classes = {names[level] for names in train.values()}
@@ -43,7 +47,7 @@ def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Rea
     except InputError as error:
         raise InputError(f"{error} If a list has the labels, make that the source.") from None
     folder_tree.check_none_lost(root, {place.levels[level] for place in training}, files, data)
-    if not inventory.matches("masks", data.trust):
+    if not matches("masks", data.trust):
         folder_tree.check_no_masks(root, training, level)
     listed = list(_lists_beside(root, files, data))
     in_split = {image: place.split for place in places for image in place.images}
@@ -76,7 +80,7 @@ def locate(root: Path, files: Sequence[Path], places: Sequence[Place], data: Rea
 
 def _lists_beside(root: Path, files: Sequence[Path], data: Reading) -> Iterator[ImageList]:
     """Read each table near the top that names some of the images."""
-    finder = Finder(root, None, files)
+    finder = ImageFinder(root, None, files)
     tables = list(filter(examples.is_table, files))
     # A file that is named after an image describes that one, as its bounding boxes do.
     stems = {file.stem for file in files if decoding.is_image(file)} if tables else set()
@@ -92,7 +96,7 @@ def _lists_beside(root: Path, files: Sequence[Path], data: Reading) -> Iterator[
                     raise InputError(f"{error} {remedy}") from error
 
 
-def _read_list(path: Path, finder: Finder, data: Reading) -> Iterator[ImageList]:
+def _read_list(path: Path, finder: ImageFinder, data: Reading) -> Iterator[ImageList]:
     named = splits.named_in(path.stem)
     if named in splits.LOOSE_NAMES and not splits.is_split(path.stem):  # As eval_results.csv is.
         named = None
@@ -102,18 +106,24 @@ def _read_list(path: Path, finder: Finder, data: Reading) -> Iterator[ImageList]
     if not any(finder.candidates(path.parent, name) for name in names):
         return
     table = examples.read_table(path, data)
-    found, rows = table.label_columns(), len(table.frame)
+    found = table.label_columns()
+    rows = len(table.frame)
     labels = table.texts(found[0]) if len(found) == 1 else []
     in_splits = table.row_splits() or ([named] * rows if named else [])
     images = []
     if labels or in_splits:
         images = finder.images(table, labels or [""] * rows, in_splits or [""] * rows)
-    pairs = (dict(zip(images, values, strict=False)) for values in (labels, in_splits))
-    yield ImageList(path, next(pairs), next(pairs), [] if in_splits else table.signs())
+    label_of = dict(zip(images, labels, strict=False))
+    split_of = dict(zip(images, in_splits, strict=False))
+    yield ImageList(path, label_of, split_of, [] if in_splits else table.signs())
 
 
-def _label_images(root: Path, places: Sequence[Place], layout: Sequence[str]) -> Labelled:
-    for place in (place for place in places if len(place.levels) < len(layout)):
+def _label_images(root: Path, places: Sequence[ImageFolder], layout: Sequence[str]) -> Labelled:
+    labelled: Labelled = {}
+    for place in places:
+        if len(place.levels) >= len(layout):
+            labelled |= dict.fromkeys(place.images, place.names[: len(layout)])
+            continue
         image = place.images[0]
         if len(layout) > 1:
             raise InputError(
@@ -124,14 +134,14 @@ def _label_images(root: Path, places: Sequence[Place], layout: Sequence[str]) ->
             raise InputError(f"{image.parent} has images, but no folders of classes.")
         raise InputError(
             f"The layout of {image.parent} is ambiguous: {image.name} is in no class's folder. "
-            f"If it is no example, set data.exclude={inventory.relative_name(root, image)}."
+            f"If it is no example, set data.exclude={relative_name(root, image)}."
         )
-    return {image: place.names[: len(layout)] for place in places for image in place.images}
+    return labelled
 
 
 def _label_held_out(
     root: Path,
-    places: Sequence[Place],
+    places: Sequence[ImageFolder],
     classes: set[str],
     layout: Sequence[str],
     listed: Sequence[ImageList],
@@ -198,7 +208,9 @@ def _tabulate(
     by_split: Mapping[str, Labelled], layout: Sequence[str]
 ) -> tuple[dict[str, list[Path]], dict[str, np.ndarray]]:
     """Return each split's files, sorted by class and then by path, and columns for `assemble`."""
-    level, files, columns = layout.index("class"), {}, {}
+    level = layout.index("class")
+    files = {}
+    columns = {}
     for split, images in by_split.items():
         classes = labels.sort_names({levels[level] for levels in images.values()})
         order = {name: i for i, name in enumerate(classes)}

@@ -13,7 +13,7 @@ import numpy as np
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.readers.tables.table import FILE_COLUMNS, IDS, Table, label_names, label_number
+from jaxcl.data.readers.tables.table import FILE_COLUMNS, IDS, TableFile, label_names, label_number
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
@@ -25,7 +25,7 @@ _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"
 _HEAD_LINES = 60
 
 
-def read(path: Path, data: Data, head: bool = False) -> Table:
+def read(path: Path, data: Data, head: bool = False) -> TableFile:
     """Read all its rows, or with `head` the first few."""
     import chardet
     import clevercsv
@@ -48,7 +48,7 @@ def read(path: Path, data: Data, head: bool = False) -> Table:
     start = _first_row(rows, data)
     if start is None and (max(map(len, rows)) == 1 or any(map(_match_path, top))):
         return _paths_and_labels(path, data, lines)
-    if start is None:  # `Table.label_column` will show this line, and ask for the column.
+    if start is None:  # `TableFile.label_column` will show this line, and ask for the column.
         start = max(range(len(rows)), key=lambda line: sum(map(bool, rows[line])))
     return _parse(path, data, lines, rows, start, separator)
 
@@ -62,7 +62,8 @@ def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
     wanted = {*label_names(data), *FILE_COLUMNS, "split"}
     usual = np.median([sum(map(bool, row)) for row in rows if any(row)])
     for line, row in enumerate(rows):
-        names, filled = {cell.lower() for cell in row if cell}, sum(map(bool, row))
+        names = {cell.lower() for cell in row if cell}
+        filled = sum(map(bool, row))
         is_header = names & wanted and not any(name.endswith(decoding.SUFFIXES) for name in names)
         if label_number(data) is not None and filled > usual / 2:
             return line
@@ -73,10 +74,11 @@ def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
 
 def _parse(
     path: Path, data: Data, lines: list[str], rows: Sequence[list[str]], start: int, separator: str
-) -> Table:
+) -> TableFile:
     import pandas
 
-    first, number = rows[start], label_number(data)
+    first = rows[start]
+    number = label_number(data)
     has_header = number is None if data.header is None else data.header
     measured = [first] if has_header else list(filter(any, rows))
     width = max(np.flatnonzero(row)[-1] + 1 for row in measured)
@@ -84,7 +86,9 @@ def _parse(
     # Spare columns take the separators that end lines, and any cell beyond the header's.
     written += [""] * (max(map(len, rows)) + 1 - width)
     names = [name.lower() or f"unnamed: {i}" for i, name in enumerate(written)]
-    for name in pandas.Index(names)[pandas.Index(names).duplicated()][:1]:
+    repeated = pandas.Index(names).duplicated()
+    if repeated.any():
+        name = names[repeated.argmax()]
         raise InputError(f"{path}, line {start + 1} has the column {name} twice.")
     texts = {name for name in names if "".join(splits.words(name)) in FILE_COLUMNS}
     texts |= {*label_names(data), "split", "id", *IDS, (data.split or "").lower().split("=")[0]}
@@ -92,9 +96,9 @@ def _parse(
         texts.update(names[:width][number:][:1])
     texts |= set(filter(splits.suggests_split, names))
     skipped = start + has_header
-    for line in (line for line in range(skipped, len(lines)) if '"' in lines[line]):
-        if "\n" in _cells(f"{lines[line].rstrip()}\n", separator)[-1]:  # It would swallow rows.
-            raise InputError(f"{path}, line {line + 1} opens a quote that it does not close.")
+    for line, text in enumerate(lines[skipped:], skipped + 1):
+        if '"' in text and "\n" in _cells(f"{text.rstrip()}\n", separator)[-1]:  # It takes in rows.
+            raise InputError(f"{path}, line {line} opens a quote that it does not close.")
     with reading(path), warnings.catch_warnings(action="ignore"):
         frame = pandas.read_csv(
             io.StringIO("\n" * skipped + "".join(lines[skipped:])),
@@ -110,43 +114,44 @@ def _parse(
         )
     frame.index = pandas.RangeIndex(1, len(frame) + 1, name="line")
     frame = frame.copy().dropna(how="all")  # A copy has its columns in a few blocks, for speed.
-    for line in frame.index[frame[names[width:]].notna().any(axis=1)][:1]:
-        raise InputError(f"{path}, line {line} has more cells than the header. Quote its text.")
+    long = frame.index[frame[names[width:]].notna().any(axis=1)]
+    if len(long):
+        raise InputError(f"{path}, line {long[0]} has more cells than the header. Quote its text.")
     notes = _note_titles(path, lines[:start])
     again = [line for line in frame.index if has_header and lines[line - 1] == lines[start]]
     if again:
         notes.append(f"In {path}, {len(again):,} lines such as line {again[0]} repeat the header.")
     frame = frame.drop(index=again, columns=names[width:])
     spelling = {name: text or name for name, text in zip(names[:width], written, strict=False)}
-    table = Table(path, data, frame, spelling, notes)
-    if data.header is None:
+    table = TableFile(path, data, frame, spelling, notes)
+    if data.header is None and table.label_columns():
         _check_first_row(table, first, start)
     return table
 
 
-def _check_first_row(table: Table, first: list[str], start: int) -> None:
+def _check_first_row(table: TableFile, first: list[str], start: int) -> None:
     """Refuse a first row that may be a header or an example."""
-    cells = [cell for cell in first if cell]
-    for label in table.label_columns()[:1]:
-        found = table.frame[label].astype(str).str.strip().str.lower()
-        if label_number(table.data) is None:
-            in_doubt = (found == label).any()  # As where the classes are y and n.
-        else:
-            is_alone = (found == found.iloc[0]).sum() == 1 and len(found) > _HEAD_LINES
-            in_doubt = is_alone or cells == list(map(str, range(len(cells))))
-        if in_doubt:
-            raise InputError(
-                f"{table.path} is ambiguous: line {start + 1} may be a header or an example. If it "
-                "is a header, set data.header=true. If not, set data.header=false, and "
-                f"data.label_column={list(table.spelling).index(label)}."
-            )
+    label = table.label_columns()[0]
+    found = table.frame[label].astype(str).str.strip().str.lower()
+    if label_number(table.data) is None:
+        in_doubt = (found == label).any()  # As where the classes are y and n.
+    else:
+        cells = [cell for cell in first if cell]
+        is_alone = (found == found.iloc[0]).sum() == 1 and len(found) > _HEAD_LINES
+        in_doubt = is_alone or cells == list(map(str, range(len(cells))))
+    if in_doubt:
+        raise InputError(
+            f"{table.path} is ambiguous: line {start + 1} may be a header or an example. If it "
+            "is a header, set data.header=true. If not, set data.header=false, and "
+            f"data.label_column={list(table.spelling).index(label)}."
+        )
 
 
 def _match_path(line: str) -> re.Match[str] | None:
     return _PATH_AND_LABEL.fullmatch(line.strip())
 
 
-def _paths_and_labels(path: Path, data: Data, lines: list[str]) -> Table:
+def _paths_and_labels(path: Path, data: Data, lines: list[str]) -> TableFile:
     """Read lines that each have an image's path, and maybe its label."""
     import pandas
 
@@ -163,11 +168,12 @@ def _paths_and_labels(path: Path, data: Data, lines: list[str]) -> Table:
     frame = pandas.DataFrame.from_dict(found, "index", object, ["filename", "label"])
     frame = frame.dropna(axis=1, how="all").rename_axis("line")
     spelling = {name: name for name in frame.columns}
-    return Table(path, data, frame, spelling, _note_titles(path, lines[: start or 0]))
+    return TableFile(path, data, frame, spelling, _note_titles(path, lines[: start or 0]))
 
 
 def _label(path: Path, line: int, text: str) -> str:
-    if quoted := re.fullmatch(r'"([^"]+)"', text):
+    quoted = re.fullmatch(r'"([^"]+)"', text)
+    if quoted:
         return quoted[1]
     first, *others = re.split(r"[\s,;|]+", text)
     if path.name == "val_annotations.txt":  # Tiny-ImageNet's has a bounding box after each label.

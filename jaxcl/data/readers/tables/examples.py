@@ -1,41 +1,54 @@
-"""Make a data set of tables whose rows are its examples: features, images, or paths of images."""
+"""Make a data set of tables whose rows are its examples: features, images, or paths of images.
+
+Of a folder's tables or lists, one is chosen for training and one for testing.
+"""
 
 import collections
 import dataclasses
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jaxcl.data.dataset import Dataset, Origin
+from jaxcl.data.files import relative_name
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.assembly import assemble, assemble_images
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.readers.images.finder import Finder, check_listed_once
-from jaxcl.data.readers.tables import csv_files, features, parquet
-from jaxcl.data.readers.tables.table import IDS, Table
+from jaxcl.data.readers.images.finder import ImageFinder, check_listed_once
+from jaxcl.data.readers.tables import csv_files, parquet
+from jaxcl.data.readers.tables.table import IDS, TableFile, choose_features, read_features
 from jaxcl.data.settings import Data, Reading
 from jaxcl.errors import InputError
 
-Tables = Sequence[tuple[Table, list[str]]]  # Each with the split of each of its rows.
+Tables = Sequence[tuple[TableFile, list[str]]]  # Each with the split of each of its rows.
+FilesBySplit = dict[str, list[Path]]
+_BEFORE_NUMBER = "|".join((*splits.TRAIN_NAMES, *splits.TEST_NAMES, "data"))
+# Writers may add a hash to the number, and Spark its codec too.
+_SHARD = re.compile(
+    rf"(?:\d+-of-|^|(?<![a-z])(?:part|shard|chunk)[-_.]?|({_BEFORE_NUMBER})[-_.])\d+"
+    r"(?:-[0-9a-f]{8}[-0-9a-f]*)?(?:\.[a-z]\w*)*$"
+)
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in (*csv_files.SUFFIXES, *parquet.SUFFIXES)
 
 
-def read_table(path: Path, data: Data, head: bool = False) -> Table:
+def read_table(path: Path, data: Data, head: bool = False) -> TableFile:
     reader = parquet if path.suffix.lower() in parquet.SUFFIXES else csv_files
     return reader.read(path, data, head)
 
 
-def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: Finder) -> Origin:
-    """`files` maps each table's path to its split. Only a list of images is read at once."""
+def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: ImageFinder) -> Origin:
+    """Take the tables that `files` maps to their splits. Only a list of images is read at once."""
     if not read_table(next(iter(files)), data, head=True).file_column():
         return Origin(place, list(files), lambda: _dataset(place, _read_all(files, data), data))
-    tables, listed = _read_all(files, data), []
+    tables = _read_all(files, data)
+    listed = []
     for table, in_splits in tables:
         if not table.file_column():
             raise InputError(f"{table.path} has no column of image files, as the other lists have.")
@@ -57,7 +70,7 @@ def _read_all(files: Mapping[Path, str], data: Data) -> Tables:
     tables = []
     for path, split in files.items():
         table = read_table(path, data)
-        table.label_column()
+        table.label_column()  # It refuses a table without one.
         if table.frame.empty:
             raise InputError(f"{path} has no rows under its header.")
         is_open = data.split or "split" in table.kept or len(set(files.values())) == 1
@@ -70,16 +83,16 @@ def _dataset(
     place: Path, tables: Tables, data: Reading, images: Sequence[decoding.File] = ()
 ) -> Dataset:
     first = tables[0][0]
-    label, in_splits = first.label_column(), np.concatenate([own for _, own in tables])
+    label = first.label_column()
+    in_splits = np.concatenate([own for _, own in tables])
     if "train" not in in_splits:
         raise InputError(f"{place} has no training rows.")
     chosen = splits.choose(set(in_splits))
     rows = {role: np.flatnonzero(in_splits == split) for role, split in chosen.items()}
-    columns = {
-        f"{field}_{role}": ids
-        for role, split in chosen.items()
-        for field, ids in _ids(tables, split, role == "train").items()
-    }
+    columns = {}
+    for role, split in chosen.items():
+        ids = _ids(tables, split, with_tasks=role == "train")
+        columns |= {f"{field}_{role}": values for field, values in ids.items()}
     inputs = _input_columns([table for table, _ in tables])
     if inputs[0] in first.images:
         paths = [table.path for table, _ in tables]
@@ -88,7 +101,7 @@ def _dataset(
         files = {role: [images[row] for row in own.tolist()] for role, own in rows.items()}
         dataset = assemble_images(place, files, columns, data)
     else:
-        x = np.concatenate([features.read(table, inputs) for table, _ in tables])
+        x = np.concatenate([read_features(table, inputs) for table, _ in tables])
         dataset = assemble(str(place), {role: x[own] for role, own in rows.items()}, columns)
         if x.shape[1] == len(inputs):  # A column of lists has one name for many features.
             names = tuple(first.spelling[name] for name in inputs)
@@ -97,7 +110,8 @@ def _dataset(
     others = sorted(set(in_splits.tolist()) - set(chosen.values()))
     notes += [f"In {place}, the split {split!r} is not used." for split in others]
     known = {label, "split", *IDS, *inputs}
-    if unused := [name for name in first.spelling if name not in known]:
+    unused = [name for name in first.spelling if name not in known]
+    if unused:
         notes.append(f"In {place}, these columns are not used: {', '.join(unused)}.")
     dataset = dataclasses.replace(dataset, signs=tuple(first.signs()))
     return _with_names(dataset, first.class_names.get(label)).with_notes(*notes)
@@ -110,20 +124,22 @@ def _ids(tables: Tables, split: str, with_tasks: bool) -> dict[str, np.ndarray]:
         table = dataclasses.replace(whole, frame=whole.frame[np.array(in_splits) == split])
         label = table.label_column()
         found["y"].append(table.cells(label))
-        for name in (name for name in IDS if name in table.kept and name != label):
-            if table.frame[name].notna().any() and (with_tasks or name != "task"):
+        for name in IDS:
+            is_used = name in table.kept and name != label and (with_tasks or name != "task")
+            if is_used and table.frame[name].notna().any():
                 cells = table.texts(name) if name in table.class_names else table.cells(name)
                 found[name].append(np.array(cells, object))
     return {field: np.concatenate(parts) for field, parts in found.items()}
 
 
-def _input_columns(tables: Sequence[Table]) -> list[str]:
+def _input_columns(tables: Sequence[TableFile]) -> list[str]:
     """Return the column of images or of their paths, or else the columns of features."""
     import pandas
 
     first = tables[0]
-    for table in (table for table in tables if table.class_names != first.class_names):
-        raise InputError(f"{first.path} and {table.path} give their labels other class names.")
+    for table in tables:
+        if table.class_names != first.class_names:
+            raise InputError(f"{first.path} and {table.path} give their labels other class names.")
     holders = *first.images, first.file_column()
     pictures = [name for name in first.kept if name in holders]
     if len(pictures) > 1:
@@ -140,7 +156,7 @@ def _input_columns(tables: Sequence[Table]) -> list[str]:
     )
     others = {whole.label_column(), *IDS, *whole.split_columns()}
     others.add((first.data.split or "").lower().partition("=")[0])
-    inputs = features.choose(whole, [name for name in whole.kept if name not in others])
+    inputs = choose_features(whole, [name for name in whole.kept if name not in others])
     for table, name in itertools.product(tables, inputs):
         if name not in table.spelling:
             raise InputError(
@@ -160,3 +176,69 @@ def _with_names(dataset: Dataset, names: list[str] | None) -> Dataset:
     pairs = [(names[int(number)], number) for number in dataset.class_names]
     distinct = (name if counts[name] == 1 else f"{name} ({number})" for name, number in pairs)
     return dataclasses.replace(dataset, class_names=tuple(distinct))
+
+
+def by_split(root: Path, files: Sequence[Path]) -> FilesBySplit:
+    """Group the Parquet files, or else the text files near the top, by the split in their paths."""
+    shards = [path for path in files if path.suffix.lower() in parquet.SUFFIXES]
+    texts = [path for path in filter(is_table, files) if root in path.parents[:2]]
+    found: FilesBySplit = collections.defaultdict(list)
+    for path in dict.fromkeys([*shards, *texts]):
+        folders = () if path.suffix == ".txt" else path.parent.parts[len(root.parts) :]
+        above = filter(splits.is_split, folders)
+        split = splits.named_in(path.stem) or next(map(splits.named_in, above), "")
+        found[split or ""].append(path)
+    found.pop("", None)
+    return dict(found) or ({"train": shards} if shards else {})
+
+
+def lacks_labels(path: Path, train: Path, data: Data) -> bool:
+    """Tell whether it is a competition's test table: without the labels' column, or with -1 in it.
+
+    One with a column that the training table lacks may have its labels in that.
+    """
+    table, training = (read_table(each, data, head=True) for each in (path, train))
+    if not table.label_columns():
+        has_only_paths = len(table.kept) == 1 and training.file_column() is not None
+        return has_only_paths or set(table.spelling) < set(training.spelling)
+    column = table.label_column()
+    heads_and_wholes = (read_table(path, data, head) for head in (True, False))
+    return all(own.frame[column].dropna().isin([-1, "-1"]).all() for own in heads_and_wholes)
+
+
+def locate_in_folder(
+    root: Path, files: Sequence[Path], found: FilesBySplit, data: Reading
+) -> Origin:
+    if "train" not in found:
+        only = next(path for paths in found.values() for path in paths)
+        raise InputError(f"{root} has no table named train. To read {only.name} alone, name it.")
+    chosen = dict.fromkeys(_one_set(root, found, "train"), "train")
+    unlabelled = []
+    for split in [name for name in splits.TEST_NAMES if name in found]:
+        if not all(lacks_labels(path, found["train"][0], data) for path in found[split]):
+            chosen |= dict.fromkeys(_one_set(root, found, split), split)
+            break
+        unlabelled += found[split]
+    origin = locate(root, chosen, data, ImageFinder(root, None, files))
+    notes = [f"{path} is not used: it has no labels." for path in unlabelled]
+    return origin._replace(files=[*origin.files, *unlabelled], notes=notes)
+
+
+def _one_set(root: Path, found: FilesBySplit, split: str) -> list[Path]:
+    """Return the split's files, if they are shards of one table.
+
+    A download may hold several data sets, and numbers in names may be those of folds or tasks.
+    """
+    paths = found[split]
+    kinds = {(p.parent, _SHARD.sub(r"\1#", p.stem.lower())): p for p in paths}
+    is_parquet = paths[0].suffix.lower() in parquet.SUFFIXES
+    others = list(kinds.values()) if is_parquet else paths
+    if len(others) > 1:
+        hint = f" If they are shards, name them {split}-1, {split}-2." if is_parquet else ""
+        one, other = (relative_name(root, path) for path in others[:2])
+        raise InputError(
+            f"The layout of {root} is ambiguous: its {split} split could be {one} or {other}. "
+            f"Name the folder of the one that you mean, or the other in data.exclude.{hint}"
+        )
+    parquet.check_shards(paths, split)
+    return paths

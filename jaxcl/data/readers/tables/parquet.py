@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.readers.images.decoding import Embedded
-from jaxcl.data.readers.tables.table import Table
+from jaxcl.data.readers.tables.table import TableFile
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
@@ -27,7 +27,7 @@ def open_file(path: Path) -> Iterator[Any]:
         yield pyarrow.parquet.ParquetFile(content)
 
 
-def read(path: Path, data: Data, head: bool = False) -> Table:
+def read(path: Path, data: Data, head: bool = False) -> TableFile:
     """Read all its rows, or with `head` the first few, but for their images."""
     with open_file(path) as file:
         arrow = file.schema_arrow
@@ -44,7 +44,7 @@ def read(path: Path, data: Data, head: bool = False) -> Table:
         check_memory(path, 3 * rows.nbytes, "Save it as .npy files.")
         frame = rows.to_pandas(ignore_metadata=True)
     frame = frame.rename(columns=lambda name: name.strip().lower()).rename_axis("row")
-    return Table(path, data, frame, spelling, (), images, class_names)
+    return TableFile(path, data, frame, spelling, (), images, class_names)
 
 
 def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
@@ -53,7 +53,8 @@ def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
     for path in paths:
         with open_file(path) as file:
             groups += [(path, i, file.metadata.row_group(i)) for i in range(file.num_row_groups)]
-    largest, lock = max(about.total_byte_size for *_, about in groups), threading.Lock()
+    largest = max(about.total_byte_size for *_, about in groups)
+    lock = threading.Lock()
     check_memory(f"A row group of {paths[0]}", 2 * largest, "Write smaller row groups.")
 
     @functools.lru_cache(max(2, _HELD_BYTES // max(1, largest)))
@@ -64,14 +65,16 @@ def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
     def content(where: str, path: Path, group: int, row: int) -> bytes:
         with lock:
             cell = cells(path, group)[row]
-        if not (found := cell["bytes"] if isinstance(cell, dict) else cell):
+        found = cell["bytes"] if isinstance(cell, dict) else cell
+        if not found:
             raise InputError(
                 f"{where} holds no image, at most its path. Save the table with the images in it, "
                 "or list their paths in a CSV file."
             )
         return found
 
-    files, start = [], dict.fromkeys(paths, 0)
+    files = []
+    start = dict.fromkeys(paths, 0)
     for path, group, about in groups:
         for row in range(about.num_rows):
             where = f"{path}, row {start[path] + row}"
@@ -82,7 +85,8 @@ def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
 
 def check_shards(paths: Sequence[Path], split: str) -> None:
     for path in paths:
-        if (match := re.search(r"\d+-of-(\d+)", path.name)) and int(match[1]) != len(paths):
+        match = re.search(r"\d+-of-(\d+)", path.name)
+        if match and int(match[1]) != len(paths):
             raise InputError(
                 f"{path.parent} has {len(paths)} of the {int(match[1])} Parquet files of {split}."
             )

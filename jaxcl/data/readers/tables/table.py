@@ -1,4 +1,4 @@
-"""A table as it was read, and what each of its columns holds."""
+"""A table as it was read: what each of its columns holds, and the numeric ones as features."""
 
 import dataclasses
 import functools
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl.data.readers import inventory, splits
+from jaxcl.data.files import matches
+from jaxcl.data.readers import splits
 from jaxcl.data.readers.images import decoding
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
@@ -21,6 +22,9 @@ _LABELS = "label", "labels", "class", "target", "category", "y"
 FILE_COLUMNS = {"filename", "file", "path", "filepath", "image", "img", "fname"}
 FILE_COLUMNS |= {a + b for a in ("image", "img", "file") for b in ("id", "name", "path", "file")}
 _SPREADSHEET_ERRORS = "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"
+_ROW_NUMBERS = re.compile(r"id|idx|index|row|unnamed: \d+|__index_level_\d+__|.*[_ ]id")
+_WITH_COMMA = r"[-+\d.]*,[-+\d.,eE]+\s*"
+_GROUPED = r"[-+]?[1-9]\d?\d?({}\d\d\d)+([.,]\d*)?\s*"  # In thousands, by the mark given.
 
 
 def label_names(data: Data) -> tuple[str, ...]:
@@ -33,7 +37,7 @@ def label_number(data: Data) -> int | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class TableFile:
     path: Path
     data: Data
     frame: Frame  # Its index, named "line" or "row", says where each row is. It has no images.
@@ -44,7 +48,7 @@ class Table:
 
     @functools.cached_property
     def kept(self) -> list[str]:
-        return [name for name in self.spelling if not inventory.matches(name, self.data.exclude)]
+        return [name for name in self.spelling if not matches(name, self.data.exclude)]
 
     def where(self, row: int) -> str:
         return f"{self.path}, {self.frame.index.name} {self.frame.index[row]}"
@@ -55,7 +59,8 @@ class Table:
         missing = values.isna() | values.isin(_SPREADSHEET_ERRORS)
         if column in self.class_names:
             missing |= ~values.isin(range(len(self.class_names[column])))
-        for row in np.flatnonzero(missing)[:1]:
+        if missing.any():
+            row = missing.argmax()
             only = "" if values.isna().iloc[row] else f", only {values.iloc[row]}"
             raise InputError(f"{self.where(row)} has no value in the column {column}{only}.")
         return values.to_numpy(object)
@@ -69,7 +74,8 @@ class Table:
         """Return the columns that could hold the classes."""
         found = [name for name in label_names(self.data) if name in self.kept]
         if self.data.label_column:
-            number, every = label_number(self.data), list(self.spelling)
+            number = label_number(self.data)
+            every = list(self.spelling)
             fits = number is not None and -len(every) <= number < len(every)
             return found or ([every[number or 0]] if fits else [])
         coded = [n for n in self.kept if n in self.class_names and n not in ("split", *IDS)]
@@ -78,7 +84,8 @@ class Table:
         return coded or [name for name in found if name != "y" or "x" not in self.kept]
 
     def label_column(self) -> str:
-        found, every = self.label_columns(), list(self.spelling.values())
+        found = self.label_columns()
+        every = list(self.spelling.values())
         if len(found) > 1:
             raise InputError(
                 f"{self.path} is ambiguous: its labels could be in the column {found[0]} or "
@@ -111,7 +118,7 @@ class Table:
         texts = {*self.frame.select_dtypes(exclude=["number", "bool"]), *self.class_names}
         rest = (name for name in self.kept if name in texts or splits.suggests_split(name))
         rest = (name for name in rest if name not in (*labels, *self.images))
-        rest = (name for name in rest if not inventory.matches(name, self.data.trust))
+        rest = (name for name in rest if not matches(name, self.data.trust))
         return [name for name in rest if name == "split" or self._may_be_split(name)]
 
     def row_splits(self) -> list[str] | None:
@@ -148,8 +155,9 @@ class Table:
         return signs
 
     def _may_be_split(self, name: str) -> bool:
-        """False of a test_score with many values, of valid and invalid, and of bus and train."""
-        column, named = self.frame[name].dropna(), splits.suggests_split(name)
+        """Tell a split from a test_score of many values, valid and invalid, or bus and train."""
+        column = self.frame[name].dropna()
+        named = splits.suggests_split(name)
         if column.empty or isinstance(column.iloc[0], np.ndarray | dict):
             return False
         values = self.class_names.get(name) or list(map(str, column.unique()))
@@ -157,3 +165,88 @@ class Table:
         if has_fractions or len(values) > splits.MOST_FOLDS:
             return False
         return splits.divide(values) or (named and 2 * len(values) <= len(self.frame))
+
+
+def choose_features(table: TableFile, columns: Sequence[str]) -> list[str]:
+    """Leave out row numbers, columns with nothing or one word all down, and the labels renamed."""
+    labels = table.frame[table.label_column()].astype(str).str.strip().factorize()[0]
+    # With one class, or one row of each, many a column pairs with the labels.
+    can_tell = 2 <= labels.max() + 1 <= len(labels) / 2
+
+    def is_feature(name: str) -> bool:
+        column = table.frame[name]
+        if name in table.class_names or column.first_valid_index() is None:
+            return False
+        if matches(name, table.data.trust) or isinstance(column.iloc[0], np.ndarray):
+            return True
+        # Both are numbered in order of appearance, so one differs unless it is the other renamed.
+        codes = column.factorize()[0]
+        repeats_labels = can_tell and np.array_equal(codes, labels)
+        is_remark = not codes.any() and re.fullmatch(r"(?!True|False)\D+", str(column.iloc[0]))
+        return not (_ROW_NUMBERS.fullmatch(name) or repeats_labels or is_remark)
+
+    return list(filter(is_feature, columns))
+
+
+def read_features(table: TableFile, columns: Sequence[str]) -> np.ndarray:
+    """Return [rows, features] float32. A cell may hold a vector."""
+    frame = _with_decimal_points(table, table.frame[list(columns)])
+    return np.hstack([_numbers(table, frame[name]) for name in columns])
+
+
+def _with_decimal_points(table: TableFile, frame: Frame) -> Frame:
+    """Read 1,5 as 1.5. Where a comma may mark thousands instead, `data.decimal` must say."""
+    unparsed = frame.select_dtypes(exclude=["number", "bool", "datetime"])
+    cells = {n: own.astype(str) for n, own in unparsed.items() if type(own.iloc[0]) in (str, float)}
+    if table.data.decimal:
+        mark = {"point": ",", "comma": "."}[table.data.decimal]
+        for name, own in cells.items():
+            is_grouped = own.str.fullmatch(_GROUPED.format(re.escape(mark)), na=False)
+            cells[name] = own.str.replace(mark, "").where(is_grouped, own.str.replace(mark, "?"))
+    commas = [own[own.str.fullmatch(_WITH_COMMA, na=False)] for own in cells.values()]
+    commas = [own for own in commas if len(own)]
+    if commas and not table.data.decimal:
+        has_points = any(own.str.contains(".", regex=False).any() for own in cells.values())
+        has_points |= (frame.select_dtypes(float) % 1 > 0).any(axis=None)
+        if has_points or all(own.str.fullmatch(_GROUPED.format(",")).all() for own in commas):
+            raise InputError(
+                f"{table.path}, line {commas[0].index[0]} has {commas[0].iloc[0]!r} in the column "
+                f"{commas[0].name}, where a comma may be decimal or mark thousands. Set "
+                "data.decimal=comma or data.decimal=point."
+            )
+    return frame.assign(**{name: own.str.replace(",", ".") for name, own in cells.items()})
+
+
+def _numbers(table: TableFile, column: Frame) -> np.ndarray:
+    import pandas
+
+    with np.errstate(over="ignore"):
+        if isinstance(column.iloc[0], np.ndarray):
+            values = _vectors(table, column)
+        elif column.dtype.kind in "mM":
+            values = np.full((len(column), 1), np.nan, np.float32)
+        else:
+            numeric = pandas.to_numeric(column, errors="coerce")
+            values = numeric.to_numpy(np.float32, na_value=np.nan)[:, None]
+    if not np.isfinite(values).all():
+        row = int(np.isfinite(values).all(1).argmin())
+        cell = table.frame[column.name].iloc[row]
+        what = "no value" if pandas.isna(cell) is True else repr(str(cell)[:40])
+        may_be_header = row == 0 and "0" in table.spelling
+        header = " If that line is a header, set data.header=true." if may_be_header else ""
+        raise InputError(
+            f"{table.where(row)} has {what} in the column {column.name}, which needs a finite "
+            f"number such as 1234.5. If that is no feature, set data.exclude={column.name}.{header}"
+        )
+    return values
+
+
+def _vectors(table: TableFile, column: Frame) -> np.ndarray:
+    first = column.iloc[0]
+    for row, cell in enumerate(column):
+        if np.shape(cell) != first.shape or first.dtype.kind not in "biuf":
+            raise InputError(
+                f"{table.where(row)}: the column {column.name} needs flat lists of numbers, all of "
+                f"one length. If that is no feature, set data.exclude={column.name}."
+            )
+    return np.stack(column.to_list()).astype(np.float32)

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxcl.data.files import check_memory, first, listing, open_to_load, reading
+from jaxcl.data.files import check_memory, first_file, listing, open_to_load, reading
 from jaxcl.data.inputs import Inputs, select
 from jaxcl.data.readers import pickles
 from jaxcl.data.readers.arrays import read_header
@@ -28,7 +28,7 @@ T = TypeVar("T")
 _NAME = re.compile(r"(?:^|[/\\])C_([0-9]{2})_(0[1-9]|[1-4][0-9]|50)_([0-9]{3})\.(?:png|jpg)$")
 
 
-class Source(NamedTuple, Generic[T]):
+class FoundFiles(NamedTuple, Generic[T]):
     files: Sequence[Path]
     read: Callable[[], T]
 
@@ -53,34 +53,38 @@ def session_of(frame: Any) -> Any:
 
 
 def object_of(frame: Any) -> Any:
-    """From 1. Its class is one less."""
+    """Return a frame's object, from 1. Its class is one less."""
     return frame // 1000 % 100
 
 
 def name_of(frame: int) -> str:
-    session, thing = session_of(frame), object_of(frame)
-    return f"s{session}/o{thing}/C_{session:02}_{thing:02}_{frame % 1000:03}.png"
+    session = session_of(frame)
+    number = object_of(frame)
+    return f"s{session}/o{number}/C_{session:02}_{number:02}_{frame % 1000:03}.png"
 
 
-def locate(folder: Path, side: int | None) -> Source[Frames] | None:
+def locate_frames(folder: Path, side: int | None) -> FoundFiles[Frames] | None:
     for place in folder / "core50_128x128", folder / "core50_128x128" / "core50_128x128", folder:
         sessions = [inner for inner in listing(place)[0] if re.fullmatch(r"s[0-9]+", inner.name)]
-        things = [thing for session in sessions for thing in listing(session)[0]]
-        if files := [f for thing in things for f in listing(thing)[1] if number_of(f.name)]:
+        objects = [inner for session in sessions for inner in listing(session)[0]]
+        files = [f for inner in objects for f in listing(inner)[1] if number_of(f.name)]
+        if files:
             names = [file.name for file in files]
-            return Source(files, functools.partial(_decode, place, names, files, side))
-    if archive := first(folder, "core50_128x128.zip"):
-        return Source([archive], lambda: _from_zip(archive, side))
-    if array := first(folder, "core50_imgs.npz"):
-        paths = paths_beside(array)
-        return Source([array, paths], lambda: _from_npz(array, paths))
+            return FoundFiles(files, functools.partial(_decode, place, names, files, side))
+    archive = first_file(folder, "core50_128x128.zip")
+    if archive:
+        return FoundFiles([archive], lambda: _from_zip(archive, side))
+    array = first_file(folder, "core50_imgs.npz")
+    if array:
+        paths_file = paths_beside(array)
+        return FoundFiles([array, paths_file], lambda: _from_npz(array, paths_file))
     return None
 
 
 def paths_beside(file: Path) -> Path:
-    if not (paths := first(file.parent, "paths.pkl")):
+    if not first_file(file.parent, "paths.pkl"):
         raise InputError(f"{file} needs CORe50's paths.pkl, which names the frames. Put it there.")
-    return paths
+    return file.with_name("paths.pkl")
 
 
 def read_paths(path: Path) -> np.ndarray:
@@ -94,8 +98,8 @@ def read_paths(path: Path) -> np.ndarray:
 
 def _distinct(place: Path, listed: Sequence[int | None]) -> np.ndarray:
     numbers, counts = np.unique(np.array(listed, int), return_counts=True)
-    for frame in numbers[counts > 1][:1]:
-        raise InputError(f"{place} has {name_of(frame)} more than once. Keep one.")
+    if (counts > 1).any():
+        raise InputError(f"{place} has {name_of(numbers[counts > 1][0])} more than once. Keep one.")
     return np.array(listed, int)
 
 
@@ -120,7 +124,7 @@ def _from_zip(path: Path, side: int | None) -> Frames:
 
 
 def _from_npz(path: Path, names: Path) -> Frames:
-    """Its 8 GB are compressed and unsorted, so they are unpacked to a temporary file."""
+    """Unpack the frames to a temporary file, since their 8 GB are compressed and unsorted."""
     numbers = read_paths(names)
     with reading(path), zipfile.ZipFile(path) as archive, archive.open("x.npy") as packed:
         shape, fortran, dtype = read_header("x", packed, archive.getinfo("x.npy").file_size)
