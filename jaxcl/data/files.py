@@ -1,4 +1,4 @@
-"""List and open a data set's files. Errors name a damaged one, and notes those left unread."""
+"""List and open a data set's files, name one that is damaged, and note those left unread."""
 
 import contextlib
 import fnmatch
@@ -61,7 +61,8 @@ def open_to_load(path: Path) -> Iterator[IO[bytes]]:
 
 def check_memory(what: Path | str, size: int, remedy: str = "Is it damaged?") -> None:
     """Refuse a size in bytes, such as a header claims, before it is allocated."""
-    if size > (limit := psutil.virtual_memory().total // 2):
+    limit = psutil.virtual_memory().total // 2
+    if size > limit:
         raise InputError(
             f"{what} would take {decimal(size)}, and the limit is half of this machine's memory, "
             f"{decimal(limit)}. {remedy}"

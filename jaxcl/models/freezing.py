@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from jaxcl.errors import InputError
@@ -66,17 +67,9 @@ def lies_in(path: Sequence[Any], names: Sequence[str]) -> bool:
     return any(".".join(map(str, path[: n + 1])) in names for n in range(len(path)))
 
 
-def partition(tree: Tree, names: Sequence[str], prefix: str = "") -> tuple[Tree, Tree]:
+def partition(tree: Tree, names: Sequence[str]) -> tuple[Tree, Tree]:
     """Split nested dicts into what lies below these dotted names, and the rest."""
-    named = {}
-    rest = {}
-    for key, child in tree.items():
-        if f"{prefix}{key}" in names:
-            named[key] = child
-        elif isinstance(child, dict):
-            inside, outside = partition(child, names, f"{prefix}{key}.")
-            named |= {key: inside} if inside else {}
-            rest |= {key: outside} if outside else {}
-        else:
-            rest[key] = child
-    return named, rest
+    leaves = flatten_dict(tree)
+    named = {path: leaf for path, leaf in leaves.items() if lies_in(path, names)}
+    rest = {path: leaf for path, leaf in leaves.items() if path not in named}
+    return unflatten_dict(named), unflatten_dict(rest)

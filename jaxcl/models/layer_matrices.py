@@ -59,7 +59,7 @@ def tapped(
     with portable():
         traced = jax.make_jaxpr(logits_of)(params)
     products = _products(traced.jaxpr, params)
-    program = _with_taps(traced.jaxpr, products)
+    program: Any = _with_taps(traced.jaxpr, products)
     leaves = jax.tree.leaves(params)
 
     def run(zeros: list[Array]) -> tuple[Array, list[Array]]:

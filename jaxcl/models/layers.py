@@ -68,7 +68,7 @@ class BatchNorm(nnx.Module):
             mean, variance = normalisation.moments(x, valid)
             renorm = RENORM.get()
             if renorm is None:
-                stored = (self.mean[...], self.variance[...])
+                stored = self.mean[...], self.variance[...]
                 count = normalisation.count(x, valid)
                 moved = _moved(self.momentum, stored, (mean, variance), count)
                 self.mean[...], self.variance[...] = moved
@@ -125,8 +125,17 @@ class ConvNorm(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,  # For `nnx.Conv`.
     ):
-        options |= {"padding": size // 2, "use_bias": False, "kernel_init": init}
-        self.conv = nnx.Conv(inputs, outputs, (size, size), stride, rngs=rngs, **options)
+        self.conv = nnx.Conv(
+            inputs,
+            outputs,
+            (size, size),
+            stride,
+            padding=size // 2,
+            use_bias=False,
+            kernel_init=init,
+            rngs=rngs,
+            **options,
+        )
         self.norm = BatchNorm(outputs)
 
     def __call__(

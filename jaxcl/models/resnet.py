@@ -17,10 +17,10 @@ class BasicBlock(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, stride: int, init: Initializer, rngs: nnx.Rngs, **conv: Any
     ):
-        layer = functools.partial(ConvNorm, init=init, rngs=rngs, **conv)
-        self.first = layer(inputs, outputs, 3, stride)
-        self.second = layer(outputs, outputs, 3, 1)
-        self.shortcut = layer(inputs, outputs, 1, stride) if stride > 1 else None
+        layer = functools.partial(ConvNorm, init=init, rngs=rngs)
+        self.first = layer(inputs, outputs, 3, stride, **conv)
+        self.second = layer(outputs, outputs, 3, 1, **conv)
+        self.shortcut = layer(inputs, outputs, 1, stride, **conv) if stride > 1 else None
 
     def __call__(self, x: Array, valid: Array | None) -> Array:
         shortcut = x if self.shortcut is None else self.shortcut(x, valid)

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxcl.data import dataset
+from jaxcl.data import dataset, leaks
 from jaxcl.data.readers.images import decoding
+from jaxcl.errors import InputError
 from tests.data.writers import noise, write_images
 from tests.support import load
 
@@ -42,6 +43,21 @@ def test_all_forms_have_one_fingerprint_and_mapped_files_get_no_copy():
     np.savez("mine.npz", x_train=X, y_train=Y)
     assert load("photos").fingerprint == load("mine.npz").fingerprint == fingerprint
     assert len(copies()) == 2
+
+
+def test_mapped_features_are_searched_for_leaks_only_when_they_change(monkeypatch):
+    x, y = np.random.default_rng(0).normal(size=(200, 3)), np.arange(200) % 2
+    Path("mapped").mkdir()
+    np.save("mapped/x_train.npy", x)
+    np.save("mapped/y_train.npy", y)
+    first = load("mapped")
+    with monkeypatch.context() as patched:
+        patched.delattr(leaks, "check_columns")
+        assert np.array_equal(load("mapped").train.x, first.train.x)
+    np.save("mapped/x_train.npy", np.column_stack([x, y]))
+    for _ in range(2):
+        with pytest.raises(InputError, match="gives the label away"):
+            load("mapped")
 
 
 def test_an_edit_that_keeps_size_and_date_is_seen_and_its_old_copy_goes():

@@ -1,6 +1,7 @@
 import re
 from unittest import mock
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -32,8 +33,8 @@ def normal(seed, *shapes):
 
 def assert_close(ours, native, tolerance=1e-4):
     """Relative to the largest number of each array."""
+    chex.assert_trees_all_equal_shapes_and_dtypes(ours, native)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(native), strict=True):
-        assert a.dtype == b.dtype
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 

@@ -29,7 +29,10 @@ def locate(path: Path, data: Reading) -> Origin:
     files = list(walk(path))
     kept = drop_excluded(path, files, data.exclude)
     origin = _benchmark(path, data)
-    origin = origin or (_folder(path, kept, data) if path.is_dir() else _file(path, data))
+    if origin:
+        origin = origin._replace(is_benchmark=True)
+    else:
+        origin = _folder(path, kept, data) if path.is_dir() else _file(path, data)
     _check_settings(path, files, data)
     unread = sorted(set(kept) - set(origin.files))
     signs = *origin.signs, *_signs_beside(path, data), *splits.signs_in_files(unread)
@@ -48,8 +51,7 @@ def _benchmark(path: Path, data: Reading) -> Origin | None:
         return core50.locate(place, data.image_size)
     is_named = "miniimagenet" in re.sub(r"[\W_]", "", path.name.lower())
     if (is_named and not data.layout) or (path / "mini-imagenet-cache-train.pkl").exists():
-        origin = mini_imagenet.locate(path, data.image_size)
-        return origin and origin._replace(is_benchmark=True)
+        return mini_imagenet.locate(path, data.image_size)
     for version in cifar.CIFAR10, cifar.CIFAR100:
         if path.name.startswith(version.archive):
             return version.locate_archive(path)

@@ -1,5 +1,6 @@
 """Tell which split a name stands for, and find the signs of a split that was not read."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,9 +30,10 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+@functools.lru_cache(1024)  # Each image's folders are looked at.
 def named_in(name: str) -> str | None:
     """Return "train" or one of `TEST_NAMES`, if the name has such a word."""
-    if not _SPLIT.search(name.lower()):  # A fast path, as each image's name is looked at.
+    if not _SPLIT.search(name.lower()):  # A fast path for most images' own names.
         return None
     found = {match[1] for match in map(_SPLIT.fullmatch, words(name)) if match}
     if found & set(TRAIN_NAMES):

@@ -66,9 +66,11 @@ def _read_files(folder: Path, names: tuple[str, ...]) -> Contents:
 def _read_archive(path: Path, names: tuple[str, ...]) -> Contents:
     """Read members into memory. Nothing is unpacked, so no name in an archive is a path."""
     contents = {}
+    total = 0
     with reading(path), tarfile.open(path) as archive:
         for member in archive:
-            check_memory(path, member.offset_data + member.size)
+            total += member.size
+            check_memory(path, total)
             name = PurePosixPath(member.name).name
             file = archive.extractfile(member) if member.isfile() and name in names else None
             if file:

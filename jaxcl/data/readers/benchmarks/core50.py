@@ -67,8 +67,7 @@ def locate(folder: Path, side: int | None) -> Origin | None:
         has, lacks = ("frames", _LISTS) if images else ("file lists", _FRAMES)
         raise InputError(f"{folder} has only CORe50's {has}. From {_SITE}, add {lacks}.")
     files = [*runs.files, *images.files]
-    origin = Origin(folder, files, lambda: _dataset(folder, runs.read(), images.read()))
-    return origin._replace(is_benchmark=True)
+    return Origin(folder, files, lambda: _dataset(folder, runs.read(), images.read()))
 
 
 def _dataset(folder: Path, runs: dict[int, TaskOrder], found: Frames) -> Dataset:
@@ -86,7 +85,7 @@ def _dataset(folder: Path, runs: dict[int, TaskOrder], found: Frames) -> Dataset
         Split(found.inputs(test), y_test),
         tuple(f"{_CATEGORIES[(o - 1) // 5]}{(o - 1) % 5 + 1}" for o in objects),
     )
-    sizes = (len(first.tasks), len(train), len(test))
+    sizes = len(first.tasks), len(train), len(test)
     if sizes == _OFFICIAL:
         return dataset
     words = "{:,} tasks, {:,} training and {:,} test frames".format
@@ -189,9 +188,8 @@ def _from_texts(readers: Mapping[str, Callable[[], bytes]]) -> dict[int, TaskOrd
     parse = functools.cache(_frame)  # Each line is in all ten runs.
     for where, read in readers.items():
         match = _LIST.fullmatch(where)
-        if match:
-            by_task = by_run[int(match[2]), match[1]]
-            by_task[int(match[3] or _TEST)] = _parse_list(where, read, parse)
+        assert match
+        by_run[int(match[2]), match[1]][int(match[3] or _TEST)] = _parse_list(where, read, parse)
     runs = {}
     for (number, where), by_task in sorted(by_run.items()):
         tasks = range(max(0, *by_task) + 1)

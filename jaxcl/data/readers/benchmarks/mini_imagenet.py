@@ -76,8 +76,8 @@ def _listed_files(folder: Path, label: str, names: list[str]) -> list[Path]:
 
 
 def _split_folders(folder: Path) -> list[Path]:
-    parents = (folder, folder / "processed_images")
-    names = ("train", "val", "validation", "test")
+    parents = folder, folder / "processed_images"
+    names = "train", "val", "validation", "test"
     return [parent / name for parent in parents for name in names if (parent / name).is_dir()]
 
 

@@ -18,6 +18,8 @@ _DEPTH = 3  # A list may lie in a home folder, all of which would take long to s
 
 
 class ImageFinder:
+    """Finds listed images among `files`, or else in the few levels of folders under `root`."""
+
     def __init__(self, root: Path, exclude: Sequence[str] | None, files: Sequence[Path] = ()):
         self._root = root
         self._exclude = exclude
@@ -84,6 +86,8 @@ def check_listed_once(listed: Sequence[tuple[TableFile, Sequence[Path | str]]]) 
     for table, images in listed:
         for row, image in enumerate(images):
             if image in seen:
-                earlier = TableFile.where(*seen[image])
-                raise InputError(f"{table.where(row)}: {image} is already listed in {earlier}.")
+                other, earlier = seen[image]
+                raise InputError(
+                    f"{table.where(row)}: {image} is already listed in {other.where(earlier)}."
+                )
             seen[image] = table, row

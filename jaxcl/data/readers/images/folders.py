@@ -1,14 +1,14 @@
 """Read images whose folders give their classes and ids, with any lists that lie beside them."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxcl.data import labels
-from jaxcl.data.dataset import Origin
+from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.files import matches, relative_name
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.assembly import assemble_images
@@ -72,10 +72,9 @@ def locate(
     signs = [sign for each in listed for sign in each.signs]
     if splits.divide(named.values()):
         signs.append(splits.NAMES_SIGN)
-    images, columns = _tabulate(by_role, layout)
     read = [each.path for each in listed if each.labels or each.splits]
-    used = list(itertools.chain(read, *images.values()))
-    return Origin(root, used, lambda: assemble_images(root, images, columns, data), signs=signs)
+    used = list(itertools.chain(read, *by_role.values()))
+    return Origin(root, used, lambda: _dataset(root, by_role, data), signs=signs)
 
 
 def _lists_beside(root: Path, files: Sequence[Path], data: Reading) -> Iterator[ImageList]:
@@ -204,10 +203,9 @@ def _listed_splits(listed: Sequence[ImageList], by_folder: dict[Path, str]) -> d
     return dict.fromkeys(by_folder, "unlisted" if "train" in found else "train") | merged
 
 
-def _tabulate(
-    by_split: Mapping[str, Labelled], layout: Sequence[str]
-) -> tuple[dict[str, list[Path]], dict[str, np.ndarray]]:
-    """Return each split's files, sorted by class and then by path, and columns for `assemble`."""
+def _dataset(root: Path, by_split: dict[str, Labelled], data: Reading) -> Dataset:
+    """Make the data set, with each split's files sorted by class and then by path."""
+    layout = (data.layout or "class").split("/")
     level = layout.index("class")
     files = {}
     columns = {}
@@ -220,4 +218,4 @@ def _tabulate(
             if field != "*" and (field, split) != ("task", "test"):
                 key = f"{'y' if field == 'class' else field}_{split}"
                 columns[key] = np.array([images[file][i] for file in files[split]])
-    return files, columns
+    return assemble_images(root, files, columns, data)

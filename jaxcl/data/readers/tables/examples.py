@@ -48,7 +48,7 @@ def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: ImageF
     if not read_table(next(iter(files)), data, head=True).file_column():
         return Origin(place, list(files), lambda: _dataset(place, _read_all(files, data), data))
     tables = _read_all(files, data)
-    listed = []
+    listed = []  # Each table, with its rows' images.
     for table, in_splits in tables:
         if not table.file_column():
             raise InputError(f"{table.path} has no column of image files, as the other lists have.")
@@ -61,7 +61,7 @@ def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: ImageF
     top = len(Path(os.path.commonpath(images)).parts)
     named = [splits.in_path(image.parts[top:]) for image in listed[0][1]]
     if data.split == "names":
-        tables[0][1][:] = [split or "train" for split in named]
+        tables = [(tables[0][0], [split or "train" for split in named]), *tables[1:]]
     origin = Origin(place, [*files, *images], lambda: _dataset(place, tables, data, images))
     return origin._replace(signs=[splits.NAMES_SIGN] if splits.divide(named) else [])
 
@@ -89,7 +89,7 @@ def _dataset(
         raise InputError(f"{place} has no training rows.")
     chosen = splits.choose(set(in_splits))
     rows = {role: np.flatnonzero(in_splits == split) for role, split in chosen.items()}
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for role, split in chosen.items():
         ids = _ids(tables, split, with_tasks=role == "train")
         columns |= {f"{field}_{role}": values for field, values in ids.items()}
