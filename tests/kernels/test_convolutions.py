@@ -73,7 +73,7 @@ NO_SHRINKING = Phase.explicit, Phase.generate  # Each try compiles.
 SAME = (1, 1), (1, 1)
 
 
-@settings(max_examples=8, phases=NO_SHRINKING)
+@settings(max_examples=3, phases=NO_SHRINKING)  # The slow test below draws many more.
 @given(layers(), st.booleans())
 @example(((1, 1, 1, 1), (1, 1, 1, 1), (1, 1), ((0, 0), (0, 0))), False)
 @example(((9, 21, 21, 20), (3, 3, 20, 20), (1, 1), SAME), False)  # Many blocks and parts.

@@ -59,7 +59,7 @@ shapes = st.tuples(st.integers(3, 6), st.integers(1, 13), st.integers(1, 13), st
 cases = shapes, st.integers(0, 3), st.booleans(), st.booleans(), st.booleans()
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)  # The slow test below draws many more.
 @given(*cases)
 @example((5, 9, 7, 20), 2, True, True, False)
 @example((5, 9, 7, 20), 2, True, False, True)

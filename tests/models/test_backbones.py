@@ -134,6 +134,7 @@ def test_wrong_files_are_named():
             load("resnet18", source)
 
 
+@pytest.mark.slow
 def test_a_hub_that_refuses_exits_2():
     class Refusing(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
