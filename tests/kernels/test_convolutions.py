@@ -11,7 +11,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxcl.kernels import calls, library, tuned
+from jaxcl.kernels import library, tuned
 from tests.kernels.support import (
     NHWC,
     assert_close,
@@ -73,7 +73,7 @@ NO_SHRINKING = Phase.explicit, Phase.generate  # Each try compiles.
 SAME = (1, 1), (1, 1)
 
 
-@settings(max_examples=8, phases=NO_SHRINKING)
+@settings(max_examples=3, phases=NO_SHRINKING)  # The slow test below draws many more.
 @given(layers(), st.booleans())
 @example(((1, 1, 1, 1), (1, 1, 1, 1), (1, 1), ((0, 0), (0, 0))), False)
 @example(((9, 21, 21, 20), (3, 3, 20, 20), (1, 1), SAME), False)  # Many blocks and parts.
@@ -178,4 +178,4 @@ X, W, Y, PLAIN = (2, 5, 5, 16), (3, 3, 16, 16), (2, 5, 5, 16), [1, 1, 1] * 2
 def test_a_handler_refuses_what_it_was_not_built_for(handler, arguments, results, given, message):
     arrays = [jnp.ones(shape) for shape in arguments]
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
-        jax.block_until_ready(calls.call(handler, library.widest(), arrays, results, given))
+        jax.block_until_ready(library.call(handler, library.widest(), arrays, results, given))
