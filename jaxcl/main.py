@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxcl.errors import InputError
-from jaxcl.utils import compilation_cache, machine
+from jaxcl.utils import machine
 
 BAD_INPUT = 2
 
@@ -252,7 +252,7 @@ def command(*prefix: str) -> NoReturn:
     if os.environ.get("MPLBACKEND", "").startswith("module://"):
         del os.environ["MPLBACKEND"]  # A notebook's, which this environment may not have.
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and little garbage.
-    compilation_cache.enable()
+    machine.enable_compilation_cache()
     machine.as_devices()
     try:
         status = main([*prefix, *sys.argv[1:]])

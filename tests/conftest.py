@@ -7,7 +7,7 @@ import pytest
 
 from jaxcl.errors import InputError
 from jaxcl.models.pretrained import hub
-from jaxcl.utils.compilation_cache import make_room
+from jaxcl.utils.machine import make_room_for_programs
 from tests.models import peers
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30)
@@ -49,7 +49,7 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    make_room()
+    make_room_for_programs()
 
 
 @pytest.fixture(scope="session")

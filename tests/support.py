@@ -22,13 +22,12 @@ from jaxcl.models.layers import torch_uniform
 from jaxcl.models.network import Network
 from jaxcl.models.resnet import ResNet
 from jaxcl.parallel import compiled
-from jaxcl.parallel.device_data import DeviceData
+from jaxcl.parallel.feeding import DeviceData
 from jaxcl.parallel.sharding import Layout
 from jaxcl.parallel.wave import Wave
-from jaxcl.prepare.experiment import Experiment
+from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage import checkpoints
-from jaxcl.storage.trace import RunId
 from tests import reference
 
 # Three tasks of 40 rows: batches of 16, 16 and 8, twice over, so 18 steps in all.
@@ -77,11 +76,10 @@ def start(experiment, layout=None, piece_bytes=None):
     if not isinstance(experiment, Experiment):
         experiment = prepare(experiment)
     config = experiment.config
-    ids = [RunId.from_changes(config.methods[0], {}, seed) for seed in config.seeds]
-    layout = layout or on_one_device(len(ids))
+    runs = [ResolvedRun(experiment, seed) for seed in config.seeds]
+    layout = layout or on_one_device(len(runs))
     feed = DeviceData(experiment.stream.cells, layout, piece_bytes)
-    runs = [experiment.run(run.method, run.seed) for run in ids]
-    return Wave(experiment, feed, runs, [experiment.empty_record(run) for run in ids])
+    return Wave(feed, runs, [run.empty_record() for run in runs])
 
 
 def finish(wave):
@@ -179,7 +177,7 @@ def chunk_arguments(method, network=SMALL_RESNET, memory_size=12, vmap=False):
         "runs": runs,
         "states": compiled.init(layout, runs, x[0]),
         "data": data,
-        "rows": compiled.Rows(index, index < 22, np.ones(2, bool)),
+        "rows": compiled.RowNumbers(index, index < 22, np.ones(2, bool)),
         "probe_data": data,
         "probe": np.tile(np.arange(30, 40).reshape(2, 5), (2, 1, 1)),
         "schedule": compiled.Schedule(4, np.ones(4, bool), np.full(4, 9)),

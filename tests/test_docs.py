@@ -13,8 +13,8 @@ import pytest
 import jaxcl
 from jaxcl.config import Config
 from jaxcl.config.fields import as_dict, for_method
+from jaxcl.methods.base import HOOKS
 from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.methods.traits import HOOKS
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage.description import FORMAT_VERSION
 from tests.support import DOCS, example, prepare, run

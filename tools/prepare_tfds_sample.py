@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow_datasets as tfds
 
 from jaxcl.data.dataset import Split
-from jaxcl.data.readers.benchmarks import catalog
+from jaxcl.data.readers import benchmarks
 
 
 class FewDigits(tfds.core.GeneratorBasedBuilder):
@@ -31,7 +31,7 @@ class FewDigits(tfds.core.GeneratorBasedBuilder):
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        dataset = catalog.digits().subset(classes=3, train_per_class=10, at_random=False)
+        dataset = benchmarks.digits().subset(classes=3, train_per_class=10, at_random=False)
         return {
             "train": self._generate_examples(dataset.train, labelled=True),
             "validation": self._generate_examples(dataset.test, labelled=True),

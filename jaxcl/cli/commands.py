@@ -20,7 +20,7 @@ from jaxcl.runner.execution import Execution
 from jaxcl.runner.hosts import connect
 from jaxcl.runner.job import Job, parse_part
 from jaxcl.serving import exporting
-from jaxcl.serving.finished import Finished
+from jaxcl.serving.finished import FinishedRun
 
 DIVERGED = 3
 NOT_REPRODUCED = 4
@@ -61,7 +61,7 @@ def export(args: Namespace) -> int:
     remedy = "Name its experiment file, and any variant, with --config."
     with jax.enable_x64(False):
         chosen = args.directory, args.method, args.seed, dict(map(_pair, args.where))
-        run = Finished.open(*chosen, code, remedy, trains=False, data_dir=args.data_dir)
+        run = FinishedRun.open(*chosen, code, remedy, trains=False, data_dir=args.data_dir)
         trained, model = run.trained(args.model)
     record = run.record
     origin = {"method": record.method, "seed": record.seed, "model": model}

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from jaxcl.data import contact_sheet, sources
 from jaxcl.data.dataset import Dataset
-from jaxcl.data.readers.benchmarks import catalog
+from jaxcl.data.readers import benchmarks
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 from jaxcl.utils import paths
@@ -35,11 +35,11 @@ def run(args: Namespace) -> int:
 
 def _listing(root: Path) -> str:
     lines = [f"{'digits':15}ships with jaxcl"]
-    for name, benchmark in catalog.BENCHMARKS.items():
+    for name, benchmark in benchmarks.BENCHMARKS.items():
         download = benchmark.download
         status = f"missing: a download of {download.megabytes} MB" if download else "missing"
         try:
-            origin = catalog.on_disk(name, root)
+            origin = benchmarks.on_disk(name, root)
             status = str(origin.place) if origin else status
         except InputError as error:
             status = f"unusable: {error}"

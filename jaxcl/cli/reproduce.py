@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxcl.config import expected
-from jaxcl.config.expected import Expected
+from jaxcl.config import loading
+from jaxcl.config.loading import Expected
 from jaxcl.errors import InputError
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.report.cells import Estimate
+from jaxcl.report.formats import estimate
 from jaxcl.report.tables import TITLES
 from jaxcl.results.ledger import Figure
 from jaxcl.results.results import Results
@@ -37,17 +37,17 @@ class Comparison(NamedTuple):
 
 def comparisons(experiment: str, sweep: Sweep) -> list[Comparison]:
     """Pair the runs with known figures. Raises `InputError` unless some run has one."""
-    known = [*expected.published(experiment), *expected.recorded(experiment)]
+    known = [*loading.published(experiment), *loading.recorded(experiment)]
     configs = [(each, each.config()) for each in known if each.method in sweep.config.methods]
     found = []
     for point, ids in itertools.groupby(sweep.runs, sweep.experiment):
         label = ", ".join(filter(None, [point.method, in_words(sweep.swept_values(point))]))
         runs = list(ids)
         alike = [
-            Comparison(label, runs, each, expected.evaluate_alike(point.config, theirs))
+            Comparison(label, runs, each, loading.evaluate_alike(point.config, theirs))
             for each, theirs in configs
             if each.method == point.method
-            and expected.train_alike(point.config, theirs, point.method)
+            and loading.train_alike(point.config, theirs, point.method)
         ]
         found += alike or [Comparison(label, runs)]
     if not any(row.expected for row in found):
@@ -94,8 +94,8 @@ def _lines(row: Comparison, results: Results | None) -> Iterator[list[str]]:
         label += f" [{failed} at chance]"
     scores = [results._metrics(r, model or r.models[0]) for r in done] if results else []
     for metric, figure in row.expected.figures.items():
-        now = Estimate.from_values([score[metric] for score in scores])
-        difference = 100 * now.mean - figure.mean
+        now = estimate([score[metric] for score in scores])
+        difference = 100 * now.value - figure.mean
         if any(record.status == "diverged" for record in records):
             verdict = "outside"
         elif not row.same_schedule and metric not in _BY_ANY_SCHEDULE:

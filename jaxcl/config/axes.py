@@ -9,7 +9,7 @@ from typing import Any
 from jaxcl.config.fields import for_method, names, override, value_at
 from jaxcl.config.schema import Axis, Config, method_named
 from jaxcl.errors import InputError
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 Setting = dict[str, Any]  # Dotted paths and their values.
 
@@ -97,14 +97,14 @@ def check_runs(config: Config) -> None:
     """Refuse too many settings or runs, without listing them."""
     grids = (_axes_of(config, method) for method in config.methods)
     count = sum(math.prod(len(_points(axis.values)) for axis in grid) for grid in grids)
-    if count > limits.SETTINGS:
+    if count > bounds.SETTINGS:
         raise InputError(
-            f"The sweep has {count:,} settings of its methods; the limit is {limits.SETTINGS:,}."
+            f"The sweep has {count:,} settings of its methods; the limit is {bounds.SETTINGS:,}."
         )
     runs = count * len(config.seeds)
-    if runs > limits.RUNS:
+    if runs > bounds.RUNS:
         raise InputError(
-            f"The methods, settings and seeds make {runs:,} runs; the limit is {limits.RUNS:,}."
+            f"The methods, settings and seeds make {runs:,} runs; the limit is {bounds.RUNS:,}."
         )
 
 
@@ -162,9 +162,9 @@ def _validate_values(config: Config, path: Any, given: Any) -> tuple[Any, ...]:
     given = names(given) if isinstance(given, str) else given
     if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
         raise InputError(f"The sweep over {path} needs a list of values, not {given!r}.")
-    given = list(itertools.islice(given, limits.SETTINGS + 1))
-    if len(given) > limits.SETTINGS:
-        raise InputError(f"The sweep over {path} has over {limits.SETTINGS:,} values, the limit.")
+    given = list(itertools.islice(given, bounds.SETTINGS + 1))
+    if len(given) > bounds.SETTINGS:
+        raise InputError(f"The sweep over {path} has over {bounds.SETTINGS:,} values, the limit.")
     if not given:
         raise InputError(f"The sweep over {path} has no values.")
     values = tuple(_as_text(value_at(override(config, path, value), path)) for value in given)

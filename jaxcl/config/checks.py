@@ -14,9 +14,8 @@ from jaxcl.config.fields import METHOD_SECTIONS, converted, for_method, override
 from jaxcl.config.schema import Config, Model, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods import switches
-from jaxcl.methods.base import Needs, Part
-from jaxcl.methods.method import Method
-from jaxcl.methods.traits import HOOKS, has_hook, needs_of, parts_with, traits_of
+from jaxcl.methods.base import HOOKS, Needs, Part, has_hook, needs_of
+from jaxcl.methods.method import Method, Traits, parts_with
 from jaxcl.models.network import NAMES
 from jaxcl.utils.pytree import named
 
@@ -89,7 +88,7 @@ def _check_settings(config: Config, name: str) -> None:
 def _check_method(config: Config, name: str) -> None:
     """Refuse a method that does not suit the config, or whose parts do not suit each other."""
     method = method_named(config.recipes, name)
-    traits = traits_of(method)
+    traits = Traits(method)
     if traits.needs_boundaries and config.stream.online:
         raise InputError(
             f"{name} needs task boundaries, and an online stream has none. "

@@ -19,7 +19,7 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.methods.method import Method
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage import description
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 from jaxcl.utils.pytree import Node
 
 METHOD_SECTIONS = "model", "optimizer", "augmentation", "memory", "stream"  # A method may set them.
@@ -196,9 +196,9 @@ def _convert(path: str, annotation: Any, given: Any) -> Any:
         )
     value = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
     if isinstance(value, Iterator):  # It may have no end.
-        value = list(itertools.islice(value, limits.ITEMS + 1))
-    if isinstance(given, range | Iterator) and value[limits.ITEMS :]:
-        raise InputError(f"{path} has over {limits.ITEMS:,} items, which is the limit.")
+        value = list(itertools.islice(value, bounds.ITEMS + 1))
+    if isinstance(given, range | Iterator) and value[bounds.ITEMS :]:
+        raise InputError(f"{path} has over {bounds.ITEMS:,} items, which is the limit.")
     if isinstance(value, str) and typing.get_origin(annotation) is tuple:
         value = _seeds(value) if path == "seeds" else names(value)
     elif isinstance(value, str) and type(None) in typing.get_args(annotation):
@@ -224,6 +224,6 @@ def _seeds(text: str) -> list[int]:
         if not span:
             raise InputError(f"seeds cannot be {text!r}: write a range (0-5) or a list (0,3,7).")
         spans.append(span)
-    if sum(map(len, spans)) > limits.RUNS:
-        raise InputError(f"seeds cannot be {text[:200]!r}: that is over {limits.RUNS:,} runs.")
+    if sum(map(len, spans)) > bounds.RUNS:
+        raise InputError(f"seeds cannot be {text[:200]!r}: that is over {bounds.RUNS:,} runs.")
     return [seed for span in spans for seed in span]

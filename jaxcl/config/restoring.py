@@ -11,7 +11,7 @@ from jaxcl.errors import InputError
 from jaxcl.methods.base import Part
 from jaxcl.methods.method import Method
 from jaxcl.methods.teachers import Teacher
-from jaxcl.storage import description, edits
+from jaxcl.storage import description, edits, migrations
 from jaxcl.storage.description import CODE_FIELDS, Description, is_code
 
 
@@ -59,7 +59,7 @@ def going_on(
     config: Config, stored: Description, wanted: Description, redo: Sequence[str]
 ) -> Config:
     """Give the runs that an older directory holds the settings with which they began."""
-    for path, value in description.as_begun(stored, wanted, redo).items():
+    for path, value in migrations.as_begun(stored, wanted, redo).items():
         redoing = f", or pass --redo {path.split('.')[1]}" if path.startswith("recipes.") else ""
         warnings.warn(
             f"The stored runs began with {path}={value}, and go on so. For today's default, "

@@ -15,7 +15,7 @@ from jaxcl.data.readers.benchmarks import tfds
 from jaxcl.data.readers.images import decoding
 from jaxcl.data.settings import Arrays, Data, Reading
 from jaxcl.errors import InputError, unknown
-from jaxcl.utils import buckets, paths
+from jaxcl.utils import paths
 
 NAMES = "digits", *benchmarks.BENCHMARKS
 
@@ -95,20 +95,20 @@ def locate(data: Reading, data_dir: str | os.PathLike[str] | None, shown: bool) 
     root = paths.data(data_dir)
     bucket = paths.data_bucket(data_dir)
     if "://" in source:
-        buckets.file_system(source)
+        paths.file_system(source)
         folder, _, name = source.rstrip("/").rpartition("/")
-        if folder.endswith("/") or not (copy := buckets.copy_of(folder, name)).exists():
+        if folder.endswith("/") or not (copy := paths.local_copy(folder, name)).exists():
             raise InputError(f"data.source is {source}, which is no file or folder in a bucket.")
         return layouts.locate(copy, data)
     if source in benchmarks.BENCHMARKS:
         if bucket:
-            buckets.copy_of(bucket, source)
+            paths.local_copy(bucket, source)
         return benchmarks.locate(source, root, data.image_size, shown)
     if source.startswith("tfds:"):
         return tfds.locate(source.removeprefix("tfds:"), data_dir, data)
     path = Path(os.path.expanduser(source))
     if bucket and not (os.path.exists(path) or path.is_absolute() or ".." in path.parts):
-        buckets.copy_of(bucket, path.as_posix())
+        paths.local_copy(bucket, path.as_posix())
     for place in path.absolute(), root / path:
         if os.path.exists(place):
             return layouts.locate(place, data)

@@ -15,7 +15,7 @@ from jaxcl.engine import hooks, replay
 from jaxcl.engine.spec import Run
 from jaxcl.methods.arguments import Task
 from jaxcl.methods.base import Part
-from jaxcl.streams.stream import Batches, Stream, in_blocks
+from jaxcl.streams.stream import Batches, TaskStream, in_blocks
 
 _store = jax.jit(replay.store)
 
@@ -80,7 +80,7 @@ def positions(run: Run, step: np.ndarray, steps: int) -> np.ndarray | None:
 class BatchPlan:
     """The batches of each task, and the step at which it ends. `stream` is the run's seed's."""
 
-    def __init__(self, run: Run, stream: Stream):
+    def __init__(self, run: Run, stream: TaskStream):
         self.run = run
         self.stream = stream
         self._stored = [np.zeros(0, np.int32)] * stream.tasks

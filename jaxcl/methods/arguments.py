@@ -18,7 +18,7 @@ from jaxcl.kernels import normalisation
 from jaxcl.models.layer_matrices import layer_inputs, tapped
 from jaxcl.models.network import Network
 from jaxcl.streams import settings
-from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.streams.purposes import StreamPurpose, generator
 from jaxcl.streams.stream import Batches, passes
 from jaxcl.utils.pytree import Node, Tree, static
 
@@ -53,7 +53,7 @@ class Task(NamedTuple):
         self, purpose: Literal["order", "choice"], number: int | None = None
     ) -> np.random.Generator:
         """Seed a generator from the run's seed, `purpose`, and `number` or else the task's."""
-        kind = Purpose.ORDER if purpose == "order" else Purpose.KEPT
+        kind = StreamPurpose.ORDER if purpose == "order" else StreamPurpose.KEPT
         return generator(self.seed, kind, self.number if number is None else number)
 
     def epochs_over(self, rows: np.ndarray, shuffle: bool = True) -> Batches:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jaxcl.core.state import HEAD, PARTS, Output, Renorm, Shared, Weights, unit
+from jaxcl.core.state import HEAD, PARTS, FrozenParams, Output, Renorm, Weights, unit
 from jaxcl.errors import InputError
 from jaxcl.models import adapters, freezing
 from jaxcl.models.backbones import BACKBONES
@@ -95,9 +95,9 @@ class Network:
         return jax.eval_shape(self._trained_part, self._adapter.shapes, jax.random.key(0))
 
     @property
-    def frozen_shapes(self) -> Shared | None:
+    def frozen_shapes(self) -> FrozenParams | None:
         frozen = self.freezing.frozen_part(self._adapter.shapes.params)
-        return Shared(frozen) if frozen else None
+        return FrozenParams(frozen) if frozen else None
 
     @property
     def input_shape(self) -> tuple[int, ...]:

@@ -12,13 +12,13 @@ from jaxcl.errors import InputError
 from jaxcl.monitor.scoring import Scorer
 from jaxcl.results.results import Results
 from jaxcl.storage import files
-from jaxcl.storage.description import FORMAT_VERSION, Description, upgraded
+from jaxcl.storage.description import FORMAT_VERSION, Description, completed
 from jaxcl.storage.locks import Lock
 from jaxcl.storage.workdir import Workdir
 from jaxcl.utils import machine
 from jaxcl.utils.text import csv_text
 
-_BYTES_AN_ACCURACY = 16  # At most, while a run's metrics are computed.
+_BYTES_AN_ACCURACY = 16  # Roughly, while a run's metrics are computed.
 
 
 def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
@@ -30,7 +30,7 @@ def describe(scorer: Scorer, method: str, seed: int) -> Description:
     """Return the config.json of a directory with only this run."""
     labels = {"classes": scorer.classes, "domains": scorer.domains}
     runs = {"methods": [method], "seeds": [seed], "recipes": {}, "data_fingerprint": None}
-    return upgraded({"format_version": FORMAT_VERSION, "monitor": labels, **runs})
+    return completed({"format_version": FORMAT_VERSION, "monitor": labels, **runs})
 
 
 def register(workdir: Workdir, wanted: Description, resume_at: int | None) -> None:
@@ -79,7 +79,7 @@ def _rows(workdir: Workdir, config: Description, path: str) -> list[dict[str, An
         return []
     record, parts = found
     if parts and record.status == "done":
-        evaluations = sum(len(workdir.part(record, name).step) for name in parts)
+        evaluations = len(record.step) + sum(len(workdir.part(record, name).step) for name in parts)
         accuracies = evaluations * (len(record.probe_size) + len(record.task_end))
         # Running out of memory here would lose the model of a loop that is through.
         if _BYTES_AN_ACCURACY * accuracies > machine.memory_bytes() / 4:

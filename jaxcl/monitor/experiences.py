@@ -18,9 +18,7 @@ from torch.utils.data import DataLoader
 from jaxcl.errors import InputError
 from jaxcl.monitor import predicting
 
-_TaskCells = tuple[
-    list[int], list[int] | None
-]  # A task's classes, and its domains or None for all.
+_TaskCells = tuple[list[int], list[int] | None]  # A task's classes, and its domains if any.
 
 _OTHER = -1  # In place of a predicted class that the probe does not have.
 # What a strategy may read of an experience that it evaluates, besides its dataset.
@@ -227,7 +225,7 @@ def _read_labels(given: Any, batch_size: int) -> np.ndarray:
     """Return the [2, rows] classes and task labels, or else -1, of an experience or a dataset."""
     dataset = _dataset(given).eval()
     labels = []
-    task_labels = []
+    task_labels: list[int] = []
     for _, y, *others in DataLoader(dataset, batch_size, collate_fn=dataset.collate_fn):
         if not (isinstance(y, torch.Tensor) and y.ndim == 1):
             raise InputError("Only classification can be monitored, with one label for each row.")

@@ -35,7 +35,8 @@ def as_labels(given: Any, what: str) -> np.ndarray:
     kind = array.dtype.kind
     if kind in "iuU":
         return array
-    if kind == "b" or (kind == "f" and _are_whole(array)):
+    is_exact = kind == "f" and (np.abs(array) < np.float64(2**53)).all()
+    if kind == "b" or (is_exact and (array == array.round()).all()):
         return array.astype(np.int64)
     if kind in "OST":  # As from pandas or HDF5, or numbers beyond 64 bits.
         items = list(map(_decoded, array.tolist()))
@@ -77,7 +78,3 @@ def as_count(given: Any, what: str, least: int, most: int) -> int:
 
 def _decoded(label: Any) -> Any:
     return label.decode(errors="backslashreplace") if isinstance(label, bytes) else label
-
-
-def _are_whole(array: np.ndarray) -> bool:
-    return bool((np.abs(array) < np.float64(2**53)).all() and (array == array.round()).all())

@@ -40,7 +40,7 @@ class Journal:
         table: The run's tasks, tests and status. Its arrays of steps are empty.
         step: The updates so far.
         evaluated: The latest update that has an evaluation, or 0.
-        diverged: Whether the latest update did, which its caller keeps up to date.
+        diverged: Whether the latest update has diverged. The `Monitor` sets this.
         closed: Set once the run has been let go.
     """
 
@@ -127,7 +127,8 @@ class Journal:
                 self._workdir.write_record(latest, self._parts)
                 # An open task's latest step may yet get an evaluation or a test.
                 waits = tasks.is_open(latest) and not self.closed.is_set()
-                self._track(latest, int(latest.task_end[-1]) - waits)
+                last = int(latest.task_end[-1])
+                self._track(latest, last - 1 if waits else last)
             self._saved_changes = changes
             self._failed = False
 
@@ -142,8 +143,8 @@ class Journal:
             self._changes += bool(self.step)  # So that the tracker gets the last step.
             self.save()
             accuracies = self.step * (len(self.table.probe_size) + len(self.table.task_end))
-            is_small = self._parts and accuracies <= _ONE_FILE_ACCURACIES
-            whole = self._workdir.record(self.table.id.path) if is_small else None
+            joins_parts = self._parts and accuracies <= _ONE_FILE_ACCURACIES
+            whole = self._workdir.record(self.table.id.path) if joins_parts else None
             if whole:
                 self._workdir.write_record(whole)
                 self._workdir.remove_parts(whole)

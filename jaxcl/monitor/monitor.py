@@ -16,7 +16,7 @@ from jaxcl.monitor.scoring import Scorer
 from jaxcl.results.tracking import TensorBoard
 from jaxcl.storage.trace import Record
 from jaxcl.storage.workdir import Workdir
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 _EVALUATE_THE_END = "Give the probe's predictions to end_task(probe_predictions=...)."
 
@@ -78,13 +78,13 @@ class Monitor:
                 "and go on with those, digits, _ or -."
             )
         seed = inputs.as_count(seed, "seed", 0, 2**63 - 1)
-        every = inputs.as_count(every, "every", 0, limits.STEPS)
+        every = inputs.as_count(every, "every", 0, bounds.STEPS)
         if dense_steps is not None:
             if every != 1:
                 raise InputError("every and dense_steps are two schedules. Give only one.")
-            dense_steps = inputs.as_count(dense_steps, "dense_steps", 1, limits.STEPS)
+            dense_steps = inputs.as_count(dense_steps, "dense_steps", 1, bounds.STEPS)
         if resume_at is not None:
-            resume_at = inputs.as_count(resume_at, "resume_at", 0, limits.STEPS)
+            resume_at = inputs.as_count(resume_at, "resume_at", 0, bounds.STEPS)
         self._schedule = every, dense_steps
         place = Workdir(workdir)
         self._scorer = Scorer(probe_labels, probe_domains, classes, directory.stored_labels(place))

@@ -1,6 +1,5 @@
 """Count correct predictions by cell, as a trace stores them: domain × classes + class."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +8,10 @@ import numpy as np
 from jaxcl.data.labels import sort_names
 from jaxcl.errors import InputError, some
 from jaxcl.monitor import inputs
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 
-class Examples(NamedTuple):
+class ScoredRows(NamedTuple):
     """The rows of the probe or of a test set."""
 
     labels: np.ndarray  # [rows] As the caller has them.
@@ -36,24 +35,23 @@ class Scorer:
             domains = inputs.as_labels(domains, "probe_domains")
             self.domains = _distinct(domains, stored.get("domains", []))
         self.shape = max(len(self.domains), 1), len(self.classes)
-        self._cells = math.prod(self.shape)
-        if self._cells > limits.CELLS:
-            raise InputError(
-                f"Domains × classes is {self._cells:,}; the limit is {limits.CELLS:,}."
-            )
+        cells = self.shape[0] * self.shape[1]
+        if cells > bounds.CELLS:
+            raise InputError(f"Domains × classes is {cells:,}; the limit is {bounds.CELLS:,}.")
         self.probe = self.rows(labels, domains, "probe")
         self._known = set(self.classes)
-        # Each class's column, and the fewest and most columns. Else the first logits settle them.
+        # Each class's column, and the fewest and most columns: from `outputs` or the first logits.
         self._layout: tuple[np.ndarray, int, float] | None = None
         if outputs is not None:
             listed = inputs.as_label_list(outputs, "classes")
             self._layout = _columns_in(listed, self.classes), 1, len(listed)
             self._known = set(listed)
 
-    def rows(self, labels: Any, domains: Any, kind: str) -> Examples:
+    def rows(self, labels: Any, domains: Any, kind: str) -> ScoredRows:
         """Find the cells of [rows] labels and domains. `kind` is "probe" or "test"."""
         labels = inputs.as_labels(labels, f"{kind}_labels")
-        cells = classes = _places(labels.tolist(), self.classes, "class", f"{kind}_labels")
+        classes = _places(labels.tolist(), self.classes, "class", f"{kind}_labels")
+        cells = classes
         if (domains is None) == bool(self.domains):
             raise InputError("Give both probe_domains and test_domains, or neither.")
         if domains is not None:
@@ -62,7 +60,8 @@ class Scorer:
             if len(domains) != len(labels):
                 raise InputError(f"{what} has {len(domains):,} rows, for {len(labels):,} labels.")
             cells = _places(domains, self.domains, "domain", what) * len(self.classes) + classes
-        return Examples(labels.copy(), classes, cells, np.bincount(cells, minlength=self._cells))
+        size = np.bincount(cells, minlength=self.shape[0] * self.shape[1])
+        return ScoredRows(labels.copy(), classes, cells, size)
 
     def task(self, classes: Any, domains: Any) -> np.ndarray:
         """Mark the [cells] of a task of these classes and domains. None stands for all."""
@@ -73,7 +72,7 @@ class Scorer:
         return cells
 
     def score(
-        self, predictions: Any, rows: Examples, started: np.ndarray, what: str
+        self, predictions: Any, rows: ScoredRows, started: np.ndarray, what: str
     ) -> tuple[np.ndarray, bool]:
         """Count the hits in the [cells] that have `started`, and tell whether a logit is NaN."""
         array = inputs.as_array(predictions, what)
@@ -83,16 +82,18 @@ class Scorer:
                 f"{what} has the shape {array.shape}, for {count:,} rows. Give a label for each, "
                 f"of shape ({count},), or logits of shape ({count}, classes)."
             )
+        has_nan = False
         if array.ndim == 1:
             hit = self._label_hits(inputs.as_labels(array, what), rows, what)
-            return np.bincount(rows.cells[hit], minlength=self._cells) * started, False
-        columns = self._columns(array, started, what)
-        best = array.argmax(1)
-        is_nan = np.isnan(array[np.arange(count), best])  # argmax prefers a NaN.
-        hit = (best == columns[rows.classes]) & ~is_nan
-        return np.bincount(rows.cells[hit], minlength=self._cells) * started, bool(is_nan.any())
+        else:
+            columns = self._columns(array, started, what)
+            best = array.argmax(1)
+            is_nan = np.isnan(array[np.arange(count), best])  # argmax prefers a NaN.
+            hit = (best == columns[rows.classes]) & ~is_nan
+            has_nan = bool(is_nan.any())
+        return np.bincount(rows.cells[hit], minlength=len(started)) * started, has_nan
 
-    def _label_hits(self, predicted: np.ndarray, rows: Examples, what: str) -> np.ndarray:
+    def _label_hits(self, predicted: np.ndarray, rows: ScoredRows, what: str) -> np.ndarray:
         hit = predicted == rows.labels
         unknown = set(predicted[~hit].tolist()) - self._known
         if unknown:
@@ -157,6 +158,7 @@ def _ordered(labels: list[Any]) -> list[Any]:
 
 
 def _columns_in(outputs: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
+    """Return the [classes] places of `classes` among the labels of a model's outputs."""
     column = {label: i for i, label in enumerate(outputs)}
     if len(column) < len(outputs):
         raise InputError("classes must name each column once, and has a label twice.")
@@ -167,6 +169,7 @@ def _columns_in(outputs: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
 
 
 def _chosen(given: Any, known: Sequence[Any], noun: str) -> np.ndarray:
+    """Mark the [known] classes or domains that a task names. None stands for all."""
     if given is None:
         return np.ones(max(len(known), 1), bool)
     if not known:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcl.errors import InputError
 from jaxcl.storage.trace import Record
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 
 def empty(method: str, seed: int, probe_size: np.ndarray, domains: int) -> Record:
@@ -29,6 +29,7 @@ def empty(method: str, seed: int, probe_size: np.ndarray, domains: int) -> Recor
 
 
 def is_open(record: Record) -> bool:
+    """Tell whether there is a task that has not ended."""
     return len(record.test_correct) < len(record.task_end)
 
 
@@ -44,7 +45,7 @@ def latest_start(record: Record) -> int:
 
 def started(record: Record, cells: np.ndarray, step: int) -> Record:
     """Start a task of these [cells] after `step` updates. An open one ends there."""
-    limits.check_tasks(len(record.task_end) + 1, len(cells))
+    bounds.check_tasks(len(record.task_end) + 1, len(cells))
     record = ended(record, step)
     return record.replace(
         task_end=np.append(record.task_end, step + 1),

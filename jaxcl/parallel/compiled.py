@@ -18,8 +18,7 @@ from jaxcl.engine import Info
 from jaxcl.engine.spec import Run
 from jaxcl.engine.training_step import teacher_output
 from jaxcl.evaluation.accuracy import count_correct
-from jaxcl.kernels import debugging
-from jaxcl.kernels.compiler import Program
+from jaxcl.kernels import Program, debugging
 from jaxcl.models.network import Network
 from jaxcl.parallel.sharding import Layout
 from jaxcl.utils.pytree import Node, Tree, all_finite
@@ -179,8 +178,9 @@ def start_task(layout: Layout, runs: Run, states: State, counts: Array, live: Ar
 
     def one_run(_: Array, state: State, run: Run, counts: Array, live: Array) -> tuple[State, None]:
         started = engine.start_task(run, state, counts)
-        pick = functools.partial(jax.tree.map, functools.partial(jnp.where, live))
-        student, parts = pick((started.student, started.parts), (state.student, state.parts))
+        new = started.student, started.parts
+        old = state.student, state.parts
+        student, parts = jax.tree.map(functools.partial(jnp.where, live), new, old)
         return state.replace(student=student, parts=parts), None
 
     return layout.map(one_run, (), (), states, live, runs, counts, live)[0]

@@ -17,7 +17,7 @@ import numpy as np
 from jaxcl.data import inputs
 from jaxcl.engine.batch_plan import last_pass, positions
 from jaxcl.evaluation.accuracy import block_size
-from jaxcl.evaluation.diagnostics import Focus
+from jaxcl.evaluation.diagnostics import EndedTask
 from jaxcl.parallel.compiled import Examples, RowNumbers
 from jaxcl.parallel.sharding import Layout
 from jaxcl.prepare.experiment import Experiment
@@ -90,11 +90,15 @@ class BatchIndices:
     def test(self) -> RowNumbers:
         return self._in_blocks(self.stream.test())
 
-    def focus(self, task: int) -> Focus:
+    def test_count(self, task: int) -> int:
+        """Count the rows of `test` that belong to the tasks so far. They come first."""
+        return int(self.stream.started[task] @ self.stream.test_size)
+
+    def focus(self, task: int) -> EndedTask:
         cells = self.stream.task_cells[task]
         current = cells.reshape(-1, self._spec.network.classes).any(0)
         started = self.stream.started[task].reshape(-1, len(current)).any(0)
-        return Focus(cells, np.stack([started & ~current, current]))
+        return EndedTask(cells, np.stack([started & ~current, current]))
 
     def _in_blocks(self, rows: np.ndarray) -> RowNumbers:
         # An accelerator gains more from few passes than it loses on the tasks still to come.

@@ -16,7 +16,7 @@ from jaxcl.parallel.memory_estimate import peak_bytes
 from jaxcl.parallel.sharding import Layout
 from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.storage.trace import Record
-from jaxcl.utils import compilation_cache, machine
+from jaxcl.utils import machine
 from jaxcl.utils.pytree import size_in_bytes
 from jaxcl.utils.text import in_words
 
@@ -98,7 +98,7 @@ def fit(
 
     They take some of `devices`, or of all, with up to `vectorised` runs on each if that is given.
     """
-    compilation_cache.make_room()
+    machine.make_room_for_programs()
     experiment = group[0].experiment
     devices = devices or jax.local_devices()
     piece = _piece_bytes(experiment, budget)

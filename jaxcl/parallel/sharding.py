@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxcl.core.state import Shared
+from jaxcl.core.state import FrozenParams
 from jaxcl.kernels import tuned
 from jaxcl.utils.pytree import Tree
 
@@ -104,11 +104,13 @@ class Layout:
         """Map `function(*tables, *shared, needed, state, *args) -> (state, output)` over the runs.
 
         `needed` says whether any run of the block is `live`. It is not vmapped, so that it can
-        bound a loop. A `Shared` within `args` is replicated, and the same for all runs.
+        bound a loop. A `FrozenParams` within `args` is replicated, and the same for all runs.
         """
-        leaves, structure = jax.tree.flatten(args, is_leaf=lambda node: isinstance(node, Shared))
-        by_run = [None if isinstance(leaf, Shared) else leaf for leaf in leaves]
-        frozen = [leaf if isinstance(leaf, Shared) else None for leaf in leaves]
+        leaves, structure = jax.tree.flatten(
+            args, is_leaf=lambda node: isinstance(node, FrozenParams)
+        )
+        by_run = [None if isinstance(leaf, FrozenParams) else leaf for leaf in leaves]
+        frozen = [leaf if isinstance(leaf, FrozenParams) else None for leaf in leaves]
 
         def one_device(local: Tree, replicated: Tree) -> tuple[Tree, Tree]:
             tables, stacked = local

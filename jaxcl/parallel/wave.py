@@ -20,7 +20,7 @@ from jaxcl.parallel.compiled import Examples, Log, RowNumbers, Schedule
 from jaxcl.parallel.feeding import BatchIndices, DeviceData
 from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.storage.trace import Record, joined
-from jaxcl.streams.stream import Stream
+from jaxcl.streams.stream import TaskStream
 
 Tasks = Mapping[int, int]  # The number of a task for some runs, by their place in the wave.
 _Piece = tuple[Examples, RowNumbers, int]  # To evaluate, with the number of its rows that count.
@@ -153,16 +153,15 @@ class Wave:
         if self._traits.changes_at_task_end:
             self._probe_anew(models, tasks, live)
         due = {i: task for i, task in tasks.items() if self._experiment.tested[task]}
-        correct = self._test(models, due) if due else np.zeros(0)
+        correct = self._test(models, due) if due else {}
         histograms = self._experiment.config.evaluation.logits
-        logits = self._count_logits(models, due) if due and histograms else np.zeros(0)
+        logits = self._count_logits(models, due) if due and histograms else {}
         for i in tasks:
-            indices = self._indices[i]
-            record = _with_test(self.records[i], indices.stream, correct[i] if i in due else None)
+            record = _with_test(self.records[i], self._indices[i].stream, correct.get(i))
             if histograms:
-                counts = _appended(record.logit_counts, logits[i] if i in due else 0)
+                counts = _appended(record.logit_counts, logits.get(i, 0))
                 record = record.replace(logit_counts=counts)
-            status = "done" if indices.steps == self.step else "unfinished"
+            status = "done" if self._indices[i].steps == self.step else "unfinished"
             self.records[i] = record.replace(status=status)
         self._start_tasks({i: tasks[i] + 1 for i in self.live if i in tasks})
 
@@ -202,23 +201,25 @@ class Wave:
             earlier = self.records[i].probe_correct[:-1]
             self.records[i] = self.records[i].replace(probe_correct=joined(earlier, line))
 
-    def _test(self, models: list[Weights], tasks: Tasks) -> np.ndarray:
-        """Count `[runs, models, cells]` hits on the test set. Of domains, the next counts too."""
+    def _test(self, models: list[Weights], tasks: Tasks) -> dict[int, np.ndarray]:
+        """Count each run's `[models, cells]` test hits. Of domains, the next is tested too."""
         stream = self._experiment.stream
         if stream.settings.by_domain:
             tasks = {i: min(task + 1, stream.tasks - 1) for i, task in tasks.items()}
-        return self._count_correct(models, self._test_set(tasks))
+        correct = self._count_correct(models, self._test_set(tasks))
+        return {i: correct[i] for i in tasks}
 
-    def _count_logits(self, models: list[Weights], tasks: Tasks) -> np.ndarray:
-        """Count the test set's logits into `[runs, models, old and new, bins]`."""
+    def _count_logits(self, models: list[Weights], tasks: Tasks) -> dict[int, np.ndarray]:
+        """Count each run's logits on the test set into `[models, old and new, bins]`."""
         focuses = [indices.focus(tasks.get(i, 0)) for i, indices in enumerate(self._indices)]
         focus = self._layout.stack(focuses)
-        return self._count(count_logits, [(each, focus) for each in models], self._test_set(tasks))
+        by_model = [(weights, focus) for weights in models]
+        counts = self._count(count_logits, by_model, self._test_set(tasks))
+        return {i: counts[i] for i in tasks}
 
     def _test_set(self, tasks: Tasks) -> Iterator[_Piece]:
         """Yield the test set of the tasks so far, in pieces that fit the devices."""
-        streams = {i: self._indices[i].stream for i in tasks}
-        left = max(stream.started[tasks[i]] @ stream.test_size for i, stream in streams.items())
+        left = max(self._indices[i].test_count(task) for i, task in tasks.items())
         rows = self._arranged({i: self._indices[i].test() for i in tasks})
         for data, piece in self._device_data.pieces("test", rows):
             count = min(left, math.prod(piece.index.shape[1:]))
@@ -258,7 +259,7 @@ def _appended(table: np.ndarray, line: np.ndarray | int) -> np.ndarray:
     return joined(table, np.full((1, *table.shape[1:]), line, table.dtype))
 
 
-def _with_test(record: Record, stream: Stream, correct: np.ndarray | None) -> Record:
+def _with_test(record: Record, stream: TaskStream, correct: np.ndarray | None) -> Record:
     """Add a task's end to `record`, with `correct[models, cells]` if it was tested."""
     task = len(record.test_correct)
     if record.next_correct.shape[1] and task + 1 < stream.tasks:

@@ -13,7 +13,7 @@ from jaxcl import engine
 from jaxcl.config.schema import Config, Memory, method_named
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import for_batch
-from jaxcl.core.quantization import Quantization
+from jaxcl.core.replay_buffer import Quantization
 from jaxcl.core.state import State
 from jaxcl.data import sources
 from jaxcl.engine import replay
@@ -23,14 +23,15 @@ from jaxcl.errors import InputError
 from jaxcl.evaluation import schedule
 from jaxcl.evaluation.accuracy import Scoring
 from jaxcl.methods import switches
-from jaxcl.methods.traits import needs_of, parts_with, traits_of
+from jaxcl.methods.base import needs_of
+from jaxcl.methods.method import Traits, parts_with
 from jaxcl.models.network import Network
 from jaxcl.models.settings import is_cached
 from jaxcl.prepare import preflight
 from jaxcl.prepare.model import PreparedModel
 from jaxcl.prepare.model_checks import find_doubt
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
-from jaxcl.streams.stream import Stream
+from jaxcl.streams.stream import TaskStream
 from jaxcl.utils.pytree import size_in_bytes
 
 
@@ -40,7 +41,7 @@ class Experiment:
 
     config: Config  # It has one method, whose overrides are applied.
     setting: str  # As in `RunId`.
-    stream: Stream
+    stream: TaskStream
     model: PreparedModel
     spec: Run  # `ResolvedRun` adds the seed and the scoring.
     code: Mapping[str, str]  # As `trace_user_code` hashes it.
@@ -199,7 +200,7 @@ def build_run(
     # An MLP gains nothing from warps and patches, and on top of crops and flips they cost accuracy.
     warps_help = network.spatial and not augmented
     recipe = switches.with_their_parts(recipe, config.optimizer, pictures, warps_help)
-    traits = traits_of(recipe)
+    traits = Traits(recipe)
     capacity = config.memory.capacity(network.classes) if recipe.replay else 0
     # Room beyond the size of the data only holds padding, but a method's own rule may count it.
     if rows is not None and not traits.admits:
@@ -246,7 +247,7 @@ def check_inputs(config: Config, shape: tuple[int, ...], dtype: str) -> None:
         )
 
 
-def _check_scoring(config: Config, stream: Stream) -> None:
+def _check_scoring(config: Config, stream: TaskStream) -> None:
     revisits = config.stream.by_domain or config.stream.visits > 1
     if config.evaluation.task_incremental and (revisits or stream.task_cells.sum(0).max() > 1):
         raise InputError(
@@ -255,7 +256,7 @@ def _check_scoring(config: Config, stream: Stream) -> None:
         )
 
 
-def _warnings(run: Run, memory: Memory, stream: Stream) -> Iterator[str]:
+def _warnings(run: Run, memory: Memory, stream: TaskStream) -> Iterator[str]:
     size = memory.capacity(run.network.classes) if run.method.replay else 0
     for part in parts_with(run.method, "warnings_for"):
         yield from part.warnings_for(stream.task_size, stream.batch_size, size)

@@ -14,8 +14,7 @@ from jaxcl.core.state import Weights
 from jaxcl.data import cache
 from jaxcl.data.dataset import Dataset
 from jaxcl.data.inputs import Inputs, Lazy
-from jaxcl.kernels import tuned
-from jaxcl.kernels.compiler import Program
+from jaxcl.kernels import Program, tuned
 from jaxcl.models.network import Network
 
 _CPU_PIXELS = 2**17  # In a block, whose activations should stay in the cache.

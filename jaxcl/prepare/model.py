@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcl.config import jaxpr_hash
+from jaxcl.config import hashing
 from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Compute
-from jaxcl.core.state import Shared, Weights, by_name, overlaid
+from jaxcl.core.state import FrozenParams, Weights, by_name, overlaid
 from jaxcl.data.inputs import Inputs, Lazy, blocks
 from jaxcl.errors import InputError
 from jaxcl.kernels.normalisation import portable
@@ -25,7 +25,7 @@ from jaxcl.prepare.latent_cache import Latents
 from jaxcl.prepare.model_checks import check_blueprint
 from jaxcl.prepare.preflight import naming_the_line
 from jaxcl.streams import domains
-from jaxcl.streams.stream import Stream
+from jaxcl.streams.stream import TaskStream
 from jaxcl.utils.pytree import Tree, dotted
 
 _ID_LIMIT = 2**24  # From here on, two whole numbers share a float32.
@@ -35,13 +35,13 @@ class GivenWeights(NamedTuple):
     """Pretrained weights, by what becomes of them."""
 
     encoder: Weights | None = None  # They run once for each example.
-    frozen: Shared | None = None  # They run in each step, and never change.
+    frozen: FrozenParams | None = None  # They run in each step, and never change.
     initial: Weights = Weights({}, {})  # They are trained.
 
 
 class PreparedModel(NamedTuple):
     network: Network
-    stream: Stream  # With any `latents` for its inputs.
+    stream: TaskStream  # With any `latents` for its inputs.
     given: GivenWeights
     pretrained: Pretrained | None
     inputs: Inputs  # For training, as the first layer is given them.
@@ -50,7 +50,7 @@ class PreparedModel(NamedTuple):
 
 
 def prepare_model(
-    model: Model, compute: Compute, stream: Stream, load: Callable[[Model, Any], Pretrained]
+    model: Model, compute: Compute, stream: TaskStream, load: Callable[[Model, Any], Pretrained]
 ) -> PreparedModel:
     """Build the network for a stream. `load` gives the pretrained weights for inputs of a shape."""
     data = stream.dataset
@@ -69,7 +69,7 @@ def prepare_model(
     if model.network:
         with portable():
             x = jax.ShapeDtypeStruct((2, *data.shape), data.train.x.dtype)
-            code = jaxpr_hash.hash_trace(jax.jit(blueprint.encoder.encode).trace(given.encoder, x))
+            code = hashing.hash_trace(jax.jit(blueprint.encoder.encode).trace(given.encoder, x))
     layer = "features" if model.tuning == "head" else model.latent_layer
     identity: list[Any] = [domains.identity(data, stream.settings), pretrained.fingerprint, layer]
     if code or blueprint.resize or model.mean or model.std:  # Or else the weights tell all that.
@@ -131,7 +131,7 @@ def given_weights(blueprint: Blueprint, pretrained: Pretrained | None) -> GivenW
     if blueprint.model.tuning == "head":
         return GivenWeights(encoder)
     frozen = blueprint.network.frozen_shapes
-    frozen = frozen and Shared(_select(frozen.params, weights.params))
+    frozen = frozen and FrozenParams(_select(frozen.params, weights.params))
     return GivenWeights(encoder, frozen, _select_weights(blueprint.network, weights))
 
 

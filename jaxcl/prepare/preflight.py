@@ -24,11 +24,11 @@ from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
 from jaxcl.kernels.normalisation import portable
+from jaxcl.methods.method import Traits, parts_with
 from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.methods.traits import parts_with, traits_of
 from jaxcl.storage.description import CODE_FIELDS
-from jaxcl.streams.stream import Stream
-from jaxcl.utils import code_version, limits, paths
+from jaxcl.streams.stream import TaskStream
+from jaxcl.utils import bounds, code_version, paths
 from jaxcl.utils.pytree import Tree
 
 # Bytes on the host, with the copies that are made on the way.
@@ -40,11 +40,11 @@ _LIBRARY_FOLDERS = paths.PACKAGE, sysconfig.get_path("stdlib"), sysconfig.get_pa
 _NOT_THE_USERS = "<", *(os.path.join(folder, "") for folder in _LIBRARY_FOLDERS)
 
 
-def check_run(config: Config, stream: Stream) -> None:
+def check_run(config: Config, stream: TaskStream) -> None:
     """Refuse a config of one method if its runs are too long, or their traces too large."""
     (name,) = config.methods
     method = method_named(config.recipes, name)
-    traits = traits_of(method)
+    traits = Traits(method)
     classes = stream.dataset.classes
     rows = stream.task_size.astype(float)  # [tasks] About as many as an epoch has.
     if traits.needs_all_data:
@@ -61,7 +61,7 @@ def check_run(config: Config, stream: Stream) -> None:
     counts = (evaluations + stream.tasks) * models * stream.cells.count
     accuracies = (evaluations + stream.tasks) * (stream.tasks + classes)
     per_seed = 4 * steps.sum() + counts + 8 * evaluations
-    limits.check_memory(
+    bounds.check_memory(
         f"The traces of {name}, with {int(evaluations):,} evaluations of {stream.cells.count:,} "
         f"accuracies for each of {seeds:,} seeds,",
         seeds * per_seed + _PER_STEP * steps.sum() + 8 * counts + _PER_ACCURACY * accuracies,
@@ -72,12 +72,12 @@ def check_run(config: Config, stream: Stream) -> None:
 def check_steps(name: str, steps: float, rows_at_once: float) -> None:
     """Refuse too many steps. `rows_at_once` are those of all the batches of the longest task."""
     remedy = f"Lower stream.epochs, stream.first_task_epochs or recipes.{name}.repeats."
-    if steps > limits.STEPS:
+    if steps > bounds.STEPS:
         raise InputError(
-            f"{name} would make {int(steps):,} steps; the limit is {limits.STEPS:,}. {remedy}"
+            f"{name} would make {int(steps):,} steps; the limit is {bounds.STEPS:,}. {remedy}"
         )
     size = _PER_STEP * steps + _PER_ROW * rows_at_once
-    limits.check_memory(f"The plan of {int(steps):,} steps of {name}", size, remedy)
+    bounds.check_memory(f"The plan of {int(steps):,} steps of {name}", size, remedy)
 
 
 def _count_evaluations(config: Config, steps: np.ndarray, repeats: int) -> float:

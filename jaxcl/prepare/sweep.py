@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxcl.config import axes, sizes
+from jaxcl.config import axes
 from jaxcl.config.checks import validate
 from jaxcl.config.fields import as_dict, for_method, is_traced, lost_to_stand_in, value_at
-from jaxcl.config.restoring import fingerprints
+from jaxcl.config.hashing import fingerprints
 from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
 from jaxcl.data.dataset import Dataset
@@ -21,21 +21,21 @@ from jaxcl.errors import InputError
 from jaxcl.models import pretrained
 from jaxcl.models.pretrained import Pretrained
 from jaxcl.models.settings import Model
-from jaxcl.prepare import workdir_name
+from jaxcl.prepare import preflight, workdir_name
 from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.prepare.model import prepare_model, side_taken
 from jaxcl.prepare.model_checks import check_model
 from jaxcl.storage.description import (
     FORMAT_VERSION,
     Description,
+    completed,
     differences,
     swept_fields,
-    upgraded,
 )
 from jaxcl.storage.trace import RunId
 from jaxcl.streams import settings
-from jaxcl.streams.cells import Probe
-from jaxcl.streams.stream import Stream
+from jaxcl.streams.cells import ProbeChoice
+from jaxcl.streams.stream import TaskStream
 from jaxcl.utils import paths
 from jaxcl.utils.text import in_words
 
@@ -89,7 +89,7 @@ class Sweep:
         recipes = {name: method_named(config.recipes, name) for name in config.methods}
         data = self._data_fingerprints()
         names = {self._label(key): _hash_names(each) for (key, _), each in self.datasets.items()}
-        return upgraded(
+        return completed(
             {
                 "format_version": FORMAT_VERSION,
                 **as_dict(dataclasses.replace(config, recipes=recipes)),
@@ -129,12 +129,12 @@ class Sweep:
         check_model(config)
         is_published = config.model.weights and not config.model.network
         loaded = self._load_weights(config.model, ()) if is_published else None
-        probe = Probe(config.evaluation.probe, config.evaluation.probe_per_class)
+        probe = ProbeChoice(config.evaluation.probe, config.evaluation.probe_per_class)
         side = side_taken(config.model, loaded)
         stream, notes = self._stream(config.data, side, config.stream, probe)
         if swept_tasks not in (None, stream.tasks):
             raise InputError(f"the stream has {stream.tasks} tasks. Sweep another field.")
-        sizes.check_run(config, stream)
+        preflight.check_run(config, stream)
         model = self._model(config.model, config.compute, stream)
         experiment = Experiment.build(config, setting, model, self._version)
         return dataclasses.replace(experiment, notes=notes + experiment.notes)
@@ -146,15 +146,15 @@ class Sweep:
         return self._pretrained(Model(name=model.name, weights=model.weights), ())
 
     def _build_stream(
-        self, data: Data, side: int | None, chosen: settings.Stream, probe: Probe
-    ) -> tuple[Stream, tuple[str, ...]]:
+        self, data: Data, side: int | None, chosen: settings.Stream, probe: ProbeChoice
+    ) -> tuple[TaskStream, tuple[str, ...]]:
         """Build a stream, and return it with what was warned of."""
         settings.check(chosen)
         if (data, side) not in self.datasets:
             self.datasets[data, side] = self._load(data, side=side)
         dataset = self.datasets[data, side]
         fitted = _fit_tasks(chosen, dataset) if sources.is_own(data) else chosen
-        stream = Stream.build(dataset, fitted, probe)
+        stream = TaskStream.build(dataset, fitted, probe)
         if fitted == chosen:
             return stream, stream.notes
         note = (

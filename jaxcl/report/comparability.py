@@ -89,10 +89,8 @@ def _differing_fields(a: Results, b: Results) -> list[str]:
         if name in b.config["recipes"]:
             found += differences(_recipe(a, name), _recipe(b, name), f"recipes.{name}")
     # Under the same name, a method may have other code, other weights or other parts.
-    ours, theirs = (
-        {*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)
-    )
-    edited = any(edits.verdict(a.config, b.config, path) == "edited" for path in ours & theirs)
+    code = [{*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)]
+    edited = any(edits.verdict(a.config, b.config, path) == "edited" for path in code[0] & code[1])
     fields = [DIRECTORY] if edited else []
     for path, one, other in found:
         if path != "data.source":

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,7 +166,8 @@ class Comparison:
         for path in without_repeats(paths):
             name = field_of(path)
             keys = name.split(".")
-            in_section = any(keys[0] in results.config for results in self.loaded)  # Not a part's.
+            # A hyperparameter of a method's part keeps the part's name.
+            in_section = any(keys[0] in results.config for results in self.loaded)
             if in_section and "_" in keys[-1] and keys[-1] != "batch_size":
                 name = keys[-1]
             words.append(f"{name}={setting[path]}")
@@ -191,15 +192,14 @@ class Comparison:
             values = {path: run.value(path) for path in self.fields}
             setting = {path: value for path, value in values.items() if value == value}
             for model in run.record.models:
+                key = method, model, stage, json.dumps(setting)
                 new = Series(method, model, stage, setting, self.options.names.get(method), [])
-                found.setdefault((method, model, stage, json.dumps(setting)), new).copies.append(
-                    run
-                )
+                found.setdefault(key, new).copies.append(run)
         return list(found.values())
 
 
 def _only(results: Results, methods: Sequence[str]) -> Results:
-    """Drop every trace of the other methods, so that no note or column speaks of one."""
+    """Leave the other methods out of the runs and the config, so that no note names one."""
     config = results.config
     kept = {
         "methods": [name for name in methods if name in config["methods"]],
@@ -211,7 +211,7 @@ def _only(results: Results, methods: Sequence[str]) -> Results:
     return Results(results.workdir, config | kept, records)
 
 
-def _counterparts(series: Series, bases: list[Series]) -> Iterable[Series]:
+def _counterparts(series: Series, bases: list[Series]) -> list[Series]:
     """Choose among the baseline's series of the same stage that score the same examples."""
 
     def unswept(each: Series) -> dict[str, Any]:

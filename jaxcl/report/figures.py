@@ -172,9 +172,7 @@ def sweep(plot: PlotData) -> Figure:
     comparison = plot.comparison
     varied = _sweep_axes(comparison)
     found = {axis: lines for axis in varied if (lines := _sweep_lines(comparison, axis))}
-    _require(
-        found, "finished runs of one method with two values of one field, all else being equal"
-    )
+    _require(found, "a method's finished runs with two values of one field, all else being equal")
     drawn = [series for lines in found.values() for line in lines for series in line]
     by_name = {series.name: series for series in drawn}
     pens = dict(zip(by_name, plot.pens(list(by_name.values())), strict=True))

@@ -84,9 +84,8 @@ def on_runs(comparison: Comparison, tuning: bool = False) -> list[str]:
     stages = ("selected", "sweep") if tuning else ("selected",)
 
     def named(each: Results) -> list[Record]:
-        return [
-            r for r in each._records if r.method not in each._choices or each._stage(r) in stages
-        ]
+        selected = each._choices
+        return [r for r in each._records if r.method not in selected or each._stage(r) in stages]
 
     notes = _by_directory(comparison, lambda results: _on_left_out(results, named(results)))
     twins = sum(len(s.copies) - len(s.runs) for s in comparison.series if s.is_served)

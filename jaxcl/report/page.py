@@ -42,11 +42,9 @@ def render(
             tables = {"best": summary(comparison, plot.shown), **tables}
         tables = {name: _narrowed(table, comparison) for name, table in tables.items()}
     loader = jinja2.PackageLoader("jaxcl.report", ".")
-    engine = jinja2.Environment(
-        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
+    jinja = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     plotly = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
-    return engine.get_template("page.html").render(
+    return jinja.get_template("page.html").render(
         loaded=loaded,
         tables=tables,
         most_open=_MOST_OPEN,

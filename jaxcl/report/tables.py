@@ -58,7 +58,7 @@ def all_tables(comparison: Comparison) -> dict[str, ReportTable]:
     swept = summary(comparison, comparison.at_stage("sweep"), bold=not comparison.has_choices)
     if comparison.has_choices:  # People see the reruns in `selected`. Programs find them here too.
         remark = "These are the runs of the tuning, whose best is partly luck. Report `selected`."
-        every = summary(comparison, comparison.series).rows
+        every = [_identity(comparison, series) | _measured(series) for series in comparison.series]
         swept = swept._replace(notes=[remark, *swept.notes], all_rows=every)
     return {
         "selected": summary(comparison, comparison.reported if comparison.has_choices else []),

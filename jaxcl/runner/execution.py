@@ -15,8 +15,8 @@ from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
 from jaxcl.parallel import scheduling
 from jaxcl.prepare.experiment import ResolvedRun
+from jaxcl.report import notes
 from jaxcl.report.report import Report
-from jaxcl.results import edges
 from jaxcl.results.results import Reader, Results
 from jaxcl.results.tracking import Tracker
 from jaxcl.runner import selection
@@ -208,7 +208,7 @@ class Execution:
                 self._note("Another shard is rerunning the selected settings.")
                 return
             job.workdir.open(job.sweep.description | {"selected": selected})
-            for warning in edges.warnings(self._reader.read()):
+            for warning in notes.grid_warnings(self._reader.read()):
                 self._note(warning)
             self.runs = [*self.runs, *reruns]
             self._train(own, lock)

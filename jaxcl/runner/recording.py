@@ -83,7 +83,7 @@ class Saver:
             path = self._workdir.checkpoint(saved[0].method, name)
             try:
                 rows = checkpoints.restore(path, like, [record.checkpoint_row for record in saved])
-            except checkpoints.Damaged as error:
+            except checkpoints.DamagedCheckpoint as error:
                 step = min(len(record.at_previous_checkpoint().loss) for record in saved)
                 earlier = f"the one before, at step {step}" if step else "the start"
                 warnings.warn(

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxcl import engine
 from jaxcl.config.schema import Config
-from jaxcl.core.state import Batch, Shared, State, Weights
+from jaxcl.core.state import Batch, FrozenParams, State, Weights
 from jaxcl.engine import Info
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
@@ -22,7 +22,7 @@ class AlgorithmState(NamedTuple):
     seed: Array
     learnt: State
     encoder: Weights | None
-    frozen: Shared | None
+    frozen: FrozenParams | None
 
 
 class Algorithm:

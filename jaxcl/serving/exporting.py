@@ -19,11 +19,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcl.core.state import HEAD, PARTS, Head
-from jaxcl.data.column_names import Names
+from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.errors import InputError
 from jaxcl.methods.parts.streaming_heads import LinearHead, MahalanobisHead, RandomHead
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.serving.predictor import Predictor, Trained, serving
+from jaxcl.serving.predictor import Predictor, Trained, predictor_for
 from jaxcl.storage import bundles, files
 from jaxcl.storage.files import AnyPath
 
@@ -42,7 +42,7 @@ def export(
     class_names: Sequence[str],
     folder: str | os.PathLike[str],
     origin: Any,
-    columns: Names = None,
+    columns: ColumnNames = None,
     temperature: float | None = None,
     replace: bool = False,
 ) -> AnyPath:
@@ -190,7 +190,7 @@ def _predictor(
         encoder = blueprint.encoder.weight_shapes if blueprint.encoder else None
         like = Trained(blueprint, encoder, weights, jnp.zeros(blueprint.classes, bool))
         trained = jax.device_put(bundles.filled(like, arrays, place))
-        return serving(trained, about["class_names"], about["columns"], about["temperature"])
+        return predictor_for(trained, about["class_names"], about["columns"], about["temperature"])
 
 
 def _read_program(folder: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:

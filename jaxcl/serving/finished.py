@@ -12,16 +12,17 @@ import numpy as np
 
 from jaxcl import engine
 from jaxcl.config.fields import for_method
-from jaxcl.config.restoring import fingerprints, own_code, restored, warn_of_edits
+from jaxcl.config.hashing import fingerprints, own_code
+from jaxcl.config.restoring import restored, warn_of_edits
 from jaxcl.config.schema import Config
 from jaxcl.data import checksums
-from jaxcl.data.column_names import Names
+from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.errors import InputError
 from jaxcl.kernels import tuned
 from jaxcl.models import pretrained
-from jaxcl.prepare import build
+from jaxcl.prepare import experiment
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights, side_taken
+from jaxcl.prepare.model import GivenWeights, complete, given_weights, side_taken
 from jaxcl.results.results import load
 from jaxcl.serving.predictor import Trained
 from jaxcl.storage import bundles, checkpoints, files, migrations
@@ -42,7 +43,7 @@ class FinishedRun:
     class_names: tuple[str, ...]
     given: GivenWeights
     state: Mapping[str, np.ndarray]  # By the checkpoint's names.
-    columns: Names
+    columns: ColumnNames
 
     @classmethod
     def open(
@@ -99,7 +100,9 @@ class FinishedRun:
         """Return a model as the run's last test evaluated it, and its name."""
         record = self.record
         network = self.blueprint.network
-        run = build.run(for_method(self.config, record.method), record.method, record.seed, network)
+        run = experiment.build_run(
+            for_method(self.config, record.method), record.method, record.seed, network
+        )
         version = object() if own_code(self.config) else None
         run = run.replace(version=version, frozen=self.given.frozen)
         if "memory-group" in self.state:
@@ -148,7 +151,7 @@ def _data(workdir: Workdir, fingerprint: str, state: Mapping[str, np.ndarray]) -
         if data["crc32"] is not None:
             checksums.check_seal(stored, file)
         return data
-    except (ValueError, KeyError, TypeError, checksums.Damaged) as error:
+    except (ValueError, KeyError, TypeError, checksums.BadChecksum) as error:
         raise InputError(
             f"{file} is missing or damaged, and only it has the data's shape and class names."
         ) from error

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcl.errors import InputError
 from jaxcl.monitor.monitor import Monitor
 from jaxcl.serving.inputs import Labelled, label_array, units_of
-from jaxcl.serving.publishing import LearnerState
+from jaxcl.serving.publishing import LearnerState, checked_count
 from jaxcl.serving.update import Updates
 from jaxcl.storage import files
 
@@ -51,7 +51,7 @@ class History:
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function of one argument, not {callback!r}.")
         self._callback = callback
-        self._room = updates
+        self._room = checked_count(updates, "history", "updates")
         self._least = min(updates, 1)  # The latest call stays, however long it was.
         self.calls: collections.deque[Observed] = collections.deque()
 

@@ -11,13 +11,13 @@ import numpy as np
 from PIL import Image
 
 from jaxcl.config.schema import Config
-from jaxcl.data import column_names, labels
-from jaxcl.data.column_names import Names
+from jaxcl.data import labels
+from jaxcl.data.dataset import summarise
 from jaxcl.data.files import reading
 from jaxcl.data.inputs import Inputs
 from jaxcl.data.readers import arrays
+from jaxcl.data.readers.arrays import ColumnNames, column_names, reorder_columns
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.summary import summarise
 from jaxcl.errors import InputError
 from jaxcl.prepare.blueprint import Blueprint
 
@@ -47,7 +47,7 @@ def blueprint_for(config: Config, x: Inputs, classes: int) -> Blueprint:
 
 
 def checked_inputs(
-    x: Any, shape: tuple[int, ...], dtype: str, columns: Names, where: str = "x"
+    x: Any, shape: tuple[int, ...], dtype: str, columns: ColumnNames, where: str = "x"
 ) -> np.ndarray:
     """Convert a batch to [rows, *shape] of `dtype`, or say how it differs from that."""
     files = image_files(x, where)
@@ -61,7 +61,7 @@ def checked_inputs(
     array = arrays.as_array(where, x, may_be_empty=True)
     if not len(array):
         return np.zeros((0, *shape), dtype)
-    array = column_names.reorder(array, column_names.from_table(x), columns, where)
+    array = reorder_columns(array, column_names(x), columns, where)
     channels_first = len(shape) == 3 and array.shape[1:] == (shape[2], *shape[:2]) != shape
     exact = np.dtype(np.float64 if dtype == "int32" else np.float32)
     inputs = arrays.inputs(where, array, exact, "first" if channels_first else "last")
@@ -75,7 +75,8 @@ def checked_inputs(
             f"The model takes bytes, whole numbers from 0 to 255, and {where} has others, from "
             f"{values.min():.4g} to {values.max():.4g}. Pass the images unscaled."
         )
-    if dtype == "int32" and len(wrong := values[values != values.clip(*_INT32).round()]):
+    wrong = values[values != values.clip(*_INT32).round()] if dtype == "int32" else []
+    if len(wrong):
         raise InputError(f"The model takes ids that fit int32, and {where} has {wrong[0]:.12g}.")
     return values.astype(dtype)
 
@@ -154,7 +155,9 @@ class Labelled(NamedTuple):
 NO_ROWS = Labelled(np.zeros(0), np.zeros(0, np.int32), ())
 
 
-def checked_batch(x: Any, y: Any, blueprint: Blueprint, columns: Names, is_probe: bool) -> Labelled:
+def checked_batch(
+    x: Any, y: Any, blueprint: Blueprint, columns: ColumnNames, is_probe: bool
+) -> Labelled:
     """Convert inputs and their [rows] labels, which are for the probe or else for training."""
     whose = "the probe's " if is_probe else ""
     x = checked_inputs(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import numbers
 import os
 import threading
 import warnings
@@ -14,17 +13,17 @@ import numpy as np
 
 from jaxcl.config.schema import Config
 from jaxcl.core.state import State
-from jaxcl.data import column_names
+from jaxcl.data.readers.arrays import ColumnNames, column_names
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.methods.traits import parts_with
-from jaxcl.serving import exporting, growing, inputs, saving, update
-from jaxcl.serving.finished import Finished
+from jaxcl.methods.method import parts_with
+from jaxcl.serving import exporting, inputs, saving, update
+from jaxcl.serving.finished import FinishedRun
 from jaxcl.serving.history import Callback, History, Observed, describe_call, write_workdir
 from jaxcl.serving.inputs import NO_ROWS, Labelled
 from jaxcl.serving.predictor import Predictor, encoded, predictor_for
 from jaxcl.serving.probe import LearnerProbe
-from jaxcl.serving.publishing import LearnerState, Policy, Served
+from jaxcl.serving.publishing import LearnerState, Policy, Served, checked_policy
 from jaxcl.serving.standalone import Standalone, single_run
 from jaxcl.serving.update import Updates
 
@@ -58,6 +57,9 @@ class Learner:
         history: The most updates that `history` covers, though it keeps the latest call whole.
     """
 
+    _now: LearnerState
+    _lock: threading.RLock  # Reentrant, as a callback may call rollback.
+
     @_in_float32()
     def __init__(
         self,
@@ -73,11 +75,11 @@ class Learner:
         callback: Callback | None = None,
         history: int = 1000,
     ):
-        policy = _checked_policy(max_drop, hold_out)
-        log = History(_count(history, "history", "updates"), callback)
+        policy = checked_policy(max_drop, hold_out)
+        log = History(history, callback)
         setup = Standalone.for_sample(sample, classes, method, config, seed)
         state = update.init(setup.run, setup.example, setup.initial)
-        now = _first_state(setup, state, (), column_names.from_table(sample))
+        now = _before_any_call(setup, state, (), column_names(sample))
         self._begin(setup, policy, log, now, probe)
 
     @classmethod
@@ -105,16 +107,16 @@ class Learner:
             classes: Makes room for more than it had.
             config: Gives code of your own, if it had any.
         """
-        policy = _checked_policy(max_drop, hold_out)
-        log = History(_count(history, "history", "updates"), callback)
-        run = Finished.open(workdir, method, seed, where, config, saving.REMEDY, trains=True)
+        policy = checked_policy(max_drop, hold_out)
+        log = History(history, callback)
+        run = FinishedRun.open(workdir, method, seed, where, config, saving.REMEDY, trains=True)
         if run.config.stream.scenario == "permuted" and len(run.blueprint.shape) == 1:
             raise InputError("The run's memory holds permuted features, which no input is like.")
         config = single_run(run.config, run.record.method, run.record.seed)
-        setup = Standalone(config, growing.widened(run.blueprint, classes or None), run.given)
+        setup = Standalone(config, saving.widened(run.blueprint, classes or None), run.given)
         stored = {"task": np.int32(len(run.record.task_end)), **run.state}
-        state = growing.grown(setup, stored, "the run's checkpoint")
-        now = _first_state(setup, state, run.class_names, run.columns)
+        state = saving.grown(setup, stored, "the run's checkpoint")
+        now = _before_any_call(setup, state, run.class_names, run.columns)
         self = cls.__new__(cls)
         self._begin(setup, policy, log, now, probe)
         return self
@@ -144,9 +146,9 @@ class Learner:
             callback: As in the constructor. It is not saved.
             history: As in the constructor. It starts empty.
         """
-        log = History(_count(history, "history", "updates"), callback)
+        log = History(history, callback)
         setup, saved, now = saving.load(path, config, classes)
-        policy = _checked_policy(
+        policy = checked_policy(
             saved.max_drop if max_drop is None else max_drop,
             saved.hold_out if hold_out is None else hold_out,
         )
@@ -266,7 +268,7 @@ class Learner:
     def _learn(self, run: Run, x: Any, y: Any) -> Observed:
         """Check a batch, hold rows out, train on the others, and publish if the guard allows."""
         with self._lock:
-            now = self._now  # Nothing else changes until `_commit`, so an error leaves no trace.
+            now = self._now  # The learner changes only in `_commit`, so an error leaves no trace.
             known = now.latest.class_names
             rows = self._rows(x, y, is_probe=False)
             if not len(rows.y):
@@ -302,7 +304,7 @@ class Learner:
         self._policy = policy
         self._history = log
         self._now = now
-        self._lock = threading.RLock()  # A callback may call rollback.
+        self._lock = threading.RLock()
         stored = LearnerProbe(now.served.probe.rows, setup.run, grows=policy.hold_out > 0)
         served = dataclasses.replace(now.served, probe=stored)
         if probe is not None:
@@ -345,6 +347,7 @@ class Learner:
             )
 
     def _ready(self) -> LearnerState:
+        """Return the present state, if it has a model to serve."""
         if not self.class_names:
             raise InputError("The learner knows no class yet. Give it a batch first.")
         return self._now
@@ -355,25 +358,9 @@ class Learner:
         return predictor_for(trained, names, columns, served.temperature if calibrated else None)
 
 
-def _first_state(
-    setup: Standalone, state: State, names: Sequence[str], columns: column_names.Names
+def _before_any_call(
+    setup: Standalone, state: State, names: Sequence[str], columns: ColumnNames
 ) -> LearnerState:
-    version = saving.stage_of(setup, state, names)
+    version = saving.version_of(setup, state, names)
     served = Served(version, LearnerProbe(NO_ROWS, setup.run, grows=False))
     return LearnerState(version, served, NO_ROWS, columns)
-
-
-def _checked_policy(max_drop: Any, hold_out: object) -> Policy:
-    is_number = isinstance(max_drop, numbers.Real) and not isinstance(max_drop, bool)
-    if max_drop is not None and not (is_number and 0 <= max_drop <= 1):
-        raise InputError(
-            f"max_drop must be from 0 to 1, as 0.05 is for 5 points, not {max_drop!r}."
-        )
-    share = None if max_drop is None else float(max_drop)
-    return Policy(share, _count(hold_out, "hold_out", "rows of each class"))
-
-
-def _count(value: object, name: str, things: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
-        raise InputError(f"{name} must be a whole number of {things}, not {value!r}.")
-    return int(value)

@@ -11,10 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxcl.core.state import Weights
-from jaxcl.data.column_names import Names
+from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.evaluation.accuracy import block_size, masked
-from jaxcl.kernels import tuned
-from jaxcl.kernels.compiler import Program
+from jaxcl.kernels import Program, tuned
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.latent_cache import encode
 from jaxcl.serving.inputs import checked_inputs, label_array
@@ -105,7 +104,10 @@ class Predictor:
 
 
 def predictor_for(
-    trained: Trained, class_names: Sequence[str], columns: Names, temperature: float | None = None
+    trained: Trained,
+    class_names: Sequence[str],
+    columns: ColumnNames,
+    temperature: float | None = None,
 ) -> Predictor:
     blueprint = trained.blueprint
     block = block_size(blueprint.encoder or blueprint.network, _BLOCK)

@@ -11,8 +11,7 @@ from jax import Array
 from jaxcl.core.state import Weights
 from jaxcl.engine.spec import Run
 from jaxcl.evaluation.accuracy import block_size, count_correct, masked
-from jaxcl.kernels import tuned
-from jaxcl.kernels.compiler import Program
+from jaxcl.kernels import Program, tuned
 from jaxcl.models.network import Network
 from jaxcl.serving.inputs import Labelled
 from jaxcl.serving.predictor import Trained

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxcl.core.state import State
-from jaxcl.data import column_names
+from jaxcl.data.readers.arrays import ColumnNames, column_names
+from jaxcl.errors import InputError
 from jaxcl.serving import guard
 from jaxcl.serving.guard import BestHits
 from jaxcl.serving.inputs import NO_ROWS, Labelled
@@ -22,6 +24,22 @@ class Policy(NamedTuple):
 
     max_drop: float | None = None
     hold_out: int = 0
+
+
+def checked_policy(max_drop: Any, hold_out: object) -> Policy:
+    is_number = isinstance(max_drop, numbers.Real) and not isinstance(max_drop, bool)
+    if max_drop is not None and not (is_number and 0 <= max_drop <= 1):
+        raise InputError(
+            f"max_drop must be from 0 to 1, as 0.05 is for 5 points, not {max_drop!r}."
+        )
+    share = None if max_drop is None else float(max_drop)
+    return Policy(share, checked_count(hold_out, "hold_out", "rows of each class"))
+
+
+def checked_count(value: object, name: str, things: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
+        raise InputError(f"{name} must be a whole number of {things}, not {value!r}.")
+    return int(value)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,7 +104,7 @@ class LearnerState(NamedTuple):
     latest: ModelVersion
     served: Served
     waiting: Labelled  # Held-out rows of the classes that are not published yet.
-    columns: column_names.Names  # Of the first table that was met.
+    columns: ColumnNames  # Of the first table that was met.
 
     @property
     def state(self) -> State:
@@ -101,7 +119,7 @@ class LearnerState(NamedTuple):
         return self.served.probe.with_rows(self.served.probe.rows.joined(self.waiting))
 
     def with_columns_of(self, x: Any) -> Self:
-        return self._replace(columns=self.columns or column_names.from_table(x))
+        return self._replace(columns=self.columns or column_names(x))
 
     def hold_out(self, rows: Labelled, policy: Policy) -> tuple[Self, Labelled, Labelled]:
         """Split a batch into rows to train on, and rows for the probe if its call is published.
@@ -130,7 +148,7 @@ class LearnerState(NamedTuple):
 
         `probe` is the whole one. `has_gap` says whether a stability gap may be open.
         """
-        latest, served, *_ = self
+        latest, served, _, _ = self
         if max_drop is None or served.best is None:
             return self._publish(Served(latest, probe)), "There is no max_drop."
         waited = int(latest.state.step) - int(served.version.state.step)

@@ -17,13 +17,12 @@ from jaxcl.config.schema import Config
 from jaxcl.core.state import State
 from jaxcl.errors import InputError
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.prepare.given_weights import GivenWeights
-from jaxcl.serving import steps
-from jaxcl.serving.examples import NO_ROWS, Labelled
-from jaxcl.serving.guard import Marks
-from jaxcl.serving.holding_out import Tally
-from jaxcl.serving.probe import Probe
-from jaxcl.serving.publishing import Now, Policy, Served, Stage
+from jaxcl.prepare.model import GivenWeights
+from jaxcl.serving import update
+from jaxcl.serving.guard import BestHits
+from jaxcl.serving.inputs import NO_ROWS, Labelled
+from jaxcl.serving.probe import LearnerProbe, Tally
+from jaxcl.serving.publishing import LearnerState, ModelVersion, Policy, Served
 from jaxcl.serving.standalone import (
     NO_WEIGHTS,
     Standalone,
@@ -40,12 +39,12 @@ Path = str | os.PathLike[str]
 REMEDY = "Pass config=, with the same code in it."
 
 
-def save(path: Path, setup: Standalone, policy: Policy, now: Now) -> None:
+def save(path: Path, setup: Standalone, policy: Policy, now: LearnerState) -> None:
     place = files.locate(path)
     if files.is_folder(place):
         raise InputError(f"{place} is a folder. Name a file, such as learner.safetensors.")
     probe = now.served.probe.rows
-    served = None if now.is_published else now.served.stage
+    served = None if now.is_published else now.served.version
     about = {
         "config": as_dict(setup.given) | {"format_version": FORMAT_VERSION} | setup.code,
         "blueprint": setup.blueprint.as_json(),
@@ -64,12 +63,14 @@ def save(path: Path, setup: Standalone, policy: Policy, now: Now) -> None:
         "shared": setup.run.frozen,
         "probe": probe[:2] if probe.names else None,
         "waiting": now.waiting[:2] if now.waiting.names else None,
-        "marks": now.served.marks if probe.names else None,
+        "marks": now.served.best if probe.names else None,
     }
     files.write(place, bundles.packed("learner", about, arrays))
 
 
-def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalone, Policy, Now]:
+def load(
+    path: Path, code: Config | None, classes: int | None
+) -> tuple[Standalone, Policy, LearnerState]:
     """Read a learner. `code` has the user's own code, and `classes` makes room for more."""
     about, arrays = bundles.read(path, "learner")
     stored = about["config"]
@@ -85,7 +86,7 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     if grows:
         setup = _setup(config, wider, arrays, path)
 
-    def version(key: str, header: Mapping[str, Any]) -> Stage:
+    def version(key: str, header: Mapping[str, Any]) -> ModelVersion:
         state = bundles.filled({key: like}, arrays, path)[key]
         state = grown(setup, named(state), path) if grows else state
         tally = Tally(*(header[field] for field in Tally._fields))
@@ -94,20 +95,22 @@ def load(path: Path, code: Config | None, classes: int | None) -> tuple[Standalo
     policy = Policy(**about["policy"])
     latest = version("state", about)
     published = version("served", about["served"]) if about["served"] else latest
-    probe = Probe(_rows("probe", about, arrays), setup.run, policy.hold_out > 0)
+    probe = LearnerProbe(_rows("probe", about, arrays), setup.run, policy.hold_out > 0)
     marks = None
     if policy.max_drop is not None:
-        marks = Marks(*(arrays.get(f"marks-{key}", np.zeros(0, bool)) for key in Marks._fields))
+        marks = BestHits(
+            *(arrays.get(f"marks-{key}", np.zeros(0, bool)) for key in BestHits._fields)
+        )
     columns = tuple(about["columns"] or ()) or None
     waiting = _rows("waiting", about, arrays)
-    return setup, policy, Now(latest, Served(published, probe, marks), waiting, columns)
+    return setup, policy, LearnerState(latest, Served(published, probe, marks), waiting, columns)
 
 
-def version_of(setup: Standalone, state: State, names: Sequence[str]) -> Stage:
+def version_of(setup: Standalone, state: State, names: Sequence[str]) -> ModelVersion:
     """Pair a new or loaded state with the model that it serves."""
     state = jax.device_put(state)
-    weights, active, _ = steps.outcome(setup.run, state, False)
-    return Stage(state, setup.trained(weights, active), tuple(names), Tally())
+    weights, active, _ = update.served_weights(setup.run, state, False)
+    return ModelVersion(state, setup.trained(weights, active), tuple(names), Tally())
 
 
 def widened(blueprint: Blueprint, classes: int | None) -> Blueprint:
@@ -122,7 +125,7 @@ def grown(setup: Standalone, stored: Mapping[str, Any], source: object) -> State
 
     No method needs code for this, since each keeps its classes in order along an axis.
     """
-    fresh = steps.init(setup.run, setup.example, NO_WEIGHTS)
+    fresh = update.init(setup.run, setup.example, NO_WEIGHTS)
     arrays = {}
     for name, leaf in named(fresh).items():
         old = migrations.stored_leaf(stored, name)

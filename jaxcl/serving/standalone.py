@@ -11,19 +11,19 @@ from jax import Array
 from jaxcl import engine
 from jaxcl.config.checks import validate
 from jaxcl.config.fields import for_method, override
-from jaxcl.config.restoring import fingerprints, own_code
+from jaxcl.config.hashing import fingerprints, own_code
 from jaxcl.config.schema import Config, Data, Stream, method_named
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.state import State, Weights
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.methods.traits import traits_of
+from jaxcl.methods.method import Traits
 from jaxcl.models import pretrained
-from jaxcl.prepare import build, doubts, preflight
+from jaxcl.prepare import experiment, model_checks, preflight
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.prepare.given_weights import GivenWeights, complete, given_weights, side_taken
+from jaxcl.prepare.model import GivenWeights, complete, given_weights, side_taken
 from jaxcl.prepare.model_checks import check_model
-from jaxcl.serving import images
+from jaxcl.serving import inputs
 from jaxcl.serving.inputs import blueprint_for, sample_rows
 from jaxcl.serving.predictor import Trained
 from jaxcl.utils import bounds, paths
@@ -45,10 +45,12 @@ class Standalone:
         self.encoder = jax.device_put(weights.encoder)
         self.initial = weights.initial
         network = blueprint.network
-        build.check_inputs(self.config, network.shape, blueprint.stored_dtype)
+        experiment.check_inputs(self.config, network.shape, blueprint.stored_dtype)
         # The user's code may change before it is traced, so no other run may share its programs.
         version = object() if own_code(config) else None
-        run = build.run(self.config, self.name, config.seeds[0], network).replace(version=version)
+        run = experiment.build_run(self.config, self.name, config.seeds[0], network).replace(
+            version=version
+        )
         self.example = np.zeros(network.shape, blueprint.stored_dtype)
         rows = self.config.stream.batch_size
         hashes = preflight.trace_user_code(self.config, run, self.example, rows, version)
@@ -69,16 +71,18 @@ class Standalone:
         loaded = None
         if model.weights and not model.network:  # First, as they say how large images must be.
             loaded = pretrained.load(model, (), paths.data(None))
-        files = images.files_in(sample, "sample")
+        files = inputs.image_files(sample, "sample")
         if files is not None:
-            shape = images.common_shape(files, given.data.image_size, side_taken(model, loaded))
-            sample = images.decoded(files, shape)
+            shape = inputs.image_shape(files, given.data.image_size, side_taken(model, loaded))
+            sample = inputs.decode_images(files, shape)
             own = override(own, "data.channels", "last")
         x = sample_rows(own, sample)
         if model.weights and model.network:
             loaded = pretrained.load(model, x.shape[1:], paths.data(None))
         blueprint = complete(blueprint_for(own, x, classes), loaded)
-        doubt = doubts.find(own, loaded, x, bool(given.data.image_size) or files is None)
+        doubt = model_checks.find_doubt(
+            own, loaded, x, bool(given.data.image_size) or files is None
+        )
         if doubt:
             raise InputError(doubt)
         return cls(config, blueprint, given_weights(blueprint, loaded))
@@ -106,7 +110,7 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     )
     config = validate(override(config, "stream.online", False))
     check_model(for_method(config, method))
-    if traits_of(config.recipes[method]).needs_all_data:
+    if Traits(config.recipes[method]).needs_all_data:
         raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")
     return config
 

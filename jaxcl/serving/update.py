@@ -12,15 +12,14 @@ import numpy as np
 from jax import Array
 
 from jaxcl import engine
-from jaxcl.config import sizes
 from jaxcl.config.schema import Config
 from jaxcl.core.state import Batch, State, Weights
 from jaxcl.engine import batch_plan
 from jaxcl.engine.spec import Run
 from jaxcl.evaluation import schedule
-from jaxcl.kernels import tuned
-from jaxcl.kernels.compiler import Program
-from jaxcl.methods.task import Task
+from jaxcl.kernels import Program, tuned
+from jaxcl.methods.arguments import Task
+from jaxcl.prepare import preflight
 from jaxcl.serving.inputs import Labelled
 from jaxcl.serving.predictor import Trained
 from jaxcl.serving.probe import LearnerProbe, Tally
@@ -83,7 +82,7 @@ def learn(
     for i, index in enumerate(batches.index):
         slot = None if batches.slot is None else batches.slot[i]
         position = None if positions is None else positions[i]
-        batch = Batch(x[index], y[index], batches.valid[i], slot)  # type: ignore[arg-type]
+        batch = Batch(x[index], y[index], batches.valid[i], slot)
         state, info = step(run, state, batch, last_pass[i], position)
         infos.append(info)
         if len(probe) and due[i] and i + 1 < len(number):  # The last is scored after the boundary.
@@ -93,7 +92,7 @@ def learn(
         # Padded to a power of two, so that tasks of many sizes share a program.
         (index,) = in_blocks(np.arange(len(y)), 1 << (len(y) - 1).bit_length())
         valid: Any = np.arange(len(index)) < len(y)
-        state = end_task(run, state, Batch(x[index], y[index], valid))  # type: ignore[arg-type]
+        state = end_task(run, state, Batch(x[index], y[index], valid))
 
     weights, active, finite = served_weights(run, state, run.online)
     log = jax.tree.map(lambda *each: np.array(each), *infos)
@@ -117,7 +116,7 @@ def _plan(
     if number == 0 and not run.online:
         epochs = stream.first_task_epochs or epochs
     steps = math.ceil(len(y) / stream.batch_size) * epochs * run.method.repeats
-    sizes.check_steps(config.methods[0], steps, steps * stream.batch_size)
+    preflight.check_steps(config.methods[0], steps, steps * stream.batch_size)
     stored = y[:0] if run.online else batch_plan.stored_labels(state)
     task = Task(number, config.seeds[0], epochs, stream.batch_size, y, stored, stream)
     rows = batch_plan.trained_rows(run, task, np.arange(len(y)))

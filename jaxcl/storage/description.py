@@ -105,8 +105,8 @@ def conflict(
     if edited and not accept_edits:
         return (
             f"runs from before the source code of {edited[0].removeprefix('recipes.')} changed. "
-            f"{_remedy(_users_of(edited[0], stored))} If the edit cannot change a result, go on "
-            "with --accept-edits."
+            f"{_remedy(_users_of(edited[0], stored))} If the edit cannot change a result, or you "
+            "have only upgraded jaxcl, go on with --accept-edits."
         )
     return None
 

@@ -115,6 +115,9 @@ def upgraded(stored: Description) -> Description:
         for section, fields in _ADDED[later].items():
             new[section] = new.get(section, {}) | fields
     new["recipes"] = {name: _upgraded_recipe(old, version) for name, old in new["recipes"].items()}
+    if version < 7:  # Of format 6's three hashes of the source, that of the files is left.
+        entries = new["code_fingerprints"].items()
+        new["source_fingerprints"] |= {path: entry["files"] for path, entry in entries if entry}
     if version < 7 and new["own_data"]:
         is_swept = "data.train_per_class" in description.swept_fields(new)
         if is_swept or new["data"]["train_per_class"]:
@@ -133,6 +136,15 @@ def _upgraded_recipe(stored: Description, version: int) -> Description:
             recipe["rand_augment"] = recipe["rand_augment"] | {"recolor": True}
         if {"temperature", "resized_crop"} <= set(recipe.get("contrast", ())):
             recipe["contrast"] = recipe["contrast"] | {"one_pass": False}
+        loss = recipe.get("cross_entropy", {})
+        if loss.get("kind") == "AsymmetricCrossEntropy" or "keep_unseen" in loss:
+            defaults = {"new_weight": 0.5, "replay_weight": 0.5, "keep_unseen": False}
+            recipe["cross_entropy"] = loss | {
+                k: v for k, v in defaults.items() if loss.get(k) is None
+            }
+        if "candidates" in recipe.get("interference", ()):
+            other_classes = bool(recipe["interference"].get("other_classes"))
+            recipe["interference"] = recipe["interference"] | {"other_classes": other_classes}
         overrides = description.overrides_in(recipe)
         if "key_pull" in recipe and overrides:
             overrides |= {"model.prompt_init": "wide", "optimizer.base_batch_size": None}

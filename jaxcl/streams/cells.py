@@ -12,7 +12,7 @@ from jaxcl.data import holdout
 from jaxcl.data.dataset import Dataset, Split
 from jaxcl.errors import InputError
 from jaxcl.streams.purposes import StreamPurpose, generator
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 _STRIDE = 20  # CORe50's reduced test set is every 20th frame.
 
@@ -39,8 +39,8 @@ class Cells:
                 "or data.layout=domain/class for folders."
             )
         self.count = self.domains * dataset.classes
-        if self.count > limits.CELLS:
-            raise InputError(f"Domains × classes is {self.count:,}; the limit is {limits.CELLS:,}.")
+        if self.count > bounds.CELLS:
+            raise InputError(f"Domains × classes is {self.count:,}; the limit is {bounds.CELLS:,}.")
 
         def cell(split: Split) -> np.ndarray:
             if split.domain is None or not by_domain:

@@ -16,7 +16,7 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.streams.cells import Cells
 from jaxcl.streams.purposes import StreamPurpose, generator
 from jaxcl.streams.settings import Order, Stream
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 SLACK = 1e-9  # Or 0.29 × 100 would be rounded down to 28.
 
@@ -35,7 +35,7 @@ class Division(NamedTuple):
 def by_plan(cells: Cells, stream: Stream, seed: int) -> Division:
     """Give each visit an equal part of its cell, less the share `blur`, which goes elsewhere."""
     plan = _plan(cells, stream, seed)
-    limits.check_tasks(len(plan), cells.count)
+    bounds.check_tasks(len(plan), cells.count)
     if stream.blur and len(plan) == 1:
         raise InputError("stream.blur moves rows to other tasks, and there is only one task.")
     task = np.repeat(np.arange(len(plan)), list(map(len, plan)))  # [visits], as the next three.
@@ -73,7 +73,7 @@ def as_given(cells: Cells, stream: Stream) -> Division:
     if cells.probe_source == "last_group":  # Its tasks go with it.
         left, task[trained] = np.unique(task[trained], return_inverse=True)
         tasks = max(1, len(left))
-    limits.check_tasks(tasks, cells.count)
+    bounds.check_tasks(tasks, cells.count)
     size = np.bincount(task[trained], minlength=tasks)
     if not size.all():
         hint = " If its group holds whole tasks, set evaluation.probe=last_group."
@@ -176,7 +176,7 @@ def _plan(cells: Cells, stream: Stream, seed: int) -> list[np.ndarray]:
     if classes * stream.visits > max(len(cells.train), 10**6):  # `_parts` refuses fewer.
         raise InputError(f"stream.visits={stream.visits} makes more visits than there are rows.")
     sizes = _visits_per_task(stream, classes)
-    limits.check_tasks(len(sizes), cells.count)
+    bounds.check_tasks(len(sizes), cells.count)
     # Classes first come in their order. They return at random times, after the first task.
     random = generator(seed if stream.shuffled else 0, StreamPurpose.VISITS)
     first_times = np.arange(classes, dtype=float)

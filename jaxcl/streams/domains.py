@@ -11,7 +11,7 @@ from jaxcl.data.inputs import Inputs, Lazy
 from jaxcl.errors import InputError
 from jaxcl.streams.purposes import StreamPurpose, generator
 from jaxcl.streams.settings import Stream
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 _BYTES_PER_ROW = 48  # Its number, label, domain and cell, and their sorting.
 
@@ -28,9 +28,9 @@ def make_domains(dataset: Dataset, stream: Stream) -> Dataset:
             f"stream.tasks is {stream.tasks}, and so many copies of the data would have over "
             f"{2**27:,} rows. Lower it or data.train_per_class."
         )
-    limits.check_tasks(stream.tasks, stream.tasks * dataset.classes)
+    bounds.check_tasks(stream.tasks, stream.tasks * dataset.classes)
     rows = len(dataset.train.y) + len(dataset.test.y)
-    limits.check_memory(
+    bounds.check_memory(
         f"The tables of {stream.tasks:,} copies of the data",
         stream.tasks * (_BYTES_PER_ROW * rows + 8 * math.prod(dataset.shape[:2])),
         "Lower stream.tasks or data.train_per_class.",

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from jaxcl.errors import InputError
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 from jaxcl.utils.bounds import Count, Fraction, PositiveCount, Steps
 
 
@@ -89,7 +89,7 @@ class Stream:
         run: Which order of tasks to use, of data that is published in several. CORe50 has ten.
     """
 
-    tasks: Annotated[int, Field(ge=1, le=limits.TASKS)] = 5
+    tasks: Annotated[int, Field(ge=1, le=bounds.TASKS)] = 5
     epochs: Steps = 10
     first_task_epochs: Steps | None = None
     batch_size: PositiveCount = 128

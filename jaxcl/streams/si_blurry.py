@@ -15,7 +15,7 @@ from jaxcl.streams.cells import Cells
 from jaxcl.streams.division import SLACK, Division, dealer, share_of
 from jaxcl.streams.purposes import StreamPurpose, generator
 from jaxcl.streams.settings import Stream
-from jaxcl.utils import limits
+from jaxcl.utils import bounds
 
 
 def divide(cells: Cells, stream: Stream, seed: int) -> Division:
@@ -25,7 +25,7 @@ def divide(cells: Cells, stream: Stream, seed: int) -> Division:
     disjoint = int(stream.disjoint * len(order) + SLACK)
     blurry = order[disjoint:]
     _check(stream, size[order], len(blurry))
-    limits.check_tasks(stream.tasks, cells.count)
+    bounds.check_tasks(stream.tasks, cells.count)
 
     home = _home_tasks(len(order), disjoint, stream.tasks, generator(seed, StreamPurpose.CUTS))
     task_cells = np.zeros((stream.tasks, cells.count), bool)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl.config import expected
+from jaxcl.config import loading
 from jaxcl.config.fields import for_method
 from jaxcl.config.loading import shipped
 from jaxcl.main import main
@@ -71,18 +71,18 @@ def test_nothing_is_trained_without_a_figure(published, flags, message, capsys):
 
 def test_a_config_matches_however_it_is_spelt():
     def alike(*overrides):
-        (row,) = (e for e in expected.recorded("digits") if e[1:4] == ("digits:tuned", {}, "er"))
+        (row,) = (e for e in loading.recorded("digits") if e[1:4] == ("digits:tuned", {}, "er"))
         config = for_method(jaxcl.load_config("digits", dict(overrides)), "er")
-        return expected.train_alike(config, row.config(), "er")
+        return loading.train_alike(config, row.config(), "er")
 
     assert alike(("optimizer.learning_rate", 0.025), ("evaluation.every", 0))
     assert not alike() and not alike(("optimizer.learning_rate", 0.025), ("stream.online", True))
 
 
 def test_every_known_figure_is_of_an_experiment_that_loads():
-    known = [e for name in shipped() for e in [*expected.published(name), *expected.recorded(name)]]
+    known = [e for name in shipped() for e in [*loading.published(name), *loading.recorded(name)]]
     assert all(each.config().methods == (each.method,) and each.figures for each in known)
-    by_path = list(expected.recorded(f"{shipped()['digits']}:online"))
+    by_path = list(loading.recorded(f"{shipped()['digits']}:online"))
     assert {"digits", "digits:tuned"} <= {each.experiment for each in by_path}
 
 

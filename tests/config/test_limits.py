@@ -11,7 +11,8 @@ import pytest
 
 from jaxcl import InputError, Learner
 from jaxcl.runner.job import Job
-from jaxcl.utils import limits, machine
+from jaxcl.utils import bounds as limits
+from jaxcl.utils import machine
 from tests.support import DOCS, load, prepare, tiny
 
 BILLION = 10**9

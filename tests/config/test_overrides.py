@@ -14,7 +14,7 @@ from jaxcl.methods import CrossEntropy, Method, Part, er
 from jaxcl.models import full_resnet18, slim_resnet18
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.report import reproducing
+from jaxcl.report import page
 from jaxcl.report.report import summary
 from jaxcl.results.settings import value
 from jaxcl.storage.description import conflict
@@ -55,7 +55,7 @@ def test_overrides_are_fields_to_set_sweep_export_and_repeat():
     assert "For er alone: model.width=4" in summary(results)
     expected = run(tiny({"model.width": 4, RATE: 0.2, "seeds": "0"}), "plain").trace().loss
     np.testing.assert_allclose(results.trace(where={path: 0.2}).loss, expected, rtol=1e-5)
-    assert "--config.recipes.er.model.width=4" in reproducing.commands(results)[0]
+    assert "--config.recipes.er.model.width=4" in page.commands(results)[0]
     assert main(["export", "work", f"--where={path}=0.2", "--out=model"]) == 0
     with pytest.raises(jaxcl.InputError, match=r"runs of another er: model.width is 4 there"):
         run(tiny({"recipes.er.model.width": 5}))
@@ -103,7 +103,7 @@ def test_setting_a_field_that_a_method_overrides_gets_a_warning():
             jaxcl.load_config("mine.py", {RATE: 2} | other)
     for remedy in {f"recipes.er.{RATE}": 2}, {"sweep": {RATE: [2]}}:
         config = jaxcl.load_config("mine.py", remedy | {"methods": "er"})
-        assert prepare(config).run("er", 0).optimizer.learning_rate == 2
+        assert prepare(config).spec.optimizer.learning_rate == 2
 
 
 @pytest.mark.parametrize(("path", "own", "swept"), [(RATE, 0.01, 0.05), ("memory.size", 9, 20)])

@@ -63,7 +63,7 @@ def test_new_and_replayed_rows_are_augmented_afresh_and_stored_raw():
 
 
 def test_the_config_reaches_the_run_and_is_held_to_the_data():
-    assert prepare(tiny({"augmentation": BOTH})).run("er", 0).augmentation == BOTH
+    assert prepare(tiny({"augmentation": BOTH})).spec.augmentation == BOTH
     with pytest.raises(InputError, match="8 × 8 out of sight"):
         prepare(tiny({"augmentation.crop_padding": 8}))
 

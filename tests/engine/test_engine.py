@@ -13,8 +13,8 @@ from jaxcl.engine.batch_plan import BatchPlan
 from jaxcl.methods import Method, Part, Terms
 from jaxcl.methods.parts.cross_entropy import CrossEntropy
 from jaxcl.parallel import compiled
-from jaxcl.streams.cells import Probe
-from jaxcl.streams.stream import Batches, Stream
+from jaxcl.streams.cells import ProbeChoice
+from jaxcl.streams.stream import Batches, TaskStream
 from tests.support import (
     REPLAY_ALL,
     assert_matches_numpy,
@@ -62,7 +62,7 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method, monkeyp
     experiment = prepare(tiny(ONLINE | {"methods": method}))
     real, told = experiment.stream, finish(start(experiment))
 
-    class Hidden(Stream):
+    class Hidden(TaskStream):
         task_end = real.task_end[-1:]
 
     def as_one_long_task(plan, task):
@@ -70,7 +70,7 @@ def test_online_run_is_unchanged_when_task_identities_are_hidden(method, monkeyp
         return Batches(np.vstack([b.index for b in tasks]), np.vstack([b.valid for b in tasks]))
 
     monkeypatch.setattr(BatchPlan, "batches", as_one_long_task)
-    stream = Hidden.build(real.dataset, dataclasses.replace(real.settings, tasks=1), Probe())
+    stream = Hidden.build(real.dataset, dataclasses.replace(real.settings, tasks=1), ProbeChoice())
     blind = finish(start(dataclasses.replace(experiment, stream=stream)))
     assert blind.step == told.step == 18
     assert_same(blind._states, told._states)

@@ -24,5 +24,5 @@ def test_mini_batches_are_counted_in_place_of_steps(every, dense_steps, expected
 def test_only_the_last_pass_and_repeat_is_evaluated(online, apart):
     changes = {"stream.online": online, "recipes.er.repeats": 3, "evaluation.last_pass_only": True}
     experiment = prepare(tiny(changes))
-    rows = experiment.probe_rows(experiment.batch_plan("er", 0))
+    rows = experiment.probe_rows(experiment.batch_plan(0))
     assert (np.flatnonzero(rows) + 1).tolist() == list(range(apart, 55, apart))

@@ -14,7 +14,8 @@ from jaxcl.core import replay_buffer
 from jaxcl.methods.parts import ar1
 from jaxcl.methods.parts.ar1 import RandomReplacement
 from jaxcl.models.layers import BatchNorm
-from jaxcl.streams.purposes import Purpose, generator
+from jaxcl.prepare.sweep import Sweep
+from jaxcl.streams.purposes import StreamPurpose, generator
 from tests import reference_ar1
 from tests.support import assert_same, finish, on_one_device, prepare, start, tiny
 
@@ -50,7 +51,7 @@ def nic(method, settings=None, changes=None):
     own = {f"recipes.{method}.{path}": value for path, value in settings.items()}
     experiment = prepare(tiny(NIC | {"methods": method} | own | (changes or {})))
     network = dataclasses.replace(experiment.network, architecture=Normalised)
-    return dataclasses.replace(experiment, network=network)
+    return dataclasses.replace(experiment, spec=experiment.spec.replace(network=network))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_whole_runs_match_numpy(method, settings, changes):
 
     x, y, x_test = scaled(data.train.x[:]), data.train.y, scaled(data.test.x[:])
     for row, record in enumerate(wave.records):
-        plan, recipe = experiment.batch_plan(method, row), experiment.run(method, row).method
+        plan, recipe = experiment.batch_plan(row), experiment.spec.method
         learner = reference_ar1.Learner(dense[row], data.classes, config.optimizer, recipe)
         stream, loss, probed, tested = plan.stream, [], [], []
         for task in range(stream.tasks):
@@ -102,7 +103,7 @@ def _steps(plan, task, stored, pooled):
     """The rows that a task trains on, and each step's new rows and slots."""
     stream = plan.stream
     if not (pooled and task):
-        rows = generator(stream.seed, Purpose.ORDER, task).permutation(stream.rows(task))
+        rows = generator(stream.seed, StreamPurpose.ORDER, task).permutation(stream.rows(task))
         return rows, reference_ar1.proportional(rows, len(stored), 8) * (2 if task else 3)
     own = plan.batches(task)
     steps = [
@@ -128,7 +129,7 @@ def test_runs_with_steps_of_their_own_may_be_vectorised_and_streamed():
 
 
 def test_the_three_methods_store_the_same_rows_and_only_the_steps_differ():
-    plain, cut = (nic(name).batch_plan(name, 0) for name in ("ar1", "ar1_undersample"))
+    plain, cut = (nic(name).batch_plan(0) for name in ("ar1", "ar1_undersample"))
     assert_same(plain._stored, cut._stored)
     assert cut.task_end[0] == plain.task_end[0] and cut.task_end[-1] < plain.task_end[-1]
 
@@ -201,7 +202,7 @@ def test_the_memory_rule_matches_numpy():
 
 def test_undersampling_on_plain_replay_cuts_each_class_to_the_rarest_that_is_stored():
     experiment = prepare(tiny({"methods": "er_undersample", "memory.size": 23}))
-    wave, plan = start(experiment), experiment.batch_plan("er_undersample", 1)
+    wave, plan = start(experiment), experiment.batch_plan(1)
     y = experiment.stream.dataset.train.y
     for task, rarest in (1, 11), (2, 5):
         wave.advance(1000)
@@ -233,20 +234,20 @@ def test_a_memory_larger_than_the_data_keeps_all_of_it():
     experiment = prepare(
         tiny({"methods": "ar1", "memory.size": 999, "stream.classes_per_task": "1,4,1"})
     )
-    assert [len(own) for own in experiment.batch_plan("ar1", 0)._stored] == [0, 20, 100]
+    assert [len(own) for own in experiment.batch_plan(0)._stored] == [0, 20, 100]
 
 
 def test_joint_mixes_the_tasks_even_of_a_stream_that_keeps_its_order():
     y = np.repeat(range(6), 30)
     arrays = {"x_train": np.eye(180), "y_train": y, "x_test": np.eye(180) / 2, "y_test": y}
     config = tiny({"data.source": arrays, "stream.scenario": "arrival", "methods": "joint"})
-    plan = prepare(config).batch_plan("joint", 0)
+    plan = prepare(config).batch_plan(0)
     assert len(set(plan.stream.dataset.train.y[plan.batches(2).index[0]])) > 3
 
 
 def test_joint_trains_on_all_so_far_or_passes_over_everything():
     config = tiny({"recipes.at_once": methods.joint(at_once=True), "methods": "joint,at_once"})
-    so_far, at_once = (prepare(config).batch_plan(name, 1) for name in config.methods)
+    so_far, at_once = (each.batch_plan(1) for each in Sweep(config).experiments)
     own = [so_far.stream.rows(task).tolist() for task in range(3)]
 
     def trained(plan, task):

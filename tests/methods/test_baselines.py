@@ -18,7 +18,7 @@ from tests.support import finish, prepare, run, start, tiny
 
 def test_mir_replays_the_rows_that_a_virtual_step_harms_most():
     experiment, wave = prepare(tiny()), finish(start(tiny()))
-    run, data = experiment.run("mir", 0), experiment.stream.dataset
+    run, data = prepare(tiny({"methods": "mir"})).spec, experiment.stream.dataset
     state = jax.tree.map(lambda a: a[0], wave.states())
     x, y, valid = data.train.x[:9], data.train.y[:9], np.arange(9) < 7
     context = hooks.context(run, state, KeyPurpose.DRAW)
@@ -67,7 +67,7 @@ def test_a_checkpoint_with_one_set_of_means_for_both_models_resumes(monkeypatch)
 
 
 def test_rar_repeats_each_pass_and_offers_each_mini_batch_once():
-    plan = prepare(tiny({"stream.online": True, "methods": "rar"})).batch_plan("rar", 0)
+    plan = prepare(tiny({"stream.online": True, "methods": "rar"})).batch_plan(0)
     usual = plan.stream.batches(0).index
     assert np.array_equal(plan.batches(0).index, np.repeat(usual, 10, axis=0))
     assert np.flatnonzero(last_pass(plan.run, 2, np.arange(60))).tolist() == [19, 39, 59]
@@ -85,8 +85,10 @@ def test_rar_repeats_each_pass_and_offers_each_mini_batch_once():
 )
 def test_a_method_that_augments_shifts_pictures_by_their_size(changes, padding):
     experiment = prepare(tiny(changes))
-    assert experiment.run("stable", 0).augmentation == Augmentation(crop_padding=padding)
-    assert experiment.run("er", 0).augmentation == experiment.config.augmentation
+    assert prepare(tiny(changes | {"methods": "stable"})).spec.augmentation == Augmentation(
+        crop_padding=padding
+    )
+    assert experiment.spec.augmentation == experiment.config.augmentation
 
 
 def test_a_method_that_stores_early_streams_its_data_with_the_same_result():

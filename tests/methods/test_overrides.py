@@ -60,7 +60,7 @@ OVERRIDES = {
 
 @pytest.mark.parametrize("kind", OVERRIDES)
 def test_every_override_runs(kind):
-    plan = prepare(config(OVERRIDES[kind])).batch_plan("mine", 0)
+    plan = prepare(config(OVERRIDES[kind])).batch_plan(0)
     assert plan.task_end.tolist() == [2, 4, 6]  # 16 rows are one batch, for two epochs.
 
 
@@ -117,7 +117,7 @@ def test_a_field_may_neither_hide_a_hook_nor_be_one():
     for kind in Hiding, Holding:
         with pytest.raises(jaxcl.InputError, match="is a field, and stands in the place of a hook"):
             config(kind())
-    assert prepare(config(Renamed())).batch_plan("mine", 0).task_end.tolist() == [2, 4, 6]
+    assert prepare(config(Renamed())).batch_plan(0).task_end.tolist() == [2, 4, 6]
 
 
 @pytest.mark.parametrize(

@@ -93,9 +93,7 @@ def test_no_shared_setting_reaches_an_optimiser_of_its_own(name):
 
 @pytest.mark.parametrize(("scenario", "moved"), [("rotated", True), ("permuted", False)])
 def test_permuted_images_are_not_cropped_or_flipped(scenario, moved):
-    (part,) = (
-        prepare(tiny({"methods": "mkd", "stream.scenario": scenario})).run("mkd", 0).method.parts
-    )
+    (part,) = prepare(tiny({"methods": "mkd", "stream.scenario": scenario})).spec.method.parts
     assert part.flip == bool(part.resized_crop) == moved
 
 
@@ -104,7 +102,7 @@ CONVOLUTIONS = {"model.name": "slim_resnet18", "model.width": 1}
 
 def operations_with(changes):
     experiment = prepare(tiny({"methods": "steady"} | changes))
-    return experiment.run("steady", 0).method.parts[1].operations
+    return experiment.spec.method.parts[1].operations
 
 
 def test_only_colour_photographs_are_augmented_strongly():

@@ -20,7 +20,7 @@ from jaxcl.models import pretrained
 from jaxcl.models.backbones import convolve
 from jaxcl.models.pretrained import hub
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.prepare.given_weights import complete, given_weights
+from jaxcl.prepare.model import complete, given_weights
 from tests.models import peers
 from tests.support import MODULE
 

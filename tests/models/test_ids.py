@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import jaxcl
 from jaxcl.errors import InputError
 from jaxcl.methods import CrossEntropy, Method, Part
-from jaxcl.prepare.build import can_shift
+from jaxcl.prepare.experiment import can_shift
 from tests.models.unstated import COUNTS, SMALL, Mine
 from tests.support import prepare, run, tiny
 

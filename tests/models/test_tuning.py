@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import jaxcl
 from jaxcl import methods
 from jaxcl.config import Config, Model
-from jaxcl.core.state import Shared, Weights, by_name
+from jaxcl.core.state import FrozenParams, Weights, by_name
 from jaxcl.engine import first_weights
 from jaxcl.models.freezing import Freezing
 from jaxcl.models.layers import BatchNorm
@@ -24,6 +24,7 @@ from tests.support import (
     assert_same,
     example,
     finish,
+    forward_with,
     load,
     on_one_device,
     outcome,
@@ -107,7 +108,9 @@ def test_an_adapter_is_added_to_its_kernel():
         n: {leaf: OWN[f"{n}.{leaf}"] for leaf in ("kernel", "bias")} for n in ("first", "second")
     }
     x = random.integers(17, size=(5, 64))
-    ours = network.infer(Weights(params, {}, Shared(frozen)), (x / 255 - 0.02) / 0.03).features
+    ours = network.infer(
+        Weights(params, {}, FrozenParams(frozen)), (x / 255 - 0.02) / 0.03
+    ).features
     changed = OWN | {"second.kernel": OWN["second.kernel"] + adapter["down"] @ adapter["up"]}
     np.testing.assert_allclose(ours, in_numpy(x, changed), atol=1e-5)
 
@@ -140,7 +143,7 @@ def test_frozen_layers_are_in_no_state_and_are_shared_by_vectorised_runs():
     results = run(config)
     assert not [name for name in state_of(results) if "first" in name]
     together = finish(start(config, on_one_device(1, 2)))
-    assert together._runs.frozen.params["first"]["kernel"].shape == (64, 12)
+    assert together._specs.frozen.params["first"]["kernel"].shape == (64, 12)
     np.testing.assert_allclose(together.records[1].loss, results.trace(seed=1).loss, rtol=1e-3)
     assert_served_as_tested(results, "stable", config=config)
 
@@ -199,7 +202,9 @@ def test_l2ps_loss():
     random = np.random.default_rng(1)
     z, cosines, y = random.normal(size=(3, 5)), random.random((3, 2)), np.array([2, 3, 0])
     valid, classes = np.array([True, True, False]), np.isin(range(5), [2, 3])
-    forward = methods.Forward(None, z, None, y, valid, np.zeros(3, bool), np.ones(5, bool), None)
+    forward = forward_with(
+        logits=z, y=y, valid=valid, replayed=np.zeros(3, bool), seen=np.ones(5, bool)
+    )
     forward = forward.replace(exposed={"key_cosines": cosines})
     ours = sum(part.loss(forward, classes).plasticity for part in methods.l2p(weight=0.7).parts)
     expected = -np.log(softmax(z, [2, 3])[[0, 1], [2, 3]]) + 0.7 * (2 - cosines[:2].sum(1))
@@ -209,7 +214,7 @@ def test_l2ps_loss():
 def test_l2p_starts_as_its_authors_code_does_and_scales_its_rate_by_the_batch():
     for batch in 16, 40:
         experiment = prepare(vit({"methods": "l2p", "stream.batch_size": batch}))
-        rate = experiment.run("l2p", 0).optimizer.learning_rate
+        rate = experiment.spec.optimizer.learning_rate
         assert rate == pytest.approx(0.03 * batch / 256)
     params = jax.jit(experiment.network.init)(jax.random.key(0)).params
     assert not any(leaf.any() for leaf in params["head"].values())

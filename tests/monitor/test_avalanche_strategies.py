@@ -256,3 +256,12 @@ def test_a_pickled_plugin_needs_no_benchmark_and_scores_alike(name):
     pickled = pickle.loads(pickle.dumps(plugin(data, "pickled")))
     make(name, [plugin(data), pickled]).train(data.train_stream)
     np.testing.assert_equal(vars(jaxcl.load("pickled").trace()), vars(jaxcl.load("work").trace()))
+
+
+def test_a_plugin_from_an_older_checkpoint_holds_datasets_and_scores_alike():
+    data = benchmark("classes")
+    older = plugin(data, "older")
+    datasets = [experience.dataset for experience in data.test_stream]
+    vars(older._held_out).update(_probe_sets=datasets, _test_sets=datasets, _probe=[])
+    make("Naive", [plugin(data), older]).train(data.train_stream)
+    np.testing.assert_equal(vars(jaxcl.load("older").trace()), vars(jaxcl.load("work").trace()))

@@ -5,7 +5,7 @@ import pytest
 
 from jaxcl import engine, methods
 from jaxcl.core.optimizer import Optimizer
-from jaxcl.core.quantization import Quantization
+from jaxcl.core.replay_buffer import Quantization
 from jaxcl.core.state import Batch
 from jaxcl.engine.spec import Run
 from jaxcl.methods.recipes import BUILT_IN

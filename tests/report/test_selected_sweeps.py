@@ -36,7 +36,7 @@ def trained(monkeypatch):
     def train(self, groups, remaining):
         folder = self._job.workdir.path
         for id, empty in remaining.items():
-            spec = self._job.sweep.experiment(id).run(id.method, id.seed)
+            spec = self._job.sweep.experiment(id).spec
             weight = spec.method.parts[-1].weight if id.method == "er_ed" else None
             key = folder.name, id.method, spec.optimizer.learning_rate, weight, id.seed
             assert key not in truth, "A run was trained twice."

@@ -37,11 +37,11 @@ def step_by_step(monkeypatch):
 def die_at(monkeypatch, owner, name, call, error=SystemExit):
     calls, real = [], getattr(owner, name)
 
-    def dying(*args):
+    def dying(*args, **named):
         calls.append(args)
         if len(calls) == call:
             raise error
-        return real(*args)
+        return real(*args, **named)
 
     monkeypatch.setattr(owner, name, dying)
 

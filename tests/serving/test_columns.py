@@ -8,17 +8,16 @@ import pytest
 import jaxcl
 from jaxcl import InputError, Learner
 from jaxcl.main import main
+from tests.serving.blobs import PROBE
 from tests.support import assert_same, load, run, tiny
 
-RANDOM = np.random.default_rng(0)
-Y = np.arange(48) % 3
-X = (RANDOM.normal(size=(48, 4)) + 3 * np.eye(4)[Y]) * [1, 10, 0.1, 1]
-TABLE = pd.DataFrame(X, columns=["age", "height", 7, "größe"])
-MIXED, REVERSED = TABLE.iloc[:, [2, 0, 3, 1]], TABLE.iloc[:, ::-1]
+X, Y = PROBE
+TABLE = pd.DataFrame(X, columns=["age", "height", 7, "größe", "a", "b"])
+MIXED, REVERSED = TABLE.iloc[:, [2, 0, 5, 3, 1, 4]], TABLE.iloc[:, ::-1]
 
 
 def learner(sample, **options):
-    return Learner(sample, 3, "er", tiny(), **options)
+    return Learner(sample, 6, "er", tiny(), **options)
 
 
 @pytest.fixture
@@ -48,8 +47,10 @@ def test_after_a_sample_with_no_names_the_first_table_gives_them(plain):
 
 
 def test_a_test_set_is_matched_to_the_training_set():
-    data = load({"x_train": TABLE[:36], "y_train": Y[:36], "x_test": MIXED[36:], "y_test": Y[36:]})
-    np.testing.assert_allclose(data.test.x[:], X[36:], rtol=1e-6)
+    data = load(
+        {"x_train": TABLE[:240], "y_train": Y[:240], "x_test": MIXED[240:], "y_test": Y[240:]}
+    )
+    np.testing.assert_allclose(data.test.x[:], X[240:], rtol=1e-6)
 
 
 @pytest.mark.slow
@@ -63,7 +64,7 @@ def test_a_run_hands_its_columns_on():
 
 def test_numbered_columns_are_matched_too(plain):
     own = learner(numbered := pd.DataFrame(X))
-    own.observe(numbered[[3, 1, 0, 2]], Y)
+    own.observe(numbered[[3, 1, 5, 0, 4, 2]], Y)
     assert_same(own.logits(X), plain[0].logits(X))
 
 
@@ -73,7 +74,7 @@ def test_numbered_columns_are_matched_too(plain):
         (TABLE, TABLE.rename(columns={"age": "Age"}), "lacks 'age' and has 'Age' besides"),
         (TABLE, TABLE.assign(label="cat"), "but has 'label' besides"),
         (TABLE, TABLE.drop(columns=7), "but lacks '7'"),
-        (TABLE.set_axis([*"aabc"], axis=1), TABLE.set_axis([*"abca"], axis=1), "the same name"),
+        (TABLE.set_axis([*"aabcde"], axis=1), TABLE.set_axis([*"abcdea"], axis=1), "the same name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

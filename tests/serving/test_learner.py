@@ -7,6 +7,7 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, Learner
+from tests.serving import blobs
 from tests.support import assert_same, example, load, prepare, run, tiny
 
 DIGITS = load("digits", classes=6, train_per_class=25)
@@ -17,8 +18,8 @@ def learner(method="stable", changes=None, **options):
     return Learner(X, 6, method, tiny(changes), **options)
 
 
-def state(own):
-    return own.class_names, jax.device_get(own._now.state), own.logits(X)
+def state(own, x=X):
+    return own.class_names, jax.device_get(own._now.state), own.logits(x)
 
 
 @pytest.mark.slow
@@ -62,7 +63,8 @@ def test_a_small_stable_learner_does_not_run_away_on_data_that_never_changes():
 
 
 def test_evaluation_thins_out_only_where_the_switch_is_known():
-    own, x, y = learner("er", {"evaluation.dense_steps": 1}, probe=(X, Y)), X[:48], Y[:48]
+    own = Learner(blobs.PROBE[0], 6, "er", tiny({"evaluation.dense_steps": 1}), probe=blobs.PROBE)
+    x, y = blobs.blobs(range(4), 48)
     assert np.flatnonzero(np.isnan(own.observe_task(x, y).accuracy)).tolist() == [2, 4]
     assert not np.isnan(own.observe(x, y).accuracy).any()
 
@@ -119,17 +121,16 @@ def test_a_bad_batch_changes_nothing(x, y, message):
 
 
 def test_an_outlier_or_an_update_that_is_not_finite_changes_nothing(monkeypatch):
-    x = X.astype(np.float32)
-    own, undisturbed = (Learner(x, 6, "er", tiny()) for _ in range(2))
-    for each in own, undisturbed:
-        each.observe(x[Y < 2], Y[Y < 2])
-    bad = np.concatenate([x[:16], x[:1] * 1e37]), [*Y[:16], 5]
+    own = blobs.taught()
+    x, y = blobs.TEST
+    before = state(own, x)
+    bad = np.concatenate([x[:16], x[:1] * 1e37]), [*y[:16], 5]
     with pytest.raises(InputError, match=r"in row 16, which is .* standard deviations"):
         own.observe(*bad)
     monkeypatch.setattr("jaxcl.serving.inputs._FURTHEST", np.inf)
     with pytest.raises(FloatingPointError, match="as it was"):  # In its second mini-batch.
         own.observe(*bad)
-    assert_same(state(own), state(undisturbed))
+    assert_same(state(own, x), before)
 
 
 def test_predicting_from_another_thread_gives_a_model_that_a_finished_call_left():

@@ -217,7 +217,7 @@ def test_every_stored_kind_is_rebuilt_with_its_checkpoints_names_and_shapes():
         arrays = checkpoints.read(
             stored.workdir / "checkpoints" / record.method / record.checkpoint
         )
-        state = named(experiment.state_shapes(experiment.run(record.method, 0)))
+        state = named(experiment.state_shapes)
         for name, leaf in state.items():
             found = stored_leaf(arrays, name)
             assert (found.shape[1:], found.dtype) == (leaf.shape, leaf.dtype)
@@ -277,8 +277,7 @@ def test_default_work_directories_keep_their_names():
     assert Sweep(jaxcl.load_config("digits")).default_workdir().name == "digits-c810e689"
     swept = jaxcl.load_config("digits", {"sweep": {RATE: [0.1]}})
     assert Sweep(swept).default_workdir().name == "digits-sweep-defb9d89"
-    # A method of the user's own, whose name has since been built in.
-    own = jaxcl.load_config("digits", {"recipes.joint": jaxcl.methods.er(), "methods": "joint"})
+    own = jaxcl.load_config("digits", {"recipes.mine": jaxcl.methods.er(), "methods": "mine"})
     assert Sweep(own).default_workdir().name == "digits-c810e689"
     changed = jaxcl.load_config("digits", {"methods": "ar1", "recipes.ar1.cwr.rule": "once"})
     assert Sweep(changed).default_workdir().name != "digits-c810e689"

@@ -14,7 +14,8 @@ import jaxcl
 from jaxcl import InputError
 from jaxcl.config import Axis
 from jaxcl.data.dataset import Split
-from jaxcl.data.readers.benchmarks import catalog
+from jaxcl.data.readers import benchmarks
+from jaxcl.data.readers import benchmarks as catalog
 from jaxcl.models.mlp import MLP
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results.results import Reader
@@ -101,7 +102,7 @@ def test_damage_is_named_with_its_remedy():
 
 @pytest.mark.parametrize("sweep", [{}, {"data.classes": [4, 5]}])
 def test_one_changed_pixel_is_refused(monkeypatch, sweep):
-    config, dataset = tiny({"sweep": sweep}), catalog.digits()
+    config, dataset = tiny({"sweep": sweep}), benchmarks.digits()
     Workdir("work").open(Sweep(config).description)
     x = np.array(dataset.train.x)
     x[np.argmin(dataset.train.y), 0, 0] += 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxcl import InputError
-from jaxcl.parallel.batch_indices import BatchIndices
+from jaxcl.parallel.feeding import BatchIndices
 from tests.streams.test_stream import experiment, labels
 from tests.support import (
     REPLAY_ALL,
@@ -117,11 +117,11 @@ def test_a_stream_of_disjoint_classes_needs_no_blur():
 def test_tables_have_one_shape_for_all_seeds_and_tasks():
     built, shapes = experiment(labels([20, 9, 30, 12, 6, 25, 11]), PROTOCOL), set()
     for seed in range(20):
-        indices = BatchIndices(built, "er", seed, has_table=True)
+        indices = BatchIndices(built, seed, has_teacher_table=True)
         for task in range(5):
             own = indices.task_rows(task)
             assert np.array_equal(own.index[own.valid], indices.stream.rows(task))
-            tables = own, indices.tabulated(task), indices.probe(), indices.test(task)[0]
+            tables = own, indices.tabulated(task), indices.probe(), indices.test()
             shapes.add(tuple(map(np.shape, jax.tree.leaves(tables))))
     assert len(shapes) == 1
 

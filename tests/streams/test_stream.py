@@ -9,7 +9,7 @@ from PIL import Image
 import jaxcl
 from jaxcl import InputError
 from jaxcl.data.dataset import rank_in_class
-from jaxcl.parallel.batch_indices import BatchIndices
+from jaxcl.parallel.feeding import BatchIndices
 from jaxcl.streams.cells import ProbeChoice
 from tests.data.writers import noise
 from tests.support import prepare
@@ -33,7 +33,7 @@ def experiment(y, settings=None, name="digits", **arrays):
 
 def batches(experiment, seed=0):
     """For each task, the inputs of each step, as the cursor hands them to the program."""
-    cursor, x = BatchIndices(experiment, "er", seed), experiment.stream.dataset.train.x
+    cursor, x = BatchIndices(experiment, seed), experiment.stream.dataset.train.x
     steps = np.split(np.arange(cursor.steps), cursor.stream.task_end[:-1])
     tables = [cursor.batches(own) for own in steps]
     return [[x[i[v]] for i, v in zip(t.index, t.valid, strict=True)] for t in tables]
@@ -278,7 +278,7 @@ def test_the_single_pass_variant_is_ten_new_rows_and_ten_replayed_once():
     built = experiment(labels([25] * 10), name="split_mnist:single_pass")
     assert {len(batch) for task in batches(built) for batch in task} == {10}
     assert len(np.concatenate(rows(built))) == len(set(np.concatenate(rows(built)))) == 200
-    assert built.run("er", 0).replay_rows == 10 and built.run("er", 0).online
+    assert built.spec.replay_rows == 10 and built.spec.online
     assert "er_mt_ed" in jaxcl.load_config("split_mnist:single_pass").methods
 
 
@@ -368,7 +368,7 @@ def test_drop_last_leaves_out_a_short_last_batch_unless_it_is_the_only_one(onlin
 def test_the_survey_makes_as_many_steps_as_its_authors_code():
     settings = vars(jaxcl.load_config("cifar100_survey").stream)
     survey = experiment(labels([500] * 100), settings)
-    assert survey.batch_plan("er", 0).task_end.tolist() == list(range(711, 14_221, 711))
+    assert survey.batch_plan(0).task_end.tolist() == list(range(711, 14_221, 711))
 
 
 def test_a_learner_drops_no_row_that_it_is_given():

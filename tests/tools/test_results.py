@@ -10,7 +10,7 @@ import pytest
 import jaxcl
 from jaxcl.main import main
 from jaxcl.results import ledger
-from jaxcl.results.ledger import Figure, Line
+from jaxcl.results.ledger import Figure, LedgerLine
 from tests.support import TINY_FLAGS
 from tools.results import markdown, recording
 from tools.results.tables import PAPER, TABLES, Row, Table
@@ -18,7 +18,9 @@ from tools.results.tables import PAPER, TABLES, Row, Table
 
 def line(seeds, *acc, status="done", data="PNG"):
     figures = {"acc": Figure(*acc)} if acc else {}
-    return Line("cifar10", "er", seeds, {}, "student", status, "abcdef0", data, "a, b", figures)
+    return LedgerLine(
+        "cifar10", "er", seeds, {}, "student", status, "abcdef0", data, "a, b", figures
+    )
 
 
 @pytest.mark.parametrize("page", markdown.PAGES, ids=lambda page: page.name)

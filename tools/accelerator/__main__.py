@@ -18,7 +18,7 @@ import sys
 import time
 from pathlib import Path
 
-from jaxcl.prepare import platforms
+from jaxcl.cli import commands
 from jaxcl.utils import paths
 from tools.accelerator import checks, summary, table, timings
 from tools.accelerator.pieces import Piece, Result, Site
@@ -62,7 +62,7 @@ def carry_out(name: str, site: Site) -> None:
     signal.signal(
         signal.SIGTERM, lambda *_: None
     )  # Its children get that too, and need time to save.
-    platforms.keep_to_the_cpu()  # The device is theirs.
+    commands.keep_to_the_cpu()  # The device is theirs.
     os.environ |= {"JAXCL_OFFLINE": "1", "JAXCL_CACHE_DIR": str(site.work("cache"))}
     site.result(name).write_text(json.dumps(pieces(site)[name](site)))
 

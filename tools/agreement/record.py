@@ -12,7 +12,7 @@ import jaxcl
 from jaxcl.core.state import Batch, Weights
 from jaxcl.engine import replay
 from jaxcl.prepare.sweep import Sweep
-from jaxcl.serving import steps
+from jaxcl.serving import update
 
 # Five tasks of four steps, the last of them short. Avalanche's networks mask no class.
 _SHORT = {
@@ -55,11 +55,11 @@ def in_pytorch(weights: Weights) -> dict[str, np.ndarray]:
 def record(config: str, method: str, folder: Path) -> None:
     sweep = Sweep(jaxcl.load_config(config, _SHORT | {"methods": method, "seeds": "0"}))
     experiment = sweep.experiment(sweep.runs[0])
-    run = experiment.run(method, 0)
-    plan = experiment.batch_plan(method, 0)
+    run = experiment.spec
+    plan = experiment.batch_plan(0)
     network = run.network
     train = plan.stream.dataset.train
-    state = steps.init(run, experiment.example, Weights({}, {}))
+    state = update.init(run, experiment.example, Weights({}, {}))
 
     def gather(index: np.ndarray, valid: np.ndarray) -> Any:
         return Batch(train.x[index], train.y[index].astype(np.int32), valid)  # type: ignore[arg-type]
@@ -70,13 +70,13 @@ def record(config: str, method: str, folder: Path) -> None:
         batches = plan.batches(task)
         for batch in map(gather, batches.index, batches.valid):
             rows, _ = jax.device_get(jax.jit(replay.with_replay)(run, state, batch))
-            state, info = steps.step(run, state, batch, True)
+            state, info = update.step(run, state, batch, True)
             step += 1
             x = (rows.x[rows.valid] - np.array(network.mean)) / np.array(network.std)
             labels = {"y": rows.y[rows.valid], "replayed": rows.replayed[rows.valid], "task": task}
             np.savez(folder / f"step-{step}.npz", x=np.moveaxis(x, -1, 1), loss=info.loss, **labels)
             np.savez(folder / f"weights-{step}.npz", **in_pytorch(state.student))  # type: ignore[arg-type]
-        state = steps.end_task(run, state, gather(*plan.offered(task)))
+        state = update.end_task(run, state, gather(*plan.offered(task)))
     sgd = {name: float(getattr(run.optimizer, name)) for name in ("momentum", "weight_decay")}
     settings = {"network": sweep.config.model.name, "method": method, "steps": step}
     settings["sgd"] = sgd | {"lr": float(run.optimizer.learning_rate)}

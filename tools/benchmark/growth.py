@@ -82,7 +82,7 @@ def multiplications(overrides: dict[str, Any]) -> float:
     """Count the multiplications of all the run's passes, in training and in evaluation."""
     sweep = Sweep(jaxcl.load_config("digits", overrides))
     experiment = sweep.experiment(sweep.runs[0])
-    return float(np.sum(experiment.work("er")) * experiment.network.multiplications)
+    return float(experiment.work().sum() * experiment.network.multiplications)
 
 
 def whole_commands(names: list[str], folder: str) -> None:
@@ -106,8 +106,7 @@ def absurd_commands() -> None:
 def planned_bytes(config: str, overrides: dict[str, Any]) -> int:
     """Measure the memory with the programs' scratch space, by the compiler's analysis."""
     sweep = Sweep(jaxcl.load_config(config, overrides))
-    (group,) = planning.groups(sweep, sweep.runs)
-    return planning.fit(group, 1, planning.device_bytes(None))[1]
+    return planning.fit(sweep.resolve(sweep.runs), planning.device_bytes(None))[1]
 
 
 def steps_alone(config: str, memory: int, epochs: int, repeats: int) -> None:

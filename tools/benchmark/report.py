@@ -11,7 +11,7 @@ import numpy as np
 from jaxcl.config import Config
 from jaxcl.config.fields import as_dict
 from jaxcl.methods.recipes import BUILT_IN
-from jaxcl.storage.description import FORMAT_VERSION, upgraded
+from jaxcl.storage.description import FORMAT_VERSION, completed
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.storage.workdir import Workdir
 from tools.benchmark.processes import jaxcl_command, measure
@@ -59,7 +59,7 @@ def fill(folder: Path, methods: int, seeds: int, rates: list[float], **sizes: in
     workdir = Workdir(folder)
     config: dict[str, Any] = as_dict(Config(methods=names, seeds=tuple(range(seeds))))
     config |= {"sweep": [{"values": {RATE: rates}, "methods": None}] if rates else []}
-    workdir.open(upgraded(config | {"format_version": FORMAT_VERSION, "data_fingerprint": "none"}))
+    workdir.open(completed(config | {"format_version": FORMAT_VERSION, "data_fingerprint": "none"}))
     for number, name in enumerate(names):
         for changes in [{RATE: rate} for rate in rates] or [{}]:
             for seed in range(seeds):

@@ -106,8 +106,8 @@ def engine(
     layout = Layout(tuple(jax.local_devices()[:1]), blocks=seeds, block=1)
     runs = layout.stack([run.replace(seed=seed) for seed in range(seeds)])
 
-    def all_valid(index: np.ndarray) -> compiled.Rows:
-        return compiled.Rows(index, np.ones(index.shape, bool), np.ones(seeds, bool))
+    def all_valid(index: np.ndarray) -> compiled.RowNumbers:
+        return compiled.RowNumbers(index, np.ones(index.shape, bool), np.ones(seeds, bool))
 
     everything = all_valid(np.tile(np.arange(EXAMPLES), (seeds, 1)))
     states = compiled.init(layout, runs, data[0][0])

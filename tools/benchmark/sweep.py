@@ -20,7 +20,7 @@ def run(flags: list[str]) -> int:
     import jax  # A command's time includes its imports.
 
     from jaxcl.main import main as jaxcl
-    from jaxcl.runner.checkpointing import Saver
+    from jaxcl.runner.recording import Saver
 
     jax.config.update("jax_enable_compilation_cache", False)
     events: collections.Counter[str] = collections.Counter()

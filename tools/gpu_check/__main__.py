@@ -25,9 +25,9 @@ import jaxcl
 from jaxcl import engine
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.parallel import compiled
-from jaxcl.parallel.device_data import LONGEST_CHUNK
+from jaxcl.parallel.feeding import LONGEST_CHUNK
 from jaxcl.parallel.sharding import Layout
-from jaxcl.prepare import build
+from jaxcl.prepare import experiment
 from jaxcl.prepare.blueprint import Blueprint
 from tools.gpu_check.hlo import Chunk
 
@@ -93,7 +93,7 @@ def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, 
     scale = ((0.5,), (0.25,))
     model = dataclasses.replace(config.model, weights=None)  # So `case.shape` is that of latents.
     network = Blueprint(model, config.compute, case.shape, case.dtype, *scale, case.classes).network
-    run = build.run(config, case.method, 0, network)
+    run = experiment.build_run(config, case.method, 0, network)
     example = np.zeros(case.shape, case.dtype)
     state = jax.eval_shape(engine.init, run, network.weight_shapes, example)
 
@@ -106,7 +106,9 @@ def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, 
         return jax.tree.map(leaf, tree)
 
     index = np.zeros((LONGEST_CHUNK, config.stream.batch_size), np.int32)
-    rows = compiled.Rows(index, index > 0, np.True_, index if run.traits.composes_batches else None)
+    rows = compiled.RowNumbers(
+        index, index > 0, np.True_, index if run.traits.composes_batches else None
+    )
     block = block_size(network, case.probe_rows)
     probe = np.zeros((math.ceil(case.probe_rows / block), block), np.int32)
     data = shaped((example.ravel(), np.int32(0)), layout.width * case.rows)

@@ -89,7 +89,7 @@ def prepare(work: Work, folder: Path) -> None:
     sweep = Sweep(jaxcl.load_config(work.config, overrides))
     experiment = sweep.experiment(sweep.runs[0])
     config = sweep.config
-    steps = experiment.batch_plan(work.method, 0)
+    steps = experiment.batch_plan(0)
     stream = steps.stream
     latents = experiment.model.latents
     scale = latents.encoder if latents else experiment.network

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jaxcl
-from jaxcl.config import expected
+from jaxcl.config import loading
 from jaxcl.report.tables import TITLES
-from jaxcl.results.ledger import Line, pooled
+from jaxcl.results.ledger import LedgerLine, pooled
 from jaxcl.utils.text import aligned
 from tools.results.tables import PAPER, TABLES, Row, Table
 
@@ -17,14 +17,14 @@ _TITLES = TITLES | {"plasticity": "Plasticity", "val_acc": "Probe", "class_acc":
 _TITLES |= {"class_min_acc": "Class min-ACC", "class_min_acc_inclusive": "Inclusive class min-ACC"}
 
 
-def filled(page: str, lines: Sequence[Line]) -> str:
+def filled(page: str, lines: Sequence[LedgerLine]) -> str:
     def fill(match: re.Match[str]) -> str:
         return f"<!-- table {match[1]} -->\n{text(TABLES[match[1]], lines)}\n<!-- end -->"
 
     return re.sub(r"<!-- table (\w+) -->\n.*?<!-- end -->", fill, page, flags=re.S)
 
 
-def text(table: Table, lines: Sequence[Line]) -> str:
+def text(table: Table, lines: Sequence[LedgerLine]) -> str:
     if table.as_printed:
         return "\n".join(["```text", *aligned(_printed(table, lines)), "```"])
     titles = [_title(column) for column in table.columns]
@@ -39,7 +39,7 @@ def text(table: Table, lines: Sequence[Line]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |".replace("  ", " ") for cells in rows)
 
 
-def runs(row: Row, lines: Sequence[Line]) -> list[Line]:
+def runs(row: Row, lines: Sequence[LedgerLine]) -> list[LedgerLine]:
     found = [
         line
         for line in lines
@@ -56,7 +56,7 @@ def published(row: Row) -> dict[str, str]:
     experiment = row.published_as or row.experiment
     return {
         metric: str(figure)
-        for each in expected.published(experiment)
+        for each in loading.published(experiment)
         if (each.experiment, each.method) == (experiment, row.method) and row.model != "ema"
         for metric, figure in each.figures.items()
     }
@@ -66,7 +66,7 @@ def _title(column: str) -> str:
     return "Paper" if column.startswith(PAPER) else _TITLES.get(column, column)
 
 
-def _cell(column: str, row: Row, found: Sequence[Line]) -> str:
+def _cell(column: str, row: Row, found: Sequence[LedgerLine]) -> str:
     if column.startswith(PAPER):
         return published(row).get(column.removeprefix(PAPER), "")
     about = {
@@ -78,13 +78,13 @@ def _cell(column: str, row: Row, found: Sequence[Line]) -> str:
     return about[column] if column in about else str(pooled(found, column) or "")
 
 
-def _seeds(found: Sequence[Line]) -> str:
+def _seeds(found: Sequence[LedgerLine]) -> str:
     done = sum(len(line.seeds) for line in found if line.status == "done")
     diverged = sum(len(line.seeds) for line in found) - done
     return f"{done}, and {diverged} diverged" if diverged else str(done or "not run")
 
 
-def _printed(table: Table, lines: Sequence[Line]) -> list[list[str]]:
+def _printed(table: Table, lines: Sequence[LedgerLine]) -> list[list[str]]:
     """Lay a table out as `jaxcl run` prints it."""
     cells = [["method", "seeds", *(TITLES[metric] for metric in table.columns)]]
     for row in table.rows:

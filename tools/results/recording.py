@@ -6,16 +6,15 @@ from typing import Any
 
 import jaxcl
 from jaxcl.main import take_overrides
-from jaxcl.report.provenance import provenance
-from jaxcl.results.ledger import METRICS, Figure, Line
+from jaxcl.results.ledger import METRICS, Figure, LedgerLine
 from jaxcl.storage.description import overrides_in
 
 
-def lines(workdir: Path, data: str, hardware: str) -> Iterator[Line]:
+def lines(workdir: Path, data: str, hardware: str) -> Iterator[LedgerLine]:
     """Make a line for each run, with its own command. `data` stands for a folder of images."""
     results = jaxcl.load(workdir)
     for run in results.rows:
-        experiment, overrides, commit = _origin(run, provenance(results).get("commands", []))
+        experiment, overrides, commit = _origin(run, results._provenance.get("commands", []))
         swept = {path: str(run[path]) for path in results._swept if run[path] == run[path]}
         # Only a method's own path reaches a field that it sets for itself.
         own = overrides_in(results.config["recipes"][run["method"]])
@@ -27,10 +26,10 @@ def lines(workdir: Path, data: str, hardware: str) -> Iterator[Line]:
             name: Figure(round(100 * run[name], 2)) for name in METRICS if run[name] == run[name]
         }
         about = run["model"], run["status"], commit, data, hardware
-        yield Line(experiment, run["method"], (run["seed"],), overrides, *about, figures)
+        yield LedgerLine(experiment, run["method"], (run["seed"],), overrides, *about, figures)
 
 
-def merged(old: Sequence[Line], new: Iterator[Line]) -> list[Line]:
+def merged(old: Sequence[LedgerLine], new: Iterator[LedgerLine]) -> list[LedgerLine]:
     """Add the new lines. A run replaces any line of the same row that has its seed."""
     added = list(new)
     replaced = {(*_row(line), seed) for line in added for seed in line.seeds}
@@ -38,7 +37,7 @@ def merged(old: Sequence[Line], new: Iterator[Line]) -> list[Line]:
     return kept + added
 
 
-def _row(line: Line) -> tuple[Any, ...]:
+def _row(line: LedgerLine) -> tuple[Any, ...]:
     return line.experiment, line.method, line.model, frozenset(line.setting.items())
 
 

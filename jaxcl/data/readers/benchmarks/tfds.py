@@ -23,7 +23,7 @@ from jaxcl.data.readers.images.decoding import Embedded
 from jaxcl.data.readers.splits import TEST_NAMES
 from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError, some
-from jaxcl.utils import buckets, paths
+from jaxcl.utils import paths
 
 Record = Callable[[], bytes]
 
@@ -38,7 +38,7 @@ def locate(name: str, data_dir: str | os.PathLike[str] | None, data: Reading) ->
     for (folder, within), root in zip(places, roots, strict=True):
         bucket = paths.data_bucket(folder)
         if bucket:
-            buckets.copy_of(bucket, posixpath.join(within, re.split("[/:]", name)[0]))
+            paths.local_copy(bucket, posixpath.join(within, re.split("[/:]", name)[0]))
         prepared = _find_prepared(name, root)
         if prepared:
             break
