@@ -117,7 +117,8 @@ def test_a_copied_batch_would_leak_into_the_probe():
 def test_cifar100():
     folder = Path("data/cifar100/cifar-100-python")
     train, _ = write_cifar(folder, ["train", "test"], "meta", "fine_label")
-    assert np.array_equal(load("cifar100").train.x, train)
+    for source in "cifar100", folder:  # The folder's name is that of its archive too.
+        assert np.array_equal(load(source).train.x, train)
 
 
 class ClaimsTerabytes:

@@ -30,6 +30,8 @@ def locate(path: Path, data: Reading) -> Origin:
     kept = drop_excluded(path, files, data.exclude)
     origin = _benchmark(path, data)
     if origin:
+        if (set(files) - set(kept)).intersection(origin.files):
+            raise InputError(f"data.exclude names files of the benchmark in {path}. Unset it.")
         origin = origin._replace(is_benchmark=True)
     else:
         origin = _folder(path, kept, data) if path.is_dir() else _file(path, data)
@@ -52,9 +54,6 @@ def _benchmark(path: Path, data: Reading) -> Origin | None:
     is_named = "miniimagenet" in re.sub(r"[\W_]", "", path.name.lower())
     if (is_named and not data.layout) or (path / "mini-imagenet-cache-train.pkl").exists():
         return mini_imagenet.locate(path, data.image_size)
-    for version in cifar.CIFAR10, cifar.CIFAR100:
-        if path.name.startswith(version.archive):
-            return version.locate_archive(path)
     return None
 
 
@@ -64,7 +63,8 @@ def _file(path: Path, data: Reading) -> Origin:
         return arrays.locate_archive(path, data)
     if examples.is_table(path):
         return examples.locate(path, {path: "train"}, data, ImageFinder(path.parent, data.exclude))
-    found = mnist.locate_among(path, [])
+    found = cifar.CIFAR10.locate(path) or cifar.CIFAR100.locate(path)
+    found = found or mnist.locate_among(path, [])
     if found:
         return found
     hint = " Unpack it first." if suffix in (".zip", ".tar", ".tgz", ".gz", ".7z") else ""

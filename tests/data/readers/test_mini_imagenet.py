@@ -192,3 +192,9 @@ def test_a_path_is_the_benchmark_only_by_its_name():
     shutil.copytree(MINI, "mine")
     with pytest.raises(InputError, match="class 'n02' has no training images"):
         load("mine")
+
+
+def test_a_file_that_is_excluded_is_not_read_all_the_same():
+    write_mini_imagenet(MINI)
+    with pytest.raises(InputError, match=r"data\.exclude names files of the benchmark"):
+        load(MINI, exclude="n01*")

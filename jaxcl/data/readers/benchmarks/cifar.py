@@ -1,9 +1,7 @@
 """Read CIFAR-10 and CIFAR-100 from their Python batches, unpacked or in their archive."""
 
-import functools
 import io
 import tarfile
-from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -13,7 +11,7 @@ from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.files import check_memory, first_file, open_to_load, reading
 from jaxcl.data.readers import pickles
 
-Contents = Mapping[str, tuple[str, bytes]]  # By a file's name: where it is from, and its bytes.
+Content = tuple[str, bytes]  # Where a file is from, and its bytes.
 
 
 class Edition(NamedTuple):
@@ -22,22 +20,22 @@ class Edition(NamedTuple):
     files: tuple[str, ...]  # The training batches, the test batch, and the class names.
     label: str
 
-    def locate(self, folder: Path) -> Origin | None:
-        for place in folder / self.folder, folder:
+    def locate(self, path: Path) -> Origin | None:
+        """Find the batches in a folder, or else their archive, which `path` may also be."""
+        for place in path / self.folder, path:
             if all(first_file(place, name) for name in self.files):
-                read = functools.partial(self._load, _read_files, place)
-                return Origin(place, [place / name for name in self.files], read, is_benchmark=True)
-        path = first_file(
-            folder, *(self.archive + suffix for suffix in (".tar.gz", ".tgz", ".tar"))
-        )
-        return self.locate_archive(path) if path else None
+                return self._origin(place, [place / name for name in self.files])
+        if path.is_file() and path.name.startswith(self.archive):
+            return self._origin(path, [path])
+        archive = first_file(path, *(self.archive + end for end in (".tar.gz", ".tgz", ".tar")))
+        return self._origin(archive, [archive]) if archive else None
 
-    def locate_archive(self, path: Path) -> Origin:
-        return Origin(path, [path], lambda: self._load(_read_archive, path), is_benchmark=True)
+    def _origin(self, place: Path, files: list[Path]) -> Origin:
+        return Origin(place, files, lambda: self._read(place, files), is_benchmark=True)
 
-    def _load(self, read: Callable[[Path, tuple[str, ...]], Contents], place: Path) -> Dataset:
-        contents = read(place, self.files)
-        *batches, (where, meta) = (contents[name] for name in self.files)
+    def _read(self, place: Path, files: list[Path]) -> Dataset:
+        contents = _read_archive(place, self.files) if place.is_file() else map(_read_file, files)
+        *batches, (where, meta) = contents
         with reading(where):
             (listed,) = pickles.entries(io.BytesIO(meta), f"{self.label}_names")
             names = tuple(map(pickles.text, listed))
@@ -55,15 +53,12 @@ CIFAR10 = Edition(
 CIFAR100 = Edition("cifar-100-python", "cifar-100-python", ("train", "test", "meta"), "fine_label")
 
 
-def _read_files(folder: Path, names: tuple[str, ...]) -> Contents:
-    contents = {}
-    for name in names:
-        with open_to_load(folder / name) as file:
-            contents[name] = str(folder / name), file.read()
-    return contents
+def _read_file(path: Path) -> Content:
+    with open_to_load(path) as file:
+        return str(path), file.read()
 
 
-def _read_archive(path: Path, names: tuple[str, ...]) -> Contents:
+def _read_archive(path: Path, names: tuple[str, ...]) -> list[Content]:
     """Read members into memory. Nothing is unpacked, so no name in an archive is a path."""
     contents = {}
     total = 0
@@ -80,7 +75,7 @@ def _read_archive(path: Path, names: tuple[str, ...]) -> Contents:
         for name in names:
             if name not in contents:
                 raise ValueError(f"it has no file {name}")
-    return contents
+    return [contents[name] for name in names]
 
 
 def _batch(where: str, content: bytes, key: str, classes: int) -> Split:
