@@ -372,7 +372,8 @@ def test_the_survey_makes_as_many_steps_as_its_authors_code():
 
 
 def test_a_learner_drops_no_row_that_it_is_given():
-    config = jaxcl.load_config("digits:online", {"stream.drop_last": True, "stream.epochs": 1})
+    changes = {"stream.drop_last": True, "stream.epochs": 1, "stream.batch_size": 4}
+    config = jaxcl.load_config("digits:online", changes)
     x, y = np.eye(config.stream.batch_size + 1), np.arange(config.stream.batch_size + 1) % 2
-    learner = jaxcl.Learner(x, 2, "er", config=config)
+    learner = jaxcl.Learner(x, 2, "finetune", config=config)
     assert len(learner.observe(x, y).loss) == 2

@@ -21,9 +21,17 @@ RUN = ROOT / "NIC_v2_391" / "run0"
 PLAIN = {"model.name": "mlp", "model.weights": None, "model.latent_layer": None}
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("core50")
+    return folder, write_core50(folder, objects=11)
+
+
 @pytest.fixture
-def lists():
-    return write_core50(ROOT, objects=11)
+def lists(written):
+    folder, lists = written
+    shutil.copytree(folder, ROOT)
+    return lists
 
 
 def zipped(name, content):
@@ -195,6 +203,7 @@ def test_all_391_tasks_need_no_compilation_that_the_first_two_did_not(compilatio
     assert np.isnan(trace.test_accuracy[:-1]).all() and np.isfinite(trace.test_accuracy[-1]).all()
 
 
+@pytest.mark.slow
 def test_the_real_lists(real_data):
     runs = core50.locate_lists(real_data / "core50").read()
     assert core50.task_table(runs).shape == (119_894, 10)
