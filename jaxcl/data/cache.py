@@ -4,7 +4,6 @@ Nothing is used before it has passed its checksum, and what fails is made again.
 """
 
 import contextlib
-import errno
 import hashlib
 import json
 import os
@@ -93,21 +92,37 @@ def store(
             scratch = folder / ("unfinished" if locked else uuid.uuid4().hex)
             scratch.mkdir(exist_ok=True)
             if size > shutil.disk_usage(folder).free + sum(map(os.path.getsize, scratch.iterdir())):
-                raise OSError(errno.ENOSPC, f"it needs {decimal(size)}, and the disk has less")
+                raise OSError(f"it needs {decimal(size)}, and the disk has less")
             for name, x in arrays.items():
                 _write(scratch / f"{name}.npy", x, piece or block_rows(x))
-            checksums.move_in(scratch, folder)
+            for written in list(scratch.glob("*.npy")):
+                atomic.write(folder / f"{written.name}.crc", _checksums(written, folder))
+                written.replace(folder / written.name)
             shutil.rmtree(scratch, ignore_errors=True)
         return _open(folder, arrays)
     except OSError as error:
-        reason = f"Cannot cache the {kind} in {folder}: {error.strerror}. JAXCL_CACHE_DIR moves it."
+        cause = error.strerror or error
+        reason = f"Cannot cache the {kind} in {folder}: {cause}. JAXCL_CACHE_DIR moves it."
         check_memory(f"The {kind}", size, reason)
         warnings.warn(reason, stacklevel=1)
         return {name: np.asarray(x) for name, x in arrays.items()}
 
 
 def _open(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
-    return {name: checksums.load(folder / f"{name}.npy") for name in names}
+    """Check the .npy files with these names, and memory-map them."""
+    files = {name: folder / f"{name}.npy" for name in names}
+    for file in files.values():
+        if file.with_suffix(".npy.crc").read_bytes() != _checksums(file, folder):
+            raise checksums.BadChecksum(f"{file} does not match its checksums")
+    return {name: np.asarray(np.load(file, mmap_mode="r")) for name, file in files.items()}
+
+
+def _checksums(file: Path, folder: Path) -> bytes:
+    # The name is in each checksum, so that an intact file in another's place fails.
+    start = zlib.crc32(f"{folder.name}/{file.name}".encode())
+    with file.open("rb") as content:
+        blocks = iter(lambda: content.read(2**16), b"")
+        return np.array([zlib.crc32(block, start) for block in blocks], "<u4").tobytes()
 
 
 def _dataset(arrays: Mapping[str, Any], texts: Mapping[str, Any]) -> Dataset:
@@ -122,7 +137,7 @@ def _unless_damaged() -> Iterator[None]:
         try:
             yield
         except checksums.BadChecksum as error:
-            warnings.warn(f"{error.strerror}, so it is made again.", stacklevel=1)
+            warnings.warn(f"{error}, so it is made again.", stacklevel=1)
 
 
 def _hash(values: Any) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -81,10 +81,9 @@ class Dataset:
 
     def in_words(self) -> str:
         """Give the sizes, and a few class names, which show at once if a layout was misread."""
-        train = len(self.train.y)
-        test = len(self.test.y)
         names = "" if self.class_names[0] == "0" else f" ({some(self.class_names)})"
-        return f"{self.classes:,} classes{names}, {train:,} training and {test:,} test {self.noun}"
+        sizes = f"{len(self.train.y):,} training and {len(self.test.y):,} test {self.noun}"
+        return f"{self.classes:,} classes{names}, {sizes}"
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -174,7 +173,7 @@ class Origin(NamedTuple):
     mapped: bool = False  # Its inputs are memory-mapped in place, not copied to the cache.
     # About the layout. They are not cached, since they may be about files that are not read.
     notes: Sequence[str] = ()
-    signs: Sequence[str] = ()  # As a `Dataset` has them.
+    signs: Sequence[str] = ()  # Of a split that was not read, each with its remedy.
     is_benchmark: bool = False  # Its files have a published order, which `data.sample` keeps.
 
 
@@ -187,25 +186,25 @@ def summarise(
     def add(array: np.ndarray) -> None:
         digest.update(f"{array.dtype.str}{array.shape}".encode() + array.tobytes())
 
-    def scan(array: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return a hash of each example, and the mean and deviation of each channel."""
-        sums = _Histogram() if x.dtype == np.uint8 and len(x.shape) == 4 else _Moments()
-        rows = []
+    def scan(array: Inputs, hashes: list[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield blocks of [values, channels]. In the same pass, digest them and hash their rows."""
         digest.update(f"{array.dtype.str}{array.shape}".encode())
         for block in blocks(array):
             digest.update(block.data)
-            rows.append(row_hashes(block))
-            sums.add(block.reshape(-1, x.shape[-1]))
-        return np.concatenate(rows), *sums.mean_and_std()
+            hashes.append(row_hashes(block))
+            yield block.reshape(-1, x.shape[-1])
 
-    trained, mean, std = scan(x)
+    moments = _byte_moments if x.dtype == np.uint8 and len(x.shape) == 4 else _float_moments
+    trained: list[np.ndarray] = []
+    tested: list[np.ndarray] = []
+    mean, std = moments(scan(x, trained))
     add(y)
-    tested, test_mean, test_std = scan(x_test)
+    test_mean, test_std = moments(scan(x_test, tested))
     add(y_test)
     for name, array in ids.items():
         digest.update(name.encode())
         add(array)
-    distinct = np.unique(trained)
+    distinct = np.unique(np.concatenate(trained))
     far = (test_std > 10 * std) | (abs(test_mean - mean) > 5 * std)
     far |= (std > 10 * test_std) & (test_std > 0)  # A rare feature may be absent from the test set.
     return Summary(
@@ -213,7 +212,7 @@ def summarise(
         tuple(mean.tolist()),
         tuple(np.where(std.astype(np.float32) > 0, std, 1.0).tolist()),
         len(x) - len(distinct),
-        int(np.isin(tested, distinct).sum()),
+        int(np.isin(np.concatenate(tested), distinct).sum()),
         bool(2 * far[std > 0].sum() > (std > 0).sum()),
     )
 
@@ -223,39 +222,26 @@ def row_hashes(block: np.ndarray) -> np.ndarray:
     return np.array([hash(row.tobytes()) for row in block], np.int64)
 
 
-class _Histogram:
-    """For images of bytes: exact, and with no floating-point copy."""
-
-    def __init__(self) -> None:
-        self._counts = np.zeros((1, 256), np.int64)
-
-    def add(self, values: np.ndarray) -> None:
-        self._counts = self._counts + np.stack([np.bincount(c, None, 256) for c in values.T])
-
-    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
-        counts = self._counts
-        levels = np.arange(256)
-        mean = (counts * levels).sum(1) / counts.sum(1)
-        return mean, np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(1) / counts.sum(1))
+def _byte_moments(chunks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return each channel's mean and deviation from its histogram, with no floating-point copy."""
+    counts = np.zeros((1, 256), np.int64)
+    for values in chunks:
+        counts = counts + np.stack([np.bincount(channel, None, 256) for channel in values.T])
+    levels = np.arange(256)
+    mean = (counts * levels).sum(1) / counts.sum(1)
+    return mean, np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(1) / counts.sum(1))
 
 
-class _Moments:
-    """Chan's update, which unlike a sum of squares keeps its digits beside a large mean."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._mean = np.zeros(1)
-        self._squares = np.zeros(1)
-
-    def add(self, values: np.ndarray) -> None:
-        mean = values.mean(0, np.float64)
-        total = self._count + len(values)
-        shift = mean - self._mean
-        share = len(values) / total
-        within = np.square(values - mean).sum(0)
-        self._squares = self._squares + within + shift**2 * self._count * share
-        self._count = total
-        self._mean = self._mean + shift * share
-
-    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._mean, np.sqrt(self._squares / self._count)
+def _float_moments(chunks: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Do so by Chan's update, which unlike a sum of squares keeps its digits at a large mean."""
+    count = 0
+    mean = np.zeros(1)
+    squares = np.zeros(1)
+    for values in chunks:
+        own_mean = values.mean(0, np.float64)
+        shift = own_mean - mean
+        share = len(values) / (count + len(values))
+        squares = squares + np.square(values - own_mean).sum(0) + shift**2 * count * share
+        mean = mean + shift * share
+        count += len(values)
+    return mean, np.sqrt(squares / count)

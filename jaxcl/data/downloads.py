@@ -24,6 +24,8 @@ def offline() -> bool:
 
 def fetch(download: Download, folder: Path, shown: bool) -> None:
     """Download the files that `folder` lacks. One that it has is never replaced."""
+    if offline():
+        raise InputError("JAXCL_OFFLINE forbids a download.")
     mirror = os.environ.get("JAXCL_MIRROR", "").rstrip("/")
     hosts = [f"{mirror}/{folder.name}/"] if mirror else download.hosts
     for name, sha256 in download.sha256.items():

@@ -25,11 +25,10 @@ def whole_groups(
     held = np.zeros_like(wanted)
     taken = np.zeros(len(starts) - 1, bool)
 
-    def take_while_short(order: np.ndarray, least: np.ndarray, most: np.ndarray | float) -> None:
-        limit = np.broadcast_to(most, wanted.shape)
+    def take_while_short(order: np.ndarray, least: np.ndarray, most: np.ndarray) -> None:
         for g in order[~taken[order]]:
             within, rows = (a[starts[g] : starts[g + 1]] for a in (pair_stratum, sizes))
-            fits = (groups_left[within] > floor[within]) & (held[within] + rows <= limit[within])
+            fits = (groups_left[within] > floor[within]) & (held[within] + rows <= most[within])
             if (held[within] < least[within]).any() and fits.all():
                 taken[g] = True
                 held[within] += rows
@@ -42,5 +41,5 @@ def whole_groups(
     # Strata whose other groups are too large for that get the smallest that they have.
     by_size = order[np.argsort(np.bincount(group)[order], kind="stable")]
     if (held < wanted / 2).any():
-        take_while_short(by_size, wanted / 2, np.inf)
+        take_while_short(by_size, wanted / 2, np.full(len(wanted), np.inf))
     return taken[group]

@@ -37,7 +37,7 @@ Source = Annotated[str | os.PathLike[str] | Mapping[str, Any] | Arrays, PlainVal
 _LEVELS = "class", "domain", "group", "task", "*"
 
 
-def as_layout(value: Any) -> str:
+def _layout(value: Any) -> str:
     """Check a `data.layout`. A level `split` is dropped, since splits are found by name."""
     given = value.lower().strip("/").split("/") if isinstance(value, str) else []
     levels = [level for level in given if level != "split"]
@@ -50,7 +50,7 @@ def as_layout(value: Any) -> str:
     return "/".join(levels)
 
 
-def as_patterns(value: Any) -> tuple[str, ...]:
+def _patterns(value: Any) -> tuple[str, ...]:
     items = str(value).split(",") if isinstance(value, str | int) else value
     if not isinstance(items, list | tuple) or not all(isinstance(i, str | int) for i in items):
         raise ValueError("it should be a list of names, such as masks,*.txt")
@@ -63,8 +63,8 @@ def _split(value: Any) -> str:
     return value
 
 
-Layout = Annotated[str, PlainValidator(as_layout)]
-Patterns = Annotated[str | Sequence[str], PlainValidator(as_patterns)]
+Layout = Annotated[str, PlainValidator(_layout)]
+Patterns = Annotated[str | Sequence[str], PlainValidator(_patterns)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -36,26 +36,13 @@ def load(
         warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
     if not is_own(data) or isinstance(source, Arrays):
         for name in ("layout", "label_column", "exclude", "header", "decimal"):
-            if getattr(data, name):
+            if getattr(data, name) not in (None, ()):
                 raise InputError(f"data.{name} is for a path, and data.source is {source}.")
-    if isinstance(source, Arrays):
-        given = {name: array for name, array in source.arrays.items() if array is not None}
-        read = functools.partial(arrays.load, "the dict", given, given.get, data.channels)
-        dataset = _from_origin(Origin(Path("the dict"), (), read), data, shown)
-    elif source == "digits":
-        dataset = _from_origin(Origin(Path(source), (), benchmarks.digits), data, shown)
-    else:
-        reading = Reading(**vars(data), network_side=None if source in NAMES else side)
-        dataset = _from_origin(locate(reading, data_dir, shown), reading, shown)
-    for note in dataset.notes:
-        warnings.warn(note, stacklevel=1)
-    return dataset
-
-
-def _from_origin(origin: Origin, data: Data, shown: bool) -> Dataset:
+    reading = Reading(**vars(data), network_side=None if source in NAMES else side)
+    origin = locate(reading, data_dir, shown)
     place = str(origin.place)
     is_published = origin.is_benchmark or not is_own(data)
-    options = vars(data) | {"source": "" if is_own(data) else data.source, "signs": origin.signs}
+    options = vars(reading) | {"source": "" if is_own(data) else source, "signs": origin.signs}
 
     def cached(stage: str, make: Callable[[bool], Dataset]) -> Dataset:
         return cache.load(origin, [options, stage], make, shown) if origin.files else make(True)
@@ -71,14 +58,14 @@ def _from_origin(origin: Origin, data: Data, shown: bool) -> Dataset:
             "Scale both alike or, if they truly differ so, set data.trust=scales."
         )
     notes = tuple(dict.fromkeys(filter(None, [*origin.notes, *dataset.notes, repeats])))
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
     return dataclasses.replace(dataset, notes=notes).with_summary(dataset.summary)
 
 
 def _prepare(origin: Origin, data: Data, is_published: bool, is_new: bool) -> Dataset:
-    dataset = origin.read()
     place = str(origin.place)
-    dataset = dataclasses.replace(dataset, signs=(*dataset.signs, *origin.signs))
-    dataset = assembly.with_test_set(dataset, place, data.split)
+    dataset = assembly.read_with_test_set(origin, data.split)
     if is_new and not dataset.has_images:
         leaks.check_columns(dataset, place, data)
     at_random = data.sample == "random" if data.sample else not is_published
@@ -91,7 +78,12 @@ def _prepare(origin: Origin, data: Data, is_published: bool, is_new: bool) -> Da
 
 def locate(data: Reading, data_dir: str | os.PathLike[str] | None, shown: bool) -> Origin:
     """Find the source's files, downloading or preparing them where that is possible."""
+    if isinstance(data.source, Arrays):
+        given = {name: array for name, array in data.source.arrays.items() if array is not None}
+        return Origin(Path("the dict"), (), lambda: arrays.load("the dict", given, given.get, data))
     source = str(data.source)
+    if source == "digits":
+        return Origin(Path(source), (), benchmarks.digits)
     root = paths.data(data_dir)
     bucket = paths.data_bucket(data_dir)
     if "://" in source:

@@ -173,10 +173,9 @@ def _plan(cells: Cells, stream: Stream, seed: int) -> list[np.ndarray]:
         return [_numbers("class", task, dataset.class_names) for task in stream.task_classes]
     order = _order("class", stream.class_order, dataset.class_names, seed)
     classes = len(order)
-    if classes * stream.visits > max(len(cells.train), 10**6):  # `_parts` refuses fewer.
+    if classes * stream.visits > max(len(cells.train), 10**6):  # Before they are allocated.
         raise InputError(f"stream.visits={stream.visits} makes more visits than there are rows.")
     sizes = _visits_per_task(stream, classes)
-    bounds.check_tasks(len(sizes), cells.count)
     # Classes first come in their order. They return at random times, after the first task.
     random = generator(seed if stream.shuffled else 0, StreamPurpose.VISITS)
     first_times = np.arange(classes, dtype=float)
@@ -214,6 +213,8 @@ def _visits_per_task(stream: Stream, classes: int) -> list[int]:
     if not isinstance(stream.class_order, str):
         has += " in stream.class_order"
     first = stream.first_task_classes or 0
+    if first > classes:
+        raise InputError(f"stream.first_task_classes is {first}, and the data has only {has}.")
     base = [first] if first else []
     rest = classes * stream.visits - first
     counts = stream.classes_per_task
@@ -224,14 +225,12 @@ def _visits_per_task(stream: Stream, classes: int) -> list[int]:
                 f"stream.tasks is {stream.tasks}, but the data has only {has}, "
                 "and each task needs one of its own."
             )
-        if first > classes or later > rest or (rest and not later):
+        if later > rest or (rest and not later):
             raise InputError(
                 f"The data's {has} cannot make a first task of {first} (stream.first_task_classes) "
                 f"and {later} more (stream.tasks is {stream.tasks})."
             )
         return base + [rest // later + (i < rest % later) for i in range(later)]
-    if first > classes:
-        raise InputError(f"stream.first_task_classes is {first}, and the data has only {has}.")
     if len(counts) == 1:
         return base + [min(counts[0], rest - start) for start in range(0, rest, counts[0])]
     if sum(counts) != rest:

@@ -92,9 +92,8 @@ class TaskStream:
         return dataclasses.replace(built, notes=notes)
 
     def for_seed(self, seed: int) -> Self:
-        if not self.settings.shuffled:
-            return dataclasses.replace(self, seed=seed)
-        division = _divide(self.cells, self.settings, seed)
+        shuffled = self.settings.shuffled
+        division = _divide(self.cells, self.settings, seed) if shuffled else self.division
         return dataclasses.replace(self, seed=seed, division=division)
 
     def with_dataset(self, dataset: Dataset) -> Self:
@@ -220,7 +219,7 @@ def _check_rows(stream: TaskStream) -> None:
         units.append(("Domain", stream.dataset.domain_names, in_use.swapaxes(1, 2)))
     for kind, names, counts in units:  # [4, the cells of one, classes or domains]
         rows, probe, trained, test = counts.sum(1)
-        for i in np.flatnonzero((rows > 0) & (probe == 0))[:1]:
+        for i in np.flatnonzero((rows > 0) & (probe == 0)):
             if cells.probe_source != "held_out":
                 raise InputError(
                     f"{kind} {names[i]!r} has no rows in the probe that evaluation.probe="
@@ -238,7 +237,7 @@ def _check_rows(stream: TaskStream) -> None:
                 "for the probe. For few-shot classes, set evaluation.probe=test, which holds "
                 "none out. Or if data.train_per_class is set, raise it."
             )
-        for i in np.flatnonzero((rows > 0) & (trained == 0))[:1]:
+        for i in np.flatnonzero((rows > 0) & (trained == 0)):
             raise InputError(f"{kind} {names[i]!r} has no training rows outside the probe.")
-        for i in np.flatnonzero((rows > 0) & (test == 0))[:1]:
+        for i in np.flatnonzero((rows > 0) & (test == 0)):
             raise InputError(f"{kind} {names[i]!r} has no test rows in this stream.")

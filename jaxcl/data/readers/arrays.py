@@ -4,12 +4,13 @@ A DataFrame's features are matched to the training data's by column name, whatev
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,11 +41,12 @@ def locate_archive(path: Path, data: Data) -> Origin:
                 member = members[name]
                 check_memory(f"{name} of {path}", member.file_size, _TOO_LARGE)
                 with archive.open(member) as file:
-                    objects = _objects(name, file, member.file_size)
+                    if read_header(name, file, member.file_size)[2].hasobject:  # As pandas gives.
+                        return np.asarray(pickles.load(file))
                     file.seek(0)
-                    return np.lib.format.read_array(file) if objects is None else objects
+                    return np.lib.format.read_array(file)
 
-            return load(str(path), members, get, data.channels)
+            return load(str(path), members, get, data)
 
     return Origin(path, [path], read)
 
@@ -57,12 +59,11 @@ def locate_folder(folder: Path, kept: Sequence[Path], data: Data) -> Origin | No
     def get(name: str) -> np.ndarray:
         path = files[name]
         with reading(path), path.open("rb") as file:
-            objects = _objects(name, file, path.stat().st_size)
-            return np.load(path, mmap_mode="r") if objects is None else objects
+            if read_header(name, file, path.stat().st_size)[2].hasobject:
+                return np.asarray(pickles.load(file))
+            return np.load(path, mmap_mode="r")
 
-    def read() -> Dataset:
-        return load(str(folder), files, get, data.channels, lambda name: str(files[name]))
-
+    read = functools.partial(load, str(folder), files, get, data)
     return Origin(folder, list(files.values()), read, mapped=True)
 
 
@@ -79,24 +80,12 @@ def read_header(name: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...],
     return shape, fortran, dtype
 
 
-def _objects(name: str, file: IO[bytes], size: int) -> np.ndarray | None:
-    """Unpickle an array of objects, as pandas gives. None for any other array."""
-    return np.asarray(pickles.load(file)) if read_header(name, file, size)[2].hasobject else None
-
-
-def load(
-    source: str,
-    names: Iterable[str],
-    get: Callable[[str], Any],
-    channels: str | None,
-    where: Callable[[str], str] | None = None,
-) -> Dataset:
+def load(source: str, names: Collection[str], get: Callable[[str], Any], data: Data) -> Dataset:
     """Make a data set of arrays. `get` fetches one of `names`, and only if it is used."""
-    names = list(names)
     keys = _keys(source, names)
 
     def place(key: str) -> str:
-        return where(keys[key]) if where else f"{keys[key]} of {source}"
+        return f"{keys[key]} of {source}"
 
     values = {key: get(name) for key, name in keys.items()}
     arrays = {key: as_array(place(key), value) for key, value in values.items()}
@@ -111,7 +100,7 @@ def load(
             f"{given['test'].dtype}, so their scales may differ. Give both the same type."
         )
     dtype = np.uint8 if all(a.dtype in (np.uint8, bool) for a in given.values()) else np.float32
-    x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), channels) for s, a in given.items()}
+    x = {s: inputs(place(f"x_{s}"), a, np.dtype(dtype), data.channels) for s, a in given.items()}
     dataset = assembly.assemble(source, x, arrays, place)
     unused = [str(name) for name in names if name not in keys.values()]
     doubted = list(filter(splits.suggests_split, unused))
@@ -135,7 +124,7 @@ def meaning(name: str) -> tuple[str, str] | None:
     return None
 
 
-def _keys(source: str, names: list[str]) -> dict[str, str]:
+def _keys(source: str, names: Collection[str]) -> dict[str, str]:
     """Map "x_train" and the like to the names that the arrays really have."""
     found: dict[tuple[str, str], str] = {}
     for name in names:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcl.data import holdout, labels
-from jaxcl.data.dataset import Dataset, Split
+from jaxcl.data.dataset import Dataset, Origin, Split
 from jaxcl.data.inputs import Inputs
 from jaxcl.data.readers.images import decoding
 from jaxcl.data.settings import Reading
@@ -36,7 +36,7 @@ def assemble(
     """Make a data set of `x`, with "train" and maybe "test", and columns such as "y_train".
 
     `where` names such an entry for a message. With no "test", the result's `test` is its `train`,
-    until `with_test_set` splits one off.
+    until `read_with_test_set` splits one off.
     """
     where = where or (lambda key: f"{key} of {source}")
     fields: dict[str, dict[str, np.ndarray]] = {split: {} for split in x}
@@ -67,17 +67,20 @@ def assemble(
     return dataset
 
 
-def with_test_set(dataset: Dataset, source: str, split: str | None) -> Dataset:
-    """Split a test set off if none was read, and nothing suggests one. `split` is `data.split`."""
+def read_with_test_set(origin: Origin, split: str | None) -> Dataset:
+    """Split a test set off if none is read, and nothing suggests one. `split` is `data.split`."""
+    dataset = origin.read()
+    source = str(origin.place)
     has_one = dataset.test is not dataset.train
     if split and has_one == (split == "random"):
         reason = "it has a test set of its own" if has_one else "that sets no test examples apart"
         raise InputError(f"data.split={split} does not fit {source}: {reason}. Leave it unset.")
     if has_one:
         return dataset
-    if dataset.signs and not split:
+    signs = *dataset.signs, *origin.signs
+    if signs and not split:
         raise InputError(
-            f"{source} shows signs of a split that jaxcl has not read. {dataset.signs[0]} To split "
+            f"{source} shows signs of a split that jaxcl has not read. {signs[0]} To split "
             "off a fifth of each class instead, set data.split=random."
         )
     return _split_off(dataset, source)

@@ -456,6 +456,7 @@ def test_a_file_that_arrives_after_the_data_was_cached_is_mentioned():
         ("photos", {"split": "fold"}, "random, names, or a column and its value"),
         ("digits", {"split": "random"}, "has a test set of its own"),
         ("digits", {"layout": "class"}, "is for a path"),
+        ("digits", {"header": False}, "is for a path"),
     ],
 )
 def test_a_setting_that_does_not_fit_is_refused(source, fields, message):

@@ -104,7 +104,9 @@ def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
     folder = root / name
     failure = ""
     found = on_disk(name, root, side)
-    if not found and download and not downloads.offline():
+    advice = BENCHMARKS[name].advice.format(folder=folder)
+    if download and not found:
+        advice = f"Put {', '.join(download.sha256)} from {download.hosts[0]} in {folder}"
         try:
             downloads.fetch(download, folder, shown)
         except InputError as error:
@@ -112,11 +114,6 @@ def locate(name: str, root: Path, side: int | None, shown: bool) -> Origin:
         found = on_disk(name, root, side)
     if found:
         return found
-    advice = BENCHMARKS[name].advice.format(folder=folder)
-    if download:
-        if downloads.offline():
-            failure = "JAXCL_OFFLINE forbids a download.\n"
-        advice = f"Put {', '.join(download.sha256)} from {download.hosts[0]} in {folder}"
     raise InputError(
         f"{failure}Data for {name} is missing. Looked for it in {folder}.\n{advice}, "
         f"or point --data-dir or JAXCL_DATA_DIR at the folder that holds {name}/."

@@ -106,11 +106,9 @@ def _from_files(folder: Path, files: Classes, shape: Shape, *lists: Path) -> Ori
 
 def _from_pickles(folder: Path) -> Origin | None:
     spellings = ["train"], ["validation", "val"], ["test"]
-    found = [
-        first_file(folder, *(f"mini-imagenet-cache-{s}.pkl" for s in split)) for split in spellings
-    ]
-    paths = [path for path in found if path]
-    if len(paths) < len(found):
+    names = ([f"mini-imagenet-cache-{split}.pkl" for split in own] for own in spellings)
+    paths = list(filter(None, (first_file(folder, *own) for own in names)))
+    if len(paths) < len(spellings):
         return None
 
     def read() -> Dataset:

@@ -94,18 +94,18 @@ def _read(folder: Path, data: Reading) -> Dataset:
     image, label = _keys(str(folder), info)
     if "train" not in info.splits:
         raise InputError(f"{folder} has no split named train, only {', '.join(info.splits)}.")
-    splits = {"train": _examples(info.splits["train"], image, label)}
-    tested = None
+    files, y = _examples(info.splits["train"], image, label)
+    images = {"train": files}
+    columns = {"y_train": y}
+    unused = [name for name in info.splits if name != "train"]
     for name in [name for name in TEST_NAMES if name in info.splits]:
         files, y = _examples(info.splits[name], image, label)
         if y.min() >= 0:  # A competition's test labels are withheld, as -1.
-            splits["test"] = (files, y)
-            tested = name
+            images["test"] = files
+            columns["y_test"] = y
+            unused.remove(name)
             break
-    images = {name: files for name, (files, _) in splits.items()}
-    columns = {f"y_{name}": y for name, (_, y) in splits.items()}
     dataset = assemble_images(folder, images, columns, data)
-    unused = [name for name in info.splits if name not in ("train", tested)]
     if unused:
         dataset = dataset.with_notes(f"In {folder}, these splits are not used: {some(unused)}.")
     with reading(folder):

@@ -49,11 +49,11 @@ def read(path: Path, data: Data, head: bool = False) -> TableFile:
 
 def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
     """Return each row's image. They are read nearly in order, so a few row groups are held."""
-    groups = []
+    groups = {}
     for path in paths:
         with open_file(path) as file:
-            groups += [(path, i, file.metadata.row_group(i)) for i in range(file.num_row_groups)]
-    largest = max(about.total_byte_size for *_, about in groups)
+            groups[path] = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    largest = max(group.total_byte_size for own in groups.values() for group in own)
     lock = threading.Lock()
     check_memory(f"A row group of {paths[0]}", 2 * largest, "Write smaller row groups.")
 
@@ -74,12 +74,11 @@ def embedded_images(paths: Sequence[Path], column: str) -> list[Embedded]:
         return found
 
     files = []
-    start = dict.fromkeys(paths, 0)
-    for path, group, about in groups:
-        for row in range(about.num_rows):
-            where = f"{path}, row {start[path] + row}"
-            files.append(Embedded(where, functools.partial(content, where, path, group, row)))
-        start[path] += about.num_rows
+    for path, own in groups.items():
+        places = ((i, row) for i, group in enumerate(own) for row in range(group.num_rows))
+        for number, place in enumerate(places):
+            where = f"{path}, row {number}"
+            files.append(Embedded(where, functools.partial(content, where, path, *place)))
     return files
 
 
