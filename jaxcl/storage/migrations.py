@@ -11,7 +11,6 @@ import numpy as np
 from jaxcl.errors import InputError
 from jaxcl.storage import description
 from jaxcl.storage.description import FORMAT_VERSION, Description
-from jaxcl.utils.pytree import SECOND
 
 # The config fields that each format added, with the values that older runs had in effect.
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
@@ -209,7 +208,7 @@ def upgraded_data(stored: dict[str, Any], state: Mapping[str, np.ndarray]) -> di
 
 def stored_leaf(arrays: Mapping[str, Any], name: str) -> Any:
     """Return an array of a state, or None. Older files have a part's once, for both models."""
-    return arrays.get(name, arrays.get(name.replace(SECOND, "")))
+    return arrays.get(name, arrays.get(name.replace(".ema", "")))
 
 
 def has_checksums(checkpoint: str) -> bool:
