@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.metadata
+import itertools
 import json
 import platform
 import warnings
@@ -9,16 +10,14 @@ from typing import Any
 
 from jaxcl.data.labels import natural_key
 from jaxcl.errors import InputError
+from jaxcl.monitor import long_runs
 from jaxcl.monitor.scoring import Scorer
 from jaxcl.results.results import Results
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION, Description, completed
 from jaxcl.storage.locks import Lock
 from jaxcl.storage.workdir import Workdir
-from jaxcl.utils import machine
 from jaxcl.utils.text import csv_text
-
-_BYTES_AN_ACCURACY = 16  # Roughly, while a run's metrics are computed.
 
 
 def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
@@ -73,24 +72,19 @@ def write_csv(workdir: Workdir) -> None:
 
 
 def _rows(workdir: Workdir, config: Description, path: str) -> list[dict[str, Any]]:
-    """Return a run's row if it has ended. Unlike `jaxcl.load`, this holds one run at a time."""
+    """Return a run's row if it has ended. Unlike `jaxcl.load`, this holds one file at a time."""
     found = workdir.head(path)
     if found is None:
         return []
-    record, parts = found
-    if parts and record.status == "done":
-        evaluations = len(record.step) + sum(len(workdir.part(record, name).step) for name in parts)
-        accuracies = evaluations * (len(record.probe_size) + len(record.task_end))
-        # Running out of memory here would lose the model of a loop that is through.
-        if _BYTES_AN_ACCURACY * accuracies > machine.memory_bytes() / 4:
-            warnings.warn(
-                f"results.csv leaves out {path}, which is too long to score beside a training "
-                "loop. jaxcl.load and jaxcl report have its metrics.",
-                stacklevel=1,
-            )
-            return []
-        record = workdir.record(path) or record
-    return Results(workdir.path, config, [record]).rows
+    head, parts = found
+    # `at_chance` reads the last evaluation, which may lie in a part.
+    backwards = itertools.chain([head], (workdir.part(head, name) for name in reversed(parts)))
+    record = next((piece for piece in backwards if len(piece.step)), head)
+    results = Results(workdir.path, config, [record])
+    if parts and head.status == "done":
+        pieces = itertools.chain((workdir.part(head, name) for name in parts), [head])
+        results._computed[record, head.models[0]] = long_runs.compute(head, pieces)
+    return results.rows
 
 
 def _version() -> str | None:

@@ -4,6 +4,7 @@ import csv
 import itertools
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -12,9 +13,8 @@ import pytest
 
 import jaxcl
 from jaxcl.errors import InputError
-from jaxcl.monitor import journal
+from jaxcl.monitor import journal, long_runs
 from jaxcl.results import metrics
-from jaxcl.utils import machine
 from tests.monitor.support import (
     LENGTH,
     PROBE,
@@ -90,6 +90,7 @@ def test_a_run_too_long_for_one_file_has_the_same_trace_and_metrics(monkeypatch,
     whole, expected = long_run("whole")
     monkeypatch.setattr(journal, "_PART_STEPS", 50)
     monkeypatch.setattr(journal, "_ONE_FILE_ACCURACIES", 0)
+    monkeypatch.setattr(long_runs, "_BLOCK_ACCURACIES", 70)
     pieced, found = long_run("work")
     assert_same(pieced, whole)
     np.testing.assert_equal(found, expected)
@@ -100,16 +101,27 @@ def test_a_run_too_long_for_one_file_has_the_same_trace_and_metrics(monkeypatch,
         jaxcl.load("work")
 
 
-def test_a_run_too_long_to_score_in_memory_costs_only_its_own_row(monkeypatch):
+def test_a_long_run_gets_its_row_without_all_its_accuracies_in_memory(monkeypatch):
+    labels = np.arange(1000)
     for seed in 10, 9:
-        record(seed=seed)
-    monkeypatch.setattr(journal, "_PART_STEPS", 5)
+        with jaxcl.Monitor("work", labels, seed=seed) as monitor:
+            monitor.record(labels)
+    monkeypatch.setattr(journal, "_PART_COUNTS", 2**16)
     monkeypatch.setattr(journal, "_ONE_FILE_ACCURACIES", 0)
-    monkeypatch.setattr(machine, "memory_bytes", lambda: 10_000)
-    with pytest.warns(UserWarning, match="leaves out mine/seed-0"):
-        record()
-    assert [row["seed"] for row in csv_rows()] == ["9", "10"]
-    assert [row["seed"] for row in jaxcl.load("work").rows] == [0, 9, 10]
+    random = np.random.default_rng(0)
+    monitor = jaxcl.Monitor("work", labels)
+    for task in np.split(labels, 20):
+        monitor.start_task(task)
+        for _ in range(100):
+            monitor.record(labels * (random.random(1000) < 0.9))
+    tracemalloc.start()
+    monitor.close()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 8 * monitor.step * len(labels) / 3
+    assert [row["seed"] for row in csv_rows()] == ["0", "9", "10"]
+    written = {name: float(csv_rows()[0][name] or "nan") for name in metrics.NAMES}
+    np.testing.assert_equal(written, metrics.compute(jaxcl.load("work").trace(seed=0)))
 
 
 @pytest.mark.parametrize(
