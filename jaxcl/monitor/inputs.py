@@ -39,7 +39,8 @@ def as_labels(given: Any, what: str) -> np.ndarray:
     if kind == "b" or (is_exact and (array == array.round()).all()):
         return array.astype(np.int64)
     if kind in "OST":  # As from pandas or HDF5, or numbers beyond 64 bits.
-        items = list(map(_decoded, array.tolist()))
+        items = array.tolist()
+        items = [i.decode(errors="backslashreplace") if isinstance(i, bytes) else i for i in items]
         if all(isinstance(item, str) for item in items):
             return np.array(items)
         if all(isinstance(item, int | np.integer) for item in items):
@@ -74,7 +75,3 @@ def as_count(given: Any, what: str, least: int, most: int) -> int:
         if not isinstance(given, bool) and least <= operator.index(given) <= most:
             return operator.index(given)
     raise InputError(f"{what} must be a whole number from {least} to {most:,}, not {given!r}.")
-
-
-def _decoded(label: Any) -> Any:
-    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else label

@@ -87,9 +87,7 @@ class Journal:
             if stored and resume_at:
                 self._resume(*stored, resume_at)
             else:
-                file = workdir.path / "traces" / f"{self.table.id.path}.npz"
-                with files.writing(file):
-                    files.remove(file)
+                files.remove(workdir.path / "traces" / f"{self.table.id.path}.npz")
                 workdir.remove_parts(self.table)
             if resume_at is not None:  # The run may have had a row.
                 directory.write_csv(workdir)

@@ -8,10 +8,11 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import random
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -112,7 +113,7 @@ def _undone(root: Any) -> Iterator[None]:
         for mapping in (each for each in held if isinstance(each, dict)):
             for name, value in mapping.items():
                 if hasattr(type(value), "__next__") and not _is_left_alone(type(value)):  # type: ignore[arg-type]
-                    mapping[name] = _RefusingIterator(name)
+                    mapping[name] = map(_refuse_to_draw, itertools.repeat(name))
         yield
     finally:
         for restore in restores:
@@ -190,17 +191,9 @@ def _save_tensor(tensor: torch.Tensor) -> Restore:
     return restore
 
 
-class _RefusingIterator:
-    """Stands in for an iterator, which could not be wound back."""
-
-    def __init__(self, name: Any):
-        self._name = name
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> NoReturn:
-        raise InputError(
-            f"This strategy cannot be monitored: its evaluation draws from the iterator "
-            f"{self._name!r}, and so would change its training."
-        )
+def _refuse_to_draw(name: Any) -> NoReturn:
+    """Stand in for the next item of an iterator, which could not be wound back."""
+    raise InputError(
+        f"This strategy cannot be monitored: its evaluation draws from the iterator "
+        f"{name!r}, and so would change its training."
+    )

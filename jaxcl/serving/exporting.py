@@ -63,8 +63,13 @@ def export(
         "program_sha256": _sha256(program),
         "temperature": temperature,
     }
-    write = _replace if replace else _create
-    write(place, program, bundles.packed("model", about, trained))
+    weights = bundles.packed("model", about, trained)
+    if replace:
+        _replace(place, program, weights)
+    elif files.read(place / PROGRAM) in (None, program):  # An export that died can be repeated.
+        _write_both(place / PROGRAM, program, weights)
+    else:
+        raise _taken(place, PROGRAM)
     return place
 
 
@@ -132,13 +137,6 @@ def _check_folder(folder: AnyPath, replace: bool) -> None:
             f"{folder / WEIGHTS} is not a model that jaxcl exported, so it is not replaced. "
             "Remove it, or choose another folder."
         )
-
-
-def _create(folder: AnyPath, program: bytes, weights: bytes) -> None:
-    """Write a new model. Until its weights are there, the same export can be repeated."""
-    if files.read(folder / PROGRAM) not in (None, program):
-        raise _taken(folder, PROGRAM)
-    _write_both(folder / PROGRAM, program, weights)
 
 
 def _replace(folder: AnyPath, program: bytes, weights: bytes) -> None:

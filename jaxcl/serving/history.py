@@ -45,7 +45,7 @@ def describe_call(now: LearnerState, reason: str, updates: Updates | None = None
 
 
 class History:
-    """The latest calls, whole, with at most so many updates in all. One with none counts as one."""
+    """Keeps the latest calls, up to `updates` in all. A call without updates counts as one."""
 
     def __init__(self, updates: int, callback: Callback | None):
         if callback is not None and not callable(callback):
@@ -70,7 +70,7 @@ def write_workdir(
     """Record one run for the model that learns and one for the served. New classes start a task."""
     listed = list(calls) if isinstance(calls, Iterable) else [None]
     if not all(isinstance(call, Observed) for call in listed):
-        raise InputError("calls must be a list of what observe returns, or a callback is given.")
+        raise InputError("calls must list results of observe, such as a callback collects.")
     if not any(_updates(listed, probe.names, "learning")):
         raise InputError("The history has no update that was evaluated. That needs a probe.")
     place = files.locate(workdir)

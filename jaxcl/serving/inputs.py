@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxcl.config.schema import Config
 from jaxcl.data import labels
-from jaxcl.data.dataset import summarise
 from jaxcl.data.files import reading
 from jaxcl.data.inputs import Inputs
 from jaxcl.data.readers import arrays
@@ -26,24 +24,29 @@ _INT32 = -(2**31), 2**31 - 1
 _FURTHEST = 1000  # Standard deviations.
 
 
-def sample_rows(config: Config, sample: Any) -> Inputs:
+def sample_rows(sample: Any, channels: str | None) -> Inputs:
     """Convert a learner's sample to [rows, ...] bytes or float32, with channels last."""
     array = arrays.as_array("sample", sample)
     dtype = np.dtype(np.uint8 if array.dtype in (np.uint8, bool) else np.float32)
-    x = arrays.inputs("sample", array, dtype, config.data.channels)
-    if config.data.channels == "first" and x.shape == array.shape and array.ndim == 4:
+    x = arrays.inputs("sample", array, dtype, channels)
+    if channels == "first" and x.shape == array.shape and array.ndim == 4:
         raise InputError(
             f"In batches of shape {array.shape}, nothing tells the channels. Pass them last."
         )
     return x
 
 
-def blueprint_for(config: Config, x: Inputs, classes: int) -> Blueprint:
-    """Describe a network for inputs of the shape, type, mean and deviation of `x`."""
-    found = summarise(x, np.zeros(1), x[:1], np.zeros(1), {})
-    return Blueprint(
-        config.model, config.compute, x.shape[1:], x.dtype.name, found.mean, found.std, classes
-    )
+def sample_images(
+    files: Sequence[decoding.File], image_size: int | None, side: int | None
+) -> np.ndarray:
+    """Decode a sample's images to bytes of one shape. `side` is what a pretrained network takes."""
+    sizes = set(map(decoding.size_as_seen, files)) if _are_loaded(files) else set()
+    if len(sizes) == 1:  # As good as an array, which is kept however large it is.
+        side = max(*sizes.pop())
+    shape, notes = decoding.common_shape(files, image_size, side)
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
+    return decoding.decode_lazily(files, shape)[:]
 
 
 def checked_inputs(
@@ -52,7 +55,7 @@ def checked_inputs(
     """Convert a batch to [rows, *shape] of `dtype`, or say how it differs from that."""
     files = image_files(x, where)
     if files and dtype == "uint8" and len(shape) == 3 and shape[-1] in (1, 3):
-        return decode_images(files, shape)
+        return decoding.decode_lazily(files, decoding.Shape(*shape))[:]
     if files and not _are_loaded(files):  # NumPy reads PIL images, and their shape may fit.
         raise InputError(
             f"{where} has text or paths, and the model takes {dtype} rows of shape {shape}, "
@@ -92,24 +95,6 @@ def image_files(x: Any, where: str) -> list[decoding.File] | None:
     if all(isinstance(item, Image.Image) and item.mode == "F" for item in items):
         return None  # The readers take no floats, and NumPy does.
     return [_image_file(item, f"Row {row} of {where}") for row, item in enumerate(items)]
-
-
-def decode_images(files: Sequence[decoding.File], shape: tuple[int, ...]) -> np.ndarray:
-    """Decode images to [rows, height, width, channels] bytes."""
-    return decoding.decode_lazily(files, decoding.Shape(*shape))[:]
-
-
-def image_shape(
-    files: Sequence[decoding.File], image_size: int | None, side: int | None
-) -> tuple[int, ...]:
-    """Choose one shape for a sample's images. `side` is what a pretrained network takes."""
-    sizes = set(map(decoding.size_as_seen, files)) if _are_loaded(files) else set()
-    if len(sizes) == 1:  # As good as an array, which is kept however large it is.
-        side = max(*sizes.pop())
-    shape, notes = decoding.common_shape(files, image_size, side)
-    for note in notes:
-        warnings.warn(note, stacklevel=1)
-    return tuple(shape)
 
 
 def _are_loaded(files: Sequence[decoding.File]) -> bool:
@@ -182,7 +167,7 @@ def checked_batch(
 def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tuple[str, ...]:
     """Return the classes that a batch brings, if they fit. `y` is its labels as they were given."""
     new = tuple(name for name in batch.names if name not in known)
-    if not new:
+    if not new:  # As for most batches, which then need not look at each known name.
         return new
     words = [name for name in known if not _is_number(name)]
     new_words = [name for name in new if not _is_number(name)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,10 +23,9 @@ from jaxcl.serving.inputs import NO_ROWS, Labelled
 from jaxcl.serving.predictor import Predictor, encoded, predictor_for
 from jaxcl.serving.probe import LearnerProbe
 from jaxcl.serving.publishing import LearnerState, Policy, Served, checked_policy
+from jaxcl.serving.saving import Path
 from jaxcl.serving.standalone import Standalone, single_run
 from jaxcl.serving.update import Updates
-
-Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What a learner has learnt and what it serves, and pure steps from one such pair to the next."""
+"""A learner's latest and published models, and the pure functions that publish or roll back."""
 
 import dataclasses
 import functools
@@ -44,7 +44,7 @@ def checked_count(value: object, name: str, things: str) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Served:
-    """The published version, with the probe, which is run only for those who ask."""
+    """The published version and the probe. Its scores are computed when first read."""
 
     version: ModelVersion
     probe: LearnerProbe
@@ -73,7 +73,7 @@ class Served:
 
     def extended(self, rows: Labelled) -> "Served":
         """Add rows to the probe."""
-        if not len(rows.y):
+        if not len(rows.y):  # The cached temperature and accuracies then stay.
             return self
         places = np.append(np.arange(len(self.probe)), np.full(len(rows.y), -1))
         return self._with_probe(self.probe.rows.joined(rows), places)

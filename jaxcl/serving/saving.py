@@ -16,22 +16,19 @@ from jaxcl.config.restoring import restored, warn_of_edits
 from jaxcl.config.schema import Config
 from jaxcl.core.state import State
 from jaxcl.errors import InputError
+from jaxcl.monitor.inputs import as_count
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.model import GivenWeights
 from jaxcl.serving import update
 from jaxcl.serving.guard import BestHits
 from jaxcl.serving.inputs import NO_ROWS, Labelled
 from jaxcl.serving.probe import LearnerProbe, Tally
-from jaxcl.serving.publishing import LearnerState, ModelVersion, Policy, Served
-from jaxcl.serving.standalone import (
-    NO_WEIGHTS,
-    Standalone,
-    checked_classes,
-    first_state,
-    single_run,
-)
+from jaxcl.serving.publishing import LearnerState, Policy, Served
+from jaxcl.serving.standalone import NO_WEIGHTS, Standalone, first_state, single_run
+from jaxcl.serving.update import ModelVersion
 from jaxcl.storage import bundles, files, migrations
 from jaxcl.storage.description import FORMAT_VERSION
+from jaxcl.utils import bounds
 from jaxcl.utils.pytree import named
 
 Path = str | os.PathLike[str]
@@ -96,14 +93,12 @@ def load(
     latest = version("state", about)
     published = version("served", about["served"]) if about["served"] else latest
     probe = LearnerProbe(_rows("probe", about, arrays), setup.run, policy.hold_out > 0)
-    marks = None
+    best = None
     if policy.max_drop is not None:
-        marks = BestHits(
-            *(arrays.get(f"marks-{key}", np.zeros(0, bool)) for key in BestHits._fields)
-        )
+        best = BestHits(*(arrays.get(f"marks-{k}", np.zeros(0, bool)) for k in BestHits._fields))
     columns = tuple(about["columns"] or ()) or None
     waiting = _rows("waiting", about, arrays)
-    return setup, policy, LearnerState(latest, Served(published, probe, marks), waiting, columns)
+    return setup, policy, LearnerState(latest, Served(published, probe, best), waiting, columns)
 
 
 def version_of(setup: Standalone, state: State, names: Sequence[str]) -> ModelVersion:
@@ -117,7 +112,8 @@ def widened(blueprint: Blueprint, classes: int | None) -> Blueprint:
     """Give a blueprint `classes` classes, which must be no fewer. None keeps them."""
     if classes is None:
         return blueprint
-    return dataclasses.replace(blueprint, classes=checked_classes(classes, blueprint.classes))
+    classes = as_count(classes, "classes", blueprint.classes, bounds.CELLS)
+    return dataclasses.replace(blueprint, classes=classes)
 
 
 def grown(setup: Standalone, stored: Mapping[str, Any], source: object) -> State:

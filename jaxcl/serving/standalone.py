@@ -15,16 +15,17 @@ from jaxcl.config.hashing import fingerprints, own_code
 from jaxcl.config.schema import Config, Data, Stream, method_named
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.state import State, Weights
+from jaxcl.data.dataset import summarise
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.methods.method import Traits
 from jaxcl.models import pretrained
-from jaxcl.prepare import experiment, model_checks, preflight
+from jaxcl.monitor.inputs import as_count
+from jaxcl.prepare import experiment, preflight
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.model import GivenWeights, complete, given_weights, side_taken
-from jaxcl.prepare.model_checks import check_model
+from jaxcl.prepare.model_checks import check_model, find_doubt
 from jaxcl.serving import inputs
-from jaxcl.serving.inputs import blueprint_for, sample_rows
 from jaxcl.serving.predictor import Trained
 from jaxcl.utils import bounds, paths
 from jaxcl.utils.pytree import size_in_bytes
@@ -34,7 +35,7 @@ _USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(lear
 
 
 class Standalone:
-    """The engine's `run`, with its config as `given` and as the method overrides it."""
+    """Holds the engine's `run`, the config as `given`, and `config` with the method's overrides."""
 
     def __init__(self, config: Config, blueprint: Blueprint, weights: GivenWeights):
         """Build the run of a config from `single_run`, and check that it suits the inputs."""
@@ -48,9 +49,8 @@ class Standalone:
         experiment.check_inputs(self.config, network.shape, blueprint.stored_dtype)
         # The user's code may change before it is traced, so no other run may share its programs.
         version = object() if own_code(config) else None
-        run = experiment.build_run(self.config, self.name, config.seeds[0], network).replace(
-            version=version
-        )
+        run = experiment.build_run(self.config, self.name, config.seeds[0], network)
+        run = run.replace(version=version)
         self.example = np.zeros(network.shape, blueprint.stored_dtype)
         rows = self.config.stream.batch_size
         hashes = preflight.trace_user_code(self.config, run, self.example, rows, version)
@@ -65,24 +65,23 @@ class Standalone:
         """Build a run for inputs like those of `sample` [rows, ...]."""
         given = _USUAL if config is None else config
         config = single_run(given, method, seed)
-        classes = checked_classes(classes, 2)
+        classes = as_count(classes, "classes", 2, bounds.CELLS)
         own = for_method(config, method)
         model = own.model
         loaded = None
         if model.weights and not model.network:  # First, as they say how large images must be.
             loaded = pretrained.load(model, (), paths.data(None))
         files = inputs.image_files(sample, "sample")
-        if files is not None:
-            shape = inputs.image_shape(files, given.data.image_size, side_taken(model, loaded))
-            sample = inputs.decode_images(files, shape)
-            own = override(own, "data.channels", "last")
-        x = sample_rows(own, sample)
+        if files is None:
+            x = inputs.sample_rows(sample, own.data.channels)
+        else:
+            x = inputs.sample_images(files, given.data.image_size, side_taken(model, loaded))
         if model.weights and model.network:
             loaded = pretrained.load(model, x.shape[1:], paths.data(None))
-        blueprint = complete(blueprint_for(own, x, classes), loaded)
-        doubt = model_checks.find_doubt(
-            own, loaded, x, bool(given.data.image_size) or files is None
-        )
+        found = summarise(x, np.zeros(1), x[:1], np.zeros(1), {})
+        inputs_like = x.shape[1:], x.dtype.name, found.mean, found.std
+        blueprint = complete(Blueprint(model, own.compute, *inputs_like, classes), loaded)
+        doubt = find_doubt(own, loaded, x, bool(given.data.image_size) or files is None)
         if doubt:
             raise InputError(doubt)
         return cls(config, blueprint, given_weights(blueprint, loaded))
@@ -113,14 +112,6 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     if Traits(config.recipes[method]).needs_all_data:
         raise InputError(f"{method} trains on all the data so far, which a Learner does not keep.")
     return config
-
-
-def checked_classes(classes: Any, least: int) -> int:
-    if not isinstance(classes, int | np.integer) or classes < least:
-        raise InputError(f"classes must be a whole number of at least {least}, not {classes!r}.")
-    if classes > bounds.CELLS:
-        raise InputError(f"classes is {classes:,}; the limit is {bounds.CELLS:,}.")
-    return int(classes)
 
 
 def _check_size(run: Run, example: np.ndarray, batch_size: int) -> None:

@@ -28,7 +28,7 @@ def test_the_served_and_the_unpublished_state_both_grow():
     own = taught(max_drop=0.05)
     own.observe(*swapped())
     own.save("saved")
-    with pytest.raises(InputError, match="at least 6"):
+    with pytest.raises(InputError, match="from 6 to"):
         Learner.load("saved", classes=5)
     grown = Learner.load("saved", classes=9, probe=blobs([4], 10))
     assert np.bincount(grown._now.served.probe.rows.units("012345")).tolist() == [50] * 4 + [10, 50]

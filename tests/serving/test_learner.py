@@ -171,6 +171,7 @@ def test_a_saved_learner_goes_on_bit_for_bit():
         jaxcl.load_model("é [1]/own.safetensors")
 
 
+@pytest.mark.slow
 def test_it_starts_from_a_finished_run_with_room_for_more():
     results = run(tiny({"methods": "stable", "stream.online": True, "stream.epochs": 10}))
     own, test = Learner.from_run("work", seed=1, classes=8), DIGITS.test
@@ -194,7 +195,7 @@ def test_it_starts_from_a_finished_run_with_room_for_more():
         (lambda: learner("joint"), "does not keep"),
         (lambda: learner("ar1_undersample").observe(X, Y), "observe_task"),
         (lambda: learner("stabel"), "Did you mean 'stable'"),
-        (lambda: Learner(X, 1), "at least 2"),
+        (lambda: Learner(X, 1), "from 2 to"),
         (lambda: Learner(X[:0], 6), "sample is empty"),
         (lambda: learner(probe=(X, Y[1:])), "the probe's y"),
         (lambda: Learner.load("nothing"), "no file"),
