@@ -1,4 +1,4 @@
-"""Parse the command line and run its command. `python -m jaxcl.main` is `jaxcl run`."""
+"""Parse the command line and run its command. `python -m jaxcl.main` may leave out `run`."""
 
 import argparse
 import gc
@@ -241,7 +241,7 @@ def _exit_on_signal(number: int, _: object) -> NoReturn:
     os._exit(128 + number)
 
 
-def command(*prefix: str) -> NoReturn:
+def command() -> NoReturn:
     """Change process-wide settings, which a library may not, and run `main`: the entry point."""
     for number in signal.SIGINT, signal.SIGTERM:
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -255,7 +255,7 @@ def command(*prefix: str) -> NoReturn:
     machine.enable_compilation_cache()
     machine.as_devices()
     try:
-        status = main([*prefix, *sys.argv[1:]])
+        status = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # As in `jaxcl run --dry-run | head`.
         os._exit(128 + 13)
@@ -263,4 +263,6 @@ def command(*prefix: str) -> NoReturn:
 
 
 if __name__ == "__main__":
-    command("run")
+    if sys.argv[1:] and sys.argv[1].startswith("--") and sys.argv[1] != "--help":
+        sys.argv.insert(1, "run")
+    command()

@@ -91,7 +91,21 @@ def test_a_dry_run_writes_nothing(capsys):
     assert not os.listdir()
 
 
-def test_the_module_is_jaxcl_run():
+@pytest.mark.parametrize(
+    ("arguments", "usage"),
+    [
+        *((f"{name} --help", name) for name in ("run", "reproduce", "report", "export", "data")),
+        ("--config digits --help", "run"),
+        ("--config.memory.size=5 --help", "run"),
+        ("--help", "[-h] {run,"),
+    ],
+)
+def test_the_module_takes_every_command(arguments, usage):
+    result = subprocess.run([*MODULE, *arguments.split()], capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.startswith(f"usage: jaxcl {usage}")
+
+
+def test_the_module_without_a_command_is_jaxcl_run():
     experiment = Path(__file__).parents[2] / "experiments" / "mini_imagenet.py"
     result = subprocess.run([*MODULE, "--config", experiment], capture_output=True, text=True)
     assert result.returncode == 2
@@ -121,7 +135,8 @@ def test_a_terminal_gets_a_bar():
     ours, theirs = os.openpty()
     environment, shown = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}, b""
     environment.pop("TTY_INTERACTIVE", None)
-    with subprocess.Popen([*MODULE, *TINY_FLAGS], stderr=theirs, env=environment) as process:
+    command = [*MODULE, "run", *TINY_FLAGS]
+    with subprocess.Popen(command, stderr=theirs, env=environment) as process:
         os.close(theirs)
         with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error.
             while data := os.read(ours, 4096):
