@@ -130,11 +130,11 @@ def connect(
     if distributed:
         if not jax.distributed.is_initialized():
             _initialize(coordinator, process)
-        # JAX does not export its key-value store, and its collectives wait with a time limit.
-        from orbax.checkpoint import multihost
+        # Neither JAX nor Orbax exports this key-value store. Their public collectives and barriers
+        # block, so a host that trains could not learn from them that another has stopped.
+        from jax._src.distributed import global_state
 
-        client = multihost.get_jax_distributed_client()
-        hosts = Hosts(client, jax.process_index(), jax.process_count())
+        hosts = Hosts(global_state.client, jax.process_index(), jax.process_count())
     try:
         yield hosts
     except BaseException as error:
