@@ -23,7 +23,7 @@ from jaxcl.runner import selection
 from jaxcl.runner.hosts import Hosts, Stopped, connect
 from jaxcl.runner.job import Job
 from jaxcl.runner.loop import Trainer
-from jaxcl.runner.progress import note, overview
+from jaxcl.runner.progress import overview
 from jaxcl.runner.recording import Saver, append_provenance
 from jaxcl.storage.locks import Busy, Lock
 
@@ -98,17 +98,18 @@ class Execution:
         self._table_due = 0.0
 
     def complete(self, report: bool) -> Results:
+        job = self._job
         with self._hosts.holding_signals():
             try:
                 runs = self._own(self.runs)
                 with self._open([run.id.path for run in runs]) as lock:
                     self._train(runs, lock)
                 self._hosts.meet()
-                if self._job.select:
-                    self._select(self._job.select)
+                if job.select:
+                    self._select(job.select)
             except Stopped:
                 self._hosts.follow()
-                self._note("Interrupted, and saved. The same command, less any --redo, goes on.")
+                job.note("Interrupted, and saved. The same command, less any --redo, goes on.")
         results = self._reader.write_csv()
         if report and self._hosts.index == 0 and not self._hosts.signal:
             self._report(results)
@@ -121,7 +122,7 @@ class Execution:
         if job.shards > 1 and not over.issuperset([*job.sweep.runs, *results._reruns]):
             return
         try:
-            self._note(f"Report: {Report(results).write(results.workdir)}")
+            job.note(f"Report: {Report(results).write(results.workdir)}")
         except Exception as error:  # The runs are safe, and their results are still to be returned.
             warnings.warn(
                 f"No report was written, which `jaxcl report` can make up for: {error}",
@@ -170,7 +171,7 @@ class Execution:
             return
         started = [run for run in runs if run.id in remaining]
         append_provenance(job, started, (self._hosts.index, self._hosts.count))
-        self._note(overview(job.workdir, [run.experiment for run in started]))
+        job.note(overview(job.workdir, [run.experiment for run in started]))
 
         def after_wave() -> None:
             if time.monotonic() >= self._table_due:
@@ -192,12 +193,12 @@ class Execution:
         # The hosts go on together or not at all, even if one sees the last trace late.
         views = self._hosts.meet("unfinished" if choice is None else "finished")
         if choice is None or "unfinished" in views:
-            self._note("Nothing is selected yet. The command that ends the last run will do that.")
+            job.note("Nothing is selected yet. The command that ends the last run will do that.")
             return
         selected, reruns = choice
         for method in job.sweep.config.methods:
             if method not in selected:
-                self._note(f"Every setting of {method} diverged on some seed, so none is selected.")
+                job.note(f"Every setting of {method} diverged on some seed, so none is selected.")
         own = self._own(reruns)
         with contextlib.ExitStack() as stack:
             try:
@@ -205,11 +206,11 @@ class Execution:
             except Busy:
                 if job.shards == 1 or self._hosts.count > 1:
                     raise
-                self._note("Another shard is rerunning the selected settings.")
+                job.note("Another shard is rerunning the selected settings.")
                 return
             job.workdir.open(job.sweep.description | {"selected": selected})
             for warning in notes.grid_warnings(self._reader.read()):
-                self._note(warning)
+                job.note(warning)
             self.runs = [*self.runs, *reruns]
             self._train(own, lock)
         self._hosts.meet()
@@ -225,7 +226,3 @@ class Execution:
 
     def _own(self, runs: Sequence[ResolvedRun]) -> list[ResolvedRun]:
         return scheduling.runs_of_host(runs, self._hosts.index, self._hosts.count)
-
-    def _note(self, text: str) -> None:
-        if self._job.shown:
-            note(text)

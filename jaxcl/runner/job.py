@@ -18,7 +18,7 @@ from jaxcl.parallel import planning
 from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.results.tracking import TensorBoard, Tracker
-from jaxcl.runner import selection
+from jaxcl.runner import progress, selection
 from jaxcl.storage.trace import Record, RunId
 from jaxcl.storage.workdir import Workdir
 
@@ -96,6 +96,10 @@ class Job:
 
     def has_steps_left(self, record: Record) -> bool:
         return record.status == "unfinished" and len(record.loss) < (self.stop or math.inf)
+
+    def note(self, text: str) -> None:
+        if self.shown:
+            progress.note(text)
 
     def _refuse_doubts(self) -> None:
         """Refuse a model that is in doubt, unless the work directory has its runs under way."""

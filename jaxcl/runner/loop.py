@@ -58,15 +58,18 @@ class Trainer:
         self._errors: list[Exception] = []  # Once one share has failed, the others save and stop.
         self._stopping = lambda: bool(self._errors) or stopping()
         self._bar = ProgressBar(job.shown)
-        self._held: list[int] = []  # The bytes of each share that is training.
+        # It counts work rather than steps, since a step costs more the more tasks it evaluates.
+        self._training = self._bar.add_task("")
+        self._held = 0  # Bytes, by the shares that are training.
         self._trace_seconds = _TRACE_SECONDS
         self._device_data: DeviceData | None = None  # That of the last share to end.
         self._vectorising_pays: dict[object, bool] = {}  # By network and batch size.
 
     def train(self, runs: Sequence[ResolvedRun], remaining: Mapping[RunId, Record]) -> None:
         """Train the `remaining` runs. Raises `Stopped`, with all saved, once `stopping` says so."""
-        for group in planning.groups(run for run in runs if run.id in remaining):
-            self._bar.total += self._work_left(group, [remaining[run.id] for run in group])
+        groups = planning.groups(run for run in runs if run.id in remaining)
+        work = [self._work_left(group, [remaining[run.id] for run in group]) for group in groups]
+        self._bar.update(self._training, total=sum(work))
         with self._bar, _explain_out_of_memory():
             shares = scheduling.shares(runs, remaining, self._runs_per_device)
             routines = [Routine(s.devices, self._train_share(s, remaining)) for s in shares]
@@ -88,13 +91,15 @@ class Trainer:
     def _begin(self, group: Group, doing: str) -> None:
         def show_encoding(share: float) -> None:
             self._stop_if_asked()
-            self._bar.show_apart("computing latents, once", share)
+            self._bar.update(encoding, completed=share)
+            self._bar.show(encoding, "computing latents, once")
 
         self._stop_if_asked()
         latents = group[0].experiment.model.latents
         if latents:
+            encoding = self._bar.add_task("", total=1, visible=False)
             latents.compute(show_encoding)
-        self._bar.show(f"{planning.label(group)}  {doing}", milestone=True)
+        self._bar.show(self._training, f"{planning.label(group)}  {doing}", milestone=True)
 
     def _train_share(self, share: Share, remaining: Mapping[RunId, Record]) -> Calls:
         self._begin(share.runs, "compiling")
@@ -103,12 +108,12 @@ class Trainer:
             data = self._device_data
         self._device_data = None
         # A CPU's devices have one memory between them.
-        while jax.default_backend() == "cpu" and sum(self._held) + needed > self._job.budget:
+        while jax.default_backend() == "cpu" and self._held + needed > self._job.budget:
             self._stop_if_asked()
             yield functools.partial(time.sleep, _POLL_SECONDS)
-        self._held.append(needed)
+        self._held += needed
         yield from self._train_waves(share.runs, share.records(remaining), data)
-        self._held.remove(needed)
+        self._held -= needed
         self._device_data = data
 
     def _train_waves(self, group: Group, records: Sequence[Record], data: DeviceData) -> Calls:
@@ -122,7 +127,7 @@ class Trainer:
             states, fallen_back = self._saver.restore(records, group[0].experiment.state_shapes)
             if fallen_back:
                 lost = self._work_left(group, fallen_back) - self._work_left(group, records)
-                self._bar.advance(-lost)
+                self._bar.update(self._training, advance=-lost)
                 waves = planning.waves(fallen_back, data.layout.width) + waves
                 continue
             runs = [by_id[record.id] for record in records]
@@ -137,7 +142,6 @@ class Trainer:
         interval = self._job.sweep.config.checkpoint.every_seconds
         save_due = time.monotonic() + interval
         trace_due = time.monotonic() + self._trace_seconds
-        first = wave.step
         steps = 1
         over = False
         while not over:
@@ -149,12 +153,10 @@ class Trainer:
             began = time.monotonic()
             yield functools.partial(wave.advance, steps)
             now = time.monotonic()
-            seconds = max(now - began, 1e-6)
-            steps = _chunk_steps((wave.step - start) / seconds)
-            spent = seconds / len(self._held) if start > first else None
-            self._bar.advance(left - self._work_left(group, wave.records), spent)
+            steps = _chunk_steps((wave.step - start) / max(now - began, 1e-6))
+            self._bar.advance(self._training, left - self._work_left(group, wave.records))
             over = wave.step == self._job.stop or not wave.live or self._stopping()
-            self._bar.show(f"{label}  {_status(wave)}", milestone=over)
+            self._bar.show(self._training, f"{label}  {_status(wave)}", milestone=over)
             # A run that is done ahead of the others must be saved before its row trains on.
             if over or now >= save_due or any(wave.records[i].status == "done" for i in live):
                 self._saver.save(wave)
@@ -167,7 +169,7 @@ class Trainer:
                 self._track(wave, live, start)
         diverged = [record for record in wave.records if record.status == "diverged"]
         if diverged:
-            self._bar.note(_divergence(diverged))
+            self._job.note(_divergence(diverged))
 
     def _track(self, wave: Wave, live: Sequence[int], since: int) -> None:
         faults = []

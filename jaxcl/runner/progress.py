@@ -6,7 +6,6 @@ import datetime
 import sys
 import time
 from collections.abc import Sequence
-from typing import Self
 
 import jax
 import rich.console
@@ -20,6 +19,7 @@ from jaxcl.storage.workdir import Workdir
 from jaxcl.utils.pytree import size_in_bytes
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_OF_ESTIMATE = 600  # The time left goes by the speed over so many.
 _PRECISION_COSTS = {
     "gpu": "keeps a GPU from its TensorFloat-32 units",
     "tpu": "takes a TPU six passes for each product",
@@ -76,66 +76,31 @@ def describe_devices(computes: Sequence[Compute]) -> str:
     return line
 
 
-class ProgressBar:
-    """Counts work rather than steps, since a step costs more the more tasks it evaluates."""
+class ProgressBar(rich.progress.Progress):
+    """Shows one task at a time: as a bar on a terminal, and elsewhere in plain lines."""
 
     def __init__(self, shown: bool):
-        self.total = 0.0
-        self._shown = shown
-        self._done = self._timed_work = self._timed_seconds = 0.0
-        self._last_line = time.monotonic()
-        self._apart = 0.0, 0.0  # The first share that `show_apart` was given, and when.
         console = rich.console.Console(stderr=True)
-        self._bar = rich.progress.Progress(
+        console.quiet = not (shown and sys.stderr.isatty() and console.is_interactive)
+        super().__init__(
             rich.progress.BarColumn(bar_width=None),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=console,
             transient=True,
-            disable=not (shown and sys.stderr.isatty() and console.is_interactive),
+            disable=console.quiet,
+            speed_estimate_period=_SECONDS_OF_ESTIMATE,
         )
-        self._task = self._bar.add_task("", total=1)
+        self._in_lines = shown and console.quiet
+        self._last_line = time.monotonic()
 
-    def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-    def note(self, text: str) -> None:
-        """Print a line that stays above the bar."""
-        if self._shown:
-            note(text)
-
-    def advance(self, work: float, seconds: float | None = None) -> None:
-        """Count work as done. `seconds` is None if its time says nothing about the rest."""
-        self._done += work
-        if seconds is not None:
-            self._timed_work += work
-            self._timed_seconds += seconds
-
-    def show(self, status: str, milestone: bool = False) -> None:
-        self._apart = 0.0, 0.0
-        left = None
-        if self._timed_work:
-            left = max(self.total - self._done, 0) * self._timed_seconds / self._timed_work
-        self._display(max(self._done, 0) / max(self.total, 1), status, left, milestone)
-
-    def show_apart(self, status: str, share: float) -> None:
-        """Show work that is not in the total. What is reported first may have been done before."""
-        if not self._apart[0]:
-            self._apart = share, time.monotonic()
-        first, began = self._apart
-        left = (1 - share) * (time.monotonic() - began) / (share - first) if share > first else None
-        self._display(share, status, left, False)
-
-    def _display(self, share: float, status: str, left: float | None, milestone: bool) -> None:
-        if left is not None:
-            status += f"  {datetime.timedelta(seconds=round(left))} left"
-        self._bar.update(self._task, completed=share, description=status)
+    def show(self, task_id: rich.progress.TaskID, status: str, milestone: bool = False) -> None:
+        """Show a task's status and time left. A `milestone` gets its line even if none is due."""
+        task = self.tasks[task_id]
+        if task.time_remaining is not None:
+            status += f"  {datetime.timedelta(seconds=task.time_remaining)} left"
+        for each in self.task_ids:
+            self.update(each, description=status, visible=each == task_id)
         due = milestone or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
-        if self._bar.disable and due:
-            self.note(f"{share:4.0%}  {status}")
+        if self._in_lines and due:
+            note(f"{task.percentage:3.0f}%  {status}")
             self._last_line = time.monotonic()
