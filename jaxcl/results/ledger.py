@@ -1,6 +1,7 @@
 """`experiments/results.csv`: the runs behind the manual's figures, a line for each.
 
 Metrics are in %. A line may also stand for several seeds, and then has cells like `90.4 ± 0.2`.
+`python -m tools.results` writes the file.
 """
 
 import csv
@@ -11,14 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcl.utils import paths
-from jaxcl.utils.text import csv_text
 
 FILE = paths.EXPERIMENTS / "results.csv"
 METRICS = (
     *("acc", "min_acc", "wc_acc", "aaa", "plasticity", "val_acc"),
     *("class_acc", "class_min_acc", "class_min_acc_inclusive"),
 )
-_ABOUT = "model", "status", "commit", "data", "hardware"
+ABOUT = "model", "status", "commit", "data", "hardware"
 
 
 class Figure(NamedTuple):
@@ -49,31 +49,10 @@ class LedgerLine(NamedTuple):
         copy = "data.source", "data.sample"
         return {path: value for path, value in self.overrides.items() if path not in copy}
 
-    @property
-    def command(self) -> str:
-        first, *others = self.seeds
-        is_range = others and others == list(range(first + 1, first + len(self.seeds)))
-        seeds = f"{first}-{others[-1]}" if is_range else ",".join(map(str, self.seeds))
-        flags = [f"--config.{path}={value}" for path, value in sorted(self.overrides.items())]
-        chosen = "--config", self.experiment, "--methods", self.method, "--seeds", seeds
-        return shlex.join(["jaxcl", "run", *chosen, *flags])
-
 
 def read(file: Path = FILE) -> list[LedgerLine]:
     with file.open(encoding="utf-8", newline="") as text:
         return [_parse(row) for row in csv.DictReader(text)]
-
-
-def write(lines: Iterable[LedgerLine], file: Path = FILE) -> None:
-    def cell(figure: Figure | None) -> str:
-        return " ± ".join(f"{round(value, 2):g}" for value in figure or () if value == value)
-
-    rows = [
-        [line.command, *(getattr(line, key) for key in _ABOUT)]
-        + [cell(line.figures.get(name)) for name in METRICS]
-        for line in sorted(lines, key=lambda line: (line.experiment, line.method, line.seeds))
-    ]
-    file.write_text(csv_text([["command", *_ABOUT, *METRICS], *rows]), "utf-8", newline="")
 
 
 def pooled(lines: Iterable[LedgerLine], metric: str) -> Figure | None:
@@ -95,5 +74,5 @@ def _parse(row: dict[str, str]) -> LedgerLine:
     seeds = range(int(first), int(last) + 1) if dash else map(int, listed.split(","))
     overrides = dict(flag.removeprefix("--config.").split("=", 1) for flag in flags)
     figures = {name: Figure(*map(float, row[name].split("±"))) for name in METRICS if row[name]}
-    about = {key: row[key] for key in _ABOUT}
+    about = {key: row[key] for key in ABOUT}
     return LedgerLine(experiment, method, tuple(seeds), overrides, figures=figures, **about)

@@ -41,7 +41,7 @@ def test_every_table_is_on_a_page_and_every_row_and_run_can_be_repeated():
 def test_a_table_pools_lines_of_one_and_of_several_seeds():
     values = [30.0, 33.5, 41.25, 20.0]
     several = line((0, 1, 2), np.mean(values[:3]), np.std(values[:3], ddof=1))
-    ledger.write([several, line((7,), values[3]), line((8,), status="diverged")], Path("r.csv"))
+    recording.write([several, line((7,), values[3]), line((8,), status="diverged")], Path("r.csv"))
     rows = [
         Row("cifar10", "er"),
         Row("cifar10", "er_ed"),
@@ -75,7 +75,7 @@ def test_a_recorded_command_makes_its_run_again():
             with pytest.raises(jaxcl.InputError, match="code of one commit"):
                 list(recording.lines(Path("work"), "original", "a CPU"))
     *_, last = lines = list(recording.lines(Path("work"), "original", "a CPU"))
-    assert len({each.command for each in lines}) == 4 and last.commit == "abcdef0"
-    assert main([*shlex.split(last.command)[1:], "--workdir=again", "--no-report"]) == 0
+    assert len(set(map(recording.command, lines))) == 4 and last.commit == "abcdef0"
+    assert main([*shlex.split(recording.command(last))[1:], "--workdir=again", "--no-report"]) == 0
     (row,) = jaxcl.load("again").rows
     assert last.figures["aaa"].mean == round(100 * row["aaa"], 2)

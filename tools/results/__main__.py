@@ -35,7 +35,7 @@ def main(arguments: list[str] | None = None) -> None:
         pages = {page: markdown.filled(page.read_text("utf-8"), lines) for page in markdown.PAGES}
     except jaxcl.InputError as error:
         parser.exit(2, f"{error}\n")
-    ledger.write(lines)
+    recording.write(lines)
     for page, text in pages.items():
         page.write_text(text, "utf-8", newline="")
 

@@ -1,13 +1,15 @@
 """A work directory's runs as lines of `experiments/results.csv`."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jaxcl
 from jaxcl.main import take_overrides
-from jaxcl.results.ledger import METRICS, Figure, LedgerLine
+from jaxcl.results.ledger import ABOUT, FILE, METRICS, Figure, LedgerLine
 from jaxcl.storage.description import overrides_in
+from jaxcl.utils.text import csv_text
 
 
 def lines(workdir: Path, data: str, hardware: str) -> Iterator[LedgerLine]:
@@ -35,6 +37,28 @@ def merged(old: Sequence[LedgerLine], new: Iterator[LedgerLine]) -> list[LedgerL
     replaced = {(*_row(line), seed) for line in added for seed in line.seeds}
     kept = [line for line in old if replaced.isdisjoint((*_row(line), s) for s in line.seeds)]
     return kept + added
+
+
+def write(lines: Iterable[LedgerLine], file: Path = FILE) -> None:
+    def cell(figure: Figure | None) -> str:
+        return " ± ".join(f"{round(value, 2):g}" for value in figure or () if value == value)
+
+    rows = [
+        [command(line), *(getattr(line, key) for key in ABOUT)]
+        + [cell(line.figures.get(name)) for name in METRICS]
+        for line in sorted(lines, key=lambda line: (line.experiment, line.method, line.seeds))
+    ]
+    file.write_text(csv_text([["command", *ABOUT, *METRICS], *rows]), "utf-8", newline="")
+
+
+def command(line: LedgerLine) -> str:
+    """Write the command that makes a line's runs, in the form that `ledger.read` parses."""
+    first, *others = line.seeds
+    is_range = others and others == list(range(first + 1, first + len(line.seeds)))
+    seeds = f"{first}-{others[-1]}" if is_range else ",".join(map(str, line.seeds))
+    flags = [f"--config.{path}={value}" for path, value in sorted(line.overrides.items())]
+    chosen = "--config", line.experiment, "--methods", line.method, "--seeds", seeds
+    return shlex.join(["jaxcl", "run", *chosen, *flags])
 
 
 def _row(line: LedgerLine) -> tuple[Any, ...]:
