@@ -114,7 +114,6 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
     flag(
         "--name",
         metavar="METHOD=TEXT",
-        type=_name,
         action="append",
         default=[],
         help="what to call a method, or a DIR that stands side by side; repeatable",
@@ -125,13 +124,6 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
     flag("--overlay", action="store_true", help="draw all methods on one pair of axes")
     flag("--no-caption", dest="caption", action="store_false", help="figures without a caption")
     flag("--no-settings", dest="settings", action="store_false", help="name no needless setting")
-
-
-def _name(text: str) -> tuple[str, str]:
-    key, equals, name = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"write a name as in derpp=DER++, not {text!r}")
-    return key, name
 
 
 def _span(text: str) -> tuple[int, int]:
@@ -145,7 +137,8 @@ def _report(args: argparse.Namespace) -> int:
     from jaxcl.report.report import Report
 
     options = {k: v for k, v in vars(args).items() if k in inspect.signature(Report).parameters}
-    report = Report(*args.directories, names=dict(args.name), **options)
+    names = {key: text for key, _, text in (given.partition("=") for given in args.name)}
+    report = Report(*args.directories, names=names, **options)
     print(report, flush=True)
     if not args.no_files:
         only, *others = args.directories

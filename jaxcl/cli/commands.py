@@ -29,14 +29,19 @@ NOT_REPRODUCED = 4
 def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) -> int:
     if args.platform == "cpu":
         keep_to_the_cpu()
+    if not args.distributed and (args.coordinator or args.process):
+        raise InputError("--coordinator and --process need --distributed.")
+    if args.coordinator and not re.fullmatch(r".+:[0-9]{1,5}", args.coordinator):
+        raise InputError(f"--coordinator cannot be {args.coordinator!r}: write HOST:PORT.")
+    process = None if args.process is None else parse_part("--process", args.process)
+    distributed = args.distributed and not args.dry_run
     # The runtime must start before anything touches a device, as an experiment file may.
-    distributed, coordinator, process = _cluster(args)
-    with connect(distributed, coordinator, process) as hosts, jax.enable_x64(False):
+    with connect(distributed, args.coordinator, process) as hosts, jax.enable_x64(False):
         if args.platform:
             _require_platform(args.platform)
         config = _config(args, overrides)
         job = Job.from_options(dict(vars(args), config=config, arguments=arguments, shown=True))
-        known = reproduce.comparisons(args.config, job.sweep) if args.command == "reproduce" else []
+        known = reproduce.targets(args.config, job.sweep) if args.command == "reproduce" else []
         if args.dry_run:
             print(dry_run.describe(job, process or (0, 1)))
             if known:
@@ -114,13 +119,3 @@ def _config(args: Namespace, overrides: dict[str, str]) -> Config:
                 f"{', '.join(config.methods)}."
             )
     return validate(dataclasses.replace(config, sweep=(*config.sweep, *swept)))
-
-
-def _cluster(args: Namespace) -> tuple[bool, str | None, tuple[int, int] | None]:
-    """Read whether to start `jax.distributed`, its coordinator, and this process's I and N."""
-    if not args.distributed and (args.coordinator or args.process):
-        raise InputError("--coordinator and --process need --distributed.")
-    if args.coordinator and not re.fullmatch(r".+:[0-9]{1,5}", args.coordinator):
-        raise InputError(f"--coordinator cannot be {args.coordinator!r}: write HOST:PORT.")
-    process = None if args.process is None else parse_part("--process", args.process)
-    return args.distributed and not args.dry_run, args.coordinator, process

@@ -11,7 +11,6 @@ from jaxcl.errors import InputError
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.report.formats import estimate
 from jaxcl.report.tables import TITLES
-from jaxcl.results.ledger import Figure
 from jaxcl.results.results import Results
 from jaxcl.storage.trace import RunId
 from jaxcl.utils.text import aligned, in_words
@@ -26,7 +25,7 @@ _NOTE = (
 )
 
 
-class Comparison(NamedTuple):
+class Target(NamedTuple):
     """The runs of one method and setting, and some figures that they should give."""
 
     label: str
@@ -35,7 +34,7 @@ class Comparison(NamedTuple):
     same_schedule: bool = True
 
 
-def comparisons(experiment: str, sweep: Sweep) -> list[Comparison]:
+def targets(experiment: str, sweep: Sweep) -> list[Target]:
     """Pair the runs with known figures. Raises `InputError` unless some run has one."""
     known = [*loading.published(experiment), *loading.recorded(experiment)]
     configs = [(each, each.config()) for each in known if each.method in sweep.config.methods]
@@ -44,13 +43,13 @@ def comparisons(experiment: str, sweep: Sweep) -> list[Comparison]:
         label = ", ".join(filter(None, [point.method, in_words(sweep.swept_values(point))]))
         runs = list(ids)
         alike = [
-            Comparison(label, runs, each, loading.evaluate_alike(point.config, theirs))
+            Target(label, runs, each, loading.evaluate_alike(point.config, theirs))
             for each, theirs in configs
             if each.method == point.method
             and loading.train_alike(point.config, theirs, point.method)
         ]
-        found += alike or [Comparison(label, runs)]
-    if not any(row.expected for row in found):
+        found += alike or [Target(label, runs)]
+    if not any(target.expected for target in found):
         plain = dict.fromkeys(each.experiment for each, _ in configs if not _trains_otherwise(each))
         raise InputError(
             f"No figure is known for {', '.join(sweep.config.methods)} with these settings. "
@@ -60,9 +59,9 @@ def comparisons(experiment: str, sweep: Sweep) -> list[Comparison]:
     return found
 
 
-def verdicts(found: Sequence[Comparison], results: Results | None) -> list[list[str]]:
+def verdicts(found: Sequence[Target], results: Results | None) -> list[list[str]]:
     """Make a line for each figure, which ends with its verdict. A dry run has no `results`."""
-    return [line for row in found for line in _lines(row, results)]
+    return [line for target in found for line in _lines(target, results)]
 
 
 def missed(lines: list[list[str]]) -> bool:
@@ -75,40 +74,37 @@ def as_text(lines: list[list[str]]) -> str:
     return "\n".join([*map(str.rstrip, aligned([_TITLES, *lines])), "", _NOTE])
 
 
-def margin(figure: Figure) -> float:
-    return _UNKNOWN if math.isnan(figure.std) else max(2 * figure.std, _LEAST)
-
-
-def _lines(row: Comparison, results: Results | None) -> Iterator[list[str]]:
-    if not row.expected:
-        yield [row.label, *"-" * (len(_TITLES) - 2), "no figure"]
+def _lines(target: Target, results: Results | None) -> Iterator[list[str]]:
+    if not target.expected:
+        yield [target.label, *"-" * (len(_TITLES) - 2), "no figure"]
         return
-    records = [record for record in results._records if record.id in row.runs] if results else []
+    records = [record for record in results._records if record.id in target.runs] if results else []
     done = [record for record in records if record.status == "done"]
-    model = row.expected.model
+    model = target.expected.model
     if done and model not in (None, *done[0].models):
         return
-    label = row.label + (" (ema)" if model == "ema" else "")
+    label = target.label + (" (ema)" if model == "ema" else "")
     failed = sum(results._at_chance(r, model or r.models[0]) for r in done) if results else 0
     if failed:
         label += f" [{failed} at chance]"
     scores = [results._metrics(r, model or r.models[0]) for r in done] if results else []
-    for metric, figure in row.expected.figures.items():
+    for metric, figure in target.expected.figures.items():
         now = estimate([score[metric] for score in scores])
         difference = 100 * now.value - figure.mean
+        margin = _UNKNOWN if math.isnan(figure.std) else max(2 * figure.std, _LEAST)
         if any(record.status == "diverged" for record in records):
             verdict = "outside"
-        elif not row.same_schedule and metric not in _BY_ANY_SCHEDULE:
+        elif not target.same_schedule and metric not in _BY_ANY_SCHEDULE:
             verdict = "another schedule"
-        elif len(done) < len(row.runs):
+        elif len(done) < len(target.runs):
             verdict = "unfinished" if results else ""
         elif math.isnan(difference):
             verdict = "undefined"
         else:
-            verdict = "within" if abs(difference) <= margin(figure) else "outside"
+            verdict = "within" if abs(difference) <= margin else "outside"
         measured = label, TITLES[metric], str(len(done)), str(now)
         shown = "-" if math.isnan(difference) else f"{difference:+z.1f}"
-        yield [*measured, str(figure), row.expected.source, shown, f"{margin(figure):.1f}", verdict]
+        yield [*measured, str(figure), target.expected.source, shown, f"{margin:.1f}", verdict]
 
 
 def _trains_otherwise(figures: Expected) -> bool:

@@ -61,7 +61,7 @@ def check(options: Options, loaded: Sequence[Results], directories: Sequence[str
     for key, name in options.names.items():
         _check_known("method to name", [str(key)], [*methods, *map(str, directories)])
         if not isinstance(name, str) or not name.strip():
-            raise InputError(f"The name of {key} must be some text, not {name!r}.")
+            raise InputError(f"The name of {key} must be some text, as in {key}=A, not {name!r}.")
     _check_distinct("methods", [options.names.get(m, m) for m in options.methods or methods])
 
 

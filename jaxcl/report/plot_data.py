@@ -213,9 +213,8 @@ class PlotData:
 
 def colours(methods: Sequence[str]) -> dict[str, str]:
     """Give each method a colour. They repeat only beyond ten methods."""
-    usual = {
-        _USUAL_COLOUR[m]: m for m in reversed(methods) if m in _USUAL_COLOUR
-    }  # The first wins.
+    # Of two methods with one usual colour, the first gets it.
+    usual = {_USUAL_COLOUR[m]: m for m in reversed(methods) if m in _USUAL_COLOUR}
     chosen = {method: _COLOURS[place] for place, method in usual.items()}
     others = [method for method in methods if method not in chosen]
     free = [colour for colour in _COLOURS if colour not in chosen.values()]

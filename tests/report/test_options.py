@@ -153,6 +153,7 @@ def test_figures_overlay_and_lose_their_caption_and_settings():
         ("--methods=finetune --baseline=er", "Unknown baseline"),
         ("--name=derpp=DER++", "Unknown method to name"),
         ("--name=er=", "must be some text"),
+        ("--name=er", "must be some text"),
         ("--name=er=finetune", "Give each its own name"),
         ("--columns=ACC", "Unknown column"),
         ("--side-by-side --task=1", "has no baseline, task"),
