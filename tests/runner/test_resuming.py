@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import signal
 import subprocess
@@ -21,6 +22,12 @@ from jaxcl.storage.workdir import Workdir
 from tests.support import TINY_FLAGS, assert_same, files, outcome, posix, run, tiny, traces
 
 VECTORISED = {"methods": "er_mt_ed", "seeds": "0-8"}
+EIGHT = "0-7"  # The fewest seeds that are vectorised. Other tests compile the same program.
+
+
+@functools.cache
+def undisturbed(seeds="0,1"):
+    return outcome(run(tiny({"seeds": seeds}), "undisturbed"))
 
 
 def kept(method="er"):
@@ -98,10 +105,10 @@ def test_seeds_may_go_on_apart_and_under_any_path():
 def test_dying_while_saving_changes_nothing(monkeypatch, owner, name, call, seconds):
     die_at(monkeypatch, owner, name, call)
     with pytest.raises(SystemExit):
-        run(tiny(VECTORISED | {"checkpoint.every_seconds": seconds}))
-    assert jaxcl.load("work")._records and len(jaxcl.load("work").rows) < 9
-    assert_same(outcome(run(tiny(VECTORISED))), outcome(run(tiny(VECTORISED), "undisturbed")))
-    assert set(kept("er_mt_ed")) == {18}
+        run(tiny({"seeds": EIGHT, "checkpoint.every_seconds": seconds}))
+    assert jaxcl.load("work")._records and len(jaxcl.load("work").rows) < 8
+    assert_same(outcome(run(tiny({"seeds": EIGHT}))), undisturbed(EIGHT))
+    assert set(kept()) == {18}
 
 
 def test_a_trace_ahead_of_its_checkpoint_is_rewound(monkeypatch, step_by_step):
@@ -113,7 +120,7 @@ def test_a_trace_ahead_of_its_checkpoint_is_rewound(monkeypatch, step_by_step):
         run(tiny())
     live = jaxcl.load("work").trace(seed=0)
     assert (len(live.loss), len(live.test_accuracy), kept()) == (9, 1, [4])
-    assert_same(outcome(run(tiny())), outcome(run(tiny(), "undisturbed")))
+    assert_same(outcome(run(tiny())), undisturbed())
 
 
 def test_where_a_run_diverges_does_not_depend_on_where_it_stopped():
@@ -164,7 +171,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(monkeypatch, damage):
     with pytest.warns(UserWarning, match="step-9-.* is damaged.*the one before, at step 4"):
         results = run(tiny())
     assert starts[0] == 4 and kept() == [18]
-    assert_same(outcome(results), outcome(run(tiny(), "undisturbed")))
+    assert_same(outcome(results), undisturbed())
 
 
 def test_with_no_sound_checkpoint_a_run_starts_again():
@@ -174,7 +181,7 @@ def test_with_no_sound_checkpoint_a_run_starts_again():
     with pytest.warns(UserWarning) as warned:
         results = run(tiny())
     assert "back to the start" in str(warned[-1].message)
-    assert_same(outcome(results), outcome(run(tiny(), "undisturbed")))
+    assert_same(outcome(results), undisturbed())
 
 
 def test_a_checkpoint_that_cannot_be_reached_is_not_given_up(monkeypatch):
@@ -194,7 +201,7 @@ def test_a_full_disk_is_named_and_leaves_the_directory_resumable(monkeypatch, ca
     with pytest.raises(InputError, match=r"disk or your quota is full.*same command"):
         run(tiny())
     assert not list(Path("work").rglob(".*")) and not os.listdir("work/locks")
-    assert_same(outcome(run(tiny())), outcome(run(tiny(), "undisturbed")))
+    assert_same(outcome(run(tiny())), undisturbed())
 
 
 @contextlib.contextmanager
@@ -216,7 +223,7 @@ def test_a_checkpoint_that_fails_within_orbax_leaves_no_file_and_no_traceback(ca
     with largest_file(8000), pytest.raises(InputError, match=r"Cannot write to .*step-18"):
         run(tiny())
     assert kept() == [4] and not caplog.records
-    assert_same(outcome(run(tiny())), outcome(run(tiny(), "undisturbed")))
+    assert_same(outcome(run(tiny())), undisturbed())
 
 
 @posix
