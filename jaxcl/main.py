@@ -1,4 +1,4 @@
-"""Parse the command line and run its command. `python -m jaxcl.main` is `jaxcl run`."""
+"""Parse the command line and run its command. `python -m jaxcl.main` may leave out `run`."""
 
 import argparse
 import gc
@@ -114,7 +114,6 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
     flag(
         "--name",
         metavar="METHOD=TEXT",
-        type=_name,
         action="append",
         default=[],
         help="what to call a method, or a DIR that stands side by side; repeatable",
@@ -125,13 +124,6 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
     flag("--overlay", action="store_true", help="draw all methods on one pair of axes")
     flag("--no-caption", dest="caption", action="store_false", help="figures without a caption")
     flag("--no-settings", dest="settings", action="store_false", help="name no needless setting")
-
-
-def _name(text: str) -> tuple[str, str]:
-    key, equals, name = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"write a name as in derpp=DER++, not {text!r}")
-    return key, name
 
 
 def _span(text: str) -> tuple[int, int]:
@@ -145,7 +137,8 @@ def _report(args: argparse.Namespace) -> int:
     from jaxcl.report.report import Report
 
     options = {k: v for k, v in vars(args).items() if k in inspect.signature(Report).parameters}
-    report = Report(*args.directories, names=dict(args.name), **options)
+    names = {key: text for key, _, text in (given.partition("=") for given in args.name)}
+    report = Report(*args.directories, names=names, **options)
     print(report, flush=True)
     if not args.no_files:
         only, *others = args.directories
@@ -241,7 +234,7 @@ def _exit_on_signal(number: int, _: object) -> NoReturn:
     os._exit(128 + number)
 
 
-def command(*prefix: str) -> NoReturn:
+def command() -> NoReturn:
     """Change process-wide settings, which a library may not, and run `main`: the entry point."""
     for number in signal.SIGINT, signal.SIGTERM:
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -255,7 +248,7 @@ def command(*prefix: str) -> NoReturn:
     machine.enable_compilation_cache()
     machine.as_devices()
     try:
-        status = main([*prefix, *sys.argv[1:]])
+        status = main(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # As in `jaxcl run --dry-run | head`.
         os._exit(128 + 13)
@@ -263,4 +256,6 @@ def command(*prefix: str) -> NoReturn:
 
 
 if __name__ == "__main__":
-    command("run")
+    if sys.argv[1:] and sys.argv[1].startswith("--") and sys.argv[1] != "--help":
+        sys.argv.insert(1, "run")
+    command()
