@@ -6,18 +6,22 @@ import itertools
 import json
 import platform
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxcl.data.labels import natural_key
 from jaxcl.errors import InputError
-from jaxcl.monitor import long_runs
 from jaxcl.monitor.scoring import Scorer
+from jaxcl.results import metrics
 from jaxcl.results.results import Results
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION, Description, completed
 from jaxcl.storage.locks import Lock
+from jaxcl.storage.trace import Record, Trace
 from jaxcl.storage.workdir import Workdir
 from jaxcl.utils.text import csv_text
+
+_BLOCK_ACCURACIES = 2**20
 
 
 def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
@@ -83,8 +87,18 @@ def _rows(workdir: Workdir, config: Description, path: str) -> list[dict[str, An
     results = Results(workdir.path, config, [record])
     if parts and head.status == "done":
         pieces = itertools.chain((workdir.part(head, name) for name in parts), [head])
-        results._computed[record, head.models[0]] = long_runs.compute(head, pieces)
+        results._computed[record, head.models[0]] = metrics.compute(_blocks(pieces))
     return results.rows
+
+
+def _blocks(pieces: Iterable[Record]) -> Iterator[Trace]:
+    """Cut a run into traces so short that the training process stays small."""
+    for piece in pieces:
+        size = max(_BLOCK_ACCURACIES // (len(piece.probe_size) + len(piece.task_end)), 1)
+        for first in range(0, len(piece.step), size):
+            rows = slice(first, first + size)
+            block = piece.replace(step=piece.step[rows], probe_correct=piece.probe_correct[rows])
+            yield block.trace(block.models[0])
 
 
 def _version() -> str | None:

@@ -15,51 +15,86 @@ NAMES = (
     *("forgetting_from_best", "forward_transfer", "class_min_acc_inclusive"),
 )
 LOWER_IS_BETTER = "forgetting", "forgetting_from_best", "wf10", "wf100"
-_OF_EVERY_STEP = "wf10", "wf100", "wp10", "wp100"
+# Each windowed metric's length, and the sign that makes a drop of what it looks for.
+_WINDOWS = {"wf10": (10, 1), "wf100": (100, 1), "wp10": (10, -1), "wp100": (100, -1)}
+_LONGEST_WINDOW = 100
 # From task ends alone these would be other metrics: plasticity, for one, the learning accuracy.
 _WITHIN_TASKS = "plasticity", "aaa", "class_min_acc_inclusive"
 
 
-def compute(trace: Trace) -> dict[str, float]:
-    """Compute each metric of `NAMES`, as a fraction."""
-    a = trace.accuracy
+def compute(blocks: Iterable[Trace]) -> dict[str, float]:
+    """Compute each metric of `NAMES`, as a fraction.
+
+    `blocks` are the run's trace, or consecutive stretches of its evaluations. Only one is held at a
+    time, since 100,000 steps on 1,000 classes would take gigabytes.
+    """
+    blocks = iter(blocks)
+    trace = next(blocks)
+    seen = _Summary(trace)
+    for trace in blocks:
+        seen.add(trace)
+    step, own, average = map(np.concatenate, zip(*seen.curves, strict=True))
+    last = trace.accuracy[-1]
     test = trace.test_accuracy
     by_class = trace.test_class_accuracy[-1]  # A monitored run may have no test set.
-    tasks = range(a.shape[1])
-    span = np.diff(trace.step, prepend=0)  # The steps that each evaluation stands for.
-    starts = np.searchsorted(trace.task, range(len(tasks) + 1))  # Each task's first evaluation.
-    minima = [a[starts[i + 1] :, i].min() for i in tasks[:-1]]
-    during = [slice(starts[i], starts[i + 1]) for i in tasks]
+    old_tasks = range(len(last) - 1)
+    span = np.diff(step, prepend=0)  # The steps that each evaluation stands for.
+    ends = np.searchsorted(step, trace.task_end, "right")
+    during = np.split(np.arange(len(step)), ends[:-1])
+    minima = [seen.lowest[i + 1 :, i].min() for i in old_tasks]
     values = {
         "acc": test[-1].mean(),
         "class_acc": np.nanmean(by_class) if np.isfinite(by_class).any() else np.nan,
-        "val_acc": a[-1].mean(),
-        "plasticity": _mean(np.average(a[during[i], i], weights=span[during[i]]) for i in tasks),
+        "val_acc": last.mean(),
+        "plasticity": _mean(np.average(own[rows], weights=span[rows]) for rows in during),
         "min_acc": _mean(minima),
-        "wc_acc": _mean([*minima, a[-1, -1]]),
-        "class_min_acc": _class_min_acc(trace, starts),
-        "class_min_acc_inclusive": _mean(m for m in np.fmin.reduce(trace.class_accuracy) if m == m),
-        "aaa": np.average(np.nanmean(a, axis=1), weights=span),
-        "forgetting": _mean(test[i, i] - test[-1, i] for i in tasks[:-1]),
-        "forgetting_from_best": _mean(test[i:-1, i].max() - test[-1, i] for i in tasks[:-1]),
+        "wc_acc": _mean([*minima, last[-1]]),
+        "class_min_acc": _class_min_acc(seen.class_lowest),
+        "class_min_acc_inclusive": _mean(m for m in np.fmin.reduce(seen.class_lowest) if m == m),
+        "aaa": np.average(average, weights=span),
+        "forgetting": _mean(test[i, i] - test[-1, i] for i in old_tasks),
+        "forgetting_from_best": _mean(test[i:-1, i].max() - test[-1, i] for i in old_tasks),
+        **{name: _mean(drops) for name, drops in zip(_WINDOWS, seen.drops, strict=True)},
     }
     if trace.next_accuracy is not None:  # An untrained network is right by chance alone.
         values["forward_transfer"] = _mean(trace.next_accuracy - 1 / len(by_class))
-    unmeasured = undefined(np.diff(starts), trace.task_end)
-    if "wf10" not in unmeasured:
-        series = [a[starts[i] :, i].copy() for i in tasks]
-        for window in 10, 100:
-            values[f"wf{window}"] = _mean(_largest_drop(s, window) for s in series)
-            values[f"wp{window}"] = _mean(_largest_drop(-s, window) for s in series)
-    values |= dict.fromkeys(unmeasured, np.nan)
+    values |= dict.fromkeys(undefined(np.diff(ends, prepend=0), trace.task_end), np.nan)
     return {name: float(values.get(name, np.nan)) for name in NAMES}
+
+
+class _Summary:
+    """What the metrics need of the evaluations so far."""
+
+    def __init__(self, first: Trace):
+        tasks = len(first.task_end)
+        # While each task was trained: the lowest accuracy on each task, and on each class.
+        self.lowest = np.full((tasks, tasks), np.nan)
+        self.class_lowest = np.full((tasks, first.class_accuracy.shape[1]), np.nan)
+        self.drops = np.zeros((len(_WINDOWS), tasks))
+        # For each block: its steps, the accuracy on the current task, and the mean over tasks.
+        self.curves: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._recent = np.zeros((0, tasks))  # A window may reach back into these.
+        self.add(first)
+
+    def add(self, block: Trace) -> None:
+        a = block.accuracy
+        self.curves.append((block.step, a[np.arange(len(a)), block.task], np.nanmean(a, axis=1)))
+        present, starts = np.unique(block.task, return_index=True)
+        for table, values in (self.lowest, a), (self.class_lowest, block.class_accuracy):
+            table[present] = np.fmin(table[present], np.minimum.reduceat(values, starts))
+        for task in range(present[-1] + 1):
+            series = np.concatenate([self._recent[:, task], a[:, task]])
+            series = series[~np.isnan(series)]
+            found = [_largest_drop(sign * series, window) for window, sign in _WINDOWS.values()]
+            self.drops[:, task] = np.maximum(self.drops[:, task], found)
+        self._recent = np.vstack([self._recent, a[-_LONGEST_WINDOW:]])[-_LONGEST_WINDOW:]
 
 
 def undefined(evaluations: np.ndarray, task_end: np.ndarray) -> tuple[str, ...]:
     """Return the metrics that so many `[tasks]` evaluations cannot give."""
     if not sees_within_tasks(evaluations, task_end):
-        return *_WITHIN_TASKS, *_OF_EVERY_STEP
-    return _OF_EVERY_STEP if evaluations.sum() < task_end[-1] else ()
+        return *_WITHIN_TASKS, *_WINDOWS
+    return tuple(_WINDOWS) if evaluations.sum() < task_end[-1] else ()
 
 
 def sees_within_tasks(evaluations: np.ndarray, task_end: np.ndarray) -> bool:
@@ -87,13 +122,13 @@ def _mean(values: Iterable[float]) -> float:
     return float(np.mean(listed)) if listed else np.nan
 
 
-def _class_min_acc(trace: Trace, starts: np.ndarray) -> float:
-    by_task = np.minimum.reduceat(trace.class_accuracy, starts[:-1])  # NaN until a class is there.
+def _class_min_acc(by_task: np.ndarray) -> float:
+    """Take `[tasks, classes]` lowest accuracies, which are NaN until a class is there."""
     introduced = np.isnan(by_task).argmin(axis=0)
     return _mean(
         by_task[task + 1 :, label].min()
         for label, task in enumerate(introduced)
-        if task < trace.task[-1] and not np.isnan(by_task[-1, label])
+        if task < len(by_task) - 1 and not np.isnan(by_task[-1, label])
     )
 
 

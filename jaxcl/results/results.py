@@ -126,7 +126,7 @@ class Results:
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
         if record.status == "done" and (record, model) not in self._computed:
-            self._computed[record, model] = metrics.compute(record.trace(model))
+            self._computed[record, model] = metrics.compute([record.trace(model)])
         return self._computed.get((record, model), {})
 
     def _at_chance(self, record: Record, model: str) -> bool:

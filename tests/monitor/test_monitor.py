@@ -13,7 +13,7 @@ import pytest
 
 import jaxcl
 from jaxcl.errors import InputError
-from jaxcl.monitor import journal, long_runs
+from jaxcl.monitor import directory, journal
 from jaxcl.results import metrics
 from tests.monitor.support import (
     LENGTH,
@@ -90,7 +90,7 @@ def test_a_run_too_long_for_one_file_has_the_same_trace_and_metrics(monkeypatch,
     whole, expected = long_run("whole")
     monkeypatch.setattr(journal, "_PART_STEPS", 50)
     monkeypatch.setattr(journal, "_ONE_FILE_ACCURACIES", 0)
-    monkeypatch.setattr(long_runs, "_BLOCK_ACCURACIES", 70)
+    monkeypatch.setattr(directory, "_BLOCK_ACCURACIES", 70)
     pieced, found = long_run("work")
     assert_same(pieced, whole)
     np.testing.assert_equal(found, expected)
@@ -121,7 +121,7 @@ def test_a_long_run_gets_its_row_without_all_its_accuracies_in_memory(monkeypatc
     assert peak < 8 * monitor.step * len(labels) / 3
     assert [row["seed"] for row in csv_rows()] == ["0", "9", "10"]
     written = {name: float(csv_rows()[0][name] or "nan") for name in metrics.NAMES}
-    np.testing.assert_equal(written, metrics.compute(jaxcl.load("work").trace(seed=0)))
+    np.testing.assert_equal(written, metrics.compute([jaxcl.load("work").trace(seed=0)]))
 
 
 @pytest.mark.parametrize(

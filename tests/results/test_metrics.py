@@ -30,7 +30,7 @@ def recorded(task_end, step, probe, test, task_classes=None, size=10):
 
 
 def measure(*counts, **options):
-    return metrics.compute(recorded(*counts, **options).trace("student"))
+    return metrics.compute([recorded(*counts, **options).trace("student")])
 
 
 def expect(**values):
