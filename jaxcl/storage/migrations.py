@@ -63,10 +63,25 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         },
     },
     7: {
+        "data": {
+            **dict.fromkeys(("layout", "label_column", "exclude", "header", "decimal")),
+            **dict.fromkeys(("split", "repeats", "trust", "sample")),
+        },
         "stream": {"drop_last": False},
-        "model": {"prompt_init": "wide"},
+        "model": {"prompt_init": "wide", "attention_heads": None, "input_dtype": None},
         "optimizer": {"base_batch_size": None},
     },
+}
+# The same for a method, and for its parts. A part is known by its name and by the fields that it
+# had, so that subclasses count too. Format 6 stored None for what are now these defaults.
+_SWITCHES = "serve_ema", "nearest_mean", "augment", "store_early"
+_ADDED_TO_METHODS = {"repeats": 1, **dict.fromkeys(_SWITCHES, False)}
+_ASYMMETRIC = {"new_weight": 0.5, "replay_weight": 0.5, "keep_unseen": False}
+_ADDED_TO_PARTS: dict[str, tuple[set[str], dict[str, Any]]] = {
+    "rand_augment": ({"operations", "magnitude"}, {"recolor": True}),
+    "contrast": ({"temperature", "resized_crop"}, {"one_pass": False}),
+    "interference": ({"candidates"}, {"other_classes": False}),
+    "cross_entropy": (set(_ASYMMETRIC), _ASYMMETRIC),
 }
 # The same for the header of each kind of bundle.
 _NO_TALLY = {"arrived": (), "agreed": ()}
@@ -111,44 +126,32 @@ def upgraded(stored: Description) -> Description:
     """Return the content of a `config.json` in the present format."""
     version = int(stored["format_version"])
     new = description.completed({"first_format": version, **stored})
+    if version >= 7 or description.is_monitored(new):
+        return new
     for later in range(version + 1, FORMAT_VERSION + 1):
         for section, fields in _ADDED[later].items():
-            new[section] = new.get(section, {}) | fields
-    new["recipes"] = {name: _upgraded_recipe(old, version) for name, old in new["recipes"].items()}
-    if version < 7:  # Of format 6's three hashes of the source, that of the files is left.
-        entries = new["code_fingerprints"].items()
-        new["source_fingerprints"] |= {path: entry["files"] for path, entry in entries if entry}
-    if version < 7 and new["own_data"]:
-        is_swept = "data.train_per_class" in description.swept_fields(new)
-        if is_swept or new["data"]["train_per_class"]:
-            new["data"] = new["data"] | {"sample": "first"}
+            new[section] = fields | new.get(section, {})
+    new["recipes"] = {name: _upgraded_recipe(old) for name, old in new["recipes"].items()}
+    # Of format 6's three hashes of the source, only that of the files can still be computed.
+    entries = new["code_fingerprints"].items()
+    new["source_fingerprints"] |= {path: entry["files"] for path, entry in entries if entry}
+    is_swept = "data.train_per_class" in description.swept_fields(new)
+    if new["own_data"] and (is_swept or new["data"]["train_per_class"]):
+        new["data"]["sample"] = "first"
     return new
 
 
-def _upgraded_recipe(stored: Description, version: int) -> Description:
-    recipe = dict(stored)
-    if version < 5:
-        recipe["repeats"] = 1
-        recipe |= dict.fromkeys(("serve_ema", "nearest_mean", "augment", "store_early"), False)
-    if version < 7:
-        # A part is known by its name and its fields, so that subclasses count too.
-        if {"operations", "magnitude"} <= set(recipe.get("rand_augment", ())):
-            recipe["rand_augment"] = recipe["rand_augment"] | {"recolor": True}
-        if {"temperature", "resized_crop"} <= set(recipe.get("contrast", ())):
-            recipe["contrast"] = recipe["contrast"] | {"one_pass": False}
-        loss = recipe.get("cross_entropy", {})
-        if loss.get("kind") == "AsymmetricCrossEntropy" or "keep_unseen" in loss:
-            defaults = {"new_weight": 0.5, "replay_weight": 0.5, "keep_unseen": False}
-            recipe["cross_entropy"] = loss | {
-                k: v for k, v in defaults.items() if loss.get(k) is None
-            }
-        if "candidates" in recipe.get("interference", ()):
-            other_classes = bool(recipe["interference"].get("other_classes"))
-            recipe["interference"] = recipe["interference"] | {"other_classes": other_classes}
-        overrides = description.overrides_in(recipe)
-        if "key_pull" in recipe and overrides:
-            overrides |= {"model.prompt_init": "wide", "optimizer.base_batch_size": None}
-            recipe["overrides"] = sorted(map(list, overrides.items()))
+def _upgraded_recipe(stored: Description) -> Description:
+    recipe: Description = _ADDED_TO_METHODS | stored
+    for name, (known_by, added) in _ADDED_TO_PARTS.items():
+        part = recipe.get(name, {})
+        # That class once had no fields to be known by.
+        if known_by <= part.keys() or part.get("kind") == "AsymmetricCrossEntropy":
+            recipe[name] = part | {key: added[key] for key in added if part.get(key) is None}
+    overrides = description.overrides_in(recipe)
+    if "key_pull" in recipe and overrides:
+        overrides |= {"model.prompt_init": "wide", "optimizer.base_batch_size": None}
+        recipe["overrides"] = sorted(map(list, overrides.items()))
     return recipe
 
 
@@ -157,7 +160,7 @@ def as_begun(stored: Description, wanted: Description, redo: Sequence[str]) -> d
     if stored["first_format"] >= 7 or description.is_monitored(stored):
         return {}
     settings = {}
-    if stored["data"].get("sample") == "first" and wanted["data"]["sample"] is None:
+    if stored["data"]["sample"] == "first" and wanted["data"]["sample"] is None:
         settings["data.sample"] = "first"
     for name, changes in description.method_differences(stored, wanted, redo).items():
         for path, there, _ in changes:

@@ -30,11 +30,13 @@ import optax
 import pytest
 
 import jaxcl
+from jaxcl.config.fields import METHOD_SECTIONS
 from jaxcl.config.restoring import restored
 from jaxcl.config.schema import method_named
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage import checkpoints
-from jaxcl.storage.migrations import stored_leaf
+from jaxcl.storage.description import conflict
+from jaxcl.storage.migrations import stored_leaf, upgraded
 from jaxcl.utils.pytree import named
 from tests.models import peers
 from tests.support import load, run, tiny
@@ -125,6 +127,26 @@ def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, row
             assert text == str(new[key]).replace("nan", "") or float(text) == pytest.approx(
                 new[key]
             )
+
+
+def test_the_oldest_format_gains_every_field():
+    stored = jaxcl.load(ONE / "mlp").config
+    wanted = Sweep(tiny(SETTINGS["mlp"])).description
+    for section in *METHOD_SECTIONS, "data", "evaluation", "compute":
+        assert stored[section] == wanted[section]
+    own = Sweep(tiny(SETTINGS["mlp"] | {"recipes.er_mt_ed.model.input_dtype": "float"}))
+    assert 'input_dtype is null there and "float" here' in conflict(stored, own.description, ())
+
+
+@pytest.mark.parametrize("weight", [None, 0.0, 1.0])
+def test_where_format_6_stored_none_for_a_default_it_has_that_default(weight):
+    changes = {} if weight is None else {"recipes.er_ace.cross_entropy.new_weight": weight}
+    wanted = Sweep(tiny(changes | {"methods": "er_ace,mir"})).description
+    stored = json.loads(json.dumps(wanted)) | {"format_version": 6}
+    unset = {"new_weight": weight, "replay_weight": None, "keep_unseen": None}
+    stored["recipes"]["er_ace"]["cross_entropy"] |= unset
+    stored["recipes"]["mir"]["interference"]["other_classes"] = None
+    assert upgraded(stored)["recipes"] == wanted["recipes"]
 
 
 @pytest.mark.parametrize("name", SETTINGS)
