@@ -50,7 +50,9 @@ def enable_compilation_cache() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            logging.getLogger("py.warnings").addFilter(functools.partial(_mend_or_show, folder))
+            logger = logging.getLogger("py.warnings")
+            logger.setLevel(logging.WARNING)  # Or the root logger's level could hide all warnings.
+            logger.addFilter(functools.partial(_mend_or_show, folder))
             logging.captureWarnings(True)
 
 

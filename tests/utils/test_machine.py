@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,6 +27,19 @@ def test_memory_is_the_lowest_limit_of_the_machine_and_its_groups(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert machine.memory_bytes(tmp_path) == (expected or psutil.virtual_memory().total)
+
+
+def test_warnings_are_shown_whatever_level_an_experiment_logs_at(monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    script = """
+import logging, warnings
+from jaxcl.utils import machine
+machine.enable_compilation_cache()
+logging.basicConfig(level=logging.ERROR)
+warnings.warn("Take care.")
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "UserWarning: Take care." in ended.stderr
 
 
 def mappings():
