@@ -1,4 +1,4 @@
-"""The sections of an experiment's config. `docs/configuration.md` describes each field."""
+"""The sections of an experiment's config. `docs/reference.md` describes each field."""
 
 from jaxcl.config.schema import (
     Augmentation,

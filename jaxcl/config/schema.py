@@ -74,8 +74,9 @@ class Compute:
     """The arithmetic.
 
     Attributes:
-        dtype: Of the network's passes. What is stored stays float32.
-        matmul_precision: As JAX names it. Only "highest" means the same on CPU, GPU and TPU.
+        dtype: Of the network's passes: "float32" or "bfloat16". What is stored stays float32.
+        matmul_precision: "highest", "high" or "default", as JAX names them. A CPU ignores it. Only
+            "highest" means the same on a GPU and a TPU.
     """
 
     dtype: Literal["float32", "bfloat16"] = "float32"

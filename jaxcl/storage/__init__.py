@@ -1,1 +1,1 @@
-"""The work directory, on a disk or in a bucket. `docs/api.md` describes its format."""
+"""The work directory, on a disk or in a bucket. `docs/formats.md` describes its format."""
