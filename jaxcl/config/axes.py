@@ -45,8 +45,6 @@ def owner(path: str) -> str | None:
 def settings(config: Config, method: str) -> list[Setting]:
     """List the points of one method's grid."""
     axes = _axes_of(config, method)
-    if not axes:
-        return [{}]
     paths = [path for axis in axes for path in axis.values]
     choices = itertools.product(*(_points(axis.values) for axis in axes))
     grid = (dict(zip(paths, itertools.chain(*choice), strict=True)) for choice in choices)

@@ -27,7 +27,7 @@ from jax.extend import core
 
 from jaxcl.config.fields import value_at
 from jaxcl.config.schema import Config
-from jaxcl.storage.description import CODE_FIELDS
+from jaxcl.storage.description import code_paths
 from jaxcl.utils import paths
 from jaxcl.utils.pytree import named
 
@@ -38,7 +38,7 @@ _WRAPPED = "__func__", "__self__", "fget", "__wrapped__", "fwd", "bwd", "jvp"
 
 def own_code(config: Config) -> dict[str, Any]:
     """Find the methods and the fields that hold code of the user's, by path."""
-    code = {path: value_at(config, path) for path in _code_paths(config)}
+    code = {path: value_at(config, path) for path in code_paths(config.methods)}
     return {path: value for path, value in code.items() if any(_users_code(value))}
 
 
@@ -48,7 +48,7 @@ def fingerprints(config: Config, traces: Mapping[str, dict[str, str]]) -> dict[s
     entries = {path: {"traces": traces.get(path, {}), "tracer": _hash_tracer()} for path in own}
     return {
         "source_fingerprints": {path: hash_source(code) for path, code in own.items()},
-        "code_fingerprints": dict.fromkeys(_code_paths(config)) | entries,
+        "code_fingerprints": dict.fromkeys(code_paths(config.methods)) | entries,
     }
 
 
@@ -78,10 +78,6 @@ def hash_source(subject: Any) -> str:
             seen[id(value)] = value
             pending += _contents(value, files)
     return _hash(*sorted(files.values()), *values)
-
-
-def _code_paths(config: Config) -> list[str]:
-    return [*(f"recipes.{name}" for name in config.methods), *CODE_FIELDS]
 
 
 def _users_code(settings: Any) -> Iterator[Any]:

@@ -1,14 +1,14 @@
 """Rebuilding a stored config from its plain values. The user's code is not stored, but given."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxcl import methods
 from jaxcl.config.checks import validate
 from jaxcl.config.fields import METHOD_SECTIONS, as_dict, override, value_at
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
-from jaxcl.methods.base import Part
 from jaxcl.methods.method import Method
 from jaxcl.methods.teachers import Teacher
 from jaxcl.storage import description, edits, migrations
@@ -87,18 +87,10 @@ def _at(tree: Mapping[str, Any], path: str) -> Any:
 
 def _built_in(stored: Mapping[str, Any]) -> Method:
     """Rebuild a method of jaxcl's own parts, each with its stored settings."""
-    kinds = {kind.__name__: kind for root in (Part, Teacher) for kind in _subclasses(root)}
+    kinds: dict[str, Any] = vars(methods) | {"Teacher": Teacher}
     pieces = {}
     for name, fields in stored.items():
         if isinstance(fields, dict) and "kind" in fields:
             pieces[name] = kinds[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
     teacher = pieces.pop("teacher")
     return Method(tuple(pieces.values()), teacher=teacher)
-
-
-def _subclasses(kind: Any) -> Iterator[type]:
-    """Yield a class and its subclasses within jaxcl."""
-    if kind.__module__.startswith("jaxcl."):
-        yield kind
-        for child in kind.__subclasses__():
-            yield from _subclasses(child)

@@ -57,7 +57,12 @@ class Experiment:
         stream = model.stream
         example = np.zeros(stream.dataset.shape, stream.dataset.train.x.dtype)
         check_inputs(config, example.shape, example.dtype.name)
-        _check_scoring(config, stream)
+        revisits = config.stream.by_domain or config.stream.visits > 1
+        if config.evaluation.task_incremental and (revisits or stream.task_cells.sum(0).max() > 1):
+            raise InputError(
+                "evaluation.task_incremental needs each class to be in one task, and in this "
+                "stream classes return."
+            )
         spec = build_run(config, name, 0, model.network, int(stream.task_size.sum()))
         code = preflight.trace_user_code(config, spec, example, stream.largest_task, version)
         if "model.network" in code:
@@ -244,15 +249,6 @@ def check_inputs(config: Config, shape: tuple[int, ...], dtype: str) -> None:
         raise InputError(
             f"memory.dtype={config.memory.dtype} is for latents and other floats. The inputs are "
             f"{dtype}, which the memory keeps as they are. Set memory.dtype=float32."
-        )
-
-
-def _check_scoring(config: Config, stream: TaskStream) -> None:
-    revisits = config.stream.by_domain or config.stream.visits > 1
-    if config.evaluation.task_incremental and (revisits or stream.task_cells.sum(0).max() > 1):
-        raise InputError(
-            "evaluation.task_incremental needs each class to be in one task, and in this stream "
-            "classes return."
         )
 
 

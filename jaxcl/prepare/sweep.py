@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,20 +19,15 @@ from jaxcl.config.schema import Config, Data, method_named
 from jaxcl.data import sources
 from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
+from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models import pretrained
 from jaxcl.models.pretrained import Pretrained
 from jaxcl.models.settings import Model
-from jaxcl.prepare import preflight, workdir_name
+from jaxcl.prepare import preflight
 from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.prepare.model import prepare_model, side_taken
 from jaxcl.prepare.model_checks import check_model
-from jaxcl.storage.description import (
-    FORMAT_VERSION,
-    Description,
-    completed,
-    differences,
-    swept_fields,
-)
+from jaxcl.storage.description import Description, completed, differences, identity, swept_fields
 from jaxcl.storage.trace import RunId
 from jaxcl.streams import settings
 from jaxcl.streams.cells import ProbeChoice
@@ -88,10 +84,13 @@ class Sweep:
         config = self.config
         recipes = {name: method_named(config.recipes, name) for name in config.methods}
         data = self._data_fingerprints()
-        names = {self._label(key): _hash_names(each) for (key, _), each in self.datasets.items()}
+        # A stream may choose by the names, and the data's fingerprint has only numbers.
+        names = {
+            self._label(key): _hash_json([dataset.class_names, dataset.domain_names])
+            for (key, _), dataset in self.datasets.items()
+        }
         return completed(
             {
-                "format_version": FORMAT_VERSION,
                 **as_dict(dataclasses.replace(config, recipes=recipes)),
                 "planned": self._planned(),
                 "data_fingerprint": data.pop("", None),
@@ -108,7 +107,33 @@ class Sweep:
         )
 
     def default_workdir(self) -> Path:
-        return workdir_name.default_workdir(self.config, self.description)
+        """Name a directory by what differs from the defaults, so that a new field renames nothing.
+
+        Methods of the user's own do not count: adding one should not repeat the baselines. Nor do
+        the values on an axis, which like seeds only choose among runs.
+        """
+        config = self.config
+        ours = {name: BUILT_IN[name]() for name in config.recipes if name in BUILT_IN}
+        redefined = {name: config.recipes[name] for name in ours}
+        changes = [
+            *differences(identity(as_dict(Config())), identity(self.description)),
+            *differences(as_dict(ours), as_dict(redefined)),
+        ]
+        fields: dict[str, Any] = {path: value for path, _, value in changes}
+        shared = [axis for axis in config.sweep if BUILT_IN.keys() & (axis.methods or BUILT_IN)]
+        swept = {p for axis in shared for p in axis.values if axes.owner(p) in (None, *BUILT_IN)}
+        if swept:
+            fields["sweep"] = sorted(swept)
+        if not any(path.startswith("data.") for path in swept):
+            fields["data_fingerprint"] = self.description["data_fingerprint"]
+        name = str(config.data.source)
+        if sources.is_own(config.data):  # However its path is spelt, and wherever it lies.
+            name = Path(os.path.abspath(name)).stem
+            fields["data.source"] = None
+        name = re.sub(r"\W+", "_", name).strip("_")[:40] or "data"
+        digest = _hash_json(fields)[:8]
+        words = name, "online" if config.stream.online else "", "sweep" if swept else "", digest
+        return Path("runs", "-".join(filter(None, words)))
 
     def _prepare_point(self, method: str, setting: axes.Setting) -> Experiment:
         # The seeds have been checked, and may be many.
@@ -207,10 +232,8 @@ class Sweep:
         return in_words(setting | {"side": side} if side else setting)
 
 
-def _hash_names(dataset: Dataset) -> str:
-    """Hash the names, by which a stream may choose. The data's fingerprint has only numbers."""
-    names = json.dumps([dataset.class_names, dataset.domain_names])
-    return hashlib.sha256(names.encode()).hexdigest()[:16]
+def _hash_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _fit_tasks(stream: settings.Stream, dataset: Dataset) -> settings.Stream:

@@ -70,6 +70,11 @@ def stand_in(recipe: Mapping[str, Any], model: Mapping[str, Any]) -> str | None:
     return head if is_frozen else None
 
 
+def code_paths(methods: Sequence[str]) -> list[str]:
+    """List the paths at which a config with these methods may hold the user's code."""
+    return [*CODE_FIELDS, *(f"recipes.{name}" for name in methods)]
+
+
 def is_code(path: str, stored: Any) -> bool:
     """Tell whether a stored value only names a function, which the user must give again."""
     return path in CODE_FIELDS and stored not in (None, *_BUILT_IN_CODE.get(path, ()))
@@ -119,7 +124,7 @@ def shared_differences(stored: Description, wanted: Description) -> list[Differe
     free = set()
     if _is_same_data(stored, wanted):
         free = {f"data.{key}" for key in _READING} - set(swept_fields(stored))
-    if "int32" not in (stored["model"].get("input_dtype"), wanted["model"]["input_dtype"]):
+    if "int32" not in (stored["model"]["input_dtype"], wanted["model"]["input_dtype"]):
         free.add("model.input_dtype")  # None and "float" both normalise.
     old_data, new_data = common_fingerprints(stored, wanted)
     found = differences(identity(stored) | old_data, identity(wanted) | new_data)
@@ -159,7 +164,7 @@ def code_that_is(
     verdict: str, stored: Description, wanted: Description, redo: Sequence[str]
 ) -> list[str]:
     """List the paths with this `edits.verdict`, except where all their runs are redone."""
-    kept = [path for path in _code_paths(wanted) if not set(_users_of(path, stored)) <= set(redo)]
+    kept = [p for p in code_paths(wanted["methods"]) if not set(_users_of(p, stored)) <= set(redo)]
     return [path for path in kept if edits.verdict(stored, wanted, path) == verdict]
 
 
@@ -167,15 +172,18 @@ def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -
     """Add the wanted methods, seeds and axes to `stored`, and drop what is redone."""
     code = dict(wanted["code_fingerprints"])
     for path in code_that_is("same", stored, wanted, redo):
-        if path in code:
-            code[path] = edits.merged(stored["code_fingerprints"].get(path), code[path])
+        old, new = stored["code_fingerprints"].get(path), code.get(path)
+        if old and new and old["tracer"] == new["tracer"]:  # Older traces can still be compared.
+            code[path] = new | {"traces": old["traces"] | new["traces"]}
     wanted = wanted | {"code_fingerprints": code}
     accepted = code_that_is("edited", stored, wanted, redo)
     if accepted:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         wanted["accepted_edits"] = [{"time": now, "code": accepted}]
     kept: Description = stored | {
-        "source_fingerprints": _without(stored["source_fingerprints"], _code_paths(wanted)),
+        "source_fingerprints": _without(
+            stored["source_fingerprints"], code_paths(wanted["methods"])
+        ),
         "selected": _without(stored["selected"], redo),
         "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],
     }
@@ -232,10 +240,6 @@ def _in_effect(config: Description, method: str, paths: list[str], swept: set[st
         section, field = path.split(".")
         settings[path] = SWEPT if path in swept else config[section][field]
     return settings | overrides
-
-
-def _code_paths(description: Description) -> list[str]:
-    return [*CODE_FIELDS, *(f"recipes.{name}" for name in description["methods"])]
 
 
 def _users_of(path: str, stored: Description) -> list[str]:

@@ -8,8 +8,6 @@ or field, `source_fingerprints` has the hash of that source, and `code_fingerpri
 from collections.abc import Mapping
 from typing import Any, Literal
 
-Entry = dict[str, Any]
-
 
 def verdict(
     stored: Mapping[str, Any], wanted: Mapping[str, Any], path: str
@@ -32,10 +30,3 @@ def verdict(
     if (same_tracer and settings) or old_source != new_source:
         return "edited"
     return "same" if same_tracer else "same source"
-
-
-def merged(old: Entry | None, new: Entry | None) -> Entry | None:
-    """Join two entries of the same code, keeping older traces while they can be compared."""
-    if old and new and old["tracer"] == new["tracer"]:
-        return new | {"traces": old["traces"] | new["traces"]}
-    return new

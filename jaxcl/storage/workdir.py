@@ -107,8 +107,13 @@ class Workdir:
         """Read a run's whole trace. None if it has none."""
         while head := self.head(path):
             record, parts = head
+            if not parts:
+                return record
             try:
-                return _joined([*(self.part(record, name) for name in parts), record])
+                pieces = [vars(self.part(record, name)) for name in parts] + [vars(record)]
+                return record.replace(
+                    **{key: np.concatenate([piece[key] for piece in pieces]) for key in _BY_STEP}
+                )
             except InputError:
                 # Its writer may have replaced the parts meanwhile.
                 again = self.head(path)
@@ -210,13 +215,6 @@ class Workdir:
 
 def last_step_of(part: str) -> int:
     return int(part.partition("-")[0])
-
-
-def _joined(pieces: Sequence[Record]) -> Record:
-    if len(pieces) == 1:
-        return pieces[0]
-    arrays = {key: np.concatenate([vars(piece)[key] for piece in pieces]) for key in _BY_STEP}
-    return pieces[-1].replace(**arrays)
 
 
 def _write_arrays(file: AnyPath, arrays: dict[str, Any]) -> None:
