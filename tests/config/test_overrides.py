@@ -75,7 +75,8 @@ def test_an_override_to_the_shared_value_counts_only_where_that_is_swept():
 
 def test_selecting_the_shared_value_of_an_overridden_field_reruns_it():
     config = tiny({"sweep": {f"recipes.er.{RATE}": [0.05, 1e-6]}})
-    assert [row["stage"] for row in run(config, select="val_acc").rows].count("selected") == 2
+    results = run(config, select="val_acc", runs_per_device=2)
+    assert [row["stage"] for row in results.rows].count("selected") == 2
 
 
 @pytest.mark.parametrize(

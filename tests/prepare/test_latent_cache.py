@@ -60,6 +60,7 @@ def test_each_image_is_encoded_once_for_all_runs_and_commands(tensors, encoded):
         run(config)
 
 
+@pytest.mark.slow
 def test_the_upper_part_on_latents_is_the_whole_network_on_images(tensors):
     cut, whole = prepare(tiny(FROZEN)), prepare(tiny(BACKBONE))
     upper = jax.tree.map(lambda a: a[0], start(cut).states().student)

@@ -112,13 +112,13 @@ def test_each_run_of_a_wave_plans_its_tasks_with_its_own_floats(waves):
     kept = "recipes.thin.thinning.kept"
     inside = run(tiny(own | {"sweep": {kept: [1.0, 0.4]}})).trace(where={kept: 0.4})
     assert len(waves[0]) == 2 and len(inside.loss) == 6  # Two epochs of one batch, for each task.
-    alone = run(tiny(own | {kept: 0.4}), "alone").trace()
+    alone = run(tiny(own | {kept: 0.4, "seeds": "0,1"}), "alone").trace(seed=0)
     np.testing.assert_allclose(inside.loss, alone.loss, rtol=1e-4)
 
 
 def test_the_table_has_a_column_for_each_swept_field():
     grid = {WEIGHT: [2, 1], "memory.batch_size": [None, 16]}
-    results = run(tiny({"methods": "er,er_ed", "sweep": grid}))
+    results = run(tiny({"methods": "er,er_ed", "sweep": grid}), runs_per_device=2)
     rows = list(csv.reader(Path("work/results.csv").read_text().splitlines()))
     measured = *metrics.NAMES, "memory_bytes", "at_chance"
     assert rows[0] == ["method", "seed", "model", *grid, "status", *measured]
