@@ -30,7 +30,8 @@ from tests.support import (
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not use memory.batch_size")
 
 PARTS = sorted(Path(jaxcl.methods.parts.__file__).parent.glob("[a-z]*.py"))
-# The settings that switch a method's idea off, and what is then left.
+_ONLY_NEW_ROWS = {"cross_entropy.new_weight": 1, "cross_entropy.replay_weight": 0}
+# The settings that switch a method's idea off, and the method that is then left, with any settings.
 AT_ZERO = {
     "er_lwf": ({"distillation.weight": 0}, "er"),
     "er_ed": ({"distillation.weight": 0}, "er"),
@@ -40,6 +41,7 @@ AT_ZERO = {
     "agem": ({"cross_entropy.replay_weight": 0}, "finetune"),
     "ewc": ({"fisher.weight": 0}, "finetune"),
     "rar": ({"repeats": 1}, "er"),
+    "er_ace": (_ONLY_NEW_ROWS, "er_ace", {"replay": False}),
     "stable": ({"distillation.weight": 0, "store_early": False}, "er"),
     "lpr": ({"proximal.omega": 0}, "er"),
     "cbp": ({"unit_replacement.rate": 0}, "finetune"),
@@ -135,7 +137,7 @@ def resumes_exactly(config, expected, stop):
 
 
 def first_boundary(config):
-    return int(prepare(config).batch_plan(config.methods[0], 0).task_end[0])
+    return int(prepare(config).batch_plan(0).task_end[0])
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
@@ -157,8 +159,8 @@ def test_it_resumes_at_a_boundary_learns_and_can_be_switched_off(method):
     if method in LEARN:  # The last task alone would give a third.
         assert run(override(config, "stream.epochs", 30), "longer").rows[0]["acc"] > 0.5
     if method in AT_ZERO:
-        zero, plain = AT_ZERO[method]
-        off, expected = (finish(start(c)) for c in (configured(method, zero), configured(plain)))
+        zero, *plain = AT_ZERO[method]
+        off, expected = (finish(start(c)) for c in (configured(method, zero), configured(*plain)))
         np.testing.assert_allclose(off.records[0].loss, expected.records[0].loss, rtol=1e-4)
         assert not np.allclose(wave.records[0].loss[:18], off.records[0].loss, rtol=1e-4)
 
