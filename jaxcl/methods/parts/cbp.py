@@ -36,6 +36,9 @@ class UnitReplacement(Part):
 
     A new unit has random input weights of the layer's first scale, no bias and no output weights.
     Its batch normalisation and the optimiser's state for it start afresh. It costs a forward pass.
+    This is the paper's Algorithm 1. The authors' code also adds an old unit's mean output to the
+    next layer's bias, and restarts Adam's count of steps for a new one. Here that count stays, so
+    Adam's first steps on a new unit are several times the rate.
 
     It knows jaxcl's MLP and ResNets by the names of their layers. In a ResNet it replaces the
     channels within each block, and none of those that the shortcuts carry on.
@@ -79,7 +82,7 @@ class UnitReplacement(Part):
 
         for number, (layer, reader) in enumerate(self._readers(arrays).items()):
             if reader not in inputs:
-                raise InputError(f"cbp cannot see the inputs of {reader}: see layer_inputs.")
+                raise InputError(f"cbp needs {reader} ungrouped, and outside jit, remat and scan.")
             contribution = _contribution(inputs[reader], forward.valid, arrays[f"{reader}-kernel"])
             key = jax.random.fold_in(forward.key, number)
             own[layer], kernel = self._renewed(
@@ -88,8 +91,9 @@ class UnitReplacement(Part):
             is_new = own[layer].age == 0
             restart(f"{layer}-kernel", is_new, kernel)
             restart(f"{reader}-kernel", is_new[:, None], 0)
+            norm = re.sub("-conv$", "-norm", layer)
             for field, value in _FIRST_VALUES.items():
-                for name in {f"{layer}-{field}", f"{_norm_of(layer)}-{field}"} & arrays.keys():
+                for name in sorted({f"{layer}-{field}", f"{norm}-{field}"} & arrays.keys()):
                     restart(name, is_new, value)
         student = Weights(_like(update.after, arrays), _like(update.student.statistics, arrays))
         return WithStudent(own, student, _like(update.after, reset))
@@ -119,16 +123,17 @@ class UnitReplacement(Part):
         layers = [name.removesuffix("-kernel") for name in names if name.endswith("-kernel")]
         if self.layers:
             readers = dict(itertools.pairwise(self.layers))
-            suits = all(name.rpartition("-")[0] in layers for name in names) and all(
-                {a, b} <= {*layers}
-                and arrays[f"{a}-kernel"].shape[-1] == arrays[f"{b}-kernel"].shape[-2]
-                for a, b in readers.items()
-            )
+            is_known = all(name.rpartition("-")[0] in layers for name in names)
         else:
             named = ((layer, re.sub(a, b, layer)) for layer in layers for a, b in _READERS)
             readers = {a: b for a, b in named if a != b and b in layers}
-            suits = all(re.fullmatch(_KNOWN, name) for name in names)
-        if not (suits and readers):
+            is_known = all(re.fullmatch(_KNOWN, name) for name in names)
+        fit = all(
+            {a, b} <= {*layers}
+            and arrays[f"{a}-kernel"].shape[-1] == arrays[f"{b}-kernel"].shape[-2]
+            for a, b in readers.items()
+        )
+        if not (readers and is_known and fit):
             raise InputError(
                 "cbp needs the trained hidden layers of jaxcl's MLP or ResNets. For a network "
                 "without normalisation, set its unit_replacement.layers to two or more that each "
@@ -143,10 +148,6 @@ def _contribution(inputs: Array, valid: Array, kernel: Array) -> Array:
     sizes = jnp.abs(inputs[..., : outgoing.size]).mean(1)
     mean = jnp.where(valid[:, None], sizes, 0).sum(0) / jnp.maximum(valid.sum(), 1)
     return (mean.reshape(outgoing.shape) * outgoing).sum(0)
-
-
-def _norm_of(layer: str) -> str:
-    return re.sub("-conv$", "-norm", layer)
 
 
 def _name(path: Any) -> str:
