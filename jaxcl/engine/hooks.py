@@ -95,7 +95,7 @@ def gradients(run: Run, state: State, terms: Terms) -> Tree:
 
 
 def log(run: Run, state: State, forward: Forward) -> dict[str, Array]:
-    scalars: dict[str, jax.Array] = {}
+    scalars: dict[str, Array] = {}
     for part in run.traits.parts_with["log"]:
         logged = part.log(_for_part(part, forward), state.parts[part.name])
         with must_return(part, "log", "a dict in which each value is one number", logged):

@@ -4,7 +4,7 @@ import enum
 import functools
 import zlib
 from collections.abc import Callable, Hashable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,7 @@ from jaxcl.models.network import Network
 from jaxcl.utils import code_version
 from jaxcl.utils.pytree import Node, static
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Run(Node):
@@ -80,17 +79,15 @@ class Run(Node):
         return state.seen if self.mask_unseen else state.seen | True
 
 
-def in_its_code_version(
-    function: Callable[Concatenate[Run, P], T],
-) -> Callable[Concatenate[Run, P], T]:
+def in_its_code_version(function: Function) -> Function:
     """Key JAX's caches by `run.version` while `function` calls the user's code."""
 
     @functools.wraps(function)
-    def wrapped(run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def wrapped(run: Run, /, *args: Any, **kwargs: Any) -> Any:
         with code_version.scope(run.version):
             return function(run, *args, **kwargs)
 
-    return wrapped
+    return cast(Function, wrapped)
 
 
 class KeyPurpose(enum.IntEnum):

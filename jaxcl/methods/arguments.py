@@ -15,7 +15,7 @@ from jaxcl.core.state import Batch, FrozenParams, Output, Renorm, Weights
 from jaxcl.errors import InputError
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.kernels import normalisation
-from jaxcl.models.layer_matrices import layer_inputs, tapped
+from jaxcl.models.layer_matrices import tapped
 from jaxcl.models.network import Network
 from jaxcl.streams import settings
 from jaxcl.streams.purposes import StreamPurpose, generator
@@ -140,7 +140,9 @@ class Context(Node):
             layer with a bias has a 1 appended. Grouped convolutions are left out, and so are
             layers within `jit`, `remat` or `scan`.
         """
-        return layer_inputs(self.network, weights.replace(frozen=self._frozen), x)
+        return tapped(lambda p: self.predict(weights.replace(params=p), x).logits, weights.params)[
+            0
+        ]
 
     def layer_gradients(
         self, weights: Weights, x: Array, valid: Array

@@ -25,9 +25,6 @@ class Freezing:
     lora_rank: int = 0
     fixed: tuple[str, ...] = ()  # Frozen layers with no adapter, whose statistics stay too.
 
-    def frozen_part(self, params: Tree) -> Tree:
-        return partition(params, self.frozen)[0]
-
     def trained_part(self, params: Tree, key: Array) -> Tree:
         """Return the parameters that are not frozen, with adapters that change nothing yet."""
         frozen, trained = partition(params, self.frozen) if self.frozen else ({}, params)

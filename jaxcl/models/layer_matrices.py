@@ -9,9 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxcl.core.state import Weights
 from jaxcl.kernels.normalisation import portable
-from jaxcl.models.network import Network
 from jaxcl.utils.pytree import Tree, layers_in, named
 
 
@@ -42,11 +40,6 @@ def with_layer_matrices(params: Tree, matrices: Mapping[str, Array]) -> Tree:
             matrix = matrix[:-1]
         layer["kernel"] = matrix.reshape(layer["kernel"].shape)
     return params
-
-
-def layer_inputs(network: Network, weights: Weights, x: Array) -> dict[str, Array]:
-    """Return each layer's [rows, positions, inputs], as `Context.layer_inputs` describes them."""
-    return tapped(lambda p: network.predict(weights.replace(params=p), x), weights.params)[0]
 
 
 def tapped(

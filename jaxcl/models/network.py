@@ -96,7 +96,7 @@ class Network:
 
     @property
     def frozen_shapes(self) -> FrozenParams | None:
-        frozen = self.freezing.frozen_part(self._adapter.shapes.params)
+        frozen, _ = freezing.partition(self._adapter.shapes.params, self.freezing.frozen)
         return FrozenParams(frozen) if frozen else None
 
     @property

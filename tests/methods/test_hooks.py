@@ -23,7 +23,7 @@ from jaxcl.methods import (
     with_layer_matrices,
 )
 from jaxcl.methods.method import parts_with
-from jaxcl.models.layer_matrices import layer_inputs, tapped
+from jaxcl.models.layer_matrices import tapped
 from jaxcl.models.network import Network
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.storage.description import conflict
@@ -134,10 +134,12 @@ def test_a_part_sees_the_step_and_runs_the_network_again():
 def test_a_layers_inputs_times_its_matrix_are_its_outputs(network):
     weights = jax.jit(network.init)(jax.random.key(0))
     x = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
-    inputs, matrices = (
-        jax.jit(layer_inputs, static_argnums=0)(network, weights, x),
-        layer_matrices(weights.params),
-    )
+
+    def logits(params):
+        return network.predict(weights.replace(params=params), x)
+
+    inputs = jax.jit(lambda params: tapped(logits, params)[0])(weights.params)
+    matrices = layer_matrices(weights.params)
     assert inputs.keys() == matrices.keys()
     assert_same(with_layer_matrices(weights.params, matrices), weights.params)
     resnet = network is SMALL_RESNET

@@ -24,15 +24,17 @@ class Augmentation:
     """Random changes to the inputs of a training step, made on the device in this order.
 
     Attributes:
-        resized_crop: The least share of the area for a random crop, which is resized back.
+        resized_crop: The least share of the area for a random crop, which is resized back
+            (Szegedy et al., 2015).
         crop_padding: Pad with this many zeros on each side, and crop at random.
         flip: Mirror left to right, half of the time.
-        rand_augment: RandAugment's operations for each image.
+        rand_augment: RandAugment's operations for each image (Cubuk et al., 2020).
         magnitude: Their strength, from 0 to 30.
         color_jitter: s: with a chance of 0.8, scale brightness, contrast and saturation by 1 ± s,
-            and turn the hue by ± s/4.
+            and turn the hue by ± s/4 (Chen et al., 2020).
         grayscale: The chance of turning grey.
-        transform: Any JAX function from a key and a batch, of images or of vectors, to a batch.
+        transform: Any JAX function from a key and a batch, of images or of vectors, to a batch of
+            the same shape.
     """
 
     resized_crop: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -63,11 +65,6 @@ class Augmentation:
         steps draw for each row separately. Colour jitter always takes brightness, contrast,
         saturation and hue in that order.
 
-        Example:
-            >>> noisy = Augmentation(transform=lambda key, x: x + jax.random.normal(key, x.shape))
-            >>> noisy.apply(jax.random.key(0), jnp.zeros((8, 5))).shape
-            (8, 5)
-
         Args:
             key: A random key.
             x: The inputs as they are stored, not normalised: `[rows, height, width, channels]`,
@@ -76,16 +73,6 @@ class Augmentation:
         Returns:
             An array of the shape and dtype of `x`. If `transform` gives another dtype, it is
             float32, since rounding back to bytes would lose small changes.
-
-        Raises:
-            InputError: If `transform` returns anything but an array of the shape of `x`.
-
-        References:
-            Szegedy et al., Going Deeper with Convolutions, 2015 (resized crops).
-            Chen et al., A Simple Framework for Contrastive Learning of Visual Representations,
-            2020 (colour jitter and grey).
-            Cubuk et al., RandAugment: Practical Automated Data Augmentation with a Reduced Search
-            Space, 2020.
         """
         shift_key, flip_key = jax.random.split(key)
         if self.resized_crop:

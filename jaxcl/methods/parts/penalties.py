@@ -94,46 +94,39 @@ class SynapticIntelligence(Part):
     weight: bounds.NonNegative | None = None
     max_importance: bounds.Ceiling = 0.001
 
-    def init(self, setup: Setup) -> Paths | None:
+    def init(self, setup: Setup) -> Paths:
         """Start θ*, the path integral ω and Ω at zero."""
-        if self.weight is None:
-            return None
-        return Paths(*[optax.tree.zeros_like(_kernels(setup.student.params))] * 3)
+        return Paths(*[optax.tree.zeros_like(self._kernels(setup.student.params))] * 3)
 
-    def start_task(self, context: Context, counts: Array, own: Paths | None) -> Paths | None:
+    def start_task(self, context: Context, counts: Array, own: Paths) -> Paths:
         """Take the student's kernels as θ*, and clear ω."""
-        if own is None:
-            return None
-        return Paths(_kernels(context.student.params), optax.tree.zeros_like(own.omega), own.total)
+        anchor = self._kernels(context.student.params)
+        return Paths(anchor, optax.tree.zeros_like(own.omega), own.total)
 
-    def loss(self, forward: Forward, own: Paths | None) -> Terms:
+    def loss(self, forward: Forward, own: Paths) -> Terms:
         """Return the penalty, as stability."""
-        if own is None or self.weight is None:
+        if self.weight is None:
             return Terms()
-        layers = zip(own.total, _kernels(forward.params), own.anchor, strict=True)
+        layers = zip(own.total, self._kernels(forward.params), own.anchor, strict=True)
         penalty = sum(
             (jnp.clip(-total, 0, self.max_importance) * jnp.square(theta - anchor)).sum()
             for total, theta, anchor in layers
         )
         return Terms(stability=self.weight / 2 * penalty)
 
-    def after_step(self, update: Update, own: Paths | None) -> Paths | None:
+    def after_step(self, update: Update, own: Paths) -> Paths:
         """Add gradient · step to ω."""
-        if own is None:
-            return None
-        moved = map(_kernels, (update.gradient, update.after, update.forward.params))
+        moved = map(self._kernels, (update.gradient, update.after, update.forward.params))
         omega = jax.tree.map(lambda w, g, new, old: w + g * (new - old), own.omega, *moved)
         return own._replace(omega=omega)
 
-    def end_task(self, context: Context, rows: Batch, own: Paths | None) -> Paths | None:
+    def end_task(self, context: Context, rows: Batch, own: Paths) -> Paths:
         """Add ω / ((θ − θ*)² + 1e-7) to Ω."""
-        if own is None:
-            return None
-        distance = optax.tree.sub(_kernels(context.student.params), own.anchor)
+        distance = optax.tree.sub(self._kernels(context.student.params), own.anchor)
         gained = jax.tree.map(lambda w, d: w / (d * d + 1e-7), own.omega, distance)
         return own._replace(total=optax.tree.add(own.total, gained))
 
-
-def _kernels(params: Any) -> list[Array]:
-    below = {name: layer for name, layer in params.items() if name != "head"}
-    return [leaf for leaf in jax.tree.leaves(below) if leaf.ndim > 1]
+    def _kernels(self, params: Any) -> list[Array]:
+        """List the kernels that are held in place: none, without a `weight`."""
+        below = {name: layer for name, layer in params.items() if name != "head"}
+        return [] if self.weight is None else [a for a in jax.tree.leaves(below) if a.ndim > 1]
