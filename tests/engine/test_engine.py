@@ -1,4 +1,6 @@
+import ast
 import dataclasses
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +108,14 @@ def test_the_memory_ends_full_and_balanced(online):
     memory = finish(start(tiny({"stream.online": online})))._states.memory
     for labels in memory.rows["y"]:
         assert np.bincount(labels).tolist() == [4, 4, 3, 3, 3, 3]
+
+
+def test_the_engine_imports_no_particular_part():
+    allowed = {f"jaxcl.methods.{name}" for name in ("arguments", "base", "method")}
+    for file in Path(engine.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxcl.methods"):
+                assert node.module in allowed, file.name
 
 
 class Anchor(Part):

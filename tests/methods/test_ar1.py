@@ -63,6 +63,7 @@ def nic(method, settings=None, changes=None):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_whole_runs_match_numpy(method, settings, changes):
     experiment = nic(method, settings, changes)
     wave, data, config = start(experiment), experiment.stream.dataset, experiment.config

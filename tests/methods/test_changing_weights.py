@@ -24,6 +24,8 @@ from tests import reference
 from tests.methods.test_published import CLASSES, RATE, X, Y, flat, gradient, weights
 from tests.support import SMALL_RESNET, assert_same, example, run, tiny
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ALL_CLASSES = list(range(CLASSES))
 BATCHES = np.random.default_rng(0).integers(len(Y), size=(12, 8))
 VALID = np.arange(8) < 6
@@ -182,6 +184,17 @@ class Noisy(linen.Module):
         return linen.Dense(self.classes, name="head")(x), x
 
 
+class Flattening(linen.Module):
+    """It has the names of jaxcl's MLP, but each channel is many inputs of the next layer."""
+
+    classes: int
+
+    @linen.compact
+    def __call__(self, x):
+        x = linen.Conv(2, (3, 3), name="first")(x).reshape(len(x), -1)
+        return linen.Dense(self.classes, name="head")(linen.Dense(4, name="second")(x))
+
+
 NOISY = {"model.network": Noisy, "model.width": None}
 LAYERS = "recipes.cbp.unit_replacement.layers"
 
@@ -195,6 +208,7 @@ LAYERS = "recipes.cbp.unit_replacement.layers"
         {LAYERS: "first,last"},
         {LAYERS: "head,first"},
         {LAYERS: "first"},
+        {"model.network": Flattening, "model.width": None},
     ],
     ids=str,
 )

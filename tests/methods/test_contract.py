@@ -27,7 +27,10 @@ from tests.support import (
     tiny,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not use memory.batch_size")
+pytestmark = [
+    pytest.mark.usefixtures("unoptimised"),
+    pytest.mark.filterwarnings("ignore:.*(does not use memory.batch_size|sets stream.epochs)"),
+]
 
 PARTS = sorted(Path(jaxcl.methods.parts.__file__).parent.glob("[a-z]*.py"))
 _ONLY_NEW_ROWS = {"cross_entropy.new_weight": 1, "cross_entropy.replay_weight": 0}
@@ -57,14 +60,6 @@ LEARN = "scr", "icarl", "gem", "lpr", "ocar", "mkd", "steady"
 ELSEWHERE += LEARN
 # So that no other file is handed a program of this one, which may round differently.
 OWN_WIDTH = {"model.width": 15}
-
-
-@pytest.fixture(autouse=True)
-def unoptimised():
-    """Optimising a program takes far longer than its 18 steps do."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def configured(method, own=None):

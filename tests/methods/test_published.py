@@ -15,6 +15,8 @@ from jaxcl.methods import Method
 from tests import reference
 from tests.support import run, tiny
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RATE, CLASSES = 0.1, 6
 random = np.random.default_rng(0)
 Y = np.arange(48) // 8
@@ -290,7 +292,7 @@ def test_lpr(most):
 
 @pytest.mark.slow
 def test_lpr_knows_a_task_as_soon_as_it_has_ended():
-    results = run(tiny({"methods": "lpr,er", "seeds": "0"}))
+    results = run(tiny({"methods": "lpr,er", "seeds": "0", "model.width": 15}))
     ours, plain = (results.trace(name).loss for name in ("lpr", "er"))
     np.testing.assert_allclose(ours[:7], plain[:7], rtol=1e-5)
     assert abs(ours[7] - plain[7]) > 1e-3
