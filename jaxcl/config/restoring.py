@@ -19,6 +19,8 @@ def restored(
     stored: Description, method: str, changes: Mapping[str, Any], code: Config | None, remedy: str
 ) -> Config:
     """Rebuild the config of a run of `method`, less its data. `remedy` says how to give `code`."""
+    if not isinstance(code, Config | None):
+        raise InputError(f"config must be a Config, as jaxcl.load_config gives, not {code!r}.")
     path = f"recipes.{method}"
     hashes = stored["source_fingerprints"]
 

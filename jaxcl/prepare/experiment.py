@@ -34,6 +34,8 @@ from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.streams.stream import TaskStream
 from jaxcl.utils.pytree import size_in_bytes
 
+_FEW_STEPS = 10  # A shipped experiment's batches may be far too large for a user's data.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Experiment:
@@ -70,6 +72,12 @@ class Experiment:
         notes = [f"{name} {warning}" for warning in _warnings(spec, config.memory, stream)]
         if config.evaluation.task_incremental and (stream.task_cells.sum(1) == 1).any():
             notes.append("With evaluation.task_incremental, a task of one class is always right.")
+        steps = int(np.diff(stream.task_end, prepend=0).max()) * spec.method.repeats
+        if sources.is_own(config.data) and spec.traits.parts_with["loss"] and steps < _FEW_STEPS:
+            notes.append(
+                f"A task has at most {steps} steps, so a network may learn too little to show a "
+                "gap. Lower stream.batch_size, or raise stream.epochs."
+            )
         for note in notes:
             warnings.warn(note, stacklevel=1)
         spec = preflight.with_code_versions(spec, code)

@@ -162,6 +162,8 @@ def _differences(comparison: Comparison) -> ReportTable:
         "Each method less the baseline, in points, paired by the seeds that both finished,",
         "with Student's 95% confidence interval.",
     ]
+    if any(row.cells["pairs"] == 1 for row in rows if not row.of_tuning):
+        remarks.append("One pair gives no interval: run more seeds.")
     paired = {row.series for row in rows if not row.of_tuning}
     alone = [s for s in comparison.reported if s not in paired and s.method != comparison.baseline]
     if alone:

@@ -116,6 +116,8 @@ class Results:
             raise InputError(f'where must look like {{"memory.size": 500}}, not {where!r}.')
         found = [r for r in self._records if method in (None, r.method) and seed in (None, r.seed)]
         for path, wanted in (where or {}).items():
+            if f"recipes.{path}" in self._swept:  # As the tables head it.
+                path = f"recipes.{path}"
             if path not in self._swept and isinstance(settings.at(self.config, path), dict):
                 raise unknown("swept field", path, self._swept)
             found = [record for record in found if _same(self._value(record, path), wanted)]

@@ -182,7 +182,7 @@ def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tup
     if len(known) + len(new) > room:
         raise InputError(
             f"The class {new[room - len(known)]!r} is one too many: the learner has room for "
-            f"{room}. Save it, and give Learner.load more as classes=."
+            f"{room}. Give Learner.load or Learner.from_run more as classes=."
         )
     if is_first_word:
         warnings.warn(

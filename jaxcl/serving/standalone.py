@@ -101,7 +101,7 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     if not isinstance(method, str):
         raise InputError('method is a name. Define your own in Config(recipes={"mine": ...}).')
     if not isinstance(config, Config):
-        raise InputError(f"config must be a jaxcl.config.Config, not {config!r}.")
+        raise InputError(f"config must be a Config, as jaxcl.load_config gives, not {config!r}.")
     recipes = {method: method_named(config.recipes, method)}
     data = Data(channels=config.data.channels)
     config = dataclasses.replace(

@@ -27,6 +27,7 @@ from tests.support import (
     assert_matches_numpy,
     assert_same,
     files,
+    prepare,
     run,
     tiny,
     traces,
@@ -139,6 +140,11 @@ def test_the_table_has_a_column_for_each_swept_field():
         with pytest.raises(InputError, match=message):
             results.trace("er_ed", 0, where=where)
     assert results.trace("er", 0, where={"memory.batch_size": 16, "memory.size": 20})
+    full, as_headed = (
+        results.trace("er_ed", 0, where={path: 2, "memory.batch_size": 16})
+        for path in (WEIGHT, WEIGHT.removeprefix("recipes."))
+    )
+    assert (full.loss == as_headed.loss).all()
 
 
 def test_a_grid_grows_by_what_is_new(waves):
@@ -314,3 +320,18 @@ def test_an_override_pins_a_swept_field_and_a_flag_replaces_its_values(capsys):
 def test_bad_sweeps(sweep, message):
     with pytest.raises(InputError, match=message):
         Sweep(tiny({"sweep": sweep}))
+
+
+def test_a_users_data_that_gives_a_network_few_steps_gets_a_warning(recwarn):
+    x = np.random.default_rng(0).normal(size=(320, 3))
+    y = np.arange(320) % 4
+    arrays = {"x_train": x[:240], "y_train": y[:240], "x_test": x[240:], "y_test": y[240:]}
+    settings = {"data.source": arrays, "stream.tasks": 2, "stream.batch_size": 40}
+
+    def notes(method, epochs):
+        changes = settings | {"methods": method, "stream.epochs": epochs}
+        return prepare(jaxcl.load_config("digits", changes)).notes
+
+    (note,) = notes("er", 4)  # A task has 80 rows besides the probe.
+    assert "at most 8 steps" in note and note in [str(each.message) for each in recwarn]
+    assert notes("er", 5) == notes("ncm", 4) == ()

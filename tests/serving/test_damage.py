@@ -105,6 +105,12 @@ def test_an_export_does_not_take_a_changed_normalisation(capsys):
     assert "provenance.json is missing or damaged" in capsys.readouterr().err
 
 
+def test_a_path_for_a_config_is_refused(learner):
+    learner.save("saved")
+    with pytest.raises(InputError, match=r"as jaxcl\.load_config gives, not 'mine\.py'"):
+        Learner.load("saved", config="mine.py")
+
+
 def test_a_reader_gets_a_whole_model_at_each_moment_of_a_replacement(learner, monkeypatch):
     learner.export("model")
     learner.save("saved")

@@ -228,8 +228,9 @@ def reorder_columns(
     if missing or extra:
         faults = [f"lacks {some(missing)}"] if missing else []
         faults += [f"has {some(extra)} besides"] if extra else []
+        remedy = "" if missing else " Drop any that are no features, such as the label."
         raise InputError(
-            f"{where} must have the columns of the first data, but {' and '.join(faults)}."
+            f"{where} must have the columns of the first data, but {' and '.join(faults)}.{remedy}"
         )
     if len(place) < max(len(given), len(wanted)):
         raise InputError(

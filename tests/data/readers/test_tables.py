@@ -71,7 +71,7 @@ def test_a_folder_of_tables_keeps_its_split_and_matches_columns_by_name():
         (table("a,b,kind"), r"no column named label, only: a, b, kind\. Set data\.label_column"),
         (table("a,class,label"), "could be in the column label or class"),
         (table("1,2,3"), "no header"),
-        (table() + "\n1,,7\n", "line 21 has no value in the column b"),
+        (table() + "\n1,,7\n", r"line 21 has no value in the column b.*\(1 in all"),
         (table() + "1,red,7\n", r"line 20 has 'red' in the column b.*data\.exclude=b"),
         (table() + "1,2,\n", "line 20 has no value in the column label"),
         (table() + "1,2,7,9\n", "line 20 has more cells"),

@@ -228,15 +228,17 @@ def _numbers(table: TableFile, column: Frame) -> np.ndarray:
         else:
             numeric = pandas.to_numeric(column, errors="coerce")
             values = numeric.to_numpy(np.float32, na_value=np.nan)[:, None]
-    if not np.isfinite(values).all():
-        row = int(np.isfinite(values).all(1).argmin())
+    faulty = np.flatnonzero(~np.isfinite(values).all(1))
+    if len(faulty):
+        row = int(faulty[0])
         cell = table.frame[column.name].iloc[row]
         what = "no value" if pandas.isna(cell) is True else repr(str(cell)[:40])
         may_be_header = row == 0 and "0" in table.spelling
         header = " If that line is a header, set data.header=true." if may_be_header else ""
         raise InputError(
             f"{table.where(row)} has {what} in the column {column.name}, which needs a finite "
-            f"number such as 1234.5. If that is no feature, set data.exclude={column.name}.{header}"
+            f"number such as 1234.5. Fill or delete such rows ({len(faulty):,} in all) or, if that "
+            f"is no feature, set data.exclude={column.name}.{header}"
         )
     return values
 
