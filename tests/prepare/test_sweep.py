@@ -326,12 +326,12 @@ def test_a_users_data_that_gives_a_network_few_steps_gets_a_warning(recwarn):
     x = np.random.default_rng(0).normal(size=(320, 3))
     y = np.arange(320) % 4
     arrays = {"x_train": x[:240], "y_train": y[:240], "x_test": x[240:], "y_test": y[240:]}
-    settings = {"data.source": arrays, "stream.tasks": 2, "stream.batch_size": 40}
+    settings = {"data.source": arrays, "stream.tasks": 2, "stream.batch_size": 48}
 
     def notes(method, epochs):
         changes = settings | {"methods": method, "stream.epochs": epochs}
         return prepare(jaxcl.load_config("digits", changes)).notes
 
-    (note,) = notes("er", 4)  # A task has 80 rows besides the probe.
+    (note,) = notes("er", 4)  # A task has 96 rows besides the probe.
     assert "at most 8 steps" in note and note in [str(each.message) for each in recwarn]
     assert notes("er", 5) == notes("ncm", 4) == ()
