@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,10 +18,10 @@ hypothesis.settings.load_profile("quick")
 # is fatal, hence the version. test_accuracy.py also runs what users get. Skipping LLVM's
 # optimisation would save more, but programs that should agree then differ in the last bit.
 if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-    )
+    faster = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {faster}"
 
+gc.set_threshold(100_000)  # As the command does.
 
 # A command would otherwise take a device a core, and round differently from this process.
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
@@ -47,7 +48,7 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def room_for_programs():
     make_room_for_programs()
 

@@ -75,7 +75,7 @@ class Experiment:
         steps = int(np.diff(stream.task_end, prepend=0).max()) * spec.method.repeats
         if sources.is_own(config.data) and spec.traits.parts_with["loss"] and steps < _FEW_STEPS:
             notes.append(
-                f"A task has at most {steps} steps, so a network may learn too little to show a "
+                f"No task has {_FEW_STEPS} steps, so a network may learn too little to show a "
                 "gap. Lower stream.batch_size, or raise stream.epochs."
             )
         for note in notes:

@@ -73,6 +73,7 @@ def test_report_needs_a_work_directory(capsys):
     assert "not a work directory" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_divergence_exits_3_after_the_other_methods(capsys):
     wild = "--config.recipes.er_ed.distillation.weight=1e30"
     assert main(["run", *TINY_FLAGS, "--methods", "er_ed,er", "--workdir", "w", wild]) == 3
@@ -105,6 +106,7 @@ def test_the_module_takes_every_command(arguments, usage):
     assert result.returncode == 0 and result.stdout.startswith(f"usage: jaxcl {usage}")
 
 
+@pytest.mark.slow
 def test_the_module_without_a_command_is_jaxcl_run():
     experiment = Path(__file__).parents[2] / "experiments" / "mini_imagenet.py"
     result = subprocess.run([*MODULE, "--config", experiment], capture_output=True, text=True)
@@ -130,6 +132,7 @@ def test_traces_are_live_and_sigterm_saves_and_exits_143_even_if_nobody_reads_th
     assert not os.listdir("w/locks")
 
 
+@pytest.mark.slow
 @posix
 def test_a_terminal_gets_a_bar():
     ours, theirs = os.openpty()

@@ -43,6 +43,7 @@ def test_a_figure_is_within_twice_its_deviation_or_else_three_points(capsys):
         assert verdicts(capsys) == [verdict]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_compared_gets_no_verdict(capsys):
     published = {"": {"er": {"acc": (50, 25), "wc_acc": (200, 0)}}}
     assert reproduce(published, "--config.evaluation.every=0", "--stop-after=3") == 0

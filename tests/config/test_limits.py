@@ -84,7 +84,7 @@ def test_an_absurd_run_is_refused(changes, message):
 @pytest.mark.parametrize(
     ("classes", "changes", "message"),
     [
-        (BILLION, {}, "classes is 1,000,000,000"),
+        (BILLION, {}, "classes must be a whole number from 2 to 1,000,000"),
         (6, {"memory.size": BILLION}, "Lower memory.size"),
         (6, {"stream.batch_size": BILLION}, "Lower memory.size, stream.batch_size"),
         (6, {"model.width": 30_000}, "model.width"),

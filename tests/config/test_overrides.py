@@ -73,6 +73,7 @@ def test_an_override_to_the_shared_value_counts_only_where_that_is_swept():
         assert bool(conflict(unset, same, ())) == differs
 
 
+@pytest.mark.slow
 def test_selecting_the_shared_value_of_an_overridden_field_reruns_it():
     config = tiny({"sweep": {f"recipes.er.{RATE}": [0.05, 1e-6]}})
     results = run(config, select="val_acc", runs_per_device=2)
@@ -138,6 +139,7 @@ class Measuring(Part):
         return {"rate": own}
 
 
+@pytest.mark.slow
 def test_a_schedule_follows_each_tasks_own_length():
     changes = {
         "recipes.mine": Method([CrossEntropy(), Measuring()]),

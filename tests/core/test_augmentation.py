@@ -130,6 +130,7 @@ def test_each_step_has_its_own_key_whichever_others_are_set(monkeypatch):
     assert keys == together
 
 
+@pytest.mark.slow
 def test_a_row_does_not_depend_on_the_other_rows():
     apply, x = jax.jit(Augmentation(**STEPS).apply), noise(128, 18, 20, 3)
     others = x.copy()

@@ -45,6 +45,7 @@ def test_bfloat16_computes_close_to_float32_and_stores_float32():
     assert not np.allclose(*losses, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_updates_too_small_for_bfloat16_still_reach_the_weights_and_their_average():
     changes = {"methods": "er_mt_ed", "compute.dtype": "bfloat16", "optimizer.learning_rate": 1e-5}
     wave = start(tiny(changes))

@@ -201,6 +201,7 @@ def test_the_memory_rule_matches_numpy():
         np.testing.assert_allclose(*shares, atol=0.05)
 
 
+@pytest.mark.slow
 def test_undersampling_on_plain_replay_cuts_each_class_to_the_rarest_that_is_stored():
     experiment = prepare(tiny({"methods": "er_undersample", "memory.size": 23}))
     wave, plan = start(experiment), experiment.batch_plan(1)

@@ -40,6 +40,7 @@ def test_mir_replays_the_rows_that_a_virtual_step_harms_most():
     assert real.all() and set(slots.tolist()) == set(np.argsort(-rise)[:5])
 
 
+@pytest.mark.slow
 def test_mir_with_one_candidate_a_row_is_replay():
     one = {"methods": "mir", "recipes.mir.interference.candidates": 1}
     mir, er = (finish(start(config)).records[0].loss for config in (tiny(one), tiny()))
@@ -91,6 +92,7 @@ def test_a_method_that_augments_shifts_pictures_by_their_size(changes, padding):
     assert experiment.spec.augmentation == experiment.config.augmentation
 
 
+@pytest.mark.slow
 def test_a_method_that_stores_early_streams_its_data_with_the_same_result():
     config = tiny({"methods": "derpp"})
     whole, streamed = finish(start(config)), finish(start(config, piece_bytes=10_000))

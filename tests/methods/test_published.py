@@ -107,6 +107,7 @@ def test_scr(one_pass):
     assert_is_a_step_down(loss, *step)
 
 
+@pytest.mark.slow
 def test_both_of_scrs_views_move_the_running_statistics():
     class Shifted(methods.Contrast):
         def augmented(self, key, x):
@@ -182,6 +183,7 @@ def test_the_variants_of_er_ace(shares):
     assert_is_a_step_down(loss, *step)
 
 
+@pytest.mark.slow
 def test_the_original_mir_replays_no_row_of_the_new_classes():
     mir = algorithm(methods.mir(original=True))
     step, old = jax.jit(mir.step), TASKS[0]

@@ -53,6 +53,7 @@ def test_a_stand_in_runs_exports_and_serves():
     assert (jaxcl.Learner.load("learner").predict(TEST[0]) == TEST[1]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_a_memory_with_a_number_for_each_class():
     wave = start(tiny({"memory.per_class": 3}))
     wave.advance(6)
@@ -128,6 +129,7 @@ def augmented(x, **settings):
     return np.asarray(part.transform_batch(context, batch, None).x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hue", "brightness"])
 def test_its_augmentation_leaves_a_class_that_is_a_colour(kind):
     x, y = colors.images(kind, 50, 0)

@@ -57,6 +57,7 @@ def test_random_weights_give_the_peers_logits(peer, cut):
     assert abs(expected[0] - expected[1]).max() > 0.1  # The image has reached the output.
 
 
+@pytest.mark.slow
 def test_real_weights_by_name_give_timms_logits(real_weights):
     tensors = load_file(hub.locate(real_weights, Path("data"))[0])
     ours = logits("resnet18", real_weights, tensors, 6)

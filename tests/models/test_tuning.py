@@ -211,6 +211,7 @@ def test_l2ps_loss():
     assert ours == pytest.approx(expected.mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_l2p_starts_as_its_authors_code_does_and_scales_its_rate_by_the_batch():
     for batch in 16, 40:
         experiment = prepare(vit({"methods": "l2p", "stream.batch_size": batch}))

@@ -28,6 +28,7 @@ def edit(path, change):
     Path(path).write_text(json.dumps(config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", peers.TIMM_PLAIN)
 def test_a_vit_that_timm_saved_gives_timms_features(name):
     ours = features(name="vit", weights=peers.write_as_timm_saved(name, "w"))
@@ -109,6 +110,7 @@ def test_a_convnet_needs_its_normalisation_and_plain_arguments():
         learner()
 
 
+@pytest.mark.slow
 def test_the_users_weights_are_not_given_the_datas_normalisation():
     with pytest.raises(InputError, match=r"Set model\.mean and model\.std to"):
         run(unstated.experiment("users"))

@@ -25,6 +25,7 @@ def text(*folders):
     return " ".join(str(jaxcl.Report(*folders)).split())
 
 
+@pytest.mark.slow
 def test_the_report_beside_jaxcls_runs_says_what_it_cannot_know(own, capsys):
     record()
     with jaxcl.Monitor("work", PROBE, "sparse", every=4) as monitor:

@@ -159,6 +159,7 @@ time.sleep(600)
     assert_same(record(resume_at=19), expected)
 
 
+@pytest.mark.slow
 def test_processes_share_a_directory_and_one_that_never_closes_is_saved():
     processes = [
         start(f"for seed in range(2): record(method={name!r}, seed=seed)") for name in "ab"

@@ -45,6 +45,7 @@ def test_the_next_window_is_read_before_the_present_one_is_waited_for(monkeypatc
     assert events == ["_dispatch", "place", "unstack"]
 
 
+@pytest.mark.slow
 def test_a_command_streams_what_is_too_large_and_resumes_it(monkeypatch, compilations):
     config = tiny({"methods": "er_ed"})
     expected = traces(run(config, "held"))
@@ -67,6 +68,7 @@ def test_data_larger_than_the_device_is_streamed_not_refused():
     assert feed.streamed and needed < 3e6 < x.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(no test set|repeat a training)")
 def test_a_mapped_set_is_never_held_whole():
     Path("big").mkdir()

@@ -65,6 +65,7 @@ def test_it_resumes_exactly_within_a_task_and_the_plan_compiles_what_runs(always
     assert_same(traces(run(config)), expected)
 
 
+@pytest.mark.slow
 def test_the_network_sees_no_padding_and_the_teacher_is_not_passed_in_a_step(always):
     rows = []
 

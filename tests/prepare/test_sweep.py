@@ -108,6 +108,7 @@ class Thinning(Part):
         return rows[: int(self.kept * len(rows))]
 
 
+@pytest.mark.slow
 def test_each_run_of_a_wave_plans_its_tasks_with_its_own_floats(waves):
     own = {"recipes.thin": Method([CrossEntropy(), Thinning()]), "methods": "thin", "seeds": "0"}
     kept = "recipes.thin.thinning.kept"
@@ -117,6 +118,7 @@ def test_each_run_of_a_wave_plans_its_tasks_with_its_own_floats(waves):
     np.testing.assert_allclose(inside.loss, alone.loss, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_table_has_a_column_for_each_swept_field():
     grid = {WEIGHT: [2, 1], "memory.batch_size": [None, 16]}
     results = run(tiny({"methods": "er,er_ed", "sweep": grid}), runs_per_device=2)
@@ -333,5 +335,5 @@ def test_a_users_data_that_gives_a_network_few_steps_gets_a_warning(recwarn):
         return prepare(jaxcl.load_config("digits", changes)).notes
 
     (note,) = notes("er", 4)  # A task has 96 rows besides the probe.
-    assert "at most 8 steps" in note and note in [str(each.message) for each in recwarn]
+    assert "No task has 10 steps" in note and note in [str(each.message) for each in recwarn]
     assert notes("er", 5) == notes("ncm", 4) == ()

@@ -121,6 +121,7 @@ def test_nothing_is_selected_by_an_undefined_metric(metric):
     assert 0 < results.config["selected"]["er"]["score"] < 1
 
 
+@pytest.mark.slow
 def test_what_was_warned_of_is_in_the_provenance_and_below_every_table(monkeypatch):
     random = np.random.default_rng(0)
     y = np.arange(120) % 3

@@ -199,6 +199,7 @@ def test_all_that_is_reported_is_of_the_latest_choice(seed, styles, trained, mon
     check_files(report, trained, chosen, monkeypatch)
 
 
+@pytest.mark.slow
 def test_each_directory_has_its_own_choice_and_baseline(trained):
     random = np.random.default_rng(0)
     chosen = select(trained, "a", random, "limited")

@@ -13,6 +13,7 @@ def scalars(folder, tag):
     return [(event.step, event.value) for event in EventAccumulator(folder).Reload().Scalars(tag)]
 
 
+@pytest.mark.slow
 def test_tensorboard_reads_back_the_trace_of_a_resumed_run():
     config = tiny(REPLAY_ALL | {"sweep": {RATE: [0.1]}})
     folder = f"logs/work/er/{RATE}=0.1/seed-1"

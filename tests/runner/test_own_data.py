@@ -137,6 +137,7 @@ def test_lists_can_be_swept_but_not_a_number_of_tasks_that_is_overruled():
         Sweep(tiny({"stream.classes_per_task": 3, "sweep": {"stream.tasks": [2, 3]}}))
 
 
+@pytest.mark.slow
 def test_a_swept_path_stays_text_in_the_csv():
     digits_as("=1+1.npz")
     assert main(["run", *TINY_FLAGS, "--sweep", "data.source=digits,=1+1.npz", "--workdir=w"]) == 0

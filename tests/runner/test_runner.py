@@ -96,6 +96,7 @@ def test_64_bit_mode_changes_nothing():
     assert_same(traces(results), traces(run(tiny(), "plain")))
 
 
+@pytest.mark.slow
 def test_sizes_beyond_the_data_mean_all_of_it():
     huge, enough = ({"memory.size": n, "stream.batch_size": n} for n in (2**31 - 1, 150))
     assert_same(traces(run(tiny(huge))), traces(run(tiny(enough), "enough")))
@@ -127,6 +128,7 @@ def test_one_run_diverges_and_its_neighbours_finish():
     assert text.splitlines()[2].split() == ["er", "1e+20", "0", "4", *"-----"]  # Seeds, diverged.
 
 
+@pytest.mark.slow
 def test_forward_transfer_is_the_next_domains_accuracy_above_chance():
     # With no rotation the next domain is the present one again.
     domains = {"stream.scenario": "rotated", "stream.rotation": 0, "seeds": "0"}

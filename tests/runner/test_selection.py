@@ -51,6 +51,7 @@ def test_the_best_setting_on_the_probe_is_rerun_on_fresh_seeds():
     assert files("wf10") == before
 
 
+@pytest.mark.slow
 def test_selection_waits_for_the_last_shard():
     assert not reruns(run(tiny(GRID), select="val_acc", stop_after=9))
     assert not reruns(run(tiny(GRID), select="val_acc", shard=(1, 2)))
@@ -58,6 +59,7 @@ def test_selection_waits_for_the_last_shard():
     assert "er" not in run(tiny(GRID), redo=["er"]).config["selected"]
 
 
+@pytest.mark.slow
 def test_a_later_selection_supersedes_an_earlier_one():
     earlier, results = (
         run(tiny({"sweep": {RATE: rates}}), select="val_acc")

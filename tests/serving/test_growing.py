@@ -15,6 +15,7 @@ CHANGES = {name: {} for name in ("derpp", "ar1_undersample", "ncm", "slda", "fec
 CHANGES |= {"ranpac": {"recipes.ranpac.ridge.size": 50}, "lora": VIT, "l2p": VIT}
 
 
+@pytest.mark.slow
 def test_a_learner_of_the_last_release_grows_and_goes_on():
     path = Path(__file__).parents[1] / "formats" / "5" / "learner.safetensors"
     old, own = Learner.load(path), Learner.load(path, classes=12, probe=(X[:200], Y[:200]))

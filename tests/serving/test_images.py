@@ -65,6 +65,7 @@ def test_the_sample_sets_the_size(paths):
     assert shape_for(paths, VIT | {"model.image_size": 96}, "ncm") == (96, 96, 3)
 
 
+@pytest.mark.slow
 def test_a_learner_takes_them_wherever_inputs_go():
     x, y, *_ = load("digits", classes=6, train_per_class=25).train
     x = x[:]

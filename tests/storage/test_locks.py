@@ -75,6 +75,7 @@ def test_a_process_taken_for_dead_writes_nothing_more(monkeypatch):
     assert not Path("work/traces").exists() and not Path("work/checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_of_those_who_ask_at_once_exactly_one_wins():
     def ask(_):
         try:

@@ -162,6 +162,7 @@ def test_an_edited_method_is_refused_until_it_is_redone():
     assert run(edited).rows == new.rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "before", "after"),
     [
