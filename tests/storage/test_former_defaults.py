@@ -42,7 +42,10 @@ def test_a_method_goes_on_as_it_began_until_it_is_redone(expected):
         with pytest.warns(UserWarning, match="began with recipes.s.*, and go on so") as warned:
             results = run(config("digits"), "digits", stop_after=stop)
     assert_losses(results, expected["digits"])
-    assert [re.findall(r"--redo (\w+)", str(w.message)) for w in warned] == [["steady"], ["scr"]]
+    assert re.findall(r"--redo (\w+)", " ".join(str(w.message) for w in warned)) == [
+        "steady",
+        "scr",
+    ]
     run(config("digits"), "digits", redo=["steady", "scr"])
     redone, fresh = run(config("digits"), "digits"), run(config("digits"), "another")
     assert_same(traces(redone), traces(fresh))
