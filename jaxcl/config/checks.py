@@ -29,10 +29,15 @@ _ARGUMENTS = {hook: list(inspect.signature(getattr(Part(), hook)).parameters) fo
 _CLOSE = 0.8  # By difflib's ratio, "losses" is this close to "loss", and "logits" less so to "log".
 
 
+def require_config(config: object) -> None:
+    """Refuse anything else, such as the name of an experiment."""
+    if not isinstance(config, Config):
+        raise InputError(f"config must be a Config, as jaxcl.load_config gives, not {config!r}.")
+
+
 def validate(config: Config) -> Config:
     """Return `config` with each value in its field's type, or raise an error naming the field."""
-    if not isinstance(config, Config):
-        raise InputError(f"Expected a jaxcl.config.Config, as load_config gives, not {config!r}.")
+    require_config(config)
     config = converted(config)
     if not isinstance(config.recipes, Mapping):
         raise InputError(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxcl import methods
-from jaxcl.config.checks import validate
+from jaxcl.config.checks import require_config, validate
 from jaxcl.config.fields import METHOD_SECTIONS, as_dict, override, value_at
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
@@ -19,8 +19,8 @@ def restored(
     stored: Description, method: str, changes: Mapping[str, Any], code: Config | None, remedy: str
 ) -> Config:
     """Rebuild the config of a run of `method`, less its data. `remedy` says how to give `code`."""
-    if not isinstance(code, Config | None):
-        raise InputError(f"config must be a Config, as jaxcl.load_config gives, not {code!r}.")
+    if code is not None:
+        require_config(code)
     path = f"recipes.{method}"
     hashes = stored["source_fingerprints"]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl import engine
-from jaxcl.config.checks import validate
+from jaxcl.config.checks import require_config, validate
 from jaxcl.config.fields import for_method, override
 from jaxcl.config.hashing import fingerprints, own_code
 from jaxcl.config.schema import Config, Data, Stream, method_named
@@ -100,8 +100,7 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     """Narrow `config` to one run, with its method spelt out and no data, and check it."""
     if not isinstance(method, str):
         raise InputError('method is a name. Define your own in Config(recipes={"mine": ...}).')
-    if not isinstance(config, Config):
-        raise InputError(f"config must be a Config, as jaxcl.load_config gives, not {config!r}.")
+    require_config(config)
     recipes = {method: method_named(config.recipes, method)}
     data = Data(channels=config.data.channels)
     config = dataclasses.replace(
