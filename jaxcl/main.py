@@ -244,7 +244,7 @@ def command() -> NoReturn:
     warnings.formatwarning = lambda message, *_, **__: f"jaxcl: warning: {message}\n"
     if os.environ.get("MPLBACKEND", "").startswith("module://"):
         del os.environ["MPLBACKEND"]  # A notebook's, which this environment may not have.
-    gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and little garbage.
+    gc.set_threshold(machine.OBJECTS_A_COLLECTION)
     machine.enable_compilation_cache()
     machine.as_devices()
     try:

@@ -8,6 +8,7 @@ import pytest
 
 from jaxcl.errors import InputError
 from jaxcl.models.pretrained import hub
+from jaxcl.utils import runtime
 from jaxcl.utils.machine import make_room_for_programs
 from tests.models import peers
 
@@ -46,6 +47,13 @@ def isolated(tmp_path, monkeypatch, compilation_cache):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("JAXCL_OFFLINE", "1")
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilation_cache)
+
+
+@pytest.fixture(autouse=True)
+def as_in_training():
+    """A wave that a test drives itself must round as a run does, with one thread for LAPACK."""
+    with runtime._lapack().limit(limits=1):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -21,6 +21,7 @@ from jaxcl.runner.hosts import connect
 from jaxcl.runner.job import Job, parse_part
 from jaxcl.serving import exporting
 from jaxcl.serving.finished import FinishedRun
+from jaxcl.utils import runtime
 
 DIVERGED = 3
 NOT_REPRODUCED = 4
@@ -36,7 +37,7 @@ def run(args: Namespace, overrides: dict[str, str], arguments: Sequence[str]) ->
     process = None if args.process is None else parse_part("--process", args.process)
     distributed = args.distributed and not args.dry_run
     # The runtime must start before anything touches a device, as an experiment file may.
-    with connect(distributed, args.coordinator, process) as hosts, jax.enable_x64(False):
+    with connect(distributed, args.coordinator, process) as hosts, runtime.training():
         if args.platform:
             _require_platform(args.platform)
         config = _config(args, overrides)

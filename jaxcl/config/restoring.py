@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jaxcl import methods
 from jaxcl.config.checks import require_config, validate
 from jaxcl.config.fields import METHOD_SECTIONS, as_dict, override, value_at
-from jaxcl.config.schema import Config
+from jaxcl.config.schema import Config, is_exact
 from jaxcl.errors import InputError
 from jaxcl.methods.method import Method
 from jaxcl.methods.teachers import Teacher
@@ -62,13 +64,15 @@ def going_on(
 ) -> Config:
     """Give the runs that an older directory holds the settings with which they began."""
     for path, value in migrations.as_begun(stored, wanted, redo).items():
+        config = override(config, path, value)
+        if path.startswith("compute.") and is_exact(config.compute.dtype, [jax.default_backend()]):
+            continue
         redoing = f", or pass --redo {path.split('.')[1]}" if path.startswith("recipes.") else ""
         warnings.warn(
             f"The stored runs began with {path}={value}, and go on so. For today's default, "
             f"choose another --workdir{redoing}.",
             stacklevel=1,
         )
-        config = override(config, path, value)
     return config
 
 

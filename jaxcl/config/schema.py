@@ -1,7 +1,7 @@
 """The typed experiment. The annotations carry the bounds that `checks` holds each value to."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from jaxcl.core.augmentation import Augmentation
@@ -75,12 +75,20 @@ class Compute:
 
     Attributes:
         dtype: Of the network's passes: "float32" or "bfloat16". What is stored stays float32.
-        matmul_precision: "highest", "high" or "default", as JAX names them. A CPU ignores it. Only
-            "highest" means the same on a GPU and a TPU.
+        matmul_precision: "default" is what the device is built for: TensorFloat-32 on a GPU, and
+            bfloat16 products on a TPU. "highest" is float32 on all, and "high" lies between. A
+            CPU ignores it. Closed-form heads and Muon always have "highest".
+        exact_encoder: Compute cached latents and features in float32 at "highest" all the same.
     """
 
     dtype: Literal["float32", "bfloat16"] = "float32"
-    matmul_precision: Literal["highest", "high", "default"] = "highest"
+    matmul_precision: Literal["highest", "high", "default"] = "default"
+    exact_encoder: bool = False
+
+
+def is_exact(dtype: str, devices: Iterable[str]) -> bool:
+    """Tell whether this `Compute.dtype` on such devices leaves its other fields without effect."""
+    return dtype == "float32" and set(devices) == {"cpu"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcl.utils import branching
 from jaxcl.utils.pytree import Node, Tree
 
 
@@ -54,13 +55,14 @@ def offer(
         present = jnp.concatenate([jnp.arange(capacity) < memory.size, valid])
         sizes = jnp.zeros(groups, jnp.int32).at[member].add(present)
         quota = _quotas(sizes if most is None else jnp.minimum(sizes, most), capacity)
-        kept = _lowest(jnp.concatenate([memory.priority, priority]), member, present, quota)
+        lowest = _lowest_by_sorting if branching.stalls() else _lowest
+        kept = lowest(jnp.concatenate([memory.priority, priority]), member, present, quota)
         (free,) = jnp.nonzero(~kept[:capacity], size=len(valid))
         accepted = kept[capacity:]
         return jnp.where(accepted, free[jnp.cumsum(accepted) - 1], capacity)
 
     # Only the slots pass through the branch: a branch around the rows would copy them all.
-    slots = lax.cond(due, choose_slots, lambda: jnp.full(valid.shape, capacity))
+    slots = branching.cond(due, choose_slots, lambda: jnp.full(valid.shape, capacity))
     size = jnp.minimum(memory.size + valid.sum(dtype=jnp.int32), capacity)
     if most is not None:  # Free slots are taken in order, so the highest one written tells.
         size = jnp.maximum(memory.size, jnp.where(slots < capacity, slots + 1, 0).max())
@@ -108,7 +110,7 @@ def _quotas(sizes: Array, capacity: int) -> Array:
 def _lowest(priority: Array, group: Array, present: Array, quota: Array) -> Array:
     """Mark the `quota` rows of lowest priority in each group. Of equal rows, the earlier wins.
 
-    A radix selection, four bits a pass. Sorting a large memory would cost as much as a step.
+    A radix selection, four bits a pass. On a CPU, sorting a large memory would cost a step.
     """
     position = jnp.arange(len(group), dtype=jnp.uint32)
 
@@ -124,6 +126,15 @@ def _lowest(priority: Array, group: Array, present: Array, quota: Array) -> Arra
 
     start: tuple[Array, ...] = jnp.uint32(0), jnp.zeros_like(present), present, quota
     return lax.while_loop(lambda c: (c[0] < 64) & c[3].any(), one_pass, start)[1]
+
+
+def _lowest_by_sorting(priority: Array, group: Array, present: Array, quota: Array) -> Array:
+    """Mark the same rows as `_lowest`, with no loop whose length depends on them."""
+    group = jnp.where(present, group, len(quota))
+    order = jnp.lexsort((priority, group))
+    sizes = jnp.bincount(group, length=len(quota))
+    place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
+    return present & (place < (jnp.cumsum(sizes) - sizes + quota)[group])
 
 
 def draw(memory: ReplayBuffer, key: Array, count: int) -> tuple[Array, Array]:

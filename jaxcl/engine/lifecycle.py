@@ -10,7 +10,7 @@ from jax import Array
 from jaxcl.core import optimizer
 from jaxcl.core.state import HEAD, PARTS, Batch, State, Weights, overlaid
 from jaxcl.engine import hooks, replay
-from jaxcl.engine.spec import KeyPurpose, Run, in_its_code_version, key_for, key_of
+from jaxcl.engine.spec import KeyPurpose, Run, in_its_scope, key_for, key_of
 from jaxcl.errors import InputError
 from jaxcl.methods.arguments import Context, Setup, WithStudent
 from jaxcl.methods.base import Part, needs_of
@@ -23,7 +23,7 @@ def first_weights(network: Network, seed: Array | int, given: Weights) -> Weight
     return overlaid(network.init(key_for(seed, KeyPurpose.WEIGHTS)), given)
 
 
-@in_its_code_version
+@in_its_scope
 def init(run: Run, student: Weights, example: Array) -> State:
     """Build the state before the first step. `example` is one input, as it is stored."""
     classes = run.network.classes
@@ -56,7 +56,7 @@ def init(run: Run, student: Weights, example: Array) -> State:
     return jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), run.method.teacher.init(state))
 
 
-@in_its_code_version
+@in_its_scope
 def start_task(run: Run, state: State, counts: Array) -> State:
     """Prepare for a task that will train on `counts[classes]` rows."""
     for part in run.traits.parts_with["start_task"]:
@@ -65,7 +65,7 @@ def start_task(run: Run, state: State, counts: Array) -> State:
     return state
 
 
-@in_its_code_version
+@in_its_scope
 def end_task(run: Run, state: State, rows: Batch) -> State:
     """Cross a boundary, given the training rows of the task that ends. Online there is none."""
     # Parts that run the network on the task see the student as the others have left it.
@@ -86,7 +86,7 @@ def end_task(run: Run, state: State, rows: Batch) -> State:
     )
 
 
-@in_its_code_version
+@in_its_scope
 def evaluated(
     run: Run, state: State, task_ended: bool, models: Sequence[str] = ()
 ) -> list[Weights]:

@@ -10,13 +10,13 @@ from jaxcl.core import replay_buffer
 from jaxcl.core.replay_buffer import ReplayBuffer
 from jaxcl.core.state import Batch, Output, State
 from jaxcl.engine import hooks
-from jaxcl.engine.spec import KeyPurpose, Run, in_its_code_version, key_for
+from jaxcl.engine.spec import KeyPurpose, Run, in_its_scope, key_for
 from jaxcl.methods.arguments import Admission, Context
 from jaxcl.methods.base import Part, needs_of
 from jaxcl.utils.pytree import Tree
 
 
-@in_its_code_version
+@in_its_scope
 def empty_memory(run: Run, example: Array) -> ReplayBuffer | None:
     """Build the run's memory, if it has one. `example` is one input, as it is stored."""
     if not run.replay_rows:
@@ -84,7 +84,7 @@ def store_after_step(
     return store(run, state, Batch(x, y, batch.valid), output, due)
 
 
-@in_its_code_version
+@in_its_scope
 def store(
     run: Run, state: State, batch: Batch, output: Output | None = None, due: Array | bool = True
 ) -> State:

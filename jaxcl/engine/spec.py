@@ -79,12 +79,12 @@ class Run(Node):
         return state.seen if self.mask_unseen else state.seen | True
 
 
-def in_its_code_version(function: Function) -> Function:
-    """Key JAX's caches by `run.version` while `function` calls the user's code."""
+def in_its_scope(function: Function) -> Function:
+    """Give the hooks that `function` calls the run's precision, and its code's version."""
 
     @functools.wraps(function)
     def wrapped(run: Run, /, *args: Any, **kwargs: Any) -> Any:
-        with code_version.scope(run.version):
+        with code_version.scope(run.version), jax.default_matmul_precision(run.network.precision):
             return function(run, *args, **kwargs)
 
     return cast(Function, wrapped)

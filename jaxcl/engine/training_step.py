@@ -12,10 +12,11 @@ from jax import Array, lax
 from jaxcl.core import optimizer
 from jaxcl.core.state import Batch, Output, State, Weights
 from jaxcl.engine import hooks, replay
-from jaxcl.engine.spec import KeyPurpose, Run, in_its_code_version, key_for
+from jaxcl.engine.spec import KeyPurpose, Run, in_its_scope, key_for
 from jaxcl.evaluation.diagnostics import gradient_balance
 from jaxcl.kernels import normalisation
 from jaxcl.methods.arguments import Context, Forward, Terms
+from jaxcl.utils import branching
 from jaxcl.utils.pytree import Node, Tree
 
 
@@ -31,7 +32,7 @@ class Info(Node):
     scalars: dict[str, Array]
 
 
-@in_its_code_version
+@in_its_scope
 def step(
     run: Run,
     state: State,
@@ -83,7 +84,7 @@ def teacher_output(run: Run, state: State, x: Array) -> Output | None:
     if teacher is None:
         return None
     shapes = run.network.output_shapes
-    return lax.cond(
+    return branching.cond(
         state.known.any(),
         lambda: run.network.infer(run.with_frozen(teacher), x),
         lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),

@@ -34,10 +34,12 @@ def count_correct(
     data: tuple[Array, Array],
     index: Array,
     rows: Array,
+    blocks: int | None = None,
 ) -> Array:
     """Count the hits, [cells], among the first `rows` examples of `index[blocks, block]`.
 
     `rows` is traced: one program serves every task, and does no work for those not yet seen.
+    With `blocks`, it passes over so many whatever `rows` is, and its loop is static.
     """
     task = scoring.task_of_class
 
@@ -48,7 +50,7 @@ def count_correct(
         return counts.at[cells].add(hit.astype(counts.dtype))
 
     none = jnp.zeros(scoring.domains * network.classes, jnp.int32)
-    return fold(add, none, network, weights, data, index, rows)
+    return fold(add, none, network, weights, data, index, rows, blocks)
 
 
 def fold(
@@ -59,6 +61,7 @@ def fold(
     data: tuple[Array, Array],
     index: Array,
     rows: Array,
+    blocks: int | None = None,
 ) -> Array:
     """Repeat `total = add(total, logits, cells, real)` over the blocks that hold the `rows`."""
     x, y = data
@@ -69,14 +72,14 @@ def fold(
         inputs = x[index[i]].reshape(block, *network.shape)
         return add(total, network.predict(weights, inputs), y[index[i]], real)
 
-    return lax.fori_loop(0, -(-rows // block), add_block, total)
+    return lax.fori_loop(0, blocks or -(-rows // block), add_block, total)
 
 
-def block_size(network: Network, rows_per_task: int) -> int:
-    """Choose the rows of a pass: few enough for a CPU's cache, and about a divisor of a task."""
+def block_size(network: Network, rows_per_task: int, pixels: int = 50 * 32 * 32) -> int:
+    """Choose the rows of a pass: about a divisor of a task, and on a CPU at most `pixels`."""
     limit = 1024
     if jax.default_backend() == "cpu" and network.spatial:
         # Latents have hundreds of channels, and cost far more a position.
         *size, channels = network.input_shape
-        limit = min(256, max(8, 50 * 32 * 32 // (math.prod(size) * max(1, channels // 5))))
+        limit = min(256, max(8, pixels // (math.prod(size) * max(1, channels // 5))))
     return math.ceil(rows_per_task / math.ceil(rows_per_task / limit))

@@ -1,10 +1,11 @@
 """Run `lax.conv_general_dilated`, in any layout, by the C++ kernels, and fuse what follows it.
 
 A kernel can apply a scale and a shift by channel, which is all that normalisation does in
-inference, then a shortcut, and then a ReLU. These are found in the jaxpr, so anyone's layers fuse.
+inference, then a shortcut, a ReLU and a cap. These are found in the jaxpr, so anyone's layers fuse.
 """
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,13 +19,17 @@ from jaxcl.kernels import library
 from jaxcl.kernels.library import Epilogue
 
 _FLOATS = "bfloat16", "float16", "float32"  # The kernels compute all of them in float32.
-_BINARY = {"mul": lax.mul, "add": lax.add, "sub": lax.sub, "shortcut": lax.add}
+_BINARY = {"mul": lax.mul, "add": lax.add, "sub": lax.sub, "shortcut": lax.add, "min": lax.min}
+# A kernel has these once each, in this order, after any number of the others.
+_STAGES = {"shortcut": 1, "relu": 2, "min": 3}
 
 
-def lanes_for(lhs: Any, result: Any, **params: Any) -> int | None:
+def lanes_for(lhs: Any, rhs: Any, result: Any, **params: Any) -> int | None:
     """Return the lanes of the kernel for these shapes and dtypes, or None if there is none."""
-    plain = params["feature_group_count"] == params["batch_group_count"] == 1
-    if not (plain and lhs.ndim == 4 and lhs.dtype in _FLOATS and result.dtype in _FLOATS):
+    if not (lhs.ndim == 4 and lhs.dtype in _FLOATS and result.dtype in _FLOATS):
+        return None
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    if groups > 1 and not _is_depthwise(groups, lhs, rhs, result, **params):
         return None
     if _is_window_gradient(**params):
         fits = max(*params["window_strides"], *params["lhs_dilation"]) == 1
@@ -75,6 +80,20 @@ def convolve(
     return y[..., :outputs].transpose(*np.argsort(order))
 
 
+def _is_depthwise(groups: int, lhs: Any, rhs: Any, result: Any, **params: Any) -> bool:
+    """Recognise a small window for each channel, or its gradient, which has groups of examples."""
+    (batch, feature, *_), (outputs, _, *window), (_, _, *space) = params["dimension_numbers"]
+    if _is_window_gradient(**params):
+        channels = lhs.shape[batch], params["batch_group_count"]
+        taps = math.prod(result.shape[axis] for axis in space)
+    else:
+        channels = lhs.shape[feature], params["feature_group_count"]
+        taps = math.prod(rhs.shape[axis] for axis in window)
+    return (
+        {*channels, rhs.shape[outputs]} == {groups} and groups >= library.NARROWEST and taps <= 49
+    )
+
+
 def _is_window_gradient(dimension_numbers: Any, **_: Any) -> bool:
     """Recognise the window's gradient, in which JAX swaps the axes of examples and channels."""
     batch, feature, *_ = dimension_numbers.lhs_spec
@@ -107,9 +126,9 @@ class Chains:
         while id(value) not in self._results and len(self._users[id(value)]) == 1:
             (number,) = self._users[id(value)]
             name, operand = _step(self._equations[number], value)
-            done = {step.name for step in chain}
-            too_late = "relu" in done or ("shortcut" in done and name != "relu")
-            fits = name in conversions if name in _FLOATS else not too_late
+            reached = max((_STAGES.get(step.name, 0) for step in chain), default=0)
+            in_order = not reached or _STAGES.get(name or "", 0) > reached
+            fits = name in conversions if name in _FLOATS else in_order
             if name is None or not fits or number in self._taken:
                 break
             chain.append(FusedStep(number, name, operand))
@@ -135,15 +154,17 @@ def fold_steps(channels: int, names: Sequence[str], operands: Sequence[Array]) -
         return Epilogue(relu="relu" in names)
     scale = jnp.ones(channels, jnp.float32)
     bias = jnp.zeros(channels, jnp.float32)
-    shortcut = None
+    shortcut = cap = None
     for name, operand in zip((n for n in names if n in _BINARY), operands, strict=True):
         if name == "shortcut":
             shortcut = operand.astype(jnp.float32)
+        elif name == "min":
+            cap = jnp.broadcast_to(operand.astype(jnp.float32).ravel(), channels)
         else:
             by_channel = operand.astype(jnp.float32).ravel()
             scale = scale * by_channel if name == "mul" else scale
             bias = _BINARY[name](bias, by_channel)
-    return Epilogue(scale, bias, shortcut, "relu" in names)
+    return Epilogue(scale, bias, shortcut, cap, "relu" in names)
 
 
 def _step(equation: Any, value: Any) -> tuple[str | None, Any]:
@@ -156,7 +177,7 @@ def _step(equation: Any, value: Any) -> tuple[str | None, Any]:
         return result.dtype.name, None
     if _is_relu(equation):
         return "relu", None
-    if name not in ("mul", "add", "add_any", "sub") or result.dtype != value.aval.dtype:
+    if name not in ("mul", "add", "add_any", "sub", "min") or result.dtype != value.aval.dtype:
         return None, None
     first, second = equation.invars
     other = second if first is value else first

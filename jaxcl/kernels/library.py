@@ -27,26 +27,27 @@ NARROWEST = 4  # Lanes of a vector.
 
 _ONE_AT_A_TIME = threading.Lock()
 _SOURCES = Path(__file__).parent / "cpp"
-_HANDLERS = ["convolve", "window_gradient", "sparse_product", "dense_product"]
+_HANDLERS = ["convolve", "window_gradient", "sparse_product"]
 _HANDLERS += ["moments", "normalise", "normalise_backward"]
 _FLAGS = "-std=c++17 -O2 -march=native -ffp-contract=fast -fPIC -shared -fvisibility=hidden"
 
 
 class Epilogue(NamedTuple):
-    """What a kernel applies to its result: relu(value × scale + bias + shortcut)."""
+    """What a kernel applies to its result: min(relu(value × scale + bias + shortcut), cap)."""
 
     scale: Array | None = None  # [channels]
     bias: Array | None = None  # [channels]
     shortcut: Array | None = None  # Shaped like the result.
+    cap: Array | None = None  # [channels]
     relu: bool = False
 
     @property
     def arrays(self) -> list[Array]:
-        return [each for each in self[:3] if each is not None]
+        return [each for each in self[:-1] if each is not None]
 
     @property
     def settings(self) -> list[bool]:
-        return [*(each is not None for each in self[:3]), self.relu]
+        return [*(each is not None for each in self[:-1]), self.relu]
 
 
 def call(

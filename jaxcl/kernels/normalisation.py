@@ -120,7 +120,7 @@ def _moments(lanes: int, x: Array, valid: Array) -> list[Array]:
 def _forward(lanes: int, epsilon: float, relu: bool, operands: Operands) -> Array:
     def kernel() -> Array:
         x, mean, variance, scale, bias, shortcut = operands
-        epilogue = Epilogue(scale * lax.rsqrt(variance + epsilon), bias, shortcut, relu)
+        epilogue = Epilogue(scale * lax.rsqrt(variance + epsilon), bias, shortcut, relu=relu)
         arrays = [x, mean, *epilogue.arrays]
         return library.call("normalise", lanes, arrays, [x.shape], epilogue.settings)[0]
 

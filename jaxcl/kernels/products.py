@@ -1,7 +1,7 @@
 """Matrix products that a CPU can do faster than XLA does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ LEAST_INPUTS = 512  # A smaller dense layer is left to XLA.
 LEAST_OUTPUTS = 128
 _LEAST_TOKENS = 128
 _PLAIN = ((1,), (0,)), ((), ())
+_POINTWISE = [1, 0, 1] * 2 + library.Epilogue().settings  # Stride, padding and dilation.
 _SAMPLE_ROWS = 16
 _DENSEST = 0.3  # The share of the sample that may differ from its background.
 
 
 def fast_form(avals: list[Any], dimension_numbers: Any, **_: Any) -> Callable[..., Array] | None:
     """Choose what replaces a `dot_general`, by the shapes and dtypes of its operands and result."""
-    lhs, rhs, result = avals
+    lhs, rhs, _result = avals
     (summed, _rhs_summed), (batch, _rhs_batch) = dimension_numbers
     if not batch and all(a.dtype == "bfloat16" and a.ndim >= 2 and a.size for a in avals):
         return _in_bfloat16
@@ -27,7 +28,7 @@ def fast_form(avals: list[Any], dimension_numbers: Any, **_: Any) -> Callable[..
         return None
     if lhs.ndim == 3 and tuple(summed) == (2,):  # A transformer's layer, or its input's gradient.
         large = lhs.shape[0] * lhs.shape[1] >= _LEAST_TOKENS and min(rhs.shape) >= LEAST_OUTPUTS
-        return _on_tokens if large and result.shape[-1] % 16 == 0 and library.widest() else None
+        return _on_tokens if large and library.widest() else None
     if lhs.ndim == 2 and dimension_numbers == _PLAIN:  # A dense layer's forward pass.
         inputs, outputs = rhs.shape
         large = lhs.shape[0] >= 32 and inputs >= LEAST_INPUTS and outputs >= LEAST_OUTPUTS
@@ -35,12 +36,12 @@ def fast_form(avals: list[Any], dimension_numbers: Any, **_: Any) -> Callable[..
     return None
 
 
-def by_kernel(handler: str, x: Array, w: Array) -> Array:
+def by_kernel(handler: str, x: Array, w: Array, settings: Sequence[int] = ()) -> Array:
     """Return x[rows, inputs] @ w[inputs, outputs] by a C++ handler, with the widest vectors."""
     lanes = library.widest()
     assert lanes is not None
     shape = len(x), 1, 1, w.shape[1]
-    (product,) = library.call(handler, lanes, [x[:, None, None], w[None, None]], [shape])
+    (product,) = library.call(handler, lanes, [x[:, None, None], w[None, None]], [shape], settings)
     return product.reshape(len(x), -1)
 
 
@@ -58,9 +59,10 @@ def _in_bfloat16(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Ar
 
 
 def _on_tokens(lhs: Array, rhs: Array, dimension_numbers: Any, **_: Any) -> Array:
-    """Multiply [rows, tokens, inputs] by `cpp/dense.h`. The outputs must fill whole vectors."""
+    """Multiply [rows, tokens, inputs] as a convolution with one tap."""
     (summed,) = dimension_numbers[0][1]
-    product = by_kernel("dense_product", lhs.reshape(-1, lhs.shape[2]), rhs.T if summed else rhs)
+    x = lhs.reshape(-1, lhs.shape[2])
+    product = by_kernel("convolve", x, rhs.T if summed else rhs, _POINTWISE)
     return product.reshape(*lhs.shape[:2], -1)
 
 

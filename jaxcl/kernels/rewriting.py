@@ -37,7 +37,7 @@ def _equations(program: core.Jaxpr) -> list[core.JaxprEqn]:
         avals: list[Any] = [each.aval for each in (*equation.invars, *equation.outvars)]
         convolves = equation.primitive is _CONVOLUTION and all(aval.size for aval in avals)
         form = products.fast_form(avals, **params) if equation.primitive is _PRODUCT else None
-        lanes = convolves and convolution.lanes_for(avals[0], avals[2], **params)
+        lanes = convolves and convolution.lanes_for(*avals, **params)
         if lanes:
             fuses = convolution.can_fuse(avals[2], **params)
             chain = chains.take(equation.outvars[0]) if fuses else []

@@ -1,7 +1,7 @@
 """The ImageNet networks, as numbered layers that can be cut anywhere.
 
-XLA's CPU backend has no fast form for their depthwise convolutions and small maps, so `convolve`
-writes those out.
+`convolve` writes out what a CPU has no fast form for: small maps, and without jaxcl's kernels also
+depthwise and pointwise layers.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from jaxcl.kernels import library
 from jaxcl.kernels.normalisation import is_portable
 from jaxcl.models.layers import ConvNorm, he_fan_out, torch_uniform
 from jaxcl.models.resnet import BasicBlock
@@ -146,7 +147,11 @@ def convolve(
     sides = zip(x.shape[1:3], kernel.shape[:2], strides, padding, strict=True)
     size = np.array([(n + sum(pad) - window) // stride + 1 for n, window, stride, pad in sides])
     depthwise = options["feature_group_count"] > 1
-    if is_portable() or not (depthwise or size.prod() <= _SMALL_MAP or kernel.shape[:2] == (1, 1)):
+    if depthwise or kernel.shape[:2] == (1, 1):
+        written_out = not (is_portable() or library.widest())
+    else:
+        written_out = not is_portable() and size.prod() <= _SMALL_MAP
+    if not written_out:
         return native(x, kernel)
     form = _sum_shifts if depthwise else functools.partial(_sum_taps, size=size)
     on_cpu = functools.partial(form, strides=strides, padding=padding)

@@ -71,7 +71,7 @@ class BatchNorm(nnx.Module):
                 stored = self.mean[...], self.variance[...]
                 count = normalisation.count(x, valid)
                 moved = _moved(self.momentum, stored, (mean, variance), count)
-                self.mean[...], self.variance[...] = moved
+                self._store(*moved)
             else:
                 r, d = self._corrections(renorm, *lax.stop_gradient((mean, variance)))
                 scale = scale * r
@@ -91,9 +91,14 @@ class BatchNorm(nnx.Module):
         r = jnp.clip(batch_sigma / sigma, 1 / renorm.r_max, renorm.r_max)
         d = jnp.clip((mean - self.mean[...]) / sigma, -renorm.d_max, renorm.d_max)
         change = renorm.rate * (batch_sigma - sigma)
-        self.mean[...] += renorm.rate * (mean - self.mean[...])
-        self.variance[...] += change * (2 * sigma + change)
+        moved_mean = self.mean[...] + renorm.rate * (mean - self.mean[...])
+        self._store(moved_mean, self.variance[...] + change * (2 * sigma + change))
         return r, d
+
+    def _store(self, mean: Array, variance: Array) -> None:
+        # Assigning to `[...]` asks a tracer for its sharding, and JAX then searches the trace.
+        self.mean.set_value(mean)
+        self.variance.set_value(variance)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So that layers of one width are traced once.

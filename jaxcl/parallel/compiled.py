@@ -6,10 +6,11 @@ many tasks there are. Data is always an argument: a captured array would become 
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcl import engine
@@ -48,6 +49,15 @@ class Schedule(Node):
     steps: AnyArray
     last_pass: AnyArray  # [lines]
     probe_rows: AnyArray  # [lines] How much of the probe to evaluate after the step; 0 for none.
+    first: AnyArray = np.int32(0)  # The line at which a call with `Trips` starts.
+
+
+class Trips(NamedTuple):
+    """Static trip counts, in place of those that a `Schedule` implies."""
+
+    lines: int
+    trains: bool  # Or else it only evaluates.
+    probe_blocks: int
 
 
 class Log(Node):
@@ -81,7 +91,9 @@ def _init_states(layout: Layout, runs: Run, weights: Weights, example: Array) ->
     return layout.shard(one_device)((runs, weights), example)
 
 
-@functools.partial(Program, static_argnames=("layout", "skip_padding"), donate_argnames="states")
+@functools.partial(
+    Program, static_argnames=("layout", "skip_padding", "trips"), donate_argnames="states"
+)
 def chunk(
     layout: Layout,
     runs: Run,
@@ -93,13 +105,16 @@ def chunk(
     schedule: Schedule,
     teacher_table: Output | None = None,
     skip_padding: bool = False,
+    trips: Trips | None = None,
 ) -> tuple[State, Log]:
     """Train on `rows[runs, lines, batch]`, and evaluate `probe` after each step.
 
     A run that is not live may train on with its block, and its state then means nothing.
     `teacher_table[runs, rows]` has a fixed teacher's outputs, which then are not computed. For
-    `skip_padding`, see `engine.step`.
+    `skip_padding`, see `engine.step`. With `trips`, the log has only the lines of this call.
     """
+    trains = trips is None or trips.trains
+    blocks = trips and trips.probe_blocks
 
     def one_run(
         data: Examples,
@@ -127,21 +142,24 @@ def chunk(
             return engine.step(run, state, batch, *when, skip_padding, teacher)
 
         def one_step(i: Array, carry: tuple[State, Info, Array]) -> tuple[State, Info, Array]:
-            state, info = update(i, carry[0])
-            counts = _probed(run, state, probe_data, probe, schedule.probe_rows[i])
-            info, counts = jax.tree.map(lambda a, new: a.at[i].set(new), carry[1:], (info, counts))
-            return state, info, counts
+            line = schedule.first + i
+            state, info = update(line, carry[0]) if trains else (carry[0], Info(jnp.zeros(()), {}))
+            hits = _probed(run, state, probe_data, probe, schedule.probe_rows[line], blocks)
+            info, hits = jax.tree.map(lambda a, new: a.at[i].set(new), carry[1:], (info, hits))
+            return state, info, hits
 
         def logged(state: State) -> dict[str, Array]:
             return update(0, state)[1].scalars
 
         names: dict[str, Array] = {}
-        if run.log_gradients or run.traits.logs:  # Their names take a step of their own.
+        if trains and (run.log_gradients or run.traits.logs):  # Their names take a step's trace.
             names = logged(state) if debugging() else jax.eval_shape(logged, state)
-        zeros = jnp.zeros(len(rows.index), jnp.float32)
-        none = jnp.zeros((len(rows.index), *_counts_shape(run)), jnp.int32)
+        lines = trips.lines if trips else len(rows.index)
+        zeros = jnp.zeros(lines, jnp.float32)
+        none = jnp.zeros((lines, *_counts_shape(run)), jnp.int32)
         start = state, Info(zeros, dict.fromkeys(names, zeros)), none
-        state, info, correct = lax.fori_loop(0, needed * schedule.steps, one_step, start)
+        turns = lines if trips else needed * schedule.steps
+        state, info, correct = lax.fori_loop(0, turns, one_step, start)
         # What is evaluated may come from a part's state, and not show in the loss.
         finite = all_finite((state.student, state.parts if run.traits.changes_evaluated else None))
         return state, Log(info.loss, correct, finite, info.scalars)
@@ -260,18 +278,21 @@ def _supplied(layout: Layout, runs: Run, states: State, live: Array) -> list[Wei
     return layout.map(one_run, (), (), None, live, runs, states)[1]
 
 
-def _probed(run: Run, state: State, data: Examples, probe: Array, due: Array) -> Array:
-    """Count `[models, cells]` hits among the first `due` rows of the probe."""
+def _probed(
+    run: Run, state: State, data: Examples, probe: Array, due: Array, blocks: int | None
+) -> Array:
+    """Count `[models, cells]` hits among the probe's first `due` rows, which lie in `blocks`."""
 
     def count() -> Array:
         seen = run.active_classes(state)
         models = map(run.with_frozen, engine.evaluated(run, state, task_ended=False))
         test = functools.partial(count_correct, run.network, run.scoring)
-        return jnp.stack([test(weights, seen, data, probe, due) for weights in models])
+        return jnp.stack([test(weights, seen, data, probe, due, blocks) for weights in models])
 
-    if not run.traits.changes_evaluated:
-        return count()
-    return lax.cond(due > 0, count, lambda: jnp.zeros(_counts_shape(run), jnp.int32))
+    none = functools.partial(jnp.zeros, _counts_shape(run), jnp.int32)
+    if blocks is not None:
+        return count() if blocks else none()
+    return lax.cond(due > 0, count, none) if run.traits.changes_evaluated else count()
 
 
 def _counts_shape(run: Run) -> tuple[int, int]:

@@ -27,6 +27,7 @@ from jaxcl.streams.stream import Batches, in_blocks
 SplitName = Literal["train", "test"]
 
 LONGEST_CHUNK = 256
+_SCORED_PIXELS = 100 * 32 * 32  # A probe fills its blocks, so they can be large.
 
 
 class BatchIndices:
@@ -104,7 +105,7 @@ class BatchIndices:
         # An accelerator gains more from few passes than it loses on the tasks still to come.
         by_task = jax.default_backend() == "cpu" and not self.stream.division.recurring
         parts = self.stream.tasks if by_task else 1
-        block = block_size(self._spec.network, math.ceil(len(rows) / parts))
+        block = block_size(self._spec.network, math.ceil(len(rows) / parts), _SCORED_PIXELS)
         return RowNumbers(in_blocks(rows, block), None, np.True_)
 
 

@@ -12,7 +12,9 @@ from jaxcl.evaluation.accuracy import count_correct
 from jaxcl.parallel import compiled, shortcuts
 from jaxcl.parallel.compiled import RowNumbers, Schedule
 from jaxcl.parallel.feeding import BatchIndices, DeviceData, SplitName
+from jaxcl.parallel.static_calls import StaticCalls
 from jaxcl.prepare.experiment import ResolvedRun
+from jaxcl.utils import branching
 from jaxcl.utils.pytree import Tree, size_in_bytes
 
 
@@ -65,9 +67,12 @@ class _AbstractWave:
         probe_data, probe = self._place("probe", split, self._indices.probe())
         schedule = self._shared(Schedule(np.int32(0), steps > 0, steps))
         inputs = data, self.resident["rows"], probe_data, probe.index, schedule
-        yield compiled.chunk.lower(
-            *wave, *inputs, self.resident.get("outputs"), skip_padding=self._shortcuts.skip_padding
+        lower = functools.partial(
+            compiled.chunk.lower, *wave, *inputs, self.resident.get("outputs")
         )
+        calls = StaticCalls(probe.index.shape[1:], self._specs.network.spatial)
+        for trips in calls.largest() if branching.stalls() else [None]:
+            yield lower(skip_padding=self._shortcuts.skip_padding, trips=trips)
 
     def _testing(self) -> Lowered:
         specs = self._specs

@@ -24,6 +24,8 @@ from jaxcl.utils.text import in_words
 Group = Sequence[ResolvedRun]
 
 _MOST_PER_DEVICE = 128  # The host builds tables for each run, before each chunk.
+# Such a table fills a device alone, and under vmap a loop would copy it on every turn.
+_LARGE_TABLE_BYTES = 2**26
 _USABLE = 0.8  # Of a device's memory. The analysis knows nothing of fragmentation or the runtime.
 
 # On a CPU a larger wave is no faster a run, and only spreads the cost of a checkpoint. vmap pays
@@ -87,7 +89,8 @@ def most_runs(experiment: Experiment) -> int:
     if experiment.network.spatial:  # See `scheduling.vectorising_pays`.
         return 1
     if jax.default_backend() != "cpu":
-        return _MOST_PER_DEVICE
+        is_large = size_in_bytes(experiment.state_shapes.parts) > _LARGE_TABLE_BYTES
+        return 1 if is_large else _MOST_PER_DEVICE
     return max(1, min(_MOST_PER_DEVICE, _CPU_WAVE_BYTES // size_in_bytes(experiment.state_shapes)))
 
 

@@ -125,8 +125,8 @@ class Layout:
                 i, live, args = item
                 block = functools.partial(one_run, live.any())
                 block = jax.vmap(block) if self.block > 1 else block
-                state, output = block(jax.tree.map(lambda a: a[i], states), *args)
-                return jax.tree.map(lambda a, new: a.at[i].set(new), states, state), output
+                state, output = block(jax.tree.map(lambda a: _take(a, i), states), *args)
+                return jax.tree.map(lambda a, new: _put(a, new, i), states, state), output
 
             shape = (self.blocks, self.block) if self.block > 1 else (self.blocks,)
             states, live, args = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), stacked)
@@ -135,3 +135,12 @@ class Layout:
             return jax.tree.map(lambda a: a.reshape(self.per_device, *a.shape[axes:]), result)
 
         return self.shard(tuned(one_device))((tables, (states, live, by_run)), (shared, frozen))
+
+
+# A state has hundreds of leaves, and `a[i]` takes several times as long to trace and to lower.
+def _take(a: Array, i: Array) -> Array:
+    return lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False)
+
+
+def _put(a: Array, new: Array, i: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(a, new, i, 0, allow_negative_indices=False)

@@ -17,6 +17,7 @@ from jaxcl.parallel.compiled import RowNumbers
 from jaxcl.parallel.feeding import DeviceData
 from jaxcl.parallel.sharding import Layout
 from jaxcl.prepare.experiment import Experiment
+from jaxcl.utils import branching
 from jaxcl.utils.pytree import size_in_bytes
 
 # Multiplications that a saving must spare: some ten seconds of a CPU's work.
@@ -45,7 +46,8 @@ def choose(experiment: Experiment, layout: Layout) -> Shortcuts:
     fixed = same_inputs and vars(type(run.method.teacher)).get("is_fixed_within_a_task", False)
     fits = table_rows * size_in_bytes(run.network.output_shapes) <= _LARGEST_TABLE
     cost = run.network.multiplications
-    return Shortcuts(padded * cost > least, fixed and fits and repeated * cost > least)
+    skips = padded * cost > least and not branching.stalls()
+    return Shortcuts(skips, fixed and fits and repeated * cost > least)
 
 
 def tabulate_teacher(

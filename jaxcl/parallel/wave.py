@@ -6,6 +6,7 @@ With shuffled classes their tasks may end at different steps. A chunk then stops
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +16,13 @@ from jax import Array
 from jaxcl.core.state import Output, State, Weights
 from jaxcl.evaluation.accuracy import count_correct
 from jaxcl.evaluation.diagnostics import count_logits
-from jaxcl.parallel import compiled, shortcuts
-from jaxcl.parallel.compiled import Examples, Log, RowNumbers, Schedule
+from jaxcl.parallel import compiled, shortcuts, static_calls
+from jaxcl.parallel.compiled import Examples, Log, RowNumbers, Schedule, Trips
 from jaxcl.parallel.feeding import BatchIndices, DeviceData
 from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.storage.trace import Record, joined
 from jaxcl.streams.stream import TaskStream
+from jaxcl.utils import branching
 
 Tasks = Mapping[int, int]  # The number of a task for some runs, by their place in the wave.
 _Piece = tuple[Examples, RowNumbers, int]  # To evaluate, with the number of its rows that count.
@@ -81,17 +83,18 @@ class Wave:
         return self._layout.unstack(self._states, len(self.records))
 
     def advance(self, steps: int) -> None:
-        """Make one compiled call of at most `steps` steps, and end the tasks that are then over."""
+        """Train one chunk of at most `steps` steps, and end the tasks that are then over."""
         start = self.step
         by_run = {i: self._indices[i] for i in self.live}
         self._windows = [window for window in self._windows if window.end > start]
         window = self._windows[0]
         end = min(start + steps, window.end)
-        log = self._dispatch(window, end, by_run)
-        # The devices are at work now, which hides the reading of the next window.
-        if len(self._windows) == 1 and any(each.steps > window.end for each in by_run.values()):
-            self._windows.append(self._window(window.end))
-        log = self._layout.unstack(log, len(self.records))
+        with ThreadPoolExecutor(1) as reader:  # It reads the next window while the devices work.
+            goes_on = any(each.steps > window.end for each in by_run.values())
+            starts = [window.end] if goes_on and len(self._windows) == 1 else []
+            ahead = reader.map(self._window, starts)
+            log = self._train(window, end, by_run)
+            self._windows += ahead
         self.step = end
         for i, indices in by_run.items():
             # Weights count only at a task's end: where else a chunk ends depends on the clock.
@@ -109,25 +112,38 @@ class Wave:
         by_run = {i: self._indices[i] for i in self.live if self._indices[i].steps > start}
         end = min(start + self._lines, *(indices.end(start) for indices in by_run.values()))
         steps = self._padded(start, end)
-        rows = self._arranged({i: indices.batches(steps) for i, indices in by_run.items()})
-        return _Window(start, end, *self._device_data.place("train", rows))
+        with jax.enable_x64(False):  # Each thread has its own setting, and hooks may draw here.
+            rows = self._arranged({i: indices.batches(steps) for i, indices in by_run.items()})
+            return _Window(start, end, *self._device_data.place("train", rows))
 
     def _padded(self, start: int, end: int) -> np.ndarray:
         """Repeat the last step, so that every call has the same shapes. No repeat is ever read."""
         return np.minimum(np.arange(start, start + self._lines), end - 1)
 
-    def _dispatch(self, window: _Window, end: int, by_run: Mapping[int, BatchIndices]) -> Log:
+    def _train(self, window: _Window, end: int, by_run: Mapping[int, BatchIndices]) -> Log:
+        """Train up to step `end`, and fetch the log, which has a row for each of `records`."""
         steps = self._padded(self.step, end)
         rows = window.rows.at(steps - window.start).replace(live=self._mask(by_run))
         due = np.max([self._due(indices, steps) for indices in by_run.values()], axis=0)
         schedule = Schedule(np.int32(end - self.step), self._indices[0].last_pass(steps), due)
         if self._shortcuts.tabulate_teacher:
             self._tabulate({i: indices.task(self.step) for i, indices in by_run.items()})
-        training = window.data, self._layout.put(rows)
-        probing = self._probe_data, self._probe.index, self._layout.replicate(schedule)
-        chunk = functools.partial(compiled.chunk, skip_padding=self._shortcuts.skip_padding)
-        self._states, log = self._call(chunk, *training, *probing, self._teacher_table)
-        return log
+        inputs = window.data, self._layout.put(rows), self._probe_data, self._probe.index
+        schedule = self._layout.replicate(schedule)
+
+        def call(schedule: Schedule, trips: Trips | None = None) -> Log:
+            options = {"skip_padding": self._shortcuts.skip_padding, "trips": trips}
+            chunk = functools.partial(compiled.chunk, **options)
+            self._states, log = self._call(chunk, *inputs, schedule, self._teacher_table)
+            return log
+
+        if not branching.stalls():
+            return self._layout.unstack(call(schedule), len(self.records))
+        cutter = static_calls.StaticCalls(self._probe.index.shape[1:], self._specs.network.spatial)
+        calls = list(cutter.cut(due[: end - self.step]))
+        firsts = self._layout.replicate([np.int32(line) for line, _ in calls])
+        logs = [call(schedule.replace(first=a), b) for a, (_, b) in zip(firsts, calls, strict=True)]
+        return static_calls.joined(calls, self._layout.unstack(logs, len(self.records)))
 
     def _due(self, indices: BatchIndices, steps: np.ndarray) -> np.ndarray:
         """Count the probe's rows by step. A model that its task's end may change waits for that."""

@@ -50,10 +50,16 @@ class Blueprint:
         if not is_cached(self.model):
             return None
         if self.backbone is None:  # Its head is not used, so any number of classes serves.
-            return self._for_inputs(self.model.network, 2)
-        if self.model.tuning == "head" or self.model.latent_layer is None:
-            return self._for_inputs(self.backbone.features(), 0)
-        return self._for_inputs(self.backbone.up_to(self.model.latent_layer), 0)
+            encoder = self._for_inputs(self.model.network, 2)
+        elif self.model.tuning == "head" or self.model.latent_layer is None:
+            encoder = self._for_inputs(self.backbone.features(), 0)
+        else:
+            encoder = self._for_inputs(self.backbone.up_to(self.model.latent_layer), 0)
+        if self.compute.exact_encoder:
+            return encoder
+        return dataclasses.replace(
+            encoder, dtype=self.compute.dtype, precision=self.compute.matmul_precision
+        )
 
     @functools.cached_property
     def network(self) -> Network:

@@ -37,6 +37,9 @@ class Latents:
         self._weights = weights
         self._images = images
         self._key = [*identity, jax.default_backend()]
+        precision = "highest" if jax.default_backend() == "cpu" else encoder.precision
+        if (encoder.dtype, precision) != ("float32", "highest"):
+            self._key += [encoder.dtype, precision]
         self._splits: Mapping[str, Inputs] = {}
         train = images.train._replace(x=self._lazy("train", self._read))
         test = images.test._replace(x=self._lazy("test", self._read))

@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxcl.config.schema import is_exact
 from jaxcl.errors import InputError
 from jaxcl.results.results import Results
 from jaxcl.storage import description, edits
@@ -92,13 +93,20 @@ def _differing_fields(a: Results, b: Results) -> list[str]:
     code = [{*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)]
     edited = any(edits.verdict(a.config, b.config, path) == "edited" for path in code[0] & code[1])
     fields = [DIRECTORY] if edited else []
+    both_exact = _is_exact(a) and _is_exact(b)
     for path, one, other in found:
-        if path != "data.source":
+        if path != "data.source" and not (both_exact and path.startswith("compute.")):
             fields.append(DIRECTORY if dict in (type(one), type(other)) else path)
     weights = a.config["weight_fingerprints"]
     if any(weights.get(name, own) != own for name, own in b.config["weight_fingerprints"].items()):
         fields.append(DIRECTORY)
     return fields
+
+
+def _is_exact(results: Results) -> bool:
+    commands = results._provenance.get("commands", [])
+    devices = [kind for command in commands for kind in command.get("devices", ["unknown"])]
+    return is_exact(results.config["compute"]["dtype"], devices)
 
 
 def _recipe(results: Results, name: str) -> dict[str, Any]:

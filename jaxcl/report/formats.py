@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy  # It loads `special` on first use, which spares a run's start.
 
 from jaxcl.utils.text import aligned, csv_text
 
@@ -38,7 +38,11 @@ def interval(values: Sequence[float]) -> Cell:
     """Make the cell of some fractions' mean and its 95% interval by Student's t, shown in %."""
     mean, _, spread, _ = estimate(values)
     n = len(values)
-    half = float(stdtrit(n - 1, 0.975)) * spread["std"] / math.sqrt(n) if n > 1 else math.nan
+    half = (
+        float(scipy.special.stdtrit(n - 1, 0.975)) * spread["std"] / math.sqrt(n)
+        if n > 1
+        else math.nan
+    )
     low = mean - half
     high = mean + half
     ends = "" if math.isnan(half) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"

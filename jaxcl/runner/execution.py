@@ -8,8 +8,6 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 
-import jax
-
 from jaxcl.config.checks import validate
 from jaxcl.config.schema import Config
 from jaxcl.errors import InputError
@@ -26,6 +24,7 @@ from jaxcl.runner.loop import Trainer
 from jaxcl.runner.progress import overview
 from jaxcl.runner.recording import Saver, append_provenance
 from jaxcl.storage.locks import Busy, Lock
+from jaxcl.utils import runtime
 
 _TABLE_SHARE = 0.02  # Of the time, at most, for keeping results.csv current between waves.
 
@@ -81,8 +80,7 @@ def run(
             another process has the same runs; later, if the directory cannot be written.
     """
     options = dict(locals(), shown=progress)
-    # Runs are float32, also in a process that has switched 64-bit types on for its own ends.
-    with connect(distributed) as hosts, jax.enable_x64(False):
+    with connect(distributed) as hosts, runtime.training():
         job = Job.from_options(options | {"config": validate(config)})
         return Execution(job, hosts).complete(report)
 

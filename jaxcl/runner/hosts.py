@@ -5,8 +5,12 @@ and the runtime serves only to tell it which share that is, and to pass short me
 """
 
 import contextlib
+import glob
 import itertools
+import json
+import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -134,12 +138,31 @@ def connect(
         # block, so a host that trains could not learn from them that another has stopped.
         from jax._src.distributed import global_state
 
-        hosts = Hosts(global_state.client, jax.process_index(), jax.process_count())
+        # Asking JAX would open the devices.
+        hosts = Hosts(global_state.client, *(process or (jax.process_index(), jax.process_count())))
     try:
+        if distributed and process:
+            _share_out_gpus(hosts)
         yield hosts
     except BaseException as error:
         hosts.leave(error)
         raise
+
+
+def _share_out_gpus(hosts: Hosts) -> None:
+    """Divide GPUs among the processes that see them, or else each would take all their memory."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    place = [socket.gethostname(), visible]
+    try:
+        everyone = map(json.loads, hosts.meet(json.dumps([hosts.index, *place])))
+    except Stopped:
+        return hosts.follow()
+    sharing = sorted(index for index, *its_place in everyone if its_place == place)
+    # Asking JAX would open them.
+    gpus = range(len(visible.split(",") if visible else glob.glob("/dev/nvidia[0-9]*")))
+    if len(sharing) > 1 and gpus and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        own = gpus[sharing.index(hosts.index) % len(gpus) :: len(sharing)]
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
 
 
 def _initialize(coordinator: str | None, process: tuple[int, int] | None) -> None:

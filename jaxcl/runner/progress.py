@@ -20,10 +20,6 @@ from jaxcl.utils.pytree import size_in_bytes
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_OF_ESTIMATE = 600  # The time left goes by the speed over so many.
-_PRECISION_COSTS = {
-    "gpu": "keeps a GPU from its TensorFloat-32 units",
-    "tpu": "takes a TPU six passes for each product",
-}
 
 
 def note(text: str) -> None:
@@ -69,11 +65,7 @@ def describe_devices(computes: Sequence[Compute]) -> str:
     kinds = collections.Counter(device.device_kind for device in jax.local_devices())
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
     form = "{0.dtype}" if platform == "cpu" else "{0.dtype} at precision {0.matmul_precision}"
-    line = f"Devices: {devices}, in {' and '.join(dict.fromkeys(map(form.format, computes)))}"
-    if platform in _PRECISION_COSTS and Compute() in computes:
-        cost = _PRECISION_COSTS[platform]
-        line += f", which {cost}. The variant :native uses the device's own precision"
-    return line
+    return f"Devices: {devices}, in {' and '.join(dict.fromkeys(map(form.format, computes)))}"
 
 
 class ProgressBar(rich.progress.Progress):

@@ -1,13 +1,11 @@
 """`jaxcl.Learner`: one run on a stream that arrives from outside, which predicts as it learns."""
 
-import contextlib
 import dataclasses
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from jaxcl.config.schema import Config
@@ -26,13 +24,7 @@ from jaxcl.serving.publishing import LearnerState, Policy, Served, checked_polic
 from jaxcl.serving.saving import Path
 from jaxcl.serving.standalone import Standalone, single_run
 from jaxcl.serving.update import Updates
-
-
-@contextlib.contextmanager
-def _in_float32() -> Iterator[None]:
-    """Switch off the 64-bit types that the caller may have switched on for its own ends."""
-    with jax.enable_x64(False):
-        yield
+from jaxcl.utils import runtime
 
 
 class Learner:
@@ -58,7 +50,7 @@ class Learner:
     _now: LearnerState
     _lock: threading.RLock  # Reentrant, as a callback may call rollback.
 
-    @_in_float32()
+    @runtime.training()
     def __init__(
         self,
         sample: Any,
@@ -81,7 +73,7 @@ class Learner:
         self._begin(setup, policy, log, now, probe)
 
     @classmethod
-    @_in_float32()
+    @runtime.training()
     def from_run(
         cls,
         workdir: Path,
@@ -120,7 +112,7 @@ class Learner:
         return self
 
     @classmethod
-    @_in_float32()
+    @runtime.training()
     def load(
         cls,
         path: Path,
@@ -196,19 +188,19 @@ class Learner:
         """Train for `stream.epochs` epochs on a whole task, and then cross a boundary."""
         return self._learn(self._setup.run, x, y)
 
-    @_in_float32()
+    @runtime.training()
     def rollback(self) -> None:
         """Forget all that is not published: in the weights, the memory and the classes."""
         with self._lock:
             self._commit(self._now.rolled_back(), "rollback() returned to the served state.")
 
-    @_in_float32()
+    @runtime.training()
     def publish(self) -> None:
         """Serve the latest model whatever `max_drop` says, and measure later falls from it."""
         with self._lock:
             self._commit(self._now.forced(), "publish() was called.")
 
-    @_in_float32()
+    @runtime.training()
     def extend_probe(self, x: Any, y: Any) -> None:
         """Add rows to the probe, of any classes. They should never be trained on."""
         with self._lock:
@@ -262,7 +254,7 @@ class Learner:
         classes = f"{len(self.class_names)} of {self._setup.blueprint.classes} classes"
         return f"<jaxcl.Learner: {self._setup.name}, {classes}, {self.step:,} steps>"
 
-    @_in_float32()
+    @runtime.training()
     def _learn(self, run: Run, x: Any, y: Any) -> Observed:
         """Check a batch, hold rows out, train on the others, and publish if the guard allows."""
         with self._lock:

@@ -102,6 +102,9 @@ _FORMER = {
     "model.prompt_init": "wide",
     "optimizer.base_batch_size": None,
 }
+_EXACT_ENCODER = {"exact_encoder": True}  # What holds wherever the field was not stored.
+# Each with its former default, and today's.
+_COMPUTE = {"matmul_precision": ("highest", "default"), "exact_encoder": (True, False)}
 # The fields in which a shipped experiment or method has changed. A refusal gives their flags.
 _CHANGED = (
     *_FORMER,
@@ -125,7 +128,10 @@ def upgraded(stored: Description) -> Description:
     """Return the content of a `config.json` in the present format."""
     version = int(stored["format_version"])
     new = description.completed({"first_format": version, **stored})
-    if version >= 7 or description.is_monitored(new):
+    if description.is_monitored(new):
+        return new
+    new["compute"] = _EXACT_ENCODER | new.get("compute", {})
+    if version >= 7:
         return new
     for later in range(version + 1, FORMAT_VERSION + 1):
         for section, fields in _ADDED[later].items():
@@ -158,9 +164,12 @@ def as_begun(stored: Description, wanted: Description, redo: Sequence[str]) -> d
     """Find the settings, by path, with which runs stored before format 7 go on as they began."""
     if stored["first_format"] >= 7 or description.is_monitored(stored):
         return {}
-    settings = {}
+    settings: dict[str, Any] = {}
     if stored["data"]["sample"] == "first" and wanted["data"]["sample"] is None:
         settings["data.sample"] = "first"
+    for field, (former, present) in _COMPUTE.items():
+        if (stored["compute"][field], wanted["compute"][field]) == (former, present):
+            settings[f"compute.{field}"] = former
     for name, changes in description.method_differences(stored, wanted, redo).items():
         for path, there, _ in changes:
             if (path, there) in _FORMER.items():
@@ -193,6 +202,8 @@ def how_to_go_on(stored: Description, wanted: Description, redo: Sequence[str]) 
 def upgraded_header(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the header of an exported model or a saved learner, with every present key."""
     header = _ADDED_TO_HEADERS[stored["kind"]] | stored
+    blueprint = header["blueprint"]
+    header["blueprint"] = blueprint | {"compute": _EXACT_ENCODER | blueprint["compute"]}
     if header["kind"] == "learner":
         header["config"] = upgraded(header["config"])
         if header["served"]:

@@ -13,6 +13,8 @@ import psutil
 
 from jaxcl.utils import paths
 
+WORTH_KEEPING = 0.02  # Seconds of compilation.
+OBJECTS_A_COLLECTION = 100_000  # Importing and tracing make millions, and little garbage.
 _MOST_DEVICES = 8  # A container may see many cores that it cannot use.
 
 
@@ -40,20 +42,24 @@ def memory_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def folder_for_programs() -> Path | None:
+    """Make the cache of compiled programs. Without one, a run only starts more slowly."""
+    folder = paths.for_processor("compiled")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
 def enable_compilation_cache() -> None:
     """Keep compiled programs on disk. Call before JAX is imported. JAX's own settings prevail."""
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = paths.for_processor("compiled")
-    with contextlib.suppress(OSError):  # Without a cache, a run only starts more slowly.
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            logger = logging.getLogger("py.warnings")
-            logger.setLevel(logging.WARNING)  # Or the root logger's level could hide all warnings.
-            logger.addFilter(functools.partial(_mend_or_show, folder))
-            logging.captureWarnings(True)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", str(WORTH_KEEPING))
+    folder = None if "JAX_COMPILATION_CACHE_DIR" in os.environ else folder_for_programs()
+    if folder:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        logger = logging.getLogger("py.warnings")
+        logger.setLevel(logging.WARNING)  # Or the root logger's level could hide all warnings.
+        logger.addFilter(functools.partial(_mend_or_show, folder))
+        logging.captureWarnings(True)
 
 
 def _mend_or_show(folder: Path, warning: logging.LogRecord) -> bool:

@@ -28,14 +28,11 @@ def test_a_run_names_its_devices_and_precision(capsys):
     assert "\nDevices: 1 × cpu, in float32\n" in capsys.readouterr().err
 
 
-def test_an_accelerator_is_told_what_the_default_precision_costs(monkeypatch):
+def test_an_accelerator_has_its_own_precision_and_is_told_so(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(device_kind="TPU v4")] * 4)
-    usual = progress.describe_devices([Compute()] * 2)
-    assert usual.startswith("Devices: 4 × TPU v4, in float32 at precision highest, which takes")
-    assert ":native" in usual
-    native = progress.describe_devices([jaxcl.load_config("cifar10:native").compute])
-    assert native == "Devices: 4 × TPU v4, in float32 at precision default"
+    usual = progress.describe_devices([Compute(), jaxcl.load_config("cifar10:native").compute])
+    assert usual == "Devices: 4 × TPU v4, in float32 at precision default"
 
 
 def test_an_experiments_own_variant_of_that_name_is_left_as_it_is():

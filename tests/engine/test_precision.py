@@ -11,9 +11,9 @@ from jaxcl.parallel import compiled
 from tests.support import SMALL_RESNET, chunk_arguments, finish, start, tiny
 
 
-def products(network):
+def products(network, recipe=methods.er_mt_ed):
     """Each matrix product and convolution of a chunk, as a GPU gets it."""
-    layout, arguments = chunk_arguments(methods.er_mt_ed(), network)
+    layout, arguments = chunk_arguments(recipe(), network)
     chunk = jax.jit(functools.partial(compiled.chunk.__wrapped__, layout))
     text = chunk.trace(**arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert "@jaxcl_" not in text
@@ -23,11 +23,27 @@ def products(network):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["highest", "high"])
-def test_every_product_has_the_configured_precision_whatever_jaxs_default(precision):
+@pytest.mark.parametrize(
+    ("precision", "recipe"),
+    [
+        ("highest", methods.er_mt_ed),
+        ("high", methods.er_mt_ed),
+        ("highest", methods.scr),
+        ("highest", methods.icarl),
+    ],
+)
+def test_every_product_has_the_configured_precision_whatever_jaxs_default(precision, recipe):
     with jax.default_matmul_precision("bfloat16"):
-        found = products(dataclasses.replace(SMALL_RESNET, precision=precision))
+        found = products(dataclasses.replace(SMALL_RESNET, precision=precision), recipe)
     assert all(re.search(rf"\b{precision.upper()}\b", line) for line in found)
+
+
+@pytest.mark.slow
+def test_muon_and_a_fitted_head_stay_exact_at_the_devices_own_precision():
+    found = products(dataclasses.replace(SMALL_RESNET, precision="default"), methods.steady)
+    assert not any("HIGHEST" in line for line in found if "convolution" in line)
+    inexact = [line for line in found if "dot_general" in line and "HIGHEST" not in line]
+    assert len(inexact) <= 5 < len(found) - len(inexact), inexact  # The network's own head.
 
 
 @pytest.mark.slow

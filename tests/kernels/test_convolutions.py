@@ -33,7 +33,9 @@ def layers(draw):
         return draw(st.tuples(st.integers(least, most), st.integers(least, most)))
 
     usual = draw(st.booleans())
-    window, strides = ((3, 3), (1, 1)) if usual else (pair(1, 5), pair(1, 3))
+    window, strides = (
+        ((3, 3), (draw(st.integers(1, 2)),) * 2) if usual else (pair(1, 5), pair(1, 3))
+    )
     padding = pair(-1, 3), pair(-1, 3)
     sides = zip(pair(1, 19), window, padding, strict=True)
     size = [max(n, k - sum(own), 1 - min(own[0], 0) - min(own[1], 0)) for n, k, own in sides]
@@ -49,7 +51,8 @@ def with_gradients(strides, padding, pad_first=False):
             if pad_first:
                 x = lax.pad(x, 0.0, [(0, 0, 0), *((*own, 0) for own in padding), (0, 0, 0)])
             left = "VALID" if pad_first else padding
-            return lax.conv_general_dilated(x, w, strides, left, dimension_numbers=NHWC)
+            options = {"dimension_numbers": NHWC, "feature_group_count": x.shape[3] // w.shape[2]}
+            return lax.conv_general_dilated(x, w, strides, left, **options)
 
         y, pull_back = jax.vjp(convolve, x, w)
         return y, *pull_back(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
@@ -85,13 +88,40 @@ def test_values_and_both_gradients_equal_the_native_ones(layer, mapped):
 @pytest.mark.slow
 @settings(max_examples=50, phases=NO_SHRINKING)
 @given(layers(), st.booleans())
-@example(((3, 4, 5, 200), (3, 3, 200, 170), (1, 1), SAME), False)  # In slices.
+@example(((3, 4, 5, 200), (3, 3, 200, 170), (1, 1), SAME), False)  # By panels.
+@example(((2, 4, 4, 320), (3, 3, 320, 64), (1, 1), SAME), False)  # Deeper than one piece.
+@example(((45, 8, 8, 192), (3, 3, 192, 170), (1, 1), SAME), False)  # In slices.
+@example(((3, 7, 7, 640), (1, 1, 640, 450), (1, 1), ((0, 0), (0, 0))), False)
 @example(((2, 5, 5, 400), (3, 3, 400, 310), (2, 2), SAME), False)
+@example(((3, 8, 16, 130), (3, 3, 130, 170), (2, 2), SAME), False)
+@example(((9, 32, 31, 20), (3, 3, 20, 40), (2, 2), ((0, 1), (1, 1))), False)
 @example(((2, 33, 30, 3), (7, 7, 3, 64), (2, 2), ((3, 3), (3, 3))), False)
 @example(((64, 84, 84, 3), (3, 3, 3, 20), (1, 1), SAME), False)  # A long sum.
 @example(((3, 11, 11, 40), (1, 1, 40, 80), (2, 2), ((0, 0), (0, 0))), True)
 def test_many_more_layers(layer, mapped):
     check(layer, mapped)
+
+
+@st.composite
+def depthwise_layers(draw):
+    (*images, _), (*window, _, _), *how = draw(layers())
+    channels = draw(st.integers(4, 70))
+    return (*images, channels), (*window, 1, channels), *how
+
+
+@settings(max_examples=2, phases=NO_SHRINKING)
+@given(depthwise_layers())
+@example(((9, 15, 14, 36), (3, 3, 1, 36), (2, 2), SAME))
+def test_depthwise_layers(layer):
+    check(layer)
+
+
+@pytest.mark.slow
+@settings(max_examples=25, phases=NO_SHRINKING)
+@given(depthwise_layers())
+@example(((2, 9, 9, 20), (7, 7, 1, 20), (1, 1), ((3, 3), (3, 3))))
+def test_many_more_depthwise_layers(layer):
+    check(layer)
 
 
 @pytest.mark.parametrize("path", ["cpp", "xla"])
@@ -137,6 +167,8 @@ for strides in (1, 1), (2, 2):
     function = jax.jit(tuned(with_gradients(strides, SAME)))
     for _ in range(3):
         results = function(*normal(0, (21, 18, 18, 20), (3, 3, 20, 40)))
+        results += function(*normal(0, (3, 8, 8, 80), (3, 3, 80, 100)))
+        results += function(*normal(0, (21, 18, 18, 20), (3, 3, 1, 20)))
         print(strides, hashlib.sha256(b"".join(a.tobytes() for a in results)).hexdigest())
 """
 
@@ -158,21 +190,21 @@ X, W, Y, PLAIN = (2, 5, 5, 16), (3, 3, 16, 16), (2, 5, 5, 16), [1, 1, 1] * 2
 @pytest.mark.parametrize(
     ("handler", "arguments", "results", "given", "message"),
     [
-        ("convolve", [X, (3, 3, 8, 16)], [Y], [*PLAIN, 0, 0, 0, 0], "do not match"),
-        ("convolve", [X, W], [(3, 5, 5, 16)], [*PLAIN, 0, 0, 0, 0], "do not match"),
-        ("convolve", [X, (3, 3, 16, 3)], [(2, 5, 5, 3)], [*PLAIN, 0, 0, 0, 0], "more channels"),
-        ("convolve", [X, W, (15,)], [Y], [*PLAIN, 1, 0, 0, 0], "each channel"),
-        ("convolve", [X, W, (2, 5, 4, 16)], [Y], [*PLAIN, 0, 0, 1, 0], "same shape"),
-        ("convolve", [X, W], [Y], [*PLAIN, 0, 0, 1, 0], "too few arrays"),
-        ("convolve", [X, W, Y], [Y], [*PLAIN, 0, 0, 0, 0], "too many"),
+        ("convolve", [X, (3, 3, 8, 16)], [Y], [*PLAIN, 0, 0, 0, 0, 0], "do not match"),
+        ("convolve", [X, W], [(3, 5, 5, 16)], [*PLAIN, 0, 0, 0, 0, 0], "do not match"),
+        ("convolve", [X, (3, 3, 16, 3)], [(2, 5, 5, 3)], [*PLAIN, 0, 0, 0, 0, 0], "more channels"),
+        ("convolve", [X, W, (15,)], [Y], [*PLAIN, 1, 0, 0, 0, 0], "each channel"),
+        ("convolve", [X, W, (2, 5, 4, 16)], [Y], [*PLAIN, 0, 0, 1, 0, 0], "same shape"),
+        ("convolve", [X, W], [Y], [*PLAIN, 0, 0, 1, 0, 0], "too few arrays"),
+        ("convolve", [X, W, Y], [Y], [*PLAIN, 0, 0, 0, 0, 0], "too many"),
         ("convolve", [X, W], [Y], [1, 1], "too few settings"),
-        ("convolve", [X[1:], W], [Y], [*PLAIN, 0, 0, 0, 0], "dtype or rank"),
-        ("convolve", [(2, 0, 5, 16), W], [Y], [*PLAIN, 0, 0, 0, 0], "empty"),
-        ("convolve", [X, W], [Y], [0, 1, 1, 1, 1, 1, 0, 0, 0, 0], "stride"),
+        ("convolve", [X[1:], W], [Y], [*PLAIN, 0, 0, 0, 0, 0], "dtype or rank"),
+        ("convolve", [(2, 0, 5, 16), W], [Y], [*PLAIN, 0, 0, 0, 0, 0], "empty"),
+        ("convolve", [X, W], [Y], [0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0], "stride"),
         ("window_gradient", [X, Y], [W], [1, 1, 2] * 2, "dilated"),
         ("sparse_product", [X, (1, 1, 16, 16)], [Y], [], "do not match"),
         ("moments", [X, (2,)], [(16,)] * 2, [], "dtype or rank"),
-        ("normalise", [X, (16,)], [(2, 5, 5, 17)], [0, 0, 0, 0], "same shape"),
+        ("normalise", [X, (16,)], [(2, 5, 5, 17)], [0, 0, 0, 0, 0], "same shape"),
     ],
 )
 def test_a_handler_refuses_what_it_was_not_built_for(handler, arguments, results, given, message):

@@ -20,11 +20,16 @@ FUSED = {
     "a projected shortcut": lambda y, z, x, a, b: relu(z * a + (y * b - a)),
     "operands first, and numbers": lambda y, z, x, a, b: jnp.maximum(x + (a + 2 * (b * y)), 0),
     "only a ReLU": lambda y, z, x, a, b: relu(y),
+    "capped": lambda y, z, x, a, b: jnp.minimum(relu(y * a + b), 6),
+    "capped by channel": lambda y, z, x, a, b: jnp.minimum(a, y + x),
 }
 OTHERS = {
     "subtracted": lambda y, z, x, a, b: relu(a - y) + (x - z),
     "scaled after the shortcut": lambda y, z, x, a, b: relu((y + x) * a),
     "shifted after the ReLU": lambda y, z, x, a, b: relu(y) + a,
+    "a ReLU after the cap": lambda y, z, x, a, b: relu(jnp.minimum(y, a)),
+    "capped twice": lambda y, z, x, a, b: jnp.minimum(jnp.minimum(y, a), b),
+    "capped by position": lambda y, z, x, a, b: jnp.minimum(y, x),
     "two shortcuts": lambda y, z, x, a, b: y + x + z,
     "needed twice": lambda y, z, x, a, b: (relu(h := y * a), h, z + z),
     "returned": lambda y, z, x, a, b: (y, relu(y)),
@@ -52,13 +57,13 @@ def lowered_and_compared(after):
 
 def passes_over_images(lowered):
     return re.findall(
-        r"stablehlo\.(add|multiply|subtract|maximum) .*<\d\d?x\d+x[2-9]x\d+xf32>\n",
+        r"stablehlo\.(add|multiply|subtract|maximum|minimum) .*<\d\d?x\d+x[2-9]x\d+xf32>\n",
         lowered.as_text(),
     )
 
 
 @pytest.mark.parametrize("case", FUSED)
-def test_a_scale_a_shift_a_shortcut_and_a_relu_are_taken_on(case):
+def test_a_scale_a_shift_a_shortcut_a_relu_and_a_cap_are_taken_on(case):
     assert not passes_over_images(lowered_and_compared(FUSED[case]))
 
 

@@ -79,16 +79,15 @@ def test_bfloat16_products_and_their_gradients(formula, a, b):
     assert_close(Program(tuned(function))(*operands), function(*operands), tolerance=0.02)
 
 
-@settings(max_examples=10)
-@given(st.integers(1, 300), st.integers(16, 300), st.integers(1, 30))
-@example(2100, 800, 13)  # More than one task's rows, one piece's depth, and one piece's width.
-def test_the_dense_product_is_numpys(rows, inputs, vectors):
-    x, w = normal(0, (rows, inputs), (inputs, 16 * vectors))
+@settings(max_examples=4)
+@given(st.integers(32, 200), st.integers(128, 300), st.integers(128, 300))
+@example(50, 3072, 400)  # In slices.
+def test_a_layer_on_tokens_is_numpys(tokens, inputs, outputs):
+    x, w = normal(0, (4, tokens, inputs), (inputs, outputs))
     for lanes in widths():
         with with_lanes(lanes):
-            assert_close(
-                products.by_kernel("dense_product", x, w), (x.astype(float) @ w).astype(np.float32)
-            )
+            y = Program(tuned(lambda x, w: x @ w))(x, w)
+        assert_close(y, (x.astype(float) @ w).astype(np.float32))
 
 
 def test_a_layer_on_tokens_and_its_inputs_gradient_take_the_kernel():
@@ -98,4 +97,4 @@ def test_a_layer_on_tokens_and_its_inputs_gradient_take_the_kernel():
 
     operands, ours = normal(0, (4, 37, 144), (144, 192)), Program(tuned(function))
     assert_close(ours(*operands), function(*operands))
-    assert ours.lower(*operands).as_text().count("jaxcl_dense_product") == 2
+    assert ours.lower(*operands).as_text().count("jaxcl_convolve") == 2

@@ -1,15 +1,18 @@
 """Data that stays on the host gives the same bits as data on the device."""
 
+import threading
 import tracemalloc
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 from jaxcl.cli import dry_run
 from jaxcl.parallel import planning
-from jaxcl.parallel.feeding import DeviceData
+from jaxcl.parallel.feeding import BatchIndices
 from jaxcl.runner.job import Job
+from jaxcl.utils import runtime
 from tests.data.writers import noise
 from tests.support import assert_same, finish, load, prepare, run, start, tiny, traces
 
@@ -32,17 +35,24 @@ def test_streaming_changes_no_bit(changes):
     assert_same(streamed.states(), held.states())
 
 
-def test_the_next_window_is_read_before_the_present_one_is_waited_for(monkeypatch):
-    wave, events = start(tiny({"stream.online": True}), piece_bytes=9000), []
-    for owner, name in (
-        (DeviceData, "place"),
-        (type(wave._layout), "unstack"),
-        (type(wave), "_dispatch"),
-    ):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, n=name, f=real: events.append(n) or f(*a))
-    wave.advance(100)
-    assert events == ["_dispatch", "place", "unstack"]
+def test_the_next_window_is_read_while_the_present_one_trains_and_in_32_bits(monkeypatch):
+    wave, read, wide = start(tiny({"stream.online": True}), piece_bytes=9000), threading.Event(), []
+    batches, train = BatchIndices.batches, type(wave)._train
+
+    def reading(*args):
+        wide.append(jax.config.jax_enable_x64)
+        read.set()
+        return batches(*args)
+
+    monkeypatch.setattr(BatchIndices, "batches", reading)
+    monkeypatch.setattr(type(wave), "_train", lambda *args: read.wait(30) and train(*args))
+    jax.config.update("jax_enable_x64", True)  # For all threads.
+    try:
+        with runtime.training():
+            wave.advance(100)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert wide and not any(wide)
 
 
 @pytest.mark.slow

@@ -42,6 +42,18 @@ def encoded(monkeypatch):
 
 
 @pytest.mark.slow
+def test_latents_follow_the_dtype_and_each_dtype_has_its_own_cache(tensors):
+    def latents(**compute):
+        changes = {f"compute.{field}": value for field, value in compute.items()}
+        return prepare(tiny(FROZEN | changes)).model.latents.dataset.train.x[np.arange(8)]
+
+    exact, coarse = latents(), latents(dtype="bfloat16")
+    assert 1e-4 < np.abs(coarse - exact).max() / np.abs(exact).max() < 0.2
+    np.testing.assert_array_equal(latents(dtype="bfloat16", exact_encoder=True), exact)
+    assert len(list(Path("cache/decoded").glob("latents-*/"))) == 2
+
+
+@pytest.mark.slow
 def test_each_image_is_encoded_once_for_all_runs_and_commands(tensors, encoded):
     config = tiny(FROZEN | {"sweep": {"optimizer.learning_rate": [0.001, 0.002]}})
     assert "latents of 1 × 1 × 1024" in dry_run.describe(Job(config)) and not encoded

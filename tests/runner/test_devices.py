@@ -17,6 +17,7 @@ import jaxcl
 from jaxcl.main import main
 from jaxcl.parallel import planning
 from jaxcl.prepare.sweep import Sweep
+from jaxcl.runner import hosts
 from jaxcl.storage.trace import RunId
 from tests.support import MODULE, TINY_FLAGS, posix, run, tiny, wait_until
 
@@ -98,6 +99,28 @@ def test_two_devices_match_one_with_every_kind_of_hook():
     for ours, theirs in zip(two._records, one._records, strict=True):
         np.testing.assert_allclose(ours.test_correct, theirs.test_correct, atol=1)
         np.testing.assert_array_equal(ours.logit_counts.sum(-1), theirs.logit_counts.sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("others", "gpus", "own"),
+    [
+        ([[0, "a", None], [1, "b", None], [3, "b", None]], 3, "1"),
+        ([[1, "b", None]], 6, "1,3,5"),
+        ([[1, "b", None]], 1, "0"),
+        ([[0, "a", None], [1, "a", None]], 4, None),
+        ([[0, "b", "0"], [1, "b", "1"]], 4, None),
+    ],
+)
+def test_processes_that_see_the_same_gpus_divide_them(others, gpus, own, monkeypatch):
+    settings = {}
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(socket, "gethostname", lambda: "b")
+    monkeypatch.setattr(hosts.glob, "glob", lambda _: ["gpu"] * gpus)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    third = hosts.Hosts(index=2)
+    third.meet = lambda own: [own, *map(json.dumps, others)]
+    hosts._share_out_gpus(third)
+    assert settings.get("jax_cuda_visible_devices") == own
 
 
 @contextlib.contextmanager

@@ -73,7 +73,9 @@ def test_an_export_that_met_a_full_disk_or_a_kill_can_be_repeated(learner, monke
 
 def test_no_flipped_bit_changes_a_bundle():
     tree = {"a": np.arange(6, dtype=np.int32).reshape(2, 3), "c": np.ones(2, np.float32)}
-    Path("file").write_bytes(content := bundles.packed("model", {"mean": 0.5}, tree))
+    Path("file").write_bytes(
+        content := bundles.packed("model", {"blueprint": {"compute": {}}}, tree)
+    )
     expected = bundles.read("file", "model")
     for place in range(len(content)):
         flip("file", place)

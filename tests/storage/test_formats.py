@@ -131,10 +131,14 @@ def test_each_format_opens_with_the_metrics_that_it_was_written_with(folder, row
 
 def test_the_oldest_format_gains_every_field():
     stored = jaxcl.load(ONE / "mlp").config
-    wanted = Sweep(tiny(SETTINGS["mlp"])).description
+    settings = SETTINGS["mlp"] | {
+        "compute.matmul_precision": "highest",
+        "compute.exact_encoder": True,
+    }
+    wanted = Sweep(tiny(settings)).description
     for section in *METHOD_SECTIONS, "data", "evaluation", "compute":
         assert stored[section] == wanted[section]
-    own = Sweep(tiny(SETTINGS["mlp"] | {"recipes.er_mt_ed.model.input_dtype": "float"}))
+    own = Sweep(tiny(settings | {"recipes.er_mt_ed.model.input_dtype": "float"}))
     assert 'input_dtype is null there and "float" here' in conflict(stored, own.description, ())
 
 

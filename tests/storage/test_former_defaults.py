@@ -7,15 +7,22 @@ it was left to go on. It is never regenerated.
 
 import json
 import re
+import shutil
 import tarfile
+import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxcl
 from jaxcl import InputError
+from jaxcl.config import restoring
+from jaxcl.config.fields import as_dict
+from jaxcl.config.schema import Compute
 from jaxcl.prepare.sweep import Sweep
+from jaxcl.report.comparability import varying_fields
 from jaxcl.storage.migrations import upgraded
 from jaxcl.storage.workdir import Workdir
 from tests.storage.former_defaults import X, Y, config
@@ -50,6 +57,32 @@ def test_a_method_goes_on_as_it_began_until_it_is_redone(expected):
     redone, fresh = run(config("digits"), "digits"), run(config("digits"), "another")
     assert_same(traces(redone), traces(fresh))
     assert not np.allclose(fresh.trace("steady").loss, expected["digits"]["steady"], rtol=1e-4)
+
+
+def test_stored_runs_keep_their_precision_and_only_an_accelerator_says_so(expected, monkeypatch):
+    def going_on(changes):
+        wanted = config("cifar100", changes)
+        stored = upgraded(json.loads(Path("cifar100/config.json").read_text()))
+        return restoring.going_on(wanted, stored, as_dict(wanted) | {"recipes": {}}, ()).compute
+
+    former = Compute(matmul_precision="highest", exact_encoder=True)
+    with warnings.catch_warnings(action="error"):
+        assert going_on({}) == former
+    assert going_on({"compute.matmul_precision": "high"}).matmul_precision == "high"  # To refuse.
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.warns(UserWarning, match="began with compute"):
+        assert going_on({}) == former
+
+
+@pytest.mark.parametrize(
+    ("device", "fields"), [("cpu", []), ("H100", ["compute.matmul_precision"])]
+)
+def test_a_report_tells_precisions_apart_only_where_they_count(device, fields, expected):
+    shutil.copytree("digits", "other")
+    for file, old, new in ("config", "highest", "default"), ("provenance", "cpu", device):
+        path = Path("other", f"{file}.json")
+        path.write_text(path.read_text().replace(f'"{old}"', f'"{new}"'))
+    assert varying_fields([jaxcl.load("digits"), jaxcl.load("other")]) == fields
 
 
 def test_a_new_directory_takes_no_setting_from_its_runs():

@@ -194,6 +194,10 @@ def test_a_reader_forgets_what_another_process_redoes():
 def test_the_precision_is_recorded_and_held_to():
     Workdir("work").open(Sweep(tiny()).description)
     stored = json.loads(Path("work/config.json").read_text())
-    assert stored["compute"] == {"dtype": "float32", "matmul_precision": "highest"}
-    with pytest.raises(InputError, match='matmul_precision is "highest" there and "default" here'):
-        run(tiny({"compute.matmul_precision": "default"}))
+    assert stored["compute"] == {
+        "dtype": "float32",
+        "matmul_precision": "default",
+        "exact_encoder": False,
+    }
+    with pytest.raises(InputError, match='matmul_precision is "default" there and "highest" here'):
+        run(tiny({"compute.matmul_precision": "highest"}))

@@ -21,8 +21,14 @@ _NORMALISED = (1e-3, 2e-2)
 _BFLOAT16 = (3e-2, 0.1)
 
 # Three tasks of about four steps.
-_BRIEFLY = {"stream.tasks": 3, "stream.epochs": 2, "stream.batch_size": 16, "memory.size": 18}
-_BRIEFLY |= {"evaluation.probe_per_class": 4}
+_BRIEFLY = {
+    "stream.tasks": 3,
+    "stream.epochs": 2,
+    "stream.batch_size": 16,
+    "memory.size": 18,
+    "evaluation.probe_per_class": 4,
+    "compute.matmul_precision": "highest",
+}
 
 _CALL_EXPORTED = """
 import pathlib, sys, jax, numpy
@@ -60,7 +66,7 @@ def _latent(site: Site) -> list[str]:
 
 _FAMILIES = {
     "boundaries": _dense("digits", "er_ed,agem,ewc"),
-    "online": _dense("digits:online", "er_mt_ed,stable,mir"),
+    "online": _dense("digits:online", "er_mt_ed,stable,steady,mir"),
     "convolutional": _convolutional,
     "latent": _latent,
 }
@@ -73,6 +79,9 @@ def pieces() -> dict[str, Piece]:
     )
     checks["bfloat16"] = functools.partial(
         _variation, "bfloat16", "--config.compute.dtype=bfloat16", _BFLOAT16
+    )
+    checks["default-precision"] = functools.partial(
+        _variation, "default-precision", "--config.compute.matmul_precision=default", _BFLOAT16
     )
     checks |= {"resuming": _resuming, "export": _export}
     return {f"check-{name}": piece for name, piece in checks.items()}

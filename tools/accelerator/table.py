@@ -1,4 +1,4 @@
-"""The distillation paper's table in the device's own precision, evaluated after every step."""
+"""The distillation paper's table, evaluated after every step, and the survey's `steady`."""
 
 import functools
 import signal
@@ -13,25 +13,27 @@ from tools.results.markdown import published
 from tools.results.tables import TABLES
 
 _ROWS = TABLES["distillation"].rows
-_CHEAPEST_FIRST = "cifar10", "cifar100", "mini_imagenet"
+_NEEDED_MOST_FIRST = "mini_imagenet", "cifar10", "cifar100"  # A CPU takes hours a run on the first.
+_SURVEY = "cifar100_survey"
 _SMALL = {"stream.epochs": 1, "stream.batch_size": 16, "model.width": 8, "memory.size": 20}
 
 
 def pieces(site: Site) -> dict[str, Piece]:
     """List the table's pieces, with one seed of every cell before the other five."""
-    data, seeds = (_CHEAPEST_FIRST[:1], [1]) if site.small else (_CHEAPEST_FIRST, [1, 6])
+    data, seeds = (["cifar10"], [1]) if site.small else (_NEEDED_MOST_FIRST, [1, 6])
+    configs = [config for name in data for config in (name, f"{name}:online")]
+    configs += [] if site.small else [_SURVEY]
     return {
         f"table-{count}-{config.replace(':', '-')}": functools.partial(_cells, config, count)
         for count in seeds
-        for name in data
-        for config in (name, f"{name}:online")
+        for config in configs
     }
 
 
 def _cells(config: str, seeds: int, site: Site) -> Result:
     rows = [row for row in _ROWS if row.experiment == config]
-    flags = [f"--config={config}{',' if ':' in config else ':'}native", f"--seeds=0-{seeds - 1}"]
-    flags.append(f"--methods={','.join(row.method for row in rows)}")
+    methods = ["steady"] if config == _SURVEY else [row.method for row in rows]
+    flags = [f"--config={config}", f"--seeds=0-{seeds - 1}", f"--methods={','.join(methods)}"]
     if site.small:
         changes = _SMALL | {"data.source": stand_ins.images(site, classes=10, train=36, test=5)}
         flags += [f"--config.{key}={value}" for key, value in changes.items()]

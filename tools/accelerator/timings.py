@@ -21,17 +21,15 @@ _VECTORISED = "--runs-per-device=8"
 # For each work, jaxcl's entries with their processes and flags.
 _OURS: dict[str, dict[str, tuple[Any, ...]]] = {
     "cifar10": {
-        "native": (1, "--native", _ALONE),
-        "native-vectorised": (1, "--native", _VECTORISED),
-        "native-two-processes": (2, "--native", _ALONE),
-        "bfloat16": (1, "--bfloat16", "--native", _ALONE),
-        "highest": (1, _ALONE),
+        "alone": (1, _ALONE),
+        "vectorised": (1, _VECTORISED),
+        "two-processes": (2, _ALONE),
+        "bfloat16": (1, "--bfloat16", _ALONE),
+        "highest": (1, "--exact", _ALONE),
     },
-    "cifar100_nic": {
-        "native": (1, "--native", _ALONE),
-        "native-vectorised": (1, "--native", _VECTORISED),
-    },
-    "digits": {"native": (1, "--native")},
+    "cifar100_nic": {"alone": (1, _ALONE), "vectorised": (1, _VECTORISED)},
+    "digits": {"vectorised": (1,)},
+    "steady": {"alone": (1, _ALONE), "vectorised": (1, _VECTORISED)},
 }
 # Whether the loop has bfloat16 autocast, and whether it is compiled.
 _PEERS = {"float32": (0, 0), "autocast": (1, 0), "compiled-autocast": (1, 1)}
@@ -61,7 +59,8 @@ def _peer(work: str, entry: str, site: Site) -> Result:
     if not (tuned := _tuning(work, site)):
         return {"status": "skipped", "cause": [f"{site.peers} has no PyTorch for this device."]}
     peer = _prepared(work, site), tuned["threads"], tuned["block"], *_PEERS[entry]
-    return _result(work, side_by_side(tuned["at_once"], site.peers, "with_loop", *peer), site)
+    loop = "with_steady" if work == "steady" else "with_loop"
+    return _result(work, side_by_side(tuned["at_once"], site.peers, loop, *peer), site)
 
 
 def _result(work: str, answer: dict[str, Any], site: Site) -> Result:
@@ -110,6 +109,11 @@ def _work(name: str, site: Site) -> works.Work:
             if site.small
             else {"stream.batch_size": 256}
         )
+    elif name == "steady":
+        classes, rows, seeds = (10, (10, 2), 2) if site.small else (50, (40, 25), 5)
+        changes |= {"data.classes": classes, "stream.tasks": classes // 5}
+        changes["evaluation.probe_per_class"] = rows[1]
+        changes |= {"model.width": 8} if site.small else {}
     else:
         classes, rows, seeds = (12, (45, 1), 2) if site.small else (30, (500, 1), 5)
         changes |= {"model.weights": str(stand_ins.resnet18(site)), "data.classes": classes}

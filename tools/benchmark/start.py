@@ -5,6 +5,7 @@ The options are those of `jaxcl run`, by default --config=digits.
 
 import os
 import statistics
+import sys
 import tempfile
 
 from tools.benchmark.processes import cache_in, jaxcl_command, measure
@@ -33,7 +34,11 @@ def run(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= cache_in(cache)
         print(f"A first run's first step: {seconds(step):.2f} s")
-        repeated = {"--help": jaxcl_command("--help"), "A later run's first step": step}
+        repeated = {
+            "--help": jaxcl_command("--help"),
+            "Importing JAX and Flax": [sys.executable, "-c", "import jax, flax.nnx"],
+            "A later run's first step": step,
+        }
         for name, command in repeated.items():
             times = [seconds(command) for _ in range(5)]
             print(f"{name}: {statistics.median(times):.2f} s, {min(times):.2f} to {max(times):.2f}")

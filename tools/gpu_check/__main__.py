@@ -1,19 +1,21 @@
-"""Compile the chunk of four experiments for an H100, on any machine, and check its loop.
+"""Compile the chunk of some experiments for an H100, on any machine, and check it.
 
     python3 -m venv ../cuda && ../cuda/bin/pip install -e . nvidia-cuda-nvcc-cu12
     ../cuda/bin/pip install --no-deps jax-cuda12-pjrt==VERSION jax-cuda12-plugin==VERSION
     ../cuda/bin/python -m tools.gpu_check
 
-VERSION is jaxlib's. It needs no data, driver or cuDNN. It exits 1 if a step copies the data or the
-memory, or if the program has a collective or a host callback. Nothing is tuned or timed.
+VERSION is jaxlib's. It needs no data, driver or cuDNN. It exits 1 if a step or its evaluation waits
+for the host, copies the data or the memory, or has a collective. Nothing is tuned or timed.
 """
 
 import argparse
 import dataclasses
 import importlib.util
+import itertools
 import math
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -23,10 +25,12 @@ from jax.experimental import topologies
 
 import jaxcl
 from jaxcl import engine
+from jaxcl.config.fields import for_method
 from jaxcl.evaluation.accuracy import block_size
 from jaxcl.parallel import compiled
 from jaxcl.parallel.feeding import LONGEST_CHUNK
 from jaxcl.parallel.sharding import Layout
+from jaxcl.parallel.static_calls import StaticCalls
 from jaxcl.prepare import experiment
 from jaxcl.prepare.blueprint import Blueprint
 from tools.gpu_check.hlo import Chunk
@@ -64,10 +68,12 @@ class Case(NamedTuple):
 
 
 CASES = {
+    "digits": Case("digits", "er_ed", (8, 8, 1), "uint8", 10, 1187, 250),
     "cifar10": Case("cifar10", "er_ed", (32, 32, 3), "uint8", 10, 50_000, 2500),
     "mini_imagenet": Case("mini_imagenet", "er_ed", (84, 84, 3), "uint8", 100, 50_000, 2500),
     "core50": Case("core50", "ar1_class_weight", (8, 8, 512), "float32", 50, 119_894, 44_972),
     "stable": Case("cifar10:online", "stable", (32, 32, 3), "uint8", 10, 50_000, 2500),
+    "steady": Case("cifar100_survey", "steady", (32, 32, 3), "uint8", 100, 50_000, 2500),
 }
 
 
@@ -87,9 +93,9 @@ def h100s(count: int) -> tuple[Any, ...]:
     )
 
 
-def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, int]]]:
-    """Compile the chunk with one run on each device, and list the tables that it must not copy."""
-    config = jaxcl.load_config(case.config)
+def compile_case(case: Case, layout: Layout) -> Iterator[tuple[compiled.Trips, Any, list[str]]]:
+    """Compile each call of a chunk that evaluates the whole probe, and find its faults."""
+    config = for_method(jaxcl.load_config(case.config), case.method)
     scale = ((0.5,), (0.25,))
     model = dataclasses.replace(config.model, weights=None)  # So `case.shape` is that of latents.
     network = Blueprint(model, config.compute, case.shape, case.dtype, *scale, case.classes).network
@@ -111,14 +117,19 @@ def compile_case(case: Case, layout: Layout) -> tuple[Any, dict[str, tuple[str, 
     )
     block = block_size(network, case.probe_rows)
     probe = np.zeros((math.ceil(case.probe_rows / block), block), np.int32)
-    data = shaped((example.ravel(), np.int32(0)), layout.width * case.rows)
+    data = shaped((example.ravel(), np.int32(0)), len(layout.devices) * case.rows)
     schedule = shaped(compiled.Schedule(np.int32(0), index[:, 0] > 0, index[:, 0]))
     runs, states, rows, probe = shaped((run, state, rows, probe), layout.width)
-    program = compiled.chunk.lower(layout, runs, states, data, rows, data, probe, schedule)
     kind = {"uint8": "u8", "float32": "f32"}[case.dtype]
-    counts = (case.rows, run.memory_size)
-    tables = zip(("data", "memory"), counts, strict=True)
-    return program.compile(), {name: (kind, count * example.size) for name, count in tables}
+    tables = {
+        "data": (kind, case.rows * example.size),
+        "memory": (kind, layout.per_device * run.memory_size * example.size),
+    }
+    calls = StaticCalls(probe.shape[1:], network.spatial).cut(np.full(9, case.probe_rows))
+    for trips in dict.fromkeys(trips for _, trips in calls):
+        arguments = layout, runs, states, data, rows, data, probe, schedule
+        program = compiled.chunk.lower(*arguments, trips=trips).compile()
+        yield trips, program, Chunk(program.as_text() or "").faults(tables)
 
 
 def main() -> None:
@@ -128,20 +139,19 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     names = parser.parse_args().cases
     faults = []
-    layout = Layout(h100s(2), blocks=1, block=1)  # With two, a collective would show.
-    for name in names:
+    devices = h100s(2)  # With two, a collective would show.
+    for name, runs in itertools.product(names, (1, 3)):
         with mock.patch.object(jax, "default_backend", lambda: "gpu"):  # jaxcl decides by it.
-            program, tables = compile_case(CASES[name], layout)
-        chunk = Chunk(program.as_text())
-        report = program.memory_analysis()
-        (step, loops) = chunk.kernels()
-        found = chunk.faults(tables)
-        print(
-            f"{name}: {report.temp_size_in_bytes / 1e6:,.0f} MB of scratch memory, {step} kernels "
-            f"a step, and {loops} a turn of its inner loops. {', '.join(found) or 'No faults'}",
-            flush=True,
-        )
-        faults += found
+            for trips, program, found in compile_case(CASES[name], Layout(devices, 1, runs)):
+                chunk = Chunk(program.as_text())
+                scratch = program.memory_analysis().temp_size_in_bytes
+                print(
+                    f"{name}, {runs} a device, {trips}: {scratch / 1e6:,.0f} MB of scratch "
+                    f"memory, {chunk.kernels()} kernels, {chunk.waits()} waits. "
+                    f"{', '.join(found) or 'No faults'}",
+                    flush=True,
+                )
+                faults += found
     sys.exit(1 if faults else 0)
 
 

@@ -1,4 +1,4 @@
-"""What the text of a compiled chunk says of its loop over steps."""
+"""What the text of a compiled chunk says of its steps."""
 
 import math
 import re
@@ -30,23 +30,27 @@ class Chunk:
             for _, name, body in found
         }
         (self._entry,) = (name for entry, name, _ in found if entry)
-        # The loop over steps is by far the largest.
-        self._step = max(self._loops(self._entry), key=lambda body: len([*self._within(body)]))
 
-    def kernels(self) -> tuple[int, list[int]]:
-        """Count the kernels of a step, and of one turn of each loop within it, most first."""
-        inner = sorted(map(self._kernels, set(self._loops(self._step))), reverse=True)
-        return self._kernels(self._step), inner
+    def kernels(self) -> int:
+        """Count the kernels: those of a loop once, and a branch by its longer side."""
+        return self._kernels(self._entry)
+
+    def waits(self) -> int:
+        """Count the branches, and the loops of unknown length. The host decides on each."""
+        return sum(
+            each.operation == "conditional"
+            or (each.operation == "while" and "known_trip_count" not in each.rest)
+            for each in self._within(self._entry)
+        )
 
     def faults(self, tables: Mapping[str, tuple[str, int]]) -> list[str]:
         """Find a step's faults. `tables` has the XLA type and size of what it must not copy."""
-        found = []
+        found = ["a wait for the host"] if self.waits() else []
         for each in self._within(self._entry):
             if _COLLECTIVE.match(each.operation):
                 found.append(f"a collective ({each.operation})")
             if re.search('custom_call_target="[^"]*callback', each.rest):
                 found.append("a host callback")
-        for each in self._within(self._step):
             array = re.match(r"\(*(\w+)\[([\d,]+)\]", each.shape)
             if array and each.operation in ("copy", "copy-start", "transpose"):
                 moved = array[1], math.prod(map(int, array[2].split(",")))
@@ -59,15 +63,11 @@ class Chunk:
             for called in instruction.called:
                 yield from self._within(called)
 
-    def _loops(self, name: str) -> list[str]:
-        return [each.called[0] for each in self._within(name) if each.operation == "while"]
-
     def _kernels(self, name: str) -> int:
-        """Count kernels: a branch by its longer side, and a loop not at all."""
         total = 0
         for each in self._computations[name]:
-            if each.operation in ("conditional", "call"):
+            if each.operation in ("conditional", "call", "while"):
                 total += max(map(self._kernels, each.called))
-            elif each.operation not in (*_FREE, "while") and not each.operation.endswith("-done"):
+            elif each.operation not in _FREE and not each.operation.endswith("-done"):
                 total += 1
         return total

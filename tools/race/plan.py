@@ -15,6 +15,7 @@ class Plan:
     config: str
     overrides: dict[str, Any]
     seeds: int  # Of jaxcl. A peer runs only as many as it can at once.
+    method: str
     network: str
     width: int | None
     latent_layer: int | None
@@ -26,6 +27,7 @@ class Plan:
     momentum: float
     weight_decay: float
     epochs: int
+    crop_padding: int
     memory: int
     replayed: int  # Rows a step.
     task_end: list[int]

@@ -2,7 +2,9 @@
 
 import copy
 import math
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +14,18 @@ from tools.race.plan import Plan
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 torch.backends.cudnn.benchmark = True
-torch.backends.cudnn.allow_tf32 = False  # jaxcl's default is float32 on every device.
+torch.backends.cuda.matmul.allow_tf32 = True  # As cuDNN's default, and jaxcl's.
 
 # Width, stages, blocks a stage, and the side of the last pooling.
-_RESNETS = {"slim_resnet18": (20, 4, 2, 4), "resnet32": (16, 3, 5, 8)}
+_RESNETS = {
+    "slim_resnet18": (20, 4, 2, 4),
+    "full_resnet18": (64, 4, 2, 4),
+    "resnet32": (16, 3, 5, 8),
+}
 
 
-def _conv_norm(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+def _conv_norm(inputs: int, outputs: int, size: int, stride: int, groups: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
@@ -42,6 +48,26 @@ def _stages(width: int, stages: int, depth: int) -> list[nn.Module]:
     return blocks
 
 
+def mobilenet() -> list[nn.Module]:
+    """Build the 27 layers of MobileNetV1, with the ReLU6 of timm's."""
+    layers = [_conv_norm(3, 32, 3, 2)]
+    width = 32
+    for pair in range(13):
+        stride = 2 if pair in (1, 3, 5, 11) else 1
+        outputs = width * (2 if pair == 0 else stride)
+        layers += [_conv_norm(width, width, 3, stride, width), _conv_norm(width, outputs, 1, 1)]
+        width = outputs
+    return [layer.append(nn.ReLU6(True)) for layer in layers]
+
+
+def folded(frozen: nn.Module) -> nn.Module:
+    """Fold each normalisation of layers in inference into the convolution before it."""
+    for layer in list(frozen.modules()):
+        if isinstance(layer, nn.Sequential) and len(layer) > 1 and type(layer[0]) is nn.Conv2d:
+            layer[0] = nn.utils.fuse_conv_bn_eval(layer[0], layer.pop(1))
+    return frozen.to(DEVICE, memory_format=torch.channels_last)
+
+
 def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
     """Build the frozen layers and the trained ones. Random weights cost the same."""
     torch.manual_seed(0)
@@ -55,6 +81,10 @@ def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
         layers = [nn.Sequential(_conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))]
         layers += _stages(64, stages=4, depth=2)
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, plan.classes, bias=False)]
+    elif plan.network == "mobilenet_v1":
+        frozen = 1 + (plan.latent_layer or 0)
+        layers = [*mobilenet(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        layers.append(nn.Linear(1024, plan.classes, bias=False))
     else:
         usual_width, stages, depth, pool = _RESNETS[plan.network]
         width = plan.width or usual_width
@@ -66,7 +96,7 @@ def network(plan: Plan, shape: tuple[int, ...]) -> tuple[nn.Module, nn.Module]:
     lower = nn.Sequential(*layers[:frozen]).eval()
     upper = nn.Sequential(*layers[frozen:])
     assert sum(each.numel() for each in upper.parameters()) == plan.parameters
-    return tuple(part.to(DEVICE, memory_format=torch.channels_last) for part in (lower, upper))
+    return folded(lower), upper.to(DEVICE, memory_format=torch.channels_last)
 
 
 def optimiser(plan: Plan, model: nn.Module) -> torch.optim.SGD:
@@ -90,22 +120,29 @@ def tensors(folder: Path, plan: Plan) -> dict[str, Tensor]:
     return loaded
 
 
-def warm_up(
-    plan: Plan, data: dict[str, Tensor], lower: nn.Module, upper: nn.Module, block: int
-) -> None:
+@torch.no_grad()
+def with_latents(data: dict[str, Tensor], lower: nn.Sequential) -> dict[str, Tensor]:
+    """Put all inputs through any frozen layers once, as jaxcl does."""
+    names = ("x", "probe_x") if len(lower) else ()
+    rows = 256 if DEVICE.type == "cuda" else 16
+    return data | {name: torch.cat([*map(lower, data[name].split(rows))]) for name in names}
+
+
+def warm_up(plan: Plan, data: dict[str, Tensor], upper: nn.Module, block: int) -> None:
     """cuDNN tunes itself to each new shape, which like compilation is no part of steady time."""
     if DEVICE.type != "cuda":
         return
     spare = copy.deepcopy(upper)
-    new = set((data["index"] >= 0).sum(1).tolist())
-    for rows in new:
-        with torch.no_grad():
-            x = lower(data["x"][:rows])
+    for rows in set((data["index"] >= 0).sum(1).tolist()):
         total = plan.replayed + (0 if plan.latent_layer else rows)
-        spare(x[torch.arange(total) % rows]).sum().backward()
+        spare(data["x"][torch.arange(total) % rows]).sum().backward()
     with torch.inference_mode():
         for rows in {block, *(n % block for n in plan.probe_rows)} - {0}:
-            spare.eval()(lower(data["probe_x"][:rows]))
+            spare.eval()(data["probe_x"][:rows])
+
+
+def autocast(bfloat16: int) -> AbstractContextManager[Any]:
+    return torch.autocast(DEVICE.type, torch.bfloat16, bool(bfloat16))
 
 
 def has_bfloat16() -> bool:

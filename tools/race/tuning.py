@@ -27,9 +27,9 @@ def best_seconds(call: Callable[[], object], budget: float = 0.3) -> float:
 def main(folder: Path) -> None:
     plan = Plan.read(folder)
     data = pytorch.tensors(folder, plan)
-    x = data["probe_x"]
     square = torch.rand(2048, 2048, device=pytorch.DEVICE)
-    lower, upper = (part.eval() for part in pytorch.network(plan, x.shape[1:]))
+    lower, upper = (part.eval() for part in pytorch.network(plan, data["x"].shape[1:]))
+    x = pytorch.with_latents(data | {"x": data["x"][:1]}, lower)["probe_x"]
     rate = 2 * len(square) ** 3 / best_seconds(lambda: square @ square, 2)
 
     cores = torch.get_num_threads()
@@ -37,17 +37,16 @@ def main(folder: Path) -> None:
     def row_seconds(choice: tuple[int, int]) -> float:
         threads, block = choice
         torch.set_num_threads(threads)
-        return best_seconds(lambda: upper(lower(x[:block]))) / len(x[:block])
+        return best_seconds(lambda: upper(x[:block])) / len(x[:block])
 
     blocks = [n for n in (25, 50, 125, 250, 500, 1000, 3000) if n < 2 * len(x)] or [len(x)]
     threads, block = min(
         itertools.product({1} if plan.seeds > 1 else {1, cores}, blocks), key=row_seconds
     )
     at_once = cores // threads if plan.seeds > 1 and pytorch.DEVICE.type == "cpu" else 1
-    latent = lower(x[:1])
     with FlopCounterMode(display=False) as counter:
-        upper(latent)
-    # A backward pass is two forward ones. The frozen layers are no part of the necessary work.
+        upper(x[:1])
+    # A backward pass is two forward ones.
     # Products with padding count, though jaxcl skips them on a backbone's small maps.
     rows = ((data["index"] >= 0) | (data["slot"] >= 0)).sum(1)[plan.timed].sum().item()
     rows += 0 if plan.latent_layer else len(plan.timed) * plan.replayed

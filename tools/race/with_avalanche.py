@@ -68,7 +68,7 @@ def main(folder: Path, threads: int, block: int) -> None:
         probe=[dataset(data["probe_x"][rows], data["probe_y"][rows]) for rows in probes],
     )
     _, model = pytorch.network(plan, data["x"].shape[1:])
-    pytorch.warm_up(plan, data, torch.nn.Sequential(), model, block)
+    pytorch.warm_up(plan, data, model, block)
     replay = ReplayPlugin(plan.memory, storage_policy=ClassBalancedBuffer(plan.memory))
     stopwatch = Stopwatch(plan)
     every_step = all(plan.probe_rows)  # Or else at task ends.

@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> None:
     spent, began = np.zeros(2), np.zeros(2)  # On the clock, and on the devices.
     overrides = plan.overrides | {
         "compute.dtype": "bfloat16" if args.bfloat16 else "float32",
-        "compute.matmul_precision": "default" if args.native else "highest",
+        "compute.matmul_precision": "highest" if args.exact else "default",
     }
 
     def advance(wave: Wave, steps: int) -> None:
@@ -125,6 +125,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--runs-per-device", type=int)
-    for switch in "--profile", "--bfloat16", "--native":
+    for switch in "--profile", "--bfloat16", "--exact":
         parser.add_argument(switch, action="store_true")
     main(parser.parse_args())

@@ -1,7 +1,6 @@
 """The hand-written entry: replay in plain PyTorch, with no data loader and no wait within a task.
 
-For `ar1` it has the same layers and rows, less the cost of renormalisation and of CWR*. As the
-reference code does, it runs the frozen layers on each new row and each row of the probe.
+For `ar1` it has the same cached latents, layers and rows, but no renormalisation or CWR*.
 """
 
 import functools
@@ -23,15 +22,17 @@ def main(folder: Path, threads: int, block: int, bfloat16: int = 0, compiled: in
     plan = Plan.read(folder)
     data = pytorch.tensors(folder, plan)
     lower, upper = pytorch.network(plan, data["x"].shape[1:])
-    pytorch.warm_up(plan, data, lower, upper, block)
+    data = pytorch.with_latents(data, lower)
+    with pytorch.autocast(bfloat16):
+        pytorch.warm_up(plan, data, upper, block)
     if compiled:
         upper.compile(mode="reduce-overhead")  # CUDA graphs, on a GPU.
-        _train(plan, data, lower, upper, block, bfloat16)  # Every shape compiles here.
-    answer(**_train(plan, data, lower, upper, block, bfloat16))
+        _train(plan, data, upper, block, bfloat16)  # Every shape compiles here.
+    answer(**_train(plan, data, upper, block, bfloat16))
 
 
 def _train(
-    plan: Plan, data: dict[str, Tensor], lower: Module, upper: Module, block: int, bfloat16: int
+    plan: Plan, data: dict[str, Tensor], upper: Module, block: int, bfloat16: int
 ) -> dict[str, float | None]:
     x = data["x"]
     y = data["y"]
@@ -39,35 +40,30 @@ def _train(
     batches, slots = ([row[row >= 0] for row in data[name]] for name in ("index", "slot"))
     correct = torch.zeros(steps, plan.classes, dtype=torch.long, device=x.device)
     stored = y[:0]
-    stored_x = x[:0]
     began = 0.0
 
-    autocast = functools.partial(torch.autocast, x.device.type, torch.bfloat16, bool(bfloat16))
+    autocast = functools.partial(pytorch.autocast, bfloat16)
 
     @torch.inference_mode()
-    @autocast()
     def evaluate(step: int) -> None:
         inputs, labels = (data[name][: plan.probe_rows[step]] for name in ("probe_x", "probe_y"))
         upper.eval()
-        predicted = torch.cat([upper(lower(part)).argmax(1) for part in inputs.split(block)])
+        with autocast():
+            predicted = torch.cat([upper(part).argmax(1) for part in inputs.split(block)])
         correct[step].index_add_(0, labels, (predicted == labels).long())
         upper.train()
 
     for start, end in itertools.pairwise([0, *plan.task_end]):
         optimiser = pytorch.optimiser(plan, upper)
-        stored_y = y[stored]
         for step in range(start, min(end, steps)):
-            with torch.no_grad(), autocast():
-                inputs = lower(x[batches[step]])
-                labels = y[batches[step]]
+            rows = batches[step]
             if len(stored):
                 drawn = torch.randperm(len(stored), device=x.device)[: plan.replayed]
                 drawn = drawn[: len(slots[step])] if plan.latent_layer else drawn
-                inputs = torch.cat([inputs, stored_x[drawn]])
-                labels = torch.cat([labels, stored_y[drawn]])
+                rows = torch.cat([rows, stored[drawn]])
             optimiser.zero_grad()
             with autocast():
-                loss = torch.nn.functional.cross_entropy(upper(inputs), labels)
+                loss = torch.nn.functional.cross_entropy(upper(x[rows]), y[rows])
             loss.backward()
             optimiser.step()
             if plan.probe_rows[step]:
@@ -75,8 +71,6 @@ def _train(
         if end >= steps:
             break
         stored = _balanced(torch.cat([stored, *batches[start:end]]).unique(), y, plan.memory)
-        with torch.no_grad(), autocast():
-            stored_x = torch.cat([lower(part) for part in x[stored].split(block)])
         if not start:
             pytorch.wait()
             began = time.perf_counter()

@@ -1,6 +1,7 @@
 """The races: shipped experiments, with the long ones cut to a few steps of each task."""
 
 import dataclasses
+import importlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,13 @@ class Work:
 
 _BRIEFLY = {"stream.epochs": 1, "evaluation.probe": "test", "evaluation.probe_per_class": 25}
 _AS_THEY_ARE = {"augmentation.crop_padding": 0, "augmentation.flip": False}  # As the peers' images.
+_UNPROBED = {"evaluation.every": 0, "evaluation.probe_per_class": 1}
+_HALF_THE_SURVEY = {
+    "data.classes": 50,
+    "stream.tasks": 10,
+    "evaluation.probe": "test",
+    "evaluation.probe_per_class": 25,
+}
 
 WORKS = {
     "digits": Work("digits", seeds=64),
@@ -53,12 +61,7 @@ WORKS = {
     "small_batches": Work(
         "cifar10",
         seeds=None,
-        overrides={
-            **_BRIEFLY,
-            "stream.batch_size": 10,
-            "evaluation.every": 0,
-            "evaluation.probe_per_class": 1,
-        },
+        overrides={**_BRIEFLY, **_UNPROBED, "stream.batch_size": 10},
         rows=(100, 1),
     ),
     # Ten classes, and then 12 steps on the next. The whole stream's probe grows 9 times as large.
@@ -75,6 +78,43 @@ WORKS = {
         rows=(125, 1),
         stop=28,
     ),
+    # The class-balancing paper's network and largest batch, on a stream like the last.
+    "core50": Work(
+        "cifar100_nic:memory1500",
+        method="ar1_class_weight",
+        overrides={
+            "data.classes": 14,
+            "data.image_size": 128,
+            "stream.tasks": 19,
+            "stream.first_task_classes": 10,
+            "stream.first_task_epochs": 1,
+            "evaluation.probe_per_class": 25,
+            "model.name": "mobilenet_v1",
+            "model.latent_layer": 19,
+        },
+        rows=(125, 1),
+        stop=20,
+    ),
+    # The survey's first half, with three mini-batches a task and a probe of the usual size.
+    "steady": Work("cifar100_survey", "steady", overrides=_HALF_THE_SURVEY, rows=(6, 25)),
+    "steady_training": Work(
+        "cifar100_survey", "steady", overrides=_HALF_THE_SURVEY | _UNPROBED, rows=(12, 1)
+    ),
+    # 10 new and 64 replayed rows, and 10 steps a task.
+    "full_width": Work(
+        "cifar100",
+        overrides={
+            **_BRIEFLY,
+            **_AS_THEY_ARE,
+            **_UNPROBED,
+            "data.classes": 20,
+            "stream.tasks": 2,
+            "stream.batch_size": 10,
+            "memory.batch_size": 64,
+            "model.name": "full_resnet18",
+        },
+        rows=(10, 1),
+    ),
 }
 
 
@@ -84,11 +124,13 @@ def prepare(work: Work, folder: Path) -> None:
     dataset = sources.load(jaxcl.load_config(work.config, overrides).data, None, False)
     arrays = _cut(dataset.train, "train", work.rows[0]) | _cut(dataset.test, "test", work.rows[1])
     np.savez(folder / "data.npz", **arrays)
+    if overrides.get("model.name") == "mobilenet_v1":
+        overrides |= random_mobilenet(folder)
     seeds = work.seeds or jax.local_device_count()
     overrides |= {"data.source": str(folder / "data.npz"), "seeds": f"0-{seeds - 1}"}
     sweep = Sweep(jaxcl.load_config(work.config, overrides))
     experiment = sweep.experiment(sweep.runs[0])
-    config = sweep.config
+    config = experiment.config
     steps = experiment.batch_plan(0)
     stream = steps.stream
     latents = experiment.model.latents
@@ -97,6 +139,7 @@ def prepare(work: Work, folder: Path) -> None:
         config=work.config,
         overrides=overrides,
         seeds=seeds,
+        method=work.method,
         network=config.model.name,
         width=config.model.width,
         latent_layer=config.model.latent_layer,
@@ -108,8 +151,9 @@ def prepare(work: Work, folder: Path) -> None:
         momentum=config.optimizer.momentum,
         weight_decay=config.optimizer.weight_decay,
         epochs=config.stream.epochs,
+        crop_padding=config.augmentation.crop_padding,
         memory=config.memory.size,
-        replayed=stream.batch_size,
+        replayed=config.memory.batch_size or stream.batch_size,
         task_end=steps.task_end.tolist(),
         probe_rows=experiment.probe_rows(steps)[: work.stop].tolist(),
     )
@@ -125,6 +169,13 @@ def prepare(work: Work, folder: Path) -> None:
         probe_x=probe_x,
         probe_y=probe_y,
     )
+
+
+def random_mobilenet(folder: Path) -> dict[str, Any]:
+    """Write weights, which cost the same as trained ones, and return the settings that use them."""
+    path = str(folder / "mobilenet.safetensors")
+    importlib.import_module("tests.models.peers").write_random("timm_mobilenet", path)
+    return {"model.weights": path, "model.mean": (0.5,) * 3, "model.std": (0.5,) * 3}
 
 
 def _cut(split: Split, name: str, per_class: int) -> dict[str, Any]:

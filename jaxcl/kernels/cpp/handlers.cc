@@ -1,7 +1,7 @@
-// What the library exports. `kernels/calls.py` has the other side of each handler.
+// What the library exports. `kernels/*.py` has the other side of each handler.
 #include "call.h"
 #include "convolution.h"
-#include "dense.h"
+#include "depthwise.h"
 #include "normalisation.h"
 #include "patches.h"
 #include "sparse.h"
@@ -9,6 +9,8 @@
 
 namespace jaxcl {
 namespace {
+
+using winograd::StrideOne, winograd::StrideTwo;
 
 Images wide_enough(const Images& images) {
   require(images.channels >= kLanes, "jaxcl's kernel was built for more channels");
@@ -25,7 +27,10 @@ Axis take_axis(Settings& settings) {
 // y may have any height and width: the padding after the image is whatever they need.
 Convolution checked(const Images& x, const Images& w, const Images& y, Settings& settings) {
   const Window window{w.data, w.count, w.height, w.width, w.channels};
-  require(x.count == y.count && x.channels == window.inputs && y.channels == window.outputs,
+  const bool by_channel = window.inputs == 1 && x.channels == y.channels &&
+                          window.height * window.width <= depthwise::kMostTaps;
+  require(x.count == y.count && (x.channels == window.inputs || by_channel) &&
+              y.channels == window.outputs,
           "jaxcl's kernel was given images and a window that do not match");
   return {x, window, wide_enough(y), take_axis(settings), take_axis(settings)};
 }
@@ -33,36 +38,40 @@ Convolution checked(const Images& x, const Images& w, const Images& y, Settings&
 Finish take_finish(Call& call, const Images& y) {
   return {call.settings.next() ? call.arguments.per_channel(y) : nullptr,
           call.settings.next() ? call.arguments.per_channel(y) : nullptr,
-          call.settings.next() ? call.arguments.like(y) : nullptr, call.settings.next() != 0};
+          call.settings.next() ? call.arguments.like(y) : nullptr,
+          call.settings.next() ? call.arguments.per_channel(y) : nullptr,
+          call.settings.next() != 0};
 }
 
 void convolve(Call& call) {
   const Images x = call.arguments.images(), w = call.arguments.images();
   const Convolution c = checked(x, w, call.results.images(), call.settings);
   const Finish finish = take_finish(call, c.y);
-  (winograd::suits(c) ? winograd::forward : patches::forward)(call.team(), c, finish);
+  if (depthwise::suits(c)) return depthwise::forward(call.team(), c, finish);
+  if (winograd::suits<StrideOne>(c)) return winograd::forward<StrideOne>(call.team(), c, finish);
+  if (winograd::suits<StrideTwo>(c)) return winograd::forward<StrideTwo>(call.team(), c, finish);
+  patches::forward(call.team(), c, finish);
 }
 
 void window_gradient(Call& call) {
   const Images x = call.arguments.images(), y = call.arguments.images();
   const Convolution c = checked(x, call.results.images(), y, call.settings);
   require(c.down.dilation * c.across.dilation == 1, "jaxcl's kernel takes no dilated image here");
-  (winograd::suits(c) ? winograd::window_gradient : patches::window_gradient)(call.team(), c);
+  if (depthwise::suits(c)) return depthwise::window_gradient(call.team(), c);
+  if (winograd::suits<StrideOne>(c)) return winograd::window_gradient<StrideOne>(call.team(), c);
+  if (winograd::suits<StrideTwo>(c)) return winograd::window_gradient<StrideTwo>(call.team(), c);
+  patches::window_gradient(call.team(), c);
 }
 
 // The rows are images of one pixel, and the weights a window of one tap.
-template <auto multiply>
-void product(Call& call) {
+void sparse_product(Call& call) {
   const Images x = wide_enough(call.arguments.images()), w = call.arguments.images();
   const Images y = wide_enough(call.results.images());
   require(x.pixels() == 1 && y.pixels() == 1 && w.count * w.height == 1 && x.count == y.count &&
               x.channels == w.width && y.channels == w.channels,
           "jaxcl's kernel was given rows and weights that do not match");
-  multiply(call.team(), x.data, w.data, y.data, x.count, x.channels, y.channels);
+  sparse::multiply(call.team(), x.data, w.data, y.data, x.count, x.channels, y.channels);
 }
-
-void sparse_product(Call& call) { product<sparse::multiply>(call); }
-void dense_product(Call& call) { product<dense::multiply>(call); }
 
 void moments(Call& call) {
   const Images x = wide_enough(call.arguments.images());
@@ -113,7 +122,6 @@ JAXCL_EXPORT int jaxcl_lanes() { return jaxcl::kLanes; }
 JAXCL_HANDLER(convolve)
 JAXCL_HANDLER(window_gradient)
 JAXCL_HANDLER(sparse_product)
-JAXCL_HANDLER(dense_product)
 JAXCL_HANDLER(moments)
 JAXCL_HANDLER(normalise)
 JAXCL_HANDLER(normalise_backward)

@@ -9,21 +9,6 @@
 
 namespace jaxcl::patches {
 
-// The gradient of a strided layer's input is a convolution of a dilated image. Outputs `dilation`
-// apart meet its inputs with the same taps. Each such phase is a plain convolution with a smaller
-// window, which multiplies no zeros. An image that is not dilated has one phase.
-struct Phase {
-  Index first_tap, taps;  // The taps are `dilation` apart.
-  Index start, stride;    // The phase's output m reads the inputs from start + m * stride.
-
-  Phase(Axis axis, Index window, Index first_output) : stride(axis.stride) {
-    const Index position = first_output * axis.stride - axis.padding, d = axis.dilation;
-    first_tap = (d - position % d) % d;
-    taps = std::max<Index>(0, ceil_div(window - first_tap, d));
-    start = (position + first_tap) / d;
-  }
-};
-
 // Runs are short, and a call to memcpy would cost more than they do.
 template <Index kAtOnce = kLanes>
 JAXCL_INLINE void copy(float* to, const float* from, Index count) {
@@ -38,11 +23,12 @@ JAXCL_INLINE void copy(float* to, const float* from, Index count) {
   move(count - kAtOnce);
 }
 
-// to[count, taps down, taps across, channels]
+// to[count, taps down, taps across, channels], with a `row_step` for each output.
 __attribute__((noinline)) inline void gather(const Images x, Phase down, Phase across,
-                                             Cursor output, Index count, float* to) {
-  const Index run = across.taps * x.channels;
+                                             Cursor output, Index count, float* patches) {
+  const Index run = across.taps * x.channels, step = row_step(run * down.taps);
   for (Index t = 0; t < count && run * down.taps > 0; ++t, output.advance()) {
+    float* to = patches + t * step;
     const Index top = down.start + output.row * down.stride;
     const Index left = across.start + output.column * across.stride;
     if (x.has(top, left) && x.has(top + down.taps - 1, left + across.taps - 1)) {
@@ -76,6 +62,20 @@ inline void pack(const float* from, Index rows, const Slice slice, Panels to, In
 
 constexpr Index kBlock = 48;  // Outputs.
 
+// Writes each row of `sums` to its offset in y, unless that is negative.
+__attribute__((noinline)) inline void write(Panels sums, const Index* offsets, Index count,
+                                            const Slice slice, const Finish finish, float* y) {
+  for (Index first = 0; first < count; first += 8) {  // So few that y is written in order.
+    for (Index j = 0; j < slice.vectors; ++j) {
+      const Finish::Writer writer = finish.writer(y, slice.channel(j));
+      const Vector* from = &sums.at(0, j);
+      for (Index t = first; t < std::min<Index>(first + 8, count); ++t) {
+        if (offsets[t] >= 0) writer.write(offsets[t], from[t * kPanel]);
+      }
+    }
+  }
+}
+
 inline void forward_slice(const Team& team, const Convolution& c, const Finish& finish,
                           const Slice slice) {
   const Window w = c.w;
@@ -88,22 +88,20 @@ inline void forward_slice(const Team& team, const Convolution& c, const Finish& 
     Vector* own = window.vectors();
     for (Index i = 0; i < c.down.dilation; ++i) {
       for (Index j = 0; j < c.across.dilation; ++j) {
-        const Phase down(c.down, w.height, i), across(c.across, w.width, j);
+        const Phase down = Phase::of(c.down, w.height, i), across = Phase::of(c.across, w.width, j);
         const Panels taps{own, down.taps * across.taps * w.inputs};
         visit(i, j, down, across, taps);
         own += Panels::size(taps.rows, columns);
       }
     }
   };
-  team.each(ceil_div(columns, kPanel), [&](Index panel) {
-    const Index first = panel * kPanel;
-    const Slice own{slice.first + first, std::min(kPanel, columns - first), w.outputs};
+  team.each(slice.panels(), [&](Index panel) {
     each_phase([&](Index, Index, Phase down, Phase across, Panels taps) {
       for (Index tap = 0; tap < down.taps * across.taps; ++tap) {
         const Index row = down.first_tap + tap / across.taps * c.down.dilation;
         const Index column = across.first_tap + tap % across.taps * c.across.dilation;
-        pack(w.data + w.offset(row, column, 0), w.inputs, own, {&taps.at(0, first), taps.rows},
-             tap * w.inputs);
+        pack(w.data + w.offset(row, column, 0), w.inputs, slice.panel(panel),
+             {&taps.at(0, panel * kPanel), taps.rows}, tap * w.inputs);
       }
     });
   });
@@ -112,27 +110,22 @@ inline void forward_slice(const Team& team, const Convolution& c, const Finish& 
   const Index width = ceil_div(y.width, c.across.dilation);
   team.in_blocks(y.count * height * width, 4 * kBlock, [&](Index first, Index outputs) {
     const Index rows = with_spare_rows(kBlock);
-    const Scratch patches(vectors(rows * depth)), products(Panels::size(rows, columns));
+    const Scratch patches(vectors(rows * (depth + kCacheLine))),
+        products(Panels::size(rows, columns));
     const Panels sums{products.vectors(), rows};
     for (Index done = 0; done < outputs; done += kBlock) {
       const Index count = std::min(kBlock, outputs - done);
       each_phase([&](Index i, Index j, Phase down, Phase across, Panels taps) {
         Cursor output(height, width, first + done);
         gather(c.x, down, across, output, count, patches.floats());
-        multiply({patches.floats(), taps.rows, 1}, taps, sums, count, taps.rows, columns);
+        multiply({patches.floats(), row_step(taps.rows), 1}, taps, sums, count, taps.rows, columns);
         Index offsets[kBlock];
         for (Index t = 0; t < count; ++t, output.advance()) {
           const Index row = i + output.row * c.down.dilation;
           const Index column = j + output.column * c.across.dilation;
           offsets[t] = y.has(row, column) ? y.offset(output.image, row, column) : -1;
         }
-        for (Index k = 0; k < columns; ++k) {
-          const Finish::Writer writer = finish.writer(y.data, slice.channel(k));
-          const Vector* from = &sums.at(0, k);
-          for (Index t = 0; t < count; ++t) {
-            if (offsets[t] >= 0) writer.write(offsets[t], from[t * kPanel]);
-          }
-        }
+        write(sums, offsets, count, slice, finish, y.data);
       });
     }
   });
@@ -149,8 +142,8 @@ inline void gradient_slice(const Convolution& c, const Slice slice, Index first,
   const Images y = c.y;
   const Index columns = slice.vectors, depth = c.w.size() / y.channels;
   const Index rows = with_spare_rows(depth);
-  const Phase down(c.down, c.w.height, 0), across(c.across, c.w.width, 0);
-  const Scratch patches(vectors(with_spare_rows(block * depth)));
+  const Phase down = Phase::of(c.down, c.w.height, 0), across = Phase::of(c.across, c.w.width, 0);
+  const Scratch patches(vectors(with_spare_rows(block * row_step(depth))));
   const Scratch packed(Panels::size(block, columns)), products(Panels::size(rows, columns));
   const Panels sums{products.vectors(), rows};
   for (Index done = 0; done < outputs; done += block) {
@@ -158,7 +151,8 @@ inline void gradient_slice(const Convolution& c, const Slice slice, Index first,
     const Panels gradients{packed.vectors(), count};
     gather(c.x, down, across, {y.height, y.width, first + done}, count, patches.floats());
     pack(y.data + (first + done) * y.channels, count, slice, gradients, 0);
-    multiply({patches.floats(), 1, depth}, gradients, sums, depth, count, columns, done > 0);
+    multiply({patches.floats(), 1, row_step(depth)}, gradients, sums, depth, count, columns,
+             done > 0);
   }
   for (Index i = 0; i < depth; ++i) {
     for (Index j = 0; j < columns; ++j)
@@ -167,7 +161,7 @@ inline void gradient_slice(const Convolution& c, const Slice slice, Index first,
 }
 
 inline void window_gradient(const Team& team, const Convolution& c) {
-  const Slices slices(c.w.outputs, c.w.size() / c.w.outputs);
+  const Slices slices(c.w.outputs, c.w.size() / c.w.outputs, 1 << 18);
   const Index block = 64;
   team.sum(c.y.count * c.y.pixels(), 4 * block, slices.count(), c.w.data, c.w.size(),
            [&](Index first, Index outputs, Index slice, float* part) {

@@ -35,17 +35,28 @@ struct Panels {
 // result need this many rows, of which the extra ones may hold anything.
 constexpr Index with_spare_rows(Index rows) { return rows + 7; }
 
+// The floats from one row of a left factor to the next. At a multiple of 64, the rows would crowd
+// into a few of the cache's sets.
+constexpr Index row_step(Index floats) { return floats % 64 ? floats : floats + kCacheLine; }
+
 template <Index kColumns>
 void multiply_panel(Scalars a, const Vector* b, Vector* c, Index rows, Index depth, bool add) {
   constexpr Index kRows = std::min<Index>(kSums / kColumns, 8);
+  const Vector* next_panel = b + depth * kPanel;  // The first few rows fetch it between them.
   for (Index first = 0; first < rows; first += kRows, c += kRows * kPanel) {
     Vector sums[kRows][kColumns] = {};
     const float* column = a.data + first * a.row_step;
+    const Index ahead = first < kPanel * kRows;
 #pragma GCC unroll 2
     for (Index k = 0; k < depth; ++k, column += a.column_step) {
+      __builtin_prefetch(next_panel += ahead, 0, 2);
+      // Were b not volatile, g++ might read it anew for each row, at a third of the speed.
+      const volatile Vector* from = b + k * kPanel;
+      Vector row[kColumns];
+      JAXCL_UNROLL for (Index j = 0; j < kColumns; ++j) row[j] = from[j];
       JAXCL_UNROLL for (Index i = 0; i < kRows; ++i) {
         JAXCL_UNROLL for (Index j = 0; j < kColumns; ++j) {
-          sums[i][j] += column[i * a.row_step] * b[k * kPanel + j];
+          sums[i][j] += column[i * a.row_step] * row[j];
         }
       }
     }

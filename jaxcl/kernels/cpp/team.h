@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <new>
+#include <vector>
 
 #include "vectors.h"
 #include "xla/ffi/api/c_api.h"
@@ -68,20 +69,35 @@ class Team {
   static constexpr Index kStretch = 1 << 14;
   using Call = void (*)(const void*, Index);
 
+  static Index core() {
+#ifdef __linux__
+    return std::max(0, sched_getcpu());
+#else
+    return 0;
+#endif
+  }
+
   // A helper may start after the kernel has returned, so the last to leave deletes this.
   struct Work {
     Index count;
     const void* task;
     Call call;
-    std::atomic<Index> next{0}, ended{0}, holders{1};
+    std::vector<std::atomic<Index>> taken;  // Of each thread's share.
+    std::atomic<Index> ended{0}, holders{1};
     std::atomic<bool> out_of_memory{false};
 
+    // A core starts on the same share of each layer, whose inputs it has written and still holds.
     void take_tasks() {
-      for (Index i; (i = next++) < count; ++ended) {
-        try {
-          call(task, i);
-        } catch (const std::bad_alloc&) {
-          out_of_memory = true;
+      const Index shares = taken.size(), own = core();
+      for (Index turn = 0; turn < shares; ++turn) {
+        const Index share = (own + turn) % shares;
+        const Index first = count * share / shares, end = count * (share + 1) / shares;
+        for (Index i; (i = first + taken[share]++) < end; ++ended) {
+          try {
+            call(task, i);
+          } catch (const std::bad_alloc&) {
+            out_of_memory = true;
+          }
         }
       }
     }
@@ -97,7 +113,7 @@ class Team {
 
   // The caller takes tasks too, and never waits for a helper to start: the pool may be busy.
   __attribute__((noinline)) void run(Index count, const void* task, Call call) const {
-    Work* work = new Work{count, task, call};
+    Work* work = new Work{count, task, call, std::vector<std::atomic<Index>>(size_)};
     for (Index i = 1; i < std::min(size_, count); ++i) {
       ++work->holders;
       XLA_FFI_ThreadPool_Schedule_Args helper{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,

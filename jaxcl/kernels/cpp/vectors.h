@@ -121,28 +121,33 @@ struct Cursor {
   }
 };
 
-// The last step of a layer: relu(value * scale + bias + shortcut). Each term may be left out.
+// The last step of a layer: min(relu(value * scale + bias + shortcut), cap). Each is optional.
 struct Finish {
   const float *scale, *bias;  // [channels]
   const float* shortcut;      // Shaped like the result.
+  const float* cap;           // [channels]
   bool relu;
 
   // The same for one vector of channels.
   struct Writer {
-    Vector scale, bias, floor;
+    Vector scale, bias, floor, cap;
     const float* shortcut;
     float* result;
 
     JAXCL_INLINE void write(Index offset, Vector value) const {
       value = value * scale + bias;
       if (shortcut) value += load(shortcut + offset);
-      store(result + offset, floor > value ? floor : value);  // NaN stays NaN.
+      value = floor > value ? floor : value;  // NaN stays NaN.
+      store(result + offset, cap < value ? cap : value);
     }
   };
 
   JAXCL_INLINE Writer writer(float* result, Index channel) const {
-    return {scale ? load(scale + channel) : Vector{} + 1.0f, bias ? load(bias + channel) : Vector{},
-            Vector{} + (relu ? 0.0f : -__builtin_inff()), shortcut ? shortcut + channel : nullptr,
+    return {scale ? load(scale + channel) : Vector{} + 1.0f,
+            bias ? load(bias + channel) : Vector{},
+            Vector{} + (relu ? 0.0f : -__builtin_inff()),
+            cap ? load(cap + channel) : Vector{} + __builtin_inff(),
+            shortcut ? shortcut + channel : nullptr,
             result + channel};
   }
 };

@@ -64,7 +64,11 @@ class Constraints(Part):
             best = v[i] - (gram[i] @ v + slopes[i]) / gram[i, i]
             return v.at[i].set(jnp.maximum(best, self.margin))
 
-        v = lax.fori_loop(0, _SWEEPS * count, descend, jnp.zeros(self.tasks))
+        # A GPU waits after each turn of a traced count, so only the outer one is traced.
+        def many_turns(i: Array, v: Array) -> Array:
+            return lax.fori_loop(0, _SWEEPS, lambda j, v: descend(i * _SWEEPS + j, v), v)
+
+        v = lax.fori_loop(0, count, many_turns, jnp.zeros(self.tasks))
         return unravel(jnp.where((slopes < 0).any(), g + v @ table, g)), own
 
     def gradient_of(self, forward: Forward, task: Array) -> Array:

@@ -13,7 +13,14 @@ import numpy as np
 from jaxcl.data.files import check_memory, reading
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.images import decoding
-from jaxcl.data.readers.tables.table import FILE_COLUMNS, IDS, TableFile, label_names, label_number
+from jaxcl.data.readers.tables.table import (
+    FILE_COLUMNS,
+    IDS,
+    TableFile,
+    label_names,
+    label_number,
+    names_files,
+)
 from jaxcl.data.settings import Data
 from jaxcl.errors import InputError
 
@@ -90,7 +97,7 @@ def _parse(
     if repeated.any():
         name = names[repeated.argmax()]
         raise InputError(f"{path}, line {start + 1} has the column {name} twice.")
-    texts = {name for name in names if "".join(splits.words(name)) in FILE_COLUMNS}
+    texts = set(filter(names_files, names))
     texts |= {*label_names(data), "split", "id", *IDS, (data.split or "").lower().split("=")[0]}
     if number is not None and str(number) not in names:
         texts.update(names[:width][number:][:1])

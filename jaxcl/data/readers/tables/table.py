@@ -36,6 +36,10 @@ def label_number(data: Data) -> int | None:
     return int(label_names(data)[0]) if re.fullmatch(r"-?\d+", label_names(data)[0]) else None
 
 
+def names_files(column: str) -> bool:
+    return re.sub(r"[\W_]", "", column) in FILE_COLUMNS
+
+
 @dataclasses.dataclass(frozen=True)
 class TableFile:
     path: Path
@@ -109,7 +113,7 @@ class TableFile:
         first = dict(zip(self.frame.columns, self.frame.iloc[:1].to_numpy(object)[0], strict=True))
         found = [name for name in rest if name == "filename"]
         found += [name for name in rest if str(first[name]).lower().endswith(decoding.SUFFIXES)]
-        found += [name for name in rest if "".join(splits.words(name)) in FILE_COLUMNS]
+        found += filter(names_files, rest)
         return next(iter(found), "id" if rest == ["id"] else None)
 
     def split_columns(self) -> list[str]:
@@ -173,7 +177,14 @@ def choose_features(table: TableFile, columns: Sequence[str]) -> list[str]:
     # With one class, or one row of each, many a column pairs with the labels.
     can_tell = 2 <= labels.max() + 1 <= len(labels) / 2
 
+    # Numbers that vary within a class are none of these. pandas is slow to hand out columns singly.
+    by_class = table.frame[list(columns)].select_dtypes(["integer", "floating"]).groupby(labels)
+    varies = (by_class.max() > by_class.min()).any()
+    plain = set(varies.index[varies]) - set(table.class_names)
+
     def is_feature(name: str) -> bool:
+        if name in plain:
+            return matches(name, table.data.trust) or not _ROW_NUMBERS.fullmatch(name)
         column = table.frame[name]
         if name in table.class_names or column.first_valid_index() is None:
             return False
@@ -191,6 +202,11 @@ def choose_features(table: TableFile, columns: Sequence[str]) -> list[str]:
 def read_features(table: TableFile, columns: Sequence[str]) -> np.ndarray:
     """Return [rows, features] float32. A cell may hold a vector."""
     frame = _with_decimal_points(table, table.frame[list(columns)])
+    if all(dtype.kind in "biuf" for dtype in frame.dtypes):
+        with np.errstate(over="ignore"):
+            values = frame.to_numpy(np.float32, na_value=np.nan)
+        if np.isfinite(values).all():
+            return np.ascontiguousarray(values)
     return np.hstack([_numbers(table, frame[name]) for name in columns])
 
 
