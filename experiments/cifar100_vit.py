@@ -56,6 +56,9 @@ def get_config() -> Config:
         ),
         memory=Memory(size=2000),
         optimizer=Optimizer(learning_rate=0.003),
-        recipes={"lora_er_ed": methods.lora(methods.er_ed())},
+        recipes={
+            "ncm": methods.ncm(distance="cosine"),
+            "lora_er_ed": methods.lora(methods.er_ed()),
+        },
         methods=("ncm", "slda", "ranpac", "fecam"),
     )

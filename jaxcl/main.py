@@ -152,6 +152,7 @@ def _add_export_flags(export: argparse.ArgumentParser) -> None:
     flag = export.add_argument
     flag("directory", metavar="DIR", help="a work directory")
     flag("--out", required=True, metavar="FOLDER", help="gets model.safetensors and model.jax")
+    flag("--format", choices=("jax", "onnx"), default="jax", help="onnx writes model.onnx instead")
     flag("--method", metavar="NAME")
     flag("--seed", metavar="N", type=int)
     flag(
@@ -181,6 +182,7 @@ def _add_data_actions(data: argparse.ArgumentParser) -> None:
     flag("--channels", choices=("first", "last"), help="as data.channels")
     flag("--layout", metavar="LEVELS", help="as data.layout, such as domain/class")
     flag("--label-column", metavar="NAME", help="as data.label_column: a name, or a number from 0")
+    flag("--text-column", metavar="NAME", help="as data.text_column")
     flag("--exclude", metavar="A,B", help="as data.exclude: folders, files or columns")
     flag("--header", choices=("true", "false"), help="as data.header")
     flag("--decimal", choices=("point", "comma"), help="as data.decimal")

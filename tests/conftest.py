@@ -7,10 +7,11 @@ import jax
 import pytest
 
 from jaxcl.errors import InputError
-from jaxcl.models.pretrained import hub
+from jaxcl.models.pretrained import hub, sentences
 from jaxcl.utils import runtime
 from jaxcl.utils.machine import make_room_for_programs
 from tests.models import peers
+from tests.models.sentences import ENCODERS
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("quick")
@@ -77,7 +78,9 @@ def downloaded(monkeypatch):
             online.delenv("JAXCL_OFFLINE")
             try:
                 _, beside = hub.locate(name, Path())
-                if not name.startswith("timm/"):
+                if name in ENCODERS.values():
+                    sentences.load(name, Path())
+                elif not name.startswith("timm/"):
                     beside("preprocessor_config.json")
             except InputError as error:
                 pytest.skip(str(error))
@@ -89,6 +92,11 @@ def downloaded(monkeypatch):
 @pytest.fixture
 def real_weights(downloaded):
     return downloaded(peers.REAL)
+
+
+@pytest.fixture
+def sentence_encoder(downloaded):
+    return downloaded(ENCODERS["bert"])
 
 
 @pytest.fixture

@@ -229,3 +229,20 @@ def simulate(method, params, config, stream):
         name: np.stack(values, 1) if "accuracy" in name else values
         for name, values in trace.items()
     }
+
+
+def random_lda(x, y, probe, projection, weights=None, ridge=0.3):
+    """The scores [probe rows, sorted classes] of all the rows at once."""
+
+    def features(rows):
+        lifted = np.column_stack([rows, np.full(len(rows), np.sqrt(rows.shape[1]) / 2)])
+        return np.maximum(unit(np.float64(lifted)) @ np.float64(projection), 0)
+
+    h, (classes, y) = features(x), np.unique(y, return_inverse=True)
+    weights = np.ones(len(y)) if weights is None else weights
+    means = np.stack([np.average(h[y == c], 0, weights[y == c]) for c in range(len(classes))])
+    residuals = h - means[y]
+    d = (means - means.mean(0)).T
+    solved = np.linalg.solve((residuals.T * weights) @ residuals + ridge * np.eye(len(d)), d)
+    lengths = np.sqrt((d * solved).sum(0))
+    return (features(probe) - means.mean(0)) @ solved / lengths * weights.sum() * lengths.mean()

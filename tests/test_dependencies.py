@@ -28,9 +28,13 @@ def canonical(requirement):
 def test_each_import_is_a_dependency_or_in_an_extra_for_users():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     extras = project["optional-dependencies"]
-    declared = set(map(canonical, project["dependencies"] + extras["tfds"] + extras["tensorboard"]))
+    optional = [each for name in extras.keys() - {"test", "lint"} for each in extras[name]]
+    declared = set(map(canonical, project["dependencies"] + optional))
     packages = {name.partition(".")[0] for name in imported()} - {"jaxcl", *sys.stdlib_module_names}
-    packages -= {"avalanche", "torch"}  # Only for the Avalanche plugin, whose caller has both.
+    packages -= {
+        "avalanche",
+        "torch",
+    }  # Whoever calls the plugin or the callback has them.
     providers = importlib.metadata.packages_distributions()
     assert "tensorflow" in packages
     assert not [p for p in packages if declared.isdisjoint(map(canonical, providers.get(p, [p])))]

@@ -19,8 +19,9 @@ from jaxcl.report.report import summary
 from jaxcl.runner.execution import Execution
 from jaxcl.runner.hosts import connect
 from jaxcl.runner.job import Job, parse_part
-from jaxcl.serving import exporting
+from jaxcl.serving import exporting, onnx_export
 from jaxcl.serving.finished import FinishedRun
+from jaxcl.serving.predictor import Manner
 from jaxcl.utils import runtime
 
 DIVERGED = 3
@@ -72,7 +73,11 @@ def export(args: Namespace) -> int:
     record = run.record
     origin = {"method": record.method, "seed": record.seed, "model": model}
     origin |= {"step": len(record.loss), **record.id.changes}
-    place = exporting.export(trained, run.class_names, args.out, origin, run.columns)
+    manner = Manner(run.columns, run.reader)
+    if args.format == "onnx":
+        place = onnx_export.export(trained, run.class_names, args.out, manner)
+    else:
+        place = exporting.export(trained, run.class_names, args.out, origin, manner)
     print(f"Exported the {model} of {record.method}, seed {record.seed}, to {place}")
     return 0
 

@@ -78,7 +78,7 @@ def _inspect(args: Namespace) -> None:
     if not args.sheet:
         return
     if not dataset.has_images:
-        raise InputError(f"{args.source} holds feature vectors, so there is no sheet to draw.")
+        raise InputError(f"{args.source} holds no images, so there is no sheet to draw.")
     try:
         contact_sheet.draw(dataset).save(args.sheet)
     except OSError as error:
@@ -92,6 +92,8 @@ def _flag(field: object) -> str:
 
 
 def _overview(dataset: Dataset) -> str:
+    if dataset.text_columns:
+        return dataset.in_words()
     shape = " × ".join(map(str, dataset.shape))
     return f"{dataset.in_words()} of {shape} {dataset.train.x.dtype}"
 

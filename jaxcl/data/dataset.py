@@ -54,6 +54,7 @@ class Dataset:
     notes: tuple[str, ...] = ()  # Warnings about what was done to the data.
     feature_names: tuple[str, ...] = ()  # If the inputs came as a table.
     signs: tuple[str, ...] = ()  # Of a split that was not read, each with its remedy.
+    text_columns: tuple[str, ...] = ()  # The one whose sentences the inputs are, or embed.
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -77,7 +78,7 @@ class Dataset:
 
     @property
     def noun(self) -> str:
-        return "images" if self.has_images else "rows"
+        return "images" if self.has_images else "sentences" if self.text_columns else "rows"
 
     def in_words(self) -> str:
         """Give the sizes, and a few class names, which show at once if a layout was misread."""

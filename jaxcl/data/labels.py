@@ -67,7 +67,7 @@ def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], n
     index = np.arange(len(column))
     if column.dtype != object:  # Objects may be of mixed types, which do not sort.
         values, index = np.unique(column, return_inverse=True)
-    names = [_name(value, whole) for value in values.tolist()]
+    names = [name_of(value, whole) for value in values.tolist()]
     if "" in names:
         row = int(np.flatnonzero(index == names.index(""))[0])
         raise InputError(
@@ -77,7 +77,7 @@ def _distinct(where: str, column: np.ndarray, whole: bool) -> tuple[list[str], n
     return names, index
 
 
-def _name(value: Any, whole: bool) -> str:
+def name_of(value: Any, whole: bool = False) -> str:
     """Return the value as a name, or "" if it cannot be one."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float):

@@ -88,6 +88,10 @@ class Data:
             `class`, `domain`, `group`, `task`, and `*` for one that means nothing.
         label_column: The column that has the classes, in a table or a list of images: its name,
             or its number from 0, with -1 for the last.
+        text_column: The column that has each row's sentence. By default it is the only column
+            besides the labels and ids, if that has text.
+        encoder: What embeds sentences: a BERT or MPNet of sentence-transformers, by its name on
+            Hugging Face or its folder. By default sentence-transformers/all-MiniLM-L6-v2.
         header: Whether a table's first row names its columns. By default it does, unless
             `label_column` is a number.
         decimal: `"point"` or `"comma"`: a table's decimal mark, where the other marks thousands.
@@ -107,6 +111,8 @@ class Data:
     channels: Literal["first", "last"] | None = None
     layout: Layout | None = None
     label_column: Annotated[str, BeforeValidator(str)] | None = None
+    text_column: str | None = None
+    encoder: Annotated[str, BeforeValidator(str)] | None = None
     exclude: Patterns | None = None
     header: bool | None = None
     decimal: Literal["point", "comma"] | None = None

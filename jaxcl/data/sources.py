@@ -35,7 +35,7 @@ def load(
     if source in NAMES and os.path.exists(str(source)) and paths.data(data_dir) != Path.cwd():
         warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
     if not is_own(data) or isinstance(source, Arrays):
-        for name in ("layout", "label_column", "exclude", "header", "decimal"):
+        for name in ("layout", "label_column", "text_column", "exclude", "header", "decimal"):
             if getattr(data, name) not in (None, ()):
                 raise InputError(f"data.{name} is for a path, and data.source is {source}.")
     reading = Reading(**vars(data), network_side=None if source in NAMES else side)
@@ -43,6 +43,7 @@ def load(
     place = str(origin.place)
     is_published = origin.is_benchmark or not is_own(data)
     options = vars(reading) | {"source": "" if is_own(data) else source, "signs": origin.signs}
+    del options["encoder"]  # It bears only on the embeddings.
 
     def cached(stage: str, make: Callable[[bool], Dataset]) -> Dataset:
         return cache.load(origin, [options, stage], make, shown) if origin.files else make(True)
@@ -52,7 +53,10 @@ def load(
     if repeats and (data.repeats == "drop" if data.repeats else not is_published):
         dataset = cached("distinct", lambda _: leaks.without_repeats(whole, place))
         repeats += " They were left out."
-    if dataset.summary.scales_differ and not matches("scales", data.trust):
+    if data.encoder and not dataset.text_columns:
+        raise InputError(f"data.encoder is for sentences, and {place} has {dataset.noun}.")
+    is_trusted = dataset.text_columns or matches("scales", data.trust)
+    if dataset.summary.scales_differ and not is_trusted:
         raise InputError(
             f"In {place}, the test inputs' mean or deviation is far from the training inputs'. "
             "Scale both alike or, if they truly differ so, set data.trust=scales."
@@ -66,7 +70,7 @@ def load(
 def _prepare(origin: Origin, data: Data, is_published: bool, is_new: bool) -> Dataset:
     place = str(origin.place)
     dataset = assembly.read_with_test_set(origin, data.split)
-    if is_new and not dataset.has_images:
+    if is_new and not (dataset.has_images or dataset.text_columns):
         leaks.check_columns(dataset, place, data)
     at_random = data.sample == "random" if data.sample else not is_published
     dataset = dataset.subset(data.classes, data.train_per_class, at_random)

@@ -46,6 +46,8 @@ def with_replay(run: Run, state: State, batch: Batch, position: Tree = None) -> 
         return Batch(x, jnp.where(replayed, old.y, new.y), new.valid, replayed=replayed), no_slots
     slots, valid = _chosen(run, state, context, new)
     old = context.stored(slots, valid).replace(task=None)
+    if new.weight is not None:
+        old = old.replace(weight=jnp.ones(len(slots)))
     rows = jax.tree.map(lambda *a: jnp.concatenate(a), new, old)
     return rows.replace(replayed=jnp.arange(len(rows.y)) >= len(new.y)), slots
 

@@ -60,6 +60,7 @@ from jaxcl.methods.parts.prompts import KeyPull, TaskCrossEntropy
 from jaxcl.methods.parts.scr import Contrast
 from jaxcl.methods.parts.streaming_heads import (
     ClassCovariances,
+    RandomLDA,
     RandomRidge,
     StreamingLDA,
     StreamingMeans,
@@ -72,7 +73,7 @@ __all__ = [  # noqa: RUF022
     "finetune", "er", "er_clip", "er_lwf", "er_ed", "er_mt_ed", "stable", "er_ace", "derpp", "agem",
     "ewc", "mir", "rar", "ar1", "ar1_undersample", "ar1_class_weight", "er_undersample",
     "er_class_weight", "joint", "ncm", "slda", "ranpac", "fecam", "lora", "l2p",
-    "steady", "scr", "icarl", "gem", "lpr", "ocar", "mkd", "cbp",
+    "steady", "scr", "icarl", "gem", "lpr", "ocar", "mkd", "cbp", "random_lda",
     # Their parts and teachers.
     "CrossEntropy", "SeparateCrossEntropy", "AsymmetricCrossEntropy", "Distillation",
     "ElasticDistillation", "DarkReplay", "FisherPenalty", "SynapticIntelligence", "Projection",
@@ -81,7 +82,7 @@ __all__ = [  # noqa: RUF022
     "AllData", "StreamingMeans", "StreamingLDA", "RandomRidge", "ClassCovariances",
     "TaskCrossEntropy", "KeyPull", "Contrast", "BinaryDistillation", "Herding", "Constraints",
     "SmoothedCrossEntropy", "Proximal", "Curvature", "MomentumDistillation", "RandAugment",
-    "UnitReplacement", "Snapshot", "MeanTeacher", "Ema",
+    "UnitReplacement", "RandomLDA", "Snapshot", "MeanTeacher", "Ema",
     # Writing your own.
     "Method", "Part", "Needs", "static", "bounds", "Setup", "Context", "Forward", "Update", "Task",
     "Batch", "Batches", "Weights", "Output", "Terms", "Head", "Renorm", "WithStudent", "Admission",

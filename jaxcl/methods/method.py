@@ -39,7 +39,9 @@ class Method(Node):
     repeats: Steps = static(default=1)
     store_early: bool = static(default=False)
     overrides: Any = static(default=())
-    on_frozen_features: Literal["ncm", "slda", "ranpac", "fecam"] | None = static(default=None)
+    on_frozen_features: Literal["ncm", "slda", "ranpac", "fecam", "random_lda"] | None = static(
+        default=None
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.overrides, dict):  # As pairs, it can be hashed.

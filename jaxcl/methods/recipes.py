@@ -51,7 +51,8 @@ def steady() -> Method:
     """Replay with Muon, label smoothing and a RandAugment that keeps colours.
 
     This is the recommended method. It serves a growing average of the weights, with a fitted head.
-    It has one setting for all data, and uses no task boundaries. On frozen features it is `ranpac`.
+    It has one setting for all data, and uses no task boundaries. On frozen features it is
+    `random_lda`.
     """
     augmenting = methods.RandAugment(recolor=False)
     return Method(
@@ -61,7 +62,7 @@ def steady() -> Method:
         augment=True,
         store_early=True,
         overrides=_own_optimizer("muon", 0.01) | {"optimizer.reset": False},
-        on_frozen_features="ranpac",
+        on_frozen_features="random_lda",
     )
 
 
@@ -219,7 +220,7 @@ def joint(*, at_once: bool = False) -> Method:
     return Method((methods.CrossEntropy(), methods.AllData(at_once)), replay=False)
 
 
-def ncm(*, distance: Literal["cosine", "euclidean"] = "cosine") -> Method:
+def ncm(*, distance: Literal["cosine", "euclidean"] = "euclidean") -> Method:
     """Predict by the nearest class mean of frozen features."""
     return _on_frozen_features(methods.StreamingMeans(distance))
 
@@ -232,6 +233,11 @@ def slda(*, prior: float = 1.0) -> Method:
 def ranpac(*, size: int = 10_000, ridge: float = 0.3) -> Method:
     """Fit ridge regression to random features: RanPAC (McDonnell et al., 2023) with no adapter."""
     return _on_frozen_features(methods.RandomRidge(size, ridge))
+
+
+def random_lda(*, size: int | None = None, ridge: float = 0.3) -> Method:
+    """Fit a discriminant by angle to random features. A class of few examples counts in full."""
+    return _on_frozen_features(methods.RandomLDA(size, ridge))
 
 
 def fecam(*, shrinkage: float = 1.0) -> Method:
@@ -280,7 +286,7 @@ def _adding(method: Method, part: Part) -> Method:
 _PAPERS = finetune, er, er_lwf, er_clip, er_ed, er_mt_ed, er_undersample, er_class_weight
 _LATENT_REPLAY = ar1, ar1_undersample, ar1_class_weight
 _OTHERS = joint, er_ace, derpp, agem, ewc, mir, rar, stable, steady, scr, icarl, gem, lpr, ocar, mkd
-_PRETRAINED = ncm, slda, ranpac, fecam, lora, l2p
+_PRETRAINED = ncm, slda, ranpac, random_lda, fecam, lora, l2p
 BUILT_IN: dict[str, Callable[[], Method]] = {
     recipe.__name__: recipe for recipe in (*_PAPERS, *_LATENT_REPLAY, *_OTHERS, cbp, *_PRETRAINED)
 }

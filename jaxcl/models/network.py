@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 
@@ -33,6 +34,7 @@ ARCHITECTURES: dict[str, Callable[..., Any]] = {
     **BACKBONES,
 }
 NAMES = *ARCHITECTURES, "vit"  # A transformer is built as its checkpoint says.
+_FAR = 1e6  # Deviations, whose square float32 still holds.
 NEED_IMAGES = slim_resnet18, full_resnet18, resnet32, *BACKBONES.values()
 
 
@@ -56,6 +58,7 @@ class Network:
     freezing: Freezing = Freezing()  # What it freezes must come as `Weights.frozen` in each call.
     cosine_scale: float | None = None
     takes_ids: bool = False  # The module gets int32 inputs as they are.
+    clip: float | None = None  # What a standardised value nears, and never passes.
 
     def init(self, key: Array) -> Weights:
         with code_version.scope(self.version):
@@ -166,11 +169,23 @@ class Network:
                 output = output.replace(logits=self.cosine_scale * _cosines(layers, output))
         return output, statistics
 
+    def standardised(self, x: Any, scale: tuple[Any, Any] | None = None) -> Any:
+        """Standardise float32 inputs of NumPy or of JAX."""
+        mean, std = scale or self._scale
+        if self.clip is None:
+            return (x - mean) / std
+        z = (x - mean).clip(-_FAR * std, _FAR * std) / std
+        return z / (1 + (z / self.clip) ** 2) ** 0.5
+
+    @functools.cached_property
+    def _scale(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.mean, np.float32), np.array(self.std, np.float32)
+
     def _normalised(self, x: Array) -> Array:
-        mean = jnp.array(self.mean, jnp.float32)
-        std = jnp.array(self.std, jnp.float32)
+        # Stored runs of a user's network have a hash of this trace, so it must not change.
+        scale = jnp.array(self.mean, jnp.float32), jnp.array(self.std, jnp.float32)
         x = self.resize.apply(x.astype(jnp.float32)) if self.resize else x.astype(jnp.float32)
-        return ((x - mean) / std).astype(self.dtype)
+        return self.standardised(x, scale).astype(self.dtype)
 
     def _output(self, result: Any, rows: int) -> Output:
         is_tuple = isinstance(result, tuple) and len(result) in (2, 3)

@@ -162,27 +162,30 @@ class TransformerBlock(nnx.Module):
         normed = self.norm1(x)
         x = x[:, :kept]
         query = self.query(normed[:, :kept])
-        attended = _attention(query, self.key(normed), self.value(normed), self.heads)
+        attended = attention(query, self.key(normed), self.value(normed), self.heads)
         x = x + _scaled(self.output(attended), self.scale1)
-        hidden = _gelu(self.up(self.norm2(x)))
+        hidden = gelu(self.up(self.norm2(x)))
         x = x + _scaled(self.down(hidden), self.scale2)
         return x if self.norm is None else self.norm(x).mean(1)
 
 
-def _attention(query: Array, key: Array, value: Array, heads: int) -> Array:
+def attention(
+    query: Array, key: Array, value: Array, heads: int, bias: Array | None = None
+) -> Array:
     """Attend with several heads. The arguments and the result are [rows, tokens, width]."""
     q, k, v = (
         a.reshape(*a.shape[:2], heads, a.shape[2] // heads).swapaxes(1, 2)
         for a in (query, key, value)
     )
     scores = jnp.einsum("nhqd,nhkd->nhqk", q * q.shape[-1] ** -0.5, k)
+    scores = scores if bias is None else scores + bias
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
     # Dividing after the product takes fewer divisions than a softmax does.
     mixed = (weights @ v) / weights.sum(-1, keepdims=True)
     return mixed.swapaxes(1, 2).reshape(query.shape)
 
 
-def _gelu(x: Array) -> Array:
+def gelu(x: Array) -> Array:
     """Compute the exact GELU by erf. `jax.nn.gelu` uses erfc, which costs several times as much."""
     return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
 

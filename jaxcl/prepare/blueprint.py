@@ -30,6 +30,7 @@ class Blueprint:
     relu_cap: float | None = None
     transformer: Dimensions | None = None
     pretrained_names: tuple[str, ...] = ()
+    clip: float | None = None  # As `Network`'s.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], network: Callable[..., Any] | None) -> Self:
@@ -40,6 +41,10 @@ class Blueprint:
             if stored.get(key):
                 stored[key] = kind(**_with_tuples(stored[key]))
         return cls(**stored)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the cached networks out of a pickle, since they hold traced programs."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def as_json(self) -> dict[str, Any]:
         return as_dict(self)
@@ -100,7 +105,14 @@ class Blueprint:
     def _for_inputs(self, architecture: Any, classes: int) -> Network:
         width = None if architecture is Linear else self.model.width
         network = Network(
-            architecture, self.shape, classes, width, self.mean, self.std, resize=self.resize
+            architecture,
+            self.shape,
+            classes,
+            width,
+            self.mean,
+            self.std,
+            resize=self.resize,
+            clip=self.clip,
         )
         if architecture is not self.model.network:
             return network

@@ -21,9 +21,9 @@ from jaxcl.data.dataset import Dataset
 from jaxcl.errors import InputError
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.models import pretrained
-from jaxcl.models.pretrained import Pretrained
+from jaxcl.models.pretrained import Pretrained, sentences
 from jaxcl.models.settings import Model
-from jaxcl.prepare import preflight
+from jaxcl.prepare import embeddings, preflight
 from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.prepare.model import prepare_model, side_taken
 from jaxcl.prepare.model_checks import check_model
@@ -50,7 +50,7 @@ class Sweep:
         self.config = config
         self.datasets: dict[tuple[Data, int | None], Dataset] = {}  # By the network's side too.
         # The experiments share their streams, weights and models, as far as those are the same.
-        self._load = functools.partial(sources.load, data_dir=data_dir, shown=shown)
+        self._load = functools.partial(_load, data_dir=data_dir, shown=shown)
         self._stream = functools.cache(self._build_stream)
         self._pretrained = functools.cache(
             functools.partial(pretrained.load, data_dir=paths.data(data_dir))
@@ -230,6 +230,15 @@ class Sweep:
         changes = differences(as_dict(self.config.data), as_dict(data), "data")
         setting = {path: value for path, _, value in changes}
         return in_words(setting | {"side": side} if side else setting)
+
+
+def _load(
+    data: Data, data_dir: str | os.PathLike[str] | None, shown: bool, side: int | None
+) -> Dataset:
+    dataset = sources.load(data, data_dir, shown, side)
+    if not dataset.text_columns:
+        return dataset
+    return embeddings.embedded(dataset, sentences.load(data.encoder, paths.data(data_dir)), shown)
 
 
 def _hash_json(value: Any) -> str:

@@ -152,6 +152,7 @@ def _data(dataset: Dataset) -> dict[str, Any]:
         "class_names": dataset.class_names,
         "domain_names": dataset.domain_names,
         "feature_names": dataset.feature_names,
+        "text_columns": dataset.text_columns,
         "notes": dataset.notes,
         "mean": mean,
         "std": std,

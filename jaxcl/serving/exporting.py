@@ -19,13 +19,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcl.core.state import HEAD, PARTS, Head
-from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.errors import InputError
-from jaxcl.methods.parts.streaming_heads import LinearHead, MahalanobisHead, RandomHead
+from jaxcl.methods.parts.streaming_heads import AngleHead, LinearHead, MahalanobisHead, RandomHead
 from jaxcl.prepare.blueprint import Blueprint
-from jaxcl.serving.predictor import Predictor, Trained, predictor_for
+from jaxcl.serving import readers
+from jaxcl.serving.predictor import Manner, Predictor, Trained, predictor_for
 from jaxcl.storage import bundles, files
 from jaxcl.storage.files import AnyPath
+from jaxcl.utils.pytree import named
 
 WEIGHTS = "model.safetensors"
 PROGRAM = "model.jax"
@@ -33,7 +34,7 @@ _STAGED = re.compile(r"model-[0-9a-f]{16}\.jax")  # A program that is about to r
 _REPLACING = threading.Lock()
 # Their names and fields are a stored format.
 _HEADS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Head, LinearHead, RandomHead, MahalanobisHead)
+    kind.__name__: kind for kind in (Head, LinearHead, RandomHead, MahalanobisHead, AngleHead)
 }
 
 
@@ -42,8 +43,7 @@ def export(
     class_names: Sequence[str],
     folder: str | os.PathLike[str],
     origin: Any,
-    columns: ColumnNames = None,
-    temperature: float | None = None,
+    manner: Manner,
     replace: bool = False,
 ) -> AnyPath:
     """Write a model to `folder`. `origin` is plain data that says where the model came from."""
@@ -54,16 +54,16 @@ def export(
     with jax.enable_x64(False), _without_locations():
         program = _program(jax.device_put(trained), len(class_names))
     head = type(params[HEAD]) if HEAD in params else Head
+    reader, readers_arrays = readers.stored(manner.reader)
     about = {
         "class_names": class_names,
         "blueprint": trained.blueprint.as_json(),
         "origin": origin,
         "head" if head in _HEADS.values() else "users_head": head.__qualname__,
-        "columns": columns,
         "program_sha256": _sha256(program),
-        "temperature": temperature,
+        **manner._asdict() | {"reader": reader},
     }
-    weights = bundles.packed("model", about, trained)
+    weights = bundles.packed("model", about, named(trained) | readers_arrays)
     if replace:
         _replace(place, program, weights)
     elif files.read(place / PROGRAM) in (None, program):  # An export that died can be repeated.
@@ -170,14 +170,16 @@ def _predictor(
 ) -> Predictor:
     users_network = about["blueprint"]["model"]["network"]
     blueprint = Blueprint.from_json(about["blueprint"], network if users_network else None)
+    manner = Manner(*(about[field] for field in Manner._fields))
+    reader = readers.restored(about["reader"], arrays)
+    manner = manner._replace(columns=manner.columns and tuple(manner.columns), reader=reader)
     if about["users_head"] or (users_network and network is None):
         return Predictor(
             _read_program(place.parent, about),
             blueprint.shape,
             blueprint.dtype,
             about["class_names"],
-            columns=about["columns"],
-            _temperature=about["temperature"],
+            _manner=manner,
         )
     prefix = f"weights-params-{HEAD}-"
     head = {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
@@ -188,7 +190,21 @@ def _predictor(
         encoder = blueprint.encoder.weight_shapes if blueprint.encoder else None
         like = Trained(blueprint, encoder, weights, jnp.zeros(blueprint.classes, bool))
         trained = jax.device_put(bundles.filled(like, arrays, place))
-        return predictor_for(trained, about["class_names"], about["columns"], about["temperature"])
+        return predictor_for(trained, about["class_names"], manner)
+
+
+class _Program:
+    """A serialised function, which can be called and pickled."""
+
+    def __init__(self, content: bytes):
+        self._content = content
+        self._call = jax.jit(jax.export.deserialize(bytearray(content)).call)
+
+    def __call__(self, x: np.ndarray) -> Array:
+        return self._call(x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Program, (self._content,)
 
 
 def _read_program(folder: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
@@ -200,7 +216,7 @@ def _read_program(folder: AnyPath, about: dict[str, Any]) -> Callable[..., Any]:
         content = files.read(file)
         if content is not None and wanted in (None, _sha256(content)):
             with files.decoding(file):
-                return jax.jit(jax.export.deserialize(bytearray(content)).call)
+                return _Program(content)
     code = about["users_head"] or about["blueprint"]["model"]["network"]
     remedy = "Replace it with a fresh copy."
     if not about["users_head"]:

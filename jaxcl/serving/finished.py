@@ -20,11 +20,13 @@ from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.errors import InputError
 from jaxcl.kernels import tuned
 from jaxcl.models import pretrained
+from jaxcl.models.pretrained import sentences
 from jaxcl.prepare import experiment
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.model import GivenWeights, complete, given_weights, side_taken
 from jaxcl.results.results import load
 from jaxcl.serving.predictor import Trained
+from jaxcl.serving.readers import Reader, Sentences
 from jaxcl.storage import bundles, checkpoints, files, migrations
 from jaxcl.storage.description import Description, is_monitored
 from jaxcl.storage.trace import Record
@@ -44,6 +46,7 @@ class FinishedRun:
     given: GivenWeights
     state: Mapping[str, np.ndarray]  # By the checkpoint's names.
     columns: ColumnNames
+    reader: Reader
 
     @classmethod
     def open(
@@ -94,7 +97,12 @@ class FinishedRun:
         blueprint = complete(blueprint, loaded)
         given = given_weights(blueprint, loaded)
         columns = tuple(data.get("feature_names", ())) or None
-        return cls(record, config, blueprint, names, given, state, columns)
+        reader = None
+        if data["text_columns"]:
+            reader = Sentences(sentences.load(config.data.encoder, paths.data(data_dir)))
+            if not data["fingerprint"].endswith(reader.encoder.fingerprint):
+                raise InputError("data.encoder no longer has the weights that the run used.")
+        return cls(record, config, blueprint, names, given, state, columns, reader)
 
     def trained(self, model: str | None) -> tuple[Trained, str]:
         """Return a model as the run's last test evaluated it, and its name."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxcl.errors import InputError
 from jaxcl.monitor.monitor import Monitor
-from jaxcl.serving.inputs import Labelled, label_array, units_of
+from jaxcl.serving.inputs import Labelled, units_of
+from jaxcl.serving.labelling import label_array
 from jaxcl.serving.publishing import LearnerState, checked_count
 from jaxcl.serving.update import Updates
 from jaxcl.storage import files

@@ -1,7 +1,7 @@
 """Inputs and labels from outside, checked and converted as the readers convert a data set's."""
 
+import contextlib
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,9 +18,13 @@ from jaxcl.data.readers.arrays import ColumnNames, column_names, reorder_columns
 from jaxcl.data.readers.images import decoding
 from jaxcl.errors import InputError
 from jaxcl.prepare.blueprint import Blueprint
+from jaxcl.serving.labelling import is_number
+from jaxcl.serving.ledger import keys_of
+from jaxcl.serving.readers import Reader, Sentences, checked_sentences
 
 _IMAGE_TYPES = str, os.PathLike, Image.Image
 _INT32 = -(2**31), 2**31 - 1
+_HEAVIEST = 10**6
 _FURTHEST = 1000  # Standard deviations.
 
 
@@ -62,6 +66,9 @@ def checked_inputs(
             "not grey or RGB images of bytes. Pass an array, prepared as its first data was."
         )
     array = arrays.as_array(where, x, may_be_empty=True)
+    if array.dtype == object and column_names(x):  # As where numbers stand beside switches.
+        with contextlib.suppress(TypeError, ValueError):
+            array = array.astype(float)
     if not len(array):
         return np.zeros((0, *shape), dtype)
     array = reorder_columns(array, column_names(x), columns, where)
@@ -119,6 +126,17 @@ class Labelled(NamedTuple):
     x: np.ndarray  # [rows, ...]
     y: np.ndarray  # [rows] Places among `names`.
     names: tuple[str, ...]
+    keys: np.ndarray  # [rows] Hashes of the inputs, before any encoder.
+    weights: np.ndarray | None = None  # [rows] For training.
+
+    @classmethod
+    def of(cls, x: np.ndarray, y: np.ndarray, names: Sequence[str]) -> "Labelled":
+        return cls(x, y, tuple(names), keys_of(row.tobytes() for row in x))
+
+    def renamed(self, old: str, new: str) -> "Labelled":
+        names = [new if name == old else name for name in self.names]
+        distinct = tuple(dict.fromkeys(names))
+        return self._replace(y=units_of(names, distinct)[self.y], names=distinct)
 
     def units(self, class_names: Sequence[str]) -> np.ndarray:
         """Return the [rows] places of the labels among `class_names`, or -1."""
@@ -127,32 +145,42 @@ class Labelled(NamedTuple):
     def only(self, mask: np.ndarray) -> "Labelled":
         """Keep the rows of a [rows] mask, and only their names."""
         present, y = np.unique(self.y[mask], return_inverse=True)
-        return Labelled(self.x[mask], y.astype(np.int32), tuple(self.names[i] for i in present))
+        names = tuple(self.names[i] for i in present)
+        weights = None if self.weights is None else self.weights[mask]
+        return Labelled(self.x[mask], y.astype(np.int32), names, self.keys[mask], weights)
+
+    def without(self, keys: np.ndarray) -> "Labelled":
+        return self.only(~np.isin(self.keys, keys))
 
     def joined(self, other: "Labelled") -> "Labelled":
         """Append the other's rows to these."""
         if not (len(self.y) and len(other.y)):
             return other if len(other.y) else self
         names = tuple(dict.fromkeys(self.names + other.names))
-        return Labelled(np.vstack([self.x, other.x]), np.append(self.y, other.units(names)), names)
+        y = np.append(self.y, other.units(names))
+        return Labelled(np.vstack([self.x, other.x]), y, names, np.append(self.keys, other.keys))
 
 
-NO_ROWS = Labelled(np.zeros(0), np.zeros(0, np.int32), ())
+NO_ROWS = Labelled.of(np.zeros(0), np.zeros(0, np.int32), ())
 
 
 def checked_batch(
-    x: Any, y: Any, blueprint: Blueprint, columns: ColumnNames, is_probe: bool
+    x: Any, y: Any, blueprint: Blueprint, reader: Reader, columns: ColumnNames, is_probe: bool
 ) -> Labelled:
     """Convert inputs and their [rows] labels, which are for the probe or else for training."""
     whose = "the probe's " if is_probe else ""
-    x = checked_inputs(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")
+    texts = checked_sentences(x, f"{whose}x") if isinstance(reader, Sentences) else None
+    if reader:
+        x = reader.features(texts or x, f"{whose}x")
+    else:
+        x = checked_inputs(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")
     y = arrays.as_array(f"{whose}y", y, may_be_empty=True)
     if y.shape not in ((len(x),), (len(x), 1)):
         raise InputError(
             f"{whose}y has shape {y.shape}, and needs a label for each of {len(x)} rows."
         )
     names, (places,) = labels.encode({f"{whose}y": y}, whole=True)
-    if blueprint.dtype == "float32" and not is_probe:
+    if blueprint.dtype == "float32" and not (is_probe or blueprint.clip):
         # One finite step on an outlier wrecks the weights, and the memory would replay it.
         distance = np.abs(x - np.array(blueprint.mean)) / blueprint.std
         if distance.max(initial=0) > _FURTHEST:
@@ -161,7 +189,22 @@ def checked_batch(
                 f"x has {x[place]:.4g} in row {place[0]}, which is {distance.max():.3g} standard "
                 "deviations from the mean of the first data. Drop or clip it."
             )
-    return Labelled(x, places, names)
+    if texts:  # An embedding's last bits depend on the sentences beside it.
+        return Labelled(x, places, names, keys_of(text.encode() for text in texts))
+    return Labelled.of(x, places, names)
+
+
+def weighted(rows: Labelled, sample_weight: Any) -> Labelled:
+    """Give the rows their weights, and drop those that have none."""
+    weights = arrays.as_array("sample_weight", sample_weight, may_be_empty=True)
+    is_numeric = weights.dtype.kind in "biuf" and weights.shape == rows.y.shape
+    if not (is_numeric and ((weights >= 0) & (weights <= _HEAVIEST)).all()):
+        raise InputError(
+            f"sample_weight must have a number from 0 to {_HEAVIEST:,} for each of {len(rows.y)} "
+            "rows. A row without one weighs 1."
+        )
+    weights = weights.astype(np.float32)
+    return rows._replace(weights=weights).only(weights > 0)
 
 
 def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tuple[str, ...]:
@@ -169,8 +212,8 @@ def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tup
     new = tuple(name for name in batch.names if name not in known)
     if not new:  # As for most batches, which then need not look at each known name.
         return new
-    words = [name for name in known if not _is_number(name)]
-    new_words = [name for name in new if not _is_number(name)]
+    words = [name for name in known if not is_number(name)]
+    new_words = [name for name in new if not is_number(name)]
     is_first_word = known and new_words and not words
     if words and np.asarray(y).dtype.kind in "iuf":
         raise InputError(
@@ -182,7 +225,7 @@ def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tup
     if len(known) + len(new) > room:
         raise InputError(
             f"The class {new[room - len(known)]!r} is one too many: the learner has room for "
-            f"{room}. Give Learner.load or Learner.from_run more as classes=."
+            f"{room}. Call make_room, or give Learner.load or from_run more as classes=."
         )
     if is_first_word:
         warnings.warn(
@@ -197,12 +240,3 @@ def units_of(names: Sequence[str], class_names: Sequence[str]) -> np.ndarray:
     """Return the [names] places of `names` among `class_names`, or -1."""
     place = {name: unit for unit, name in enumerate(class_names)}
     return np.array([place.get(name, -1) for name in names], np.int32)
-
-
-def label_array(names: Sequence[str]) -> np.ndarray:
-    """Convert class names to [names] numbers if all are whole numbers, or else to text."""
-    return np.array(names, np.int64 if all(map(_is_number, names)) else str)
-
-
-def _is_number(name: str) -> bool:
-    return bool(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name))

@@ -1,52 +1,80 @@
 """`jaxcl.Learner`: one run on a stream that arrives from outside, which predicts as it learns."""
 
 import dataclasses
+import math
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from jaxcl.config.schema import Config
 from jaxcl.core.state import State
+from jaxcl.data import labels
 from jaxcl.data.readers.arrays import ColumnNames, column_names
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
+from jaxcl.errors import unknown as unknown_name
 from jaxcl.methods.method import parts_with
-from jaxcl.serving import exporting, inputs, saving, update
+from jaxcl.serving import (
+    defaults,
+    exact_head,
+    exporting,
+    guard,
+    inputs,
+    labelling,
+    ledger,
+    onnx_export,
+    revising,
+    saving,
+    update,
+)
+from jaxcl.serving.exact_head import Fit
 from jaxcl.serving.finished import FinishedRun
 from jaxcl.serving.history import Callback, History, Observed, describe_call, write_workdir
-from jaxcl.serving.inputs import NO_ROWS, Labelled
-from jaxcl.serving.predictor import Predictor, encoded, predictor_for
+from jaxcl.serving.inputs import NO_ROWS, Labelled, units_of
+from jaxcl.serving.predictor import Manner, Predictor, encoded, predictor_for
 from jaxcl.serving.probe import LearnerProbe
-from jaxcl.serving.publishing import LearnerState, Policy, Served, checked_policy
+from jaxcl.serving.publishing import LearnerState, Policy, Served, checked_count, checked_policy
 from jaxcl.serving.saving import Path
 from jaxcl.serving.standalone import Standalone, single_run
-from jaxcl.serving.update import Updates
+from jaxcl.serving.tables import Table
+from jaxcl.serving.update import ModelVersion, Updates
 from jaxcl.utils import runtime
+
+_MOST_EARLIER = 5  # Published versions that `rollback` can return to.
+_EARLIER_BYTES = 2**28
 
 
 class Learner:
     """Learns from batches as they come, and predicts in the meantime, also from other threads.
 
-    Inputs are arrays, DataFrames, or lists of paths or PIL images.
+    Inputs are arrays, tables, sentences, or lists of paths or PIL images. A table is a DataFrame,
+    a list of dicts, or a CSV or Parquet file. A learner can be copied and pickled, without its
+    `callback` and `history`.
 
     Args:
         sample: Some typical inputs, which set the shape, the type and the normalisation. They are
             not trained on. If they are a DataFrame, later ones are matched to it by column name.
-        classes: The most classes that it has room for. `load` can make more.
+        classes: The most classes that it has room for. `make_room` makes more.
         method: A built-in name, or one of `config.recipes`.
         config: The network, memory and optimiser, and the stream's `batch_size` and `epochs`.
+            Without one, `steady` is `random_lda`, on the inputs or on an encoder's features.
+        encoder: For sentences or photographs: a name on Hugging Face, or a folder. By default
+            sentence-transformers/all-MiniLM-L6-v2, or facebook/dinov2-small.
+        half_life: The rows after which a row counts half, for labels that drift.
         seed: Decides the first weights and all random draws.
         probe: A validation set `(x, y)`, to evaluate after each update.
-        max_drop: Publish a model only if no class has fallen further than this below its best on
-            the probe, allowing for noise and for new classes. By default each one is published.
+        max_drop: Publish a model only if no class has fallen on the probe by more than this and
+            the noise, or by over half. By default each one is published.
         hold_out: Put every fifth row of a class into the probe, until that has so many of it.
         callback: Is given what `observe` returns, as each call that `history` lists ends.
         history: The most updates that `history` covers, though it keeps the latest call whole.
     """
 
+    _setup: Standalone
+    _policy: Policy
     _now: LearnerState
     _lock: threading.RLock  # Reentrant, as a callback may call rollback.
 
@@ -55,9 +83,11 @@ class Learner:
         self,
         sample: Any,
         classes: int,
-        method: str = "stable",
+        method: str = "steady",
         config: Config | None = None,
         *,
+        encoder: str | None = None,
+        half_life: float | None = None,
         seed: int = 0,
         probe: tuple[Any, Any] | None = None,
         max_drop: float | None = None,
@@ -65,10 +95,12 @@ class Learner:
         callback: Callback | None = None,
         history: int = 1000,
     ):
-        policy = checked_policy(max_drop, hold_out)
+        policy = checked_policy(max_drop, hold_out, half_life)
         log = History(history, callback)
-        setup = Standalone.for_sample(sample, classes, method, config, seed)
-        state = update.init(setup.run, setup.example, setup.initial)
+        setup = defaults.setup_for(sample, classes, method, config, seed, encoder)
+        if half_life and not setup.head:
+            raise InputError(f"half_life is for random_lda, and {method} trains a network here.")
+        state = _first_state(setup)
         now = _before_any_call(setup, state, (), column_names(sample))
         self._begin(setup, policy, log, now, probe)
 
@@ -103,9 +135,13 @@ class Learner:
         if run.config.stream.scenario == "permuted" and len(run.blueprint.shape) == 1:
             raise InputError("The run's memory holds permuted features, which no input is like.")
         config = single_run(run.config, run.record.method, run.record.seed)
-        setup = Standalone(config, saving.widened(run.blueprint, classes or None), run.given)
+        blueprint = saving.widened(run.blueprint, classes or None)
+        setup = Standalone(config, blueprint, run.given, run.reader)
         stored = {"task": np.int32(len(run.record.task_end)), **run.state}
-        state = saving.grown(setup, stored, "the run's checkpoint")
+        state: Any = saving.grown(setup, stored, "the run's checkpoint")
+        if setup.head:
+            own = state.parts[setup.head.name]
+            state = exact_head.from_run(own, len(run.class_names), int(state.step))
         now = _before_any_call(setup, state, run.class_names, run.columns)
         self = cls.__new__(cls)
         self._begin(setup, policy, log, now, probe)
@@ -141,6 +177,7 @@ class Learner:
         policy = checked_policy(
             saved.max_drop if max_drop is None else max_drop,
             saved.hold_out if hold_out is None else hold_out,
+            saved.half_life,
         )
         self = cls.__new__(cls)
         self._begin(setup, policy, log, now, probe)
@@ -161,12 +198,24 @@ class Learner:
         """List what the latest calls of `observe`, `observe_task`, `rollback` and `publish` did."""
         return tuple(self._history.calls.copy())  # Copying is atomic, and iterating is not.
 
-    def observe(self, x: Any, y: Any) -> Observed:
+    @property
+    def detectable_drop(self) -> dict[str, float]:
+        """Give each served class's least fall that `max_drop` stops, with the probe as it is."""
+        served = self._now.served
+        names = served.version.class_names
+        rows = served.probe.rows
+        max_drop = 1.0 if self._policy.max_drop is None else self._policy.max_drop
+        falls = guard.detectable(served.hits(rows), rows.units(names), len(names), max_drop)
+        return dict(zip(names, falls.tolist(), strict=True))
+
+    def observe(self, x: Any, y: Any, sample_weight: Any = None) -> Observed:
         """Train on a batch of any size, as an online stream does, and offer it to the memory.
 
         Args:
             x: [rows, ...] Inputs like the sample's.
             y: [rows] Whole numbers or names. A new one takes the next unit of the head.
+            sample_weight: [rows] For the head, a weight of 2 is the row given twice. A network
+                weights its supervised loss, and replays each stored row with a weight of 1.
 
         Returns:
             By update, the `loss` and the parts' `scalars`, and the probe's `accuracy` and
@@ -182,17 +231,102 @@ class Learner:
         if run.traits.needs_boundaries or run.optimizer.schedule:
             name = "optimizer.schedule" if run.optimizer.schedule else self._setup.name
             raise InputError(f"{name} needs task boundaries. Give each whole task to observe_task.")
-        return self._learn(run.replace(online=True), x, y)
+        return self._learn(self._online_run, x, y, sample_weight)
 
     def observe_task(self, x: Any, y: Any) -> Observed:
         """Train for `stream.epochs` epochs on a whole task, and then cross a boundary."""
-        return self._learn(self._setup.run, x, y)
+        return self._learn(self._setup.run, x, y, None)
 
     @runtime.training()
-    def rollback(self) -> None:
-        """Forget all that is not published: in the weights, the memory and the classes."""
+    def forget(self, x: Any, y: Any) -> Observed:
+        """Take back rows that were observed, at once, whether or not they are published.
+
+        The head is then as if it had never seen them. A method that trains a network drops them
+        from its memory, and warns that its weights remember.
+        """
         with self._lock:
-            self._commit(self._now.rolled_back(), "rollback() returned to the served state.")
+            if self._policy.half_life:
+                raise InputError("With half_life, rows fade by themselves and cannot be forgotten.")
+            now = self._now
+            rows = self._rows(x, y, is_probe=False)
+            before = now.latest
+            latest = revising.without_rows(self._setup, before, rows)
+            held = np.intersect1d(rows.keys, ledger.held_out(before.ledger))
+
+            def of_version(own: ModelVersion) -> ModelVersion:
+                if own is before:
+                    return latest
+                return revising.without_those_it_has(self._setup, own, rows, latest)
+
+            now = now.revised(of_version, lambda own: own.without(held))
+            units = units_of(rows.names, latest.class_names)
+            for name, unit in zip(rows.names, units, strict=True):
+                if self._setup.head and unit >= 0 and not latest.state.seen[unit]:
+                    now = self._without_class(now, name, keeps_probe=True)
+            reason = "The rows were forgotten."
+            if not now.is_published:
+                now, reason = now.judged(now.whole_probe(), self._policy.max_drop)
+            return self._commit(now._replace(earlier=()), reason)
+
+    @runtime.training()
+    def forget_class(self, label: Any) -> None:
+        """Drop a class from the model, the memory and the probe, at once, and free its room."""
+        with self._lock:
+            name = self._known(label)
+            self._commit(self._without_class(self._now, name), f"{name!r} was forgotten.")
+
+    @runtime.training()
+    def rename(self, old: Any, new: Any) -> None:
+        """Give a class another label, at once. If a class has that label, they become one."""
+        with self._lock:
+            before = self._known(old)
+            (after,), _ = labels.encode({"new": np.array([new], object)}, whole=True)
+            now = self._now
+            if before == after:
+                return
+            if after in now.latest.class_names and not now.is_published:
+                raise InputError("Call publish() or rollback() before two classes are merged.")
+
+            def of_version(own: ModelVersion) -> ModelVersion:
+                has_it = before in own.class_names
+                return revising.merged(self._setup, own, before, after) if has_it else own
+
+            now = now.revised(of_version, lambda rows: rows.renamed(before, after))
+            self._commit(now, f"{before!r} became {after!r}.")
+
+    @runtime.training()
+    def make_room(self, classes: int) -> None:
+        """Make room for so many classes in all, if it has less."""
+        with self._lock:
+            if checked_count(classes, "classes", "classes") > self._setup.blueprint.classes:
+                content = saving.packed(self._setup, self._policy, self._now)
+                self._setup, _, self._now = saving.load(content, self._setup.given, classes)
+                self._online_run = self._setup.run.replace(online=True)
+
+    @runtime.training()
+    def rollback(self, published: int = 0) -> Observed:
+        """Forget all that is not published: in the weights, the memory and the classes.
+
+        Args:
+            published: Also undo so many published calls. Up to five are kept, and none is saved.
+        """
+        with self._lock:
+            now = self._now
+            if checked_count(published, "published", "calls") > len(now.earlier):
+                raise InputError(
+                    f"Only {len(now.earlier)} published calls can be undone. forget(x, y) takes "
+                    "back older rows."
+                )
+            reason = "rollback() returned to the served state."
+            if published:
+                reason = f"rollback() undid {published} published calls."
+            elif now.is_published:
+                reason = (
+                    "All is published, so rollback() changed nothing. rollback(published=1) undoes "
+                    "the last published call, and forget(x, y) takes back any rows."
+                )
+                warnings.warn(reason, stacklevel=1)
+            return self._commit(now.rolled_back(published), reason)
 
     @runtime.training()
     def publish(self) -> None:
@@ -207,9 +341,9 @@ class Learner:
             served = self._now.served.extended(self._rows(x, y, is_probe=True))
             self._now = self._now._replace(served=served).with_columns_of(x)
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, unknown: Any = None) -> np.ndarray:
         """Return the published model's `[rows]` labels, as `Predictor.predict` does."""
-        return self._predictor().predict(x)
+        return self._predictor(calibrated=unknown is not None).predict(x, unknown)
 
     def logits(self, x: Any) -> np.ndarray:
         """Return the published model's `[rows, classes]` logits, as `Predictor.logits` does."""
@@ -223,22 +357,30 @@ class Learner:
         """Write one file, replaced atomically, from which `load` goes on exactly."""
         saving.save(path, self._setup, self._policy, self._now)
 
-    def export(self, folder: Path, *, replace: bool = False) -> None:
+    def export(
+        self, folder: Path, *, format: Literal["jax", "onnx"] = "jax", replace: bool = False
+    ) -> None:
         """Write the published model and its calibration, as `jaxcl export` writes a model.
 
         Args:
-            folder: Gets `model.safetensors` and `model.jax`.
+            folder: Gets `model.safetensors` and `model.jax`, or `model.onnx`.
+            format: `load_model` opens "jax", and onnxruntime "onnx".
             replace: Replace a model that is there. `load_model` gets the old or the new one whole.
         """
-        _, served, _, columns = self._ready()
-        state, trained, names, _ = served.version
+        now = self._ready()
+        state, trained, names, *_ = now.served.version
+        if format not in ("jax", "onnx"):
+            raise unknown_name("format", format, ("jax", "onnx"))
+        if format == "onnx":
+            onnx_export.export(trained, names, folder, self._manner(now, True), replace)
+            return
         origin = {
             "method": self._setup.name,
             "seed": self._setup.config.seeds[0],
             "model": self._setup.run.models[-1],
             "step": int(state.step),
         }
-        exporting.export(trained, names, folder, origin, columns, served.temperature, replace)
+        exporting.export(trained, names, folder, origin, self._manner(now, True), replace)
 
     def write_history(self, workdir: Path, calls: Iterable[Observed] | None = None) -> None:
         """Write a work directory for `jaxcl report`, with the runs `learning` and `served`.
@@ -250,37 +392,89 @@ class Learner:
         calls = self.history if calls is None else calls
         write_workdir(workdir, calls, self._now.whole_probe().rows, self._setup.config.seeds[0])
 
+    def __getstate__(self) -> tuple[bytes, Config]:
+        return saving.packed(self._setup, self._policy, self._now), self._setup.given
+
+    @runtime.training()
+    def __setstate__(self, state: tuple[bytes, Config]) -> None:
+        setup, policy, now = saving.load(*state, None)
+        self._begin(setup, policy, History(1000, None), now, None)
+
     def __repr__(self) -> str:
         classes = f"{len(self.class_names)} of {self._setup.blueprint.classes} classes"
         return f"<jaxcl.Learner: {self._setup.name}, {classes}, {self.step:,} steps>"
 
     @runtime.training()
-    def _learn(self, run: Run, x: Any, y: Any) -> Observed:
+    def _learn(self, run: Run, x: Any, y: Any, sample_weight: Any) -> Observed:
         """Check a batch, hold rows out, train on the others, and publish if the guard allows."""
         with self._lock:
             now = self._now  # The learner changes only in `_commit`, so an error leaves no trace.
             known = now.latest.class_names
-            rows = self._rows(x, y, is_probe=False)
+            given = rows = self._rows(x, y, is_probe=False)
+            if sample_weight is not None:
+                if not (self._setup.head or parts_with(run.method, "loss")):
+                    raise InputError(f"{self._setup.name} takes no sample_weight. random_lda does.")
+                rows = inputs.weighted(rows, sample_weight)
             if not len(rows.y):
                 return describe_call(now, "The batch was empty, and nothing changed.")
             new = inputs.new_classes(known, rows, y, self._setup.blueprint.classes)
             self._warn_of_unprobed(new)
             now = now._replace(latest=now.latest._replace(class_names=known + new))
+            if not known:
+                now = now._replace(label_type=labelling.type_of(y))
 
             now, rows, for_probe = now.hold_out(rows, self._policy)
             probe = now.whole_probe()
+            if len(rows.y) < len(given.y):
+                held = np.append(for_probe.keys, now.waiting.keys)
+                now = now.noting_skipped(given.without(rows.keys), held)
             updates = None
             if len(rows.y):
-                latest, updates = update.learn(self._setup, run, now.latest, rows, probe)
+                latest, updates = self._updated(run, now.latest, rows, probe)
                 now = now._replace(latest=latest)
+            elif new and self._setup.head:
+                now = now._replace(latest=update.with_state(self._setup, now.latest, now.state))
 
-            has_gap = run.online and bool(parts_with(run.method, "loss"))  # Gradients open a gap.
-            now, reason = now.judged(probe, self._policy.max_drop, has_gap)
+            now, reason = now.judged(probe, self._policy.max_drop)
             if now.is_published:
                 now = now._replace(served=now.served.extended(for_probe))
             return self._commit(now.with_columns_of(x), reason, updates)
 
+    def _updated(
+        self, run: Run, before: ModelVersion, rows: Labelled, probe: LearnerProbe
+    ) -> tuple[ModelVersion, Updates]:
+        setup = self._setup
+        if setup.head:
+            after, updates = update.fit_head(setup, before, rows, probe, self._policy.half_life)
+        else:
+            after, updates = update.learn(setup, run, before, rows, probe)
+        if self._policy.hold_out or (setup.head and not self._policy.half_life):
+            weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights
+            units = rows.units(after.class_names)
+            after = after._replace(ledger=ledger.with_rows(after.ledger, rows.keys, units, weights))
+        return after, updates
+
+    def _known(self, label: Any) -> str:
+        name = labels.name_of(label)
+        if name not in self._now.latest.class_names:
+            raise unknown_name("class", name, self._now.latest.class_names)
+        return name
+
+    def _without_class(
+        self, now: LearnerState, name: str, keeps_probe: bool = False
+    ) -> LearnerState:
+        def of_version(own: ModelVersion) -> ModelVersion:
+            return (
+                revising.without_class(self._setup, own, name) if name in own.class_names else own
+            )
+
+        return now.revised(
+            of_version, lambda rows: rows.only((rows.units([name]) < 0) | keeps_probe)
+        )
+
     def _commit(self, now: LearnerState, reason: str, updates: Updates | None = None) -> Observed:
+        kept = min(_MOST_EARLIER, max(1, _EARLIER_BYTES // self._setup.state_bytes))
+        now = now._replace(earlier=now.earlier[-kept:])
         observed = describe_call(now, reason, updates)
         self._now = now
         self._history.add(observed)
@@ -291,6 +485,7 @@ class Learner:
     ) -> None:
         """Finish what any of the three constructors has begun, by setting up probe and guard."""
         self._setup = setup
+        self._online_run = setup.run.replace(online=True)
         self._policy = policy
         self._history = log
         self._now = now
@@ -322,8 +517,11 @@ class Learner:
 
     def _rows(self, x: Any, y: Any, is_probe: bool) -> Labelled:
         """Check a batch, and convert it to what the trained layers take."""
-        rows = inputs.checked_batch(x, y, self._setup.blueprint, self._now.columns, is_probe)
-        return rows._replace(x=encoded(self._setup.blueprint, self._setup.encoder, rows.x))
+        setup = self._setup
+        rows = inputs.checked_batch(
+            x, y, setup.blueprint, setup.reader, self._now.columns, is_probe
+        )
+        return rows._replace(x=encoded(setup.blueprint, setup.encoder, rows.x))
 
     def _warn_of_unprobed(self, names: Sequence[str]) -> None:
         probed = self._now.served.probe.rows.names
@@ -342,15 +540,27 @@ class Learner:
             raise InputError("The learner knows no class yet. Give it a batch first.")
         return self._now
 
+    def _manner(self, now: LearnerState, calibrated: bool) -> Manner:
+        calibration = now.served.calibration if calibrated else ()
+        return Manner(now.columns, self._setup.reader, now.label_type, *calibration)
+
     def _predictor(self, calibrated: bool = False) -> Predictor:
-        _, served, _, columns = self._ready()
-        _, trained, names, _ = served.version
-        return predictor_for(trained, names, columns, served.temperature if calibrated else None)
+        now = self._ready()
+        _, trained, names, *_ = now.served.version
+        return predictor_for(trained, names, self._manner(now, calibrated))
+
+
+def _first_state(setup: Standalone) -> State | Fit:
+    if not setup.head:
+        return update.init(setup.run, setup.example, setup.initial)
+    features = math.prod(setup.blueprint.network.input_shape)
+    columns = len(setup.reader.columns) if isinstance(setup.reader, Table) else features
+    return exact_head.empty(setup.head, features, columns, setup.config.seeds[0])
 
 
 def _before_any_call(
-    setup: Standalone, state: State, names: Sequence[str], columns: ColumnNames
+    setup: Standalone, state: State | Fit, names: Sequence[str], columns: ColumnNames
 ) -> LearnerState:
-    version = saving.version_of(setup, state, names)
+    version = update.version_of(setup, state, names)
     served = Served(version, LearnerProbe(NO_ROWS, setup.run, grows=False))
     return LearnerState(version, served, NO_ROWS, columns)

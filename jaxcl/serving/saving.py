@@ -5,7 +5,7 @@ The names in the file's header and of its arrays are a stored format.
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,11 +19,13 @@ from jaxcl.errors import InputError
 from jaxcl.monitor.inputs import as_count
 from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.model import GivenWeights
-from jaxcl.serving import update
+from jaxcl.serving import ledger, readers, update
+from jaxcl.serving.exact_head import Fit
 from jaxcl.serving.guard import BestHits
 from jaxcl.serving.inputs import NO_ROWS, Labelled
 from jaxcl.serving.probe import LearnerProbe, Tally
 from jaxcl.serving.publishing import LearnerState, Policy, Served
+from jaxcl.serving.readers import Reader
 from jaxcl.serving.standalone import NO_WEIGHTS, Standalone, first_state, single_run
 from jaxcl.serving.update import ModelVersion
 from jaxcl.storage import bundles, files, migrations
@@ -33,6 +35,7 @@ from jaxcl.utils.pytree import named
 
 Path = str | os.PathLike[str]
 
+_LEDGER = "key", "unit", "weight"
 REMEDY = "Pass config=, with the same code in it."
 
 
@@ -40,6 +43,11 @@ def save(path: Path, setup: Standalone, policy: Policy, now: LearnerState) -> No
     place = files.locate(path)
     if files.is_folder(place):
         raise InputError(f"{place} is a folder. Name a file, such as learner.safetensors.")
+    files.write(place, packed(setup, policy, now))
+
+
+def packed(setup: Standalone, policy: Policy, now: LearnerState) -> bytes:
+    reader, readers_arrays = readers.stored(setup.reader)
     probe = now.served.probe.rows
     served = None if now.is_published else now.served.version
     about = {
@@ -50,6 +58,8 @@ def save(path: Path, setup: Standalone, policy: Policy, now: LearnerState) -> No
         "served": served and {"class_names": served.class_names, **served.tally._asdict()},
         "policy": policy._asdict(),
         "columns": now.columns,
+        "reader": reader,
+        "label_type": now.label_type,
         "probe_names": probe.names,
         "waiting_names": now.waiting.names,
     }
@@ -61,33 +71,52 @@ def save(path: Path, setup: Standalone, policy: Policy, now: LearnerState) -> No
         "probe": probe[:2] if probe.names else None,
         "waiting": now.waiting[:2] if now.waiting.names else None,
         "marks": now.served.best if probe.names else None,
+        "keys": {"probe": probe.keys, "waiting": now.waiting.keys},
+        "ledger": {"state": _columns(now.latest), "served": served and _columns(served)},
+        **readers_arrays,
     }
-    files.write(place, bundles.packed("learner", about, arrays))
+    return bundles.packed("learner", about, arrays)
+
+
+def _columns(version: ModelVersion) -> dict[str, np.ndarray]:
+    entries = ledger.entries(version.ledger)
+    return {name: entries[name] for name in _LEDGER}
 
 
 def load(
-    path: Path, code: Config | None, classes: int | None
+    source: Path | bytes, code: Config | None, classes: int | None
 ) -> tuple[Standalone, Policy, LearnerState]:
     """Read a learner. `code` has the user's own code, and `classes` makes room for more."""
-    about, arrays = bundles.read(path, "learner")
+    path = "the pickle" if isinstance(source, bytes) else source
+    if isinstance(source, bytes):
+        about, arrays = bundles.unpacked(source, "learner", path)
+    else:
+        about, arrays = bundles.read(path, "learner")
+    reader = readers.restored(about["reader"], arrays)
     stored = about["config"]
     method = stored["methods"][0]
     config = single_run(restored(stored, method, {}, code, REMEDY), method, stored["seeds"][0])
     blueprint = Blueprint.from_json(about["blueprint"], for_method(config, method).model.network)
     wider = widened(blueprint, classes)
     # Look for edits before growing, since the user's code traces differently with more classes.
-    setup = _setup(config, blueprint, arrays, path)
+    setup = _setup(config, blueprint, reader, arrays, path)
     warn_of_edits(stored, setup.code)
     like = jax.eval_shape(first_state, setup.run, setup.example, NO_WEIGHTS)
     grows = wider.classes > blueprint.classes
     if grows:
-        setup = _setup(config, wider, arrays, path)
+        setup = _setup(config, wider, reader, arrays, path)
 
     def version(key: str, header: Mapping[str, Any]) -> ModelVersion:
-        state = bundles.filled({key: like}, arrays, path)[key]
-        state = grown(setup, named(state), path) if grows else state
+        state: State | Fit
+        if setup.head:
+            state = Fit(*(arrays[f"{key}-{field}"] for field in Fit._fields))
+        else:
+            state = bundles.filled({key: like}, arrays, path)[key]
+            state = grown(setup, named(state), path) if grows else state
         tally = Tally(*(header[field] for field in Tally._fields))
-        return version_of(setup, state, header["class_names"])._replace(tally=tally)
+        entries = (arrays.get(f"ledger-{key}-{name}", np.zeros(0)) for name in _LEDGER)
+        own = update.version_of(setup, state, header["class_names"])
+        return own._replace(tally=tally, ledger=ledger.with_rows((), *entries))
 
     policy = Policy(**about["policy"])
     latest = version("state", about)
@@ -98,14 +127,8 @@ def load(
         best = BestHits(*(arrays.get(f"marks-{k}", np.zeros(0, bool)) for k in BestHits._fields))
     columns = tuple(about["columns"] or ()) or None
     waiting = _rows("waiting", about, arrays)
-    return setup, policy, LearnerState(latest, Served(published, probe, best), waiting, columns)
-
-
-def version_of(setup: Standalone, state: State, names: Sequence[str]) -> ModelVersion:
-    """Pair a new or loaded state with the model that it serves."""
-    state = jax.device_put(state)
-    weights, active, _ = update.served_weights(setup.run, state, False)
-    return ModelVersion(state, setup.trained(weights, active), tuple(names), Tally())
+    served = Served(published, probe, best)
+    return setup, policy, LearnerState(latest, served, waiting, columns, about["label_type"])
 
 
 def widened(blueprint: Blueprint, classes: int | None) -> Blueprint:
@@ -133,14 +156,21 @@ def grown(setup: Standalone, stored: Mapping[str, Any], source: object) -> State
 
 
 def _setup(
-    config: Config, blueprint: Blueprint, arrays: Mapping[str, np.ndarray], path: Path
+    config: Config,
+    blueprint: Blueprint,
+    reader: Reader,
+    arrays: Mapping[str, np.ndarray],
+    path: Path,
 ) -> Standalone:
     encoder = blueprint.encoder and blueprint.encoder.weight_shapes
     like = {"frozen": encoder, "shared": blueprint.network.frozen_shapes}
     fixed = bundles.filled(like, arrays, path)
-    return Standalone(config, blueprint, GivenWeights(fixed["frozen"], fixed["shared"]))
+    return Standalone(config, blueprint, GivenWeights(fixed["frozen"], fixed["shared"]), reader)
 
 
 def _rows(key: str, about: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Labelled:
     names = about[f"{key}_names"]
-    return Labelled(arrays[f"{key}-0"], arrays[f"{key}-1"], tuple(names)) if names else NO_ROWS
+    if not names:
+        return NO_ROWS
+    rows = Labelled.of(arrays[f"{key}-0"], arrays[f"{key}-1"], names)
+    return rows._replace(keys=arrays.get(f"keys-{key}", rows.keys))

@@ -1,6 +1,7 @@
 """One run that has no stream or work directory, as `Learner` and `Algorithm` need it."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
@@ -16,9 +17,11 @@ from jaxcl.config.schema import Config, Data, Stream, method_named
 from jaxcl.core.optimizer import Optimizer
 from jaxcl.core.state import State, Weights
 from jaxcl.data.dataset import summarise
+from jaxcl.data.inputs import Inputs
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.methods.method import Traits
+from jaxcl.methods.parts.streaming_heads import RandomLDA
 from jaxcl.models import pretrained
 from jaxcl.monitor.inputs import as_count
 from jaxcl.prepare import experiment, preflight
@@ -26,23 +29,29 @@ from jaxcl.prepare.blueprint import Blueprint
 from jaxcl.prepare.model import GivenWeights, complete, given_weights, side_taken
 from jaxcl.prepare.model_checks import check_model, find_doubt
 from jaxcl.serving import inputs
-from jaxcl.serving.predictor import Trained
+from jaxcl.serving.predictor import Trained, head_features
+from jaxcl.serving.readers import Reader
+from jaxcl.serving.tables import Table
 from jaxcl.utils import bounds, paths
-from jaxcl.utils.pytree import size_in_bytes
+from jaxcl.utils.pytree import Tree, size_in_bytes
 
 NO_WEIGHTS = Weights({}, {})
-_USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(learning_rate=0.03))
+_CLIP = 3.0  # Deviations.
+USUAL = Config(stream=Stream(batch_size=32, epochs=5), optimizer=Optimizer(learning_rate=0.03))
 
 
 class Standalone:
     """Holds the engine's `run`, the config as `given`, and `config` with the method's overrides."""
 
-    def __init__(self, config: Config, blueprint: Blueprint, weights: GivenWeights):
+    def __init__(
+        self, config: Config, blueprint: Blueprint, weights: GivenWeights, reader: Reader = None
+    ):
         """Build the run of a config from `single_run`, and check that it suits the inputs."""
         self.name = config.methods[0]
         self.given = config
         self.config = for_method(config, self.name)
         self.blueprint = blueprint
+        self.reader = reader
         self.encoder = jax.device_put(weights.encoder)
         self.initial = weights.initial
         network = blueprint.network
@@ -55,15 +64,29 @@ class Standalone:
         rows = self.config.stream.batch_size
         hashes = preflight.trace_user_code(self.config, run, self.example, rows, version)
         self.code = fingerprints(config, {path: {"{}": trace} for path, trace in hashes.items()})
-        _check_size(run, self.example, rows)
+        self.state_bytes = _checked_size(run, self.example, rows)
         self.run = run.replace(frozen=jax.device_put(weights.frozen))
+        part, *others = run.method.parts
+        is_alone = type(part) is RandomLDA and not others and self.config.model.tuning == "head"
+        # A learner fits it by `exact_head`.
+        self.head = part if is_alone and isinstance(part, RandomLDA) else None
 
     @classmethod
     def for_sample(
-        cls, sample: Any, classes: int, method: str, config: Config | None, seed: int
+        cls,
+        sample: Any,
+        classes: int,
+        method: str,
+        config: Config | None,
+        seed: int,
+        reader: Reader = None,
+        clips: bool = False,
     ) -> Self:
-        """Build a run for inputs like those of `sample` [rows, ...]."""
-        given = _USUAL if config is None else config
+        """Build a run for inputs like those of `sample` [rows, ...], or for any `reader`'s.
+
+        With `clips`, features that are standardised by the sample are bounded too.
+        """
+        given = USUAL if config is None else config
         config = single_run(given, method, seed)
         classes = as_count(classes, "classes", 2, bounds.CELLS)
         own = for_method(config, method)
@@ -71,22 +94,38 @@ class Standalone:
         loaded = None
         if model.weights and not model.network:  # First, as they say how large images must be.
             loaded = pretrained.load(model, (), paths.data(None))
-        files = inputs.image_files(sample, "sample")
-        if files is None:
+        files = None if reader else inputs.image_files(sample, "sample")
+        x: Inputs
+        if reader:
+            x = reader.features(sample if isinstance(reader, Table) else [""], "sample")
+        elif files is None:
             x = inputs.sample_rows(sample, own.data.channels)
         else:
             x = inputs.sample_images(files, given.data.image_size, side_taken(model, loaded))
         if model.weights and model.network:
             loaded = pretrained.load(model, x.shape[1:], paths.data(None))
         found = summarise(x, np.zeros(1), x[:1], np.zeros(1), {})
-        inputs_like = x.shape[1:], x.dtype.name, found.mean, found.std
+        inputs_like = x.shape[1:], x.dtype.name, *(reader.scale() if reader else found[1:3])
         blueprint = complete(Blueprint(model, own.compute, *inputs_like, classes), loaded)
+        is_picture = blueprint.dtype == "uint8" and len(blueprint.shape) == 3
+        if clips and not (is_picture or model.mean or model.std or model.weights):
+            blueprint = dataclasses.replace(blueprint, clip=_CLIP)
         doubt = find_doubt(own, loaded, x, bool(given.data.image_size) or files is None)
         if doubt:
             raise InputError(doubt)
-        return cls(config, blueprint, given_weights(blueprint, loaded))
+        return cls(config, blueprint, given_weights(blueprint, loaded), reader)
 
-    def trained(self, weights: Weights, active: Array) -> Trained:
+    @functools.cached_property
+    def unused_layers(self) -> Tree:
+        """Return zeros for the linear layer that `head` stands in for."""
+        return jax.tree.map(
+            lambda a: np.zeros(a.shape, a.dtype), self.run.network.weight_shapes.params
+        )
+
+    def head_features(self, x: np.ndarray) -> np.ndarray:
+        return head_features(self.blueprint, x)
+
+    def trained(self, weights: Weights, active: Any) -> Trained:
         return Trained(self.blueprint, self.encoder, self.run.with_frozen(weights), active)
 
 
@@ -113,8 +152,8 @@ def single_run(config: Config, method: str, seed: int) -> Config:
     return config
 
 
-def _check_size(run: Run, example: np.ndarray, batch_size: int) -> None:
-    """Refuse a learner that cannot fit in memory, as far as that is known without compiling."""
+def _checked_size(run: Run, example: np.ndarray, batch_size: int) -> int:
+    """Return a state's bytes, and refuse a learner that is known not to fit without compiling."""
     state = jax.eval_shape(engine.init, run, run.network.weight_shapes, example)
     row = 4 * example.size + size_in_bytes(run.network.output_shapes)
     bounds.check_memory(
@@ -123,3 +162,4 @@ def _check_size(run: Run, example: np.ndarray, batch_size: int) -> None:
         "Lower memory.size, stream.batch_size, model.width or classes.",
         (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"),
     )
+    return size_in_bytes(state)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +13,18 @@ from jax import Array
 
 from jaxcl import engine
 from jaxcl.config.schema import Config
-from jaxcl.core.state import Batch, State, Weights
+from jaxcl.core.state import HEAD, Batch, State, Weights
 from jaxcl.engine import batch_plan
 from jaxcl.engine.spec import Run
 from jaxcl.evaluation import schedule
 from jaxcl.kernels import Program, tuned
 from jaxcl.methods.arguments import Task
+from jaxcl.methods.parts.streaming_heads import AngleHead, by_angle
 from jaxcl.prepare import preflight
+from jaxcl.serving import exact_head
+from jaxcl.serving.exact_head import Fit
 from jaxcl.serving.inputs import Labelled
+from jaxcl.serving.ledger import Ledger
 from jaxcl.serving.predictor import Trained
 from jaxcl.serving.probe import LearnerProbe, Tally
 from jaxcl.serving.standalone import Standalone, first_state
@@ -45,10 +49,11 @@ def served_weights(run: Run, state: State, within_task: bool) -> tuple[Weights, 
 class ModelVersion(NamedTuple):
     """All that a learner had learnt at the end of one call."""
 
-    state: State
+    state: State | Fit
     trained: Trained
     class_names: tuple[str, ...]
-    tally: Tally  # Empty unless rows are held out.
+    tally: Tally = Tally()  # Empty unless rows are held out.
+    ledger: Ledger = ()  # Empty unless they are, or can be forgotten exactly.
 
 
 class Updates(NamedTuple):
@@ -60,10 +65,56 @@ class Updates(NamedTuple):
     class_accuracy: np.ndarray
 
 
+def version_of(setup: Standalone, state: State | Fit, names: Sequence[str]) -> ModelVersion:
+    """Pair a state with the model that it serves."""
+    if not isinstance(state, Fit):
+        state = jax.device_put(state)
+        weights, active, _ = served_weights(setup.run, state, False)
+        return ModelVersion(state, setup.trained(weights, active), tuple(names))
+    state = exact_head.with_classes(state, len(names))
+    kernel = np.zeros((len(state.inverse), setup.blueprint.classes), np.float32)
+    bias = np.full(setup.blueprint.classes, -1e20, np.float32)
+    kernel[:, : len(names)], bias[: len(names)] = by_angle(state.counts, state.means, state.solved)
+    head: Any = AngleHead(kernel, bias, state.projection, state.lift)  # type: ignore[arg-type]
+    weights = Weights(
+        setup.unused_layers | {HEAD: head}, setup.blueprint.network.weight_shapes.statistics
+    )
+    return ModelVersion(state, setup.trained(weights, bias > -1e19), tuple(names))
+
+
+def with_state(setup: Standalone, version: ModelVersion, state: State | Fit) -> ModelVersion:
+    new = version_of(setup, state, version.class_names)
+    return new._replace(tally=version.tally, ledger=version.ledger)
+
+
+def fit_head(
+    setup: Standalone,
+    before: ModelVersion,
+    rows: Labelled,
+    probe: LearnerProbe,
+    half_life: float | None,
+) -> tuple[ModelVersion, Updates]:
+    """Add the rows to the head, as one update."""
+    assert isinstance(before.state, Fit) and setup.head
+    names = before.class_names
+    fit = exact_head.with_classes(before.state, len(names))
+    weights = np.ones(len(rows.y)) if rows.weights is None else rows.weights.astype(float)
+    batch = setup.head_features(rows.x), rows.units(names), weights
+    if half_life:
+        fit = exact_head.faded_and_added(fit, *batch, 1 / half_life, setup.head.ridge)
+    else:
+        fit = exact_head.added(fit, *batch)
+    after = with_state(setup, before, fit._replace(step=np.array(fit.step + 1)))
+    trained = after.trained
+    scores = probe.accuracy(names, trained.weights, trained.active, trained.active)[None]
+    return after, Updates(np.zeros(1, np.float32), {}, scores[:, 0], scores[:, 1:])
+
+
 def learn(
     setup: Standalone, run: Run, before: ModelVersion, rows: Labelled, probe: LearnerProbe
 ) -> tuple[ModelVersion, Updates]:
     """Train a copy of `before`, which has the names of all the classes of `rows`."""
+    assert isinstance(before.state, State)
     names = before.class_names
     x = rows.x
     y = rows.units(names)
@@ -82,7 +133,8 @@ def learn(
     for i, index in enumerate(batches.index):
         slot = None if batches.slot is None else batches.slot[i]
         position = None if positions is None else positions[i]
-        batch = Batch(x[index], y[index], batches.valid[i], slot)
+        weight: Any = None if rows.weights is None else rows.weights[index]
+        batch = Batch(x[index], y[index], batches.valid[i], slot, weight=weight)
         state, info = step(run, state, batch, last_pass[i], position)
         infos.append(info)
         if len(probe) and due[i] and i + 1 < len(number):  # The last is scored after the boundary.

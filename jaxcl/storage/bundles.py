@@ -35,6 +35,10 @@ def read(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[
     content = files.read(place)
     if content is None:
         raise InputError(f"There is no file {place}.")
+    return unpacked(content, kind, place)
+
+
+def unpacked(content: bytes, kind: str, place: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     with files.decoding(place):
         tensors = safetensors.deserialize(content)
         metadata = _metadata(content)

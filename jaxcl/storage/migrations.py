@@ -64,7 +64,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     7: {
         "data": {
             **dict.fromkeys(("layout", "label_column", "exclude", "header", "decimal")),
-            **dict.fromkeys(("split", "repeats", "trust", "sample")),
+            **dict.fromkeys(("split", "repeats", "trust", "sample", "text_column", "encoder")),
         },
         "stream": {"drop_last": False},
         "model": {"prompt_init": "wide", "attention_heads": None, "input_dtype": None},
@@ -87,10 +87,12 @@ _NO_TALLY = {"arrived": (), "agreed": ()}
 _ADDED_TO_HEADERS: dict[str, dict[str, Any]] = {
     "model": {
         **dict.fromkeys(("layout", "columns", "users_head", "temperature", "program_sha256")),
+        **dict.fromkeys(("reader", "label_type", "threshold")),
         "head": "Head",
     },
     "learner": {
         **dict.fromkeys(("layout", "columns", "served", "probe_names", "waiting_names")),
+        **dict.fromkeys(("reader", "label_type")),
         **_NO_TALLY,
         "policy": {},
     },
@@ -99,6 +101,8 @@ _ADDED_TO_HEADERS: dict[str, dict[str, Any]] = {
 _FORMER = {
     "rand_augment.recolor": True,
     "contrast.one_pass": False,
+    "means.distance": "cosine",
+    "on_frozen_features": "ranpac",
     "model.prompt_init": "wide",
     "optimizer.base_batch_size": None,
 }
@@ -217,7 +221,8 @@ def upgraded_data(stored: dict[str, Any], state: Mapping[str, np.ndarray]) -> di
     Before format 5, only the memory in a run's `state` tells what type the inputs had.
     """
     has_bytes = "memory-rows-x" in state and state["memory-rows-x"].dtype == np.uint8
-    return {"dtype": "uint8" if has_bytes else "float32", "crc32": None} | stored
+    dtype = "uint8" if has_bytes else "float32"
+    return {"dtype": dtype, "crc32": None, "text_columns": ()} | stored
 
 
 def stored_leaf(arrays: Mapping[str, Any], name: str) -> Any:

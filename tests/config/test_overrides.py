@@ -121,7 +121,7 @@ def test_a_stand_in_has_the_shared_rate_and_refuses_a_sweep_that_it_would_ignore
     frozen = {"methods": "steady", "model.name": "linear", "model.width": None}
     sweep = Sweep(tiny(frozen | {"sweep": {RATE: [0.05, 0.1]}}))
     assert [value(sweep.description, each, RATE) for each in sweep.runs[::2]] == [0.05, 0.1]
-    with pytest.raises(jaxcl.InputError, match="Run ranpac"):
+    with pytest.raises(jaxcl.InputError, match="Run random_lda"):
         Sweep(tiny(frozen | {"sweep": {"stream.epochs": [1, 2]}}))
     sweep = Sweep(tiny(frozen | {"methods": "ranpac", "sweep": {"stream.epochs": [1, 2]}}))
     assert [sweep.experiment(each).config.stream.epochs for each in sweep.runs[::2]] == [1, 2]

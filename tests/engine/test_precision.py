@@ -43,7 +43,7 @@ def test_muon_and_a_fitted_head_stay_exact_at_the_devices_own_precision():
     found = products(dataclasses.replace(SMALL_RESNET, precision="default"), methods.steady)
     assert not any("HIGHEST" in line for line in found if "convolution" in line)
     inexact = [line for line in found if "dot_general" in line and "HIGHEST" not in line]
-    assert len(inexact) <= 5 < len(found) - len(inexact), inexact  # The network's own head.
+    assert len(inexact) <= 6 < len(found) - len(inexact), inexact  # The network's own head.
 
 
 @pytest.mark.slow

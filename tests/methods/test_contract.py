@@ -50,12 +50,13 @@ AT_ZERO = {
     "cbp": ({"unit_replacement.rate": 0}, "finetune"),
 }
 SMALLER = {"rar": {"repeats": RAR_REPEATS}, "ranpac": {"ridge.size": 50}}
-SMALLER |= {"gem": {"constraints.tasks": 2}}
+SMALLER |= {"random_lda": {"random_lda.size": 50}, "gem": {"constraints.tasks": 2}}
 SMALLER |= {"cbp": {"unit_replacement.rate": 0.05, "unit_replacement.maturity": 2}}
 # An MLP could not learn 8 × 8 digits from views that are cropped and mirrored.
 SMALLER |= {"mkd": {"distillation.resized_crop": 0, "distillation.flip": False}}
 # These are held to NumPy in the other files here, and in models/test_tuning.py.
 ELSEWHERE = "ar1", "er_undersample", "ncm", "slda", "ranpac", "fecam", "lora", "l2p", "cbp"
+ELSEWHERE += ("random_lda",)
 LEARN = "scr", "icarl", "gem", "lpr", "ocar", "mkd", "steady"
 ELSEWHERE += LEARN
 # So that no other file is handed a program of this one, which may round differently.

@@ -25,15 +25,15 @@ def test_the_average_spans_a_share_of_the_steps_up_to_its_limit():
 
 
 @pytest.mark.parametrize("frozen", [{"model.tuning": "head"}, {"model.name": "linear"}])
-def test_on_frozen_features_it_is_ranpac(frozen):
+def test_on_frozen_features_it_is_random_lda(frozen):
     config = tiny({"methods": "steady", "model.width": None} | frozen)
-    ours, theirs = (for_method(config, name) for name in ("steady", "ranpac"))
-    assert ours.recipes["steady"] == methods.ranpac()
+    ours, theirs = (for_method(config, name) for name in ("steady", "random_lda"))
+    assert ours.recipes["steady"] == methods.random_lda()
     assert vars(ours) | {"recipes": None} == vars(theirs) | {"recipes": None}
-    with pytest.warns(UserWarning, match="steady is ranpac, so"):
+    with pytest.warns(UserWarning, match="steady is random_lda, so"):
         tiny({"methods": "steady", "recipes.steady.ema.momentum": 0.9} | frozen)
     sweep = {"recipes.steady.ema.momentum": [0.9]} | {path: [v] for path, v in frozen.items()}
-    with pytest.raises(InputError, match="steady is ranpac, so"):
+    with pytest.raises(InputError, match="steady is random_lda, so"):
         prepare(tiny({"methods": "steady", "sweep": sweep}))
 
 

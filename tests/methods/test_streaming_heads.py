@@ -7,15 +7,16 @@ import pytest
 import jaxcl
 from jaxcl import methods
 from jaxcl.config import Config, Model
-from tests.reference import unit
+from tests.reference import random_lda, unit
 from tests.support import outcome, prepare, run, tiny
 
 HEADS = {
-    "ncm": methods.ncm(),
-    "euclidean": methods.ncm(distance="euclidean"),
+    "ncm": methods.ncm(distance="cosine"),
+    "euclidean": methods.ncm(),
     "slda": methods.slda(),
     "ranpac": methods.ranpac(size=300),
     "fecam": methods.fecam(),
+    "random_lda": methods.random_lda(size=300),
 }
 CLASSES = 7  # The last never comes.
 
@@ -35,6 +36,8 @@ def batch_solution(name, x, y, probe, projection=None):
         h, hp = (np.maximum(unit(a) @ projection, 0) for a in (x, probe))
         targets = h.T @ (y[:, None] == classes)
         return hp @ np.linalg.solve(h.T @ h + 0.3 * np.eye(h.shape[1]), targets)
+    if name == "random_lda":
+        return random_lda(x, y, probe, projection)
     if name == "fecam":
         return np.stack([mahalanobis(unit(x[y == c]), unit(probe)) for c in classes], 1)
     means = np.stack([x[y == c].mean(0) for c in classes])
@@ -74,7 +77,7 @@ def assert_streamed_is_batch(name, x, y, orders):
 
     for batches in orders:
         ours, parts = streamed(x, y, batches)
-        projection = np.float64(parts["ridge"].projection) if name == "ranpac" else None
+        projection = np.float64(getattr(*parts.values(), "projection", 0))
         expected = batch_solution(name, x, y, x[:500] * 1.01, projection)
         assert (ours[:, 6] < -1e19).all()
         ours, expected = (a - a.mean(1, keepdims=True) for a in (np.float64(ours[:, :6]), expected))

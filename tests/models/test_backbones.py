@@ -156,7 +156,7 @@ def test_a_hub_that_refuses_exits_2():
         server.shutdown()
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "config.json of timm/mobilenetv1_100.ra4_e3600_r224_in1k" in done.stderr
-    assert "answered 403" in done.stderr and "set model.weights to a folder" in done.stderr
+    assert "answered 403" in done.stderr and "name a folder" in done.stderr
 
 
 def test_the_converter_keeps_every_tensor():

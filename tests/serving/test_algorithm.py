@@ -10,7 +10,8 @@ from tests.support import tiny
 random = np.random.default_rng(0)
 Y = np.arange(64) // 16
 X = (random.normal(size=(64, 5)) + Y[:, None]).astype(np.float32)
-CONFIG = tiny({"stream.epochs": 1, "methods": "stable", "recipes.stable.repeats": 2})
+SCALE = {"model.mean": 1, "model.std": 2}  # Or a Learner would bound its inputs.
+CONFIG = tiny(SCALE | {"stream.epochs": 1, "methods": "stable", "recipes.stable.repeats": 2})
 
 
 @pytest.mark.slow
@@ -33,7 +34,9 @@ def test_a_scan_over_seeds_is_a_learner_for_each():
 
 @pytest.mark.slow
 def test_with_boundaries_it_is_a_learner_that_observes_tasks():
-    config = tiny({"stream.epochs": 2, "memory.batch_size": 20, "optimizer.schedule": "cosine"})
+    config = tiny(
+        SCALE | {"stream.epochs": 2, "memory.batch_size": 20, "optimizer.schedule": "cosine"}
+    )
     algorithm = jaxcl.Algorithm(X, 4, "er_class_weight", config, boundaries=True)
     learner = jaxcl.Learner(X, 4, "er_class_weight", config)
     state, step = algorithm.init(0), jax.jit(algorithm.step)

@@ -93,9 +93,7 @@ def test_no_flipped_bit_changes_a_trace():
             found = vars(_parsed(damaged)[0])
         except Exception:
             continue
-        assert all(
-            np.array_equal(found[key], value) for key, value in expected.items() if key != "scalars"
-        )
+        np.testing.assert_equal(found | {"scalars": 0}, expected | {"scalars": 0})
         assert found["scalars"].shape == expected["scalars"].shape
 
 

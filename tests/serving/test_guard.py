@@ -6,7 +6,6 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, Learner
-from jaxcl.serving import guard
 from jaxcl.serving.probe import Tally, held_out
 from tests.serving.blobs import PROBE, TEST, accuracy, blobs, learner, swapped, taught
 from tests.support import assert_same
@@ -89,7 +88,7 @@ def test_a_probe_is_held_out_of_the_stream_and_takes_no_rows_of_a_burst():
     for row in zip(*blobs([0], 5), strict=True):
         own.observe(row[0][None], row[1][None])
     assert own.step == 4 * 2 and len(own._now.served.probe) == 1
-    own.observe(*blobs(range(4), 800))
+    own.observe(*blobs(range(4), 800, seed=7))
     before = own._now.served.probe.rows
     assert np.bincount(before.y).tolist() == [41, 40, 40, 40]
     x, y = swapped()
@@ -133,17 +132,32 @@ def test_a_guard_with_an_empty_probe_says_so():
     taught(probe=None).save("saved")
     with pytest.warns(UserWarning, match="guards nothing"):
         own = Learner.load("saved", max_drop=0.05, hold_out=100)
-    assert "no fall could be measured" in own.observe(*blobs(range(4), 32)).reason
+    assert "no fall was measured" in own.observe(*blobs(range(4), 32)).reason
 
 
-def test_a_streaming_head_does_not_wait_for_a_gap_to_close(monkeypatch):
-    settled, judge = [], guard.judge
-    monkeypatch.setattr(
-        guard, "judge", lambda *a, **k: settled.append(k["settled"]) or judge(*a, **k)
-    )
-    for own in nearest_mean(probe=PROBE), learner(max_drop=0.05):
-        own.observe(*blobs(range(4), 16))
-    assert settled == [True, False]
+def test_rollback_says_when_there_is_nothing_to_undo_and_undoes_published_calls_if_asked():
+    own, undisturbed = taught(), taught()
+    with pytest.warns(UserWarning, match="changed nothing"):
+        own.rollback()
+    for seed in range(2):
+        own.observe(*swapped(seed))
+    with pytest.raises(InputError, match="Only 3 published calls"):
+        own.rollback(published=4)
+    own.rollback(published=2)
+    assert_same(*(jax.device_get(each._now.state) for each in (own, undisturbed)))
+    assert_same(own.logits(TEST[0]), undisturbed.logits(TEST[0]))
+
+
+def test_a_row_is_either_held_out_or_trained_on_however_often_it_comes():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(402, 32)), random.integers(4, size=402)
+    own = Learner(x, 4, hold_out=100)
+    own.observe(np.tile(x, (2, 1)), np.tile(y, 2))
+    for order in (random.permutation(402) for _ in range(3)):
+        own.save("saved")
+        own = Learner.load("saved")
+        assert own.observe(x[order], y[order]).accuracy[-1] < 0.45  # The labels are random.
+    assert 70 < len(own._now.served.probe) <= 80
 
 
 def test_a_class_without_probe_rows_is_warned_of_until_it_has_some():

@@ -3,30 +3,31 @@
 import numpy as np
 import pytest
 
-from jaxcl.serving.guard import BestHits, judge
+from jaxcl.serving.guard import BestHits, detectable, judge
 
 
 class Guard:
     def __init__(self, classes, rows, max_drop=0.05):
         self.y, self.max_drop, self.served = np.arange(classes).repeat(rows), max_drop, 0
         self.rank = np.tile(np.arange(rows), classes)
-        self.best = BestHits(*np.zeros((2, len(self.y)), bool))
+        self.hits = np.zeros(len(self.y), bool)
+        self.best = BestHits(self.hits, self.hits)
 
-    def passes(self, logits, settled=False):
+    def passes(self, logits):
         classes = logits.shape[1]
         units, names = np.where(self.y < classes, self.y, -1), [f"c{i}" for i in range(classes)]
         best, self.reason = judge(
-            self.best, logits, units, names, self.served, self.max_drop, settled
+            self.best, self.hits, logits, units, names, self.served, self.max_drop
         )
         if best is not None:
-            self.best, self.served = best, classes
+            self.best, self.served, self.hits = best, classes, logits.argmax(1) == units
         return best is not None
 
-    def logits(self, classes, wrong=False, to=0, margin=1):
-        """Right by 10, but for the `wrong` rows, which the class `to` wins by `margin`."""
-        logits = 10 * np.eye(self.y.max() + 1)[self.y, :classes]
+    def logits(self, classes, wrong=False, to=0):
+        """Right, but for the `wrong` rows, which the class `to` wins."""
+        logits = np.eye(self.y.max() + 1)[self.y, :classes]
         rows = np.flatnonzero(np.broadcast_to(wrong, self.y.shape))
-        logits[rows, np.broadcast_to(to, self.y.shape)[rows]] = 10 + margin
+        logits[rows, np.broadcast_to(to, self.y.shape)[rows]] = 2
         return logits
 
     def first(self, rows, label):
@@ -39,12 +40,14 @@ def started(classes, served, rows=100):
     return guard
 
 
-def test_a_slide_is_stopped_where_the_manual_says_that_a_burst_is():
-    guard = started(10, 10)
-    assert not guard.passes(guard.logits(10, guard.first(15, 3)))
-    assert "'c3' fell from 100.0% to 85.0% on 100 probe rows" in guard.reason
-    passed = [guard.passes(guard.logits(10, guard.first(rows, 3))) for rows in range(30)]
-    assert passed == [True] * 15 + [False] * 15
+@pytest.mark.parametrize(("classes", "rows", "least"), [(10, 100, 15), (77, 10, 6), (5, 4, 4)])
+def test_a_burst_and_a_slide_are_stopped_where_the_learner_says(classes, rows, least):
+    guard = started(classes, classes, rows)
+    assert detectable(guard.hits, guard.y, classes, 0.05)[3] == least / rows
+    assert not guard.passes(guard.logits(classes, guard.first(least, 3)))
+    assert "'c3' fell from 100.0%" in guard.reason and "to 'c0'" in guard.reason
+    passed = [guard.passes(guard.logits(classes, guard.first(n, 3))) for n in range(least + 1)]
+    assert passed == [True] * least + [False]
 
 
 def test_small_falls_of_all_classes_count_together():
@@ -64,34 +67,20 @@ def test_noise_seldom_holds_a_model_back_with_many_classes_and_checks():
     assert np.mean(passed) > 0.9
 
 
-def test_a_twin_may_take_half_of_a_class_and_no_more():
-    for rows, expected in (50, True), (100, False):
-        guard = started(3, 2)
-        logits = guard.logits(3, guard.first(rows, 0), to=2)
-        logits[guard.y == 2] = logits[guard.y == 0]
-        assert guard.passes(logits) == expected
-
-
-def test_a_bias_towards_a_new_class_waits_and_a_large_one_never_passes():
+def test_a_new_class_may_take_no_more_than_any_other():
     guard = started(3, 2)
-    assert not guard.passes(guard.logits(3, guard.first(60, 0), to=2), settled=True)
-    biased = guard.logits(3, guard.first(25, 0), to=2)
-    assert not guard.passes(biased) and "stability gap" in guard.reason
-    assert guard.passes(biased, settled=True) and "25 of the probe's rows" in guard.reason
-    # The gain has been spent, so it excuses nothing more.
-    assert guard.passes(biased)
-    assert not guard.passes(guard.logits(3, guard.first(50, 0), to=2), settled=True)
+    assert not guard.passes(guard.logits(3, guard.first(25, 0), to=2)) and "'c2'" in guard.reason
 
 
-@pytest.mark.parametrize("has_rows", [True, False])
-def test_a_new_class_that_gains_nothing_may_take_nothing(has_rows):
-    guard = started(3 if has_rows else 2, 2)
-    logits = np.pad(guard.logits(2), [(0, 0), (0, 1)], constant_values=-1)
-    logits[guard.first(25, 0), 2] = 11
-    assert not guard.passes(logits, settled=True)
+def test_each_new_class_may_take_a_little_and_a_later_slide_to_one_is_stopped():
+    guard = started(8, 2)
+    taker = np.minimum(2 + guard.rank // 8, 7)
+    for classes in range(3, 9):
+        assert guard.passes(guard.logits(classes, guard.first(8 * (classes - 2), 0), taker))
+    passed = [guard.passes(guard.logits(8, guard.first(48 + n, 0), taker)) for n in range(20)]
+    assert passed == [True] * 15 + [False] * 5
 
 
-def test_a_first_model_that_predicts_one_class_does_not_block_a_better_one():
-    guard = Guard(2, 100)
-    assert guard.passes(guard.logits(2, guard.y == 1, to=0))
-    assert guard.passes(guard.logits(2, guard.rank < 20, 1 - guard.y), settled=True)
+def test_a_model_of_one_class_sets_no_standard():
+    guard = started(2, 1)
+    assert guard.passes(guard.logits(2, guard.rank < 30, 1 - guard.y))

@@ -10,7 +10,7 @@ from jaxcl import InputError, Learner
 from jaxcl.serving.inputs import checked_inputs
 from jaxcl.serving.standalone import Standalone
 from tests.models import peers
-from tests.support import assert_same, example, load, tiny
+from tests.support import assert_same, load, tiny
 
 VIT = {"model.name": "vit", "model.weights": "w", "model.width": None}
 
@@ -93,13 +93,15 @@ def test_a_bad_image_is_named(x, dtype, message):
 
 
 @pytest.mark.slow
-def test_the_manuals_example(monkeypatch, capsys):
+def test_by_default_photographs_go_through_a_vit_and_a_few_make_a_class():
     colours = {"photos/cat": (200, 0, 0), "photos/dog": (0, 200, 0), "owls": (0, 0, 200)}
     for folder, colour in colours.items():
         for seed in range(3):
             photograph(f"{folder}/{seed}.jpg", seed, colour)
     photograph("unknown.jpg", 3, colours["owls"])
-    load_config, miniature = jaxcl.load_config, {"model.weights": peers.write_miniature("vit", "w")}
-    monkeypatch.setattr(jaxcl, "load_config", lambda name: load_config(name, miniature))
-    exec(code := example("serving.md", 4), {})
-    assert capsys.readouterr().out == "['owl']\n" and len(code.splitlines()) <= 10
+    paths, owls = sorted(Path("photos").glob("*/*.jpg")), sorted(Path("owls").glob("*.jpg"))
+    own = Learner(paths, 100, encoder=peers.write_miniature("vit", "w"))
+    own.observe(paths * 30, [path.parent.name for path in paths] * 30)
+    own.observe(owls, ["owl"] * 3)
+    own.export("model")
+    assert jaxcl.load_model("model").predict(["unknown.jpg", paths[0]]).tolist() == ["owl", "cat"]

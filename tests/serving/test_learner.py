@@ -87,7 +87,7 @@ def test_labels_are_names_or_any_whole_numbers():
         numbers.observe(X[rows, ..., 0].astype(float).tolist(), 100.0 * Y[rows])
         names.observe(X[rows].transpose(0, 3, 1, 2), [f"c{label}" for label in Y[rows]])
     assert numbers.class_names == ("300", "0", "100") and names.class_names == ("c3", "c0", "c1")
-    assert names.predict(X).tolist() == [f"c{label // 100}" for label in numbers.predict(X)]
+    assert names.predict(X).tolist() == [f"c{label / 100:.0f}" for label in numbers.predict(X)]
     with pytest.raises(InputError, match="y has numbers, and the classes so far have names"):
         names.observe(X[:1], [0])
     with pytest.raises(InputError, match="True and False"):
@@ -121,8 +121,9 @@ def test_a_bad_batch_changes_nothing(x, y, message):
 
 
 def test_an_outlier_or_an_update_that_is_not_finite_changes_nothing(monkeypatch):
-    own = blobs.taught()
     x, y = blobs.TEST
+    own = Learner(x, 6, "er", tiny({"model.mean": 1, "model.std": 3}))  # So nothing is bounded.
+    own.observe(x, y)
     before = state(own, x)
     bad = np.concatenate([x[:16], x[:1] * 1e37]), [*y[:16], 5]
     with pytest.raises(InputError, match=r"in row 16, which is .* standard deviations"):

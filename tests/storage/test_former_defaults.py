@@ -50,6 +50,7 @@ def test_a_method_goes_on_as_it_began_until_it_is_redone(expected):
             results = run(config("digits"), "digits", stop_after=stop)
     assert_losses(results, expected["digits"])
     assert re.findall(r"--redo (\w+)", " ".join(str(w.message) for w in warned)) == [
+        "steady",  # For its colours, and for its head on frozen features.
         "steady",
         "scr",
     ]

@@ -12,7 +12,9 @@ NAMES = (
     "data",
     "growth",
     "guard",
+    "heads",
     "kills",
+    "learner",
     "monitor",
     "report",
     "start",
@@ -51,6 +53,14 @@ def _add_options(name: str, parser: argparse.ArgumentParser) -> None:
             flag("--max-drop", type=float, default=0.05)
             flag("--rows", type=int, default=640, help="of each class, to train on")
             flag("--probe-rows", type=int, default=100, help="of each class")
+        case "heads":
+            flag("sources", nargs="*", help="of sentences or tables")
+            flag("--photographs", nargs="+", default=[])
+            flag("--seeds", type=int, nargs="+", default=[0])
+        case "learner":
+            flag("table", help="a source of over 3,000 rows of numbers")
+            flag("--peers", metavar="PYTHON")
+            flag("--encoder")
         case "kills":
             flag("--kills", type=int, default=20)
             flag("--seed", type=int, default=0)

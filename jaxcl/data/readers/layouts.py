@@ -18,8 +18,8 @@ from jaxcl.errors import InputError
 
 _LAYOUTS = (
     "jaxcl reads an .npz file, a folder with x_train.npy and y_train.npy, a folder of images for "
-    "each class, a list of images, a CSV or Parquet table, IDX files, or the files of CIFAR, "
-    "Mini-ImageNet or CORe50."
+    "each class, a list of images, a CSV, JSON Lines or Parquet table, IDX files, or the files of "
+    "CIFAR, Mini-ImageNet or CORe50."
 )
 _TEST_WORDS = {"split", *splits.TEST_NAMES}
 

@@ -4,7 +4,8 @@ On fixed features each equals its solution for all the examples so far, in whate
 batches they came. So nothing is forgotten, and there is no gap.
 """
 
-from typing import Annotated, Literal, NamedTuple
+import math
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxcl.methods import Context, Head, Part, Setup, Update, Weights, bounds, s
 
 exactly = jax.default_matmul_precision("highest")  # An accelerator's default would spoil them.
 Regulariser = Annotated[float, Field(ge=0.01, le=1e9)]  # With less, float32 fails.
+AnyArray = Any  # JAX's, or NumPy's for a `Learner`, which fits `RandomLDA` in float64.
 
 
 class Means(NamedTuple):
@@ -32,11 +34,12 @@ class StreamingMeans(Part):
     """The class whose mean feature is nearest.
 
     Attributes:
-        distance: "cosine", as in SimpleCIL (Zhou et al., 2024), or "euclidean".
+        distance: "euclidean", or "cosine" as in SimpleCIL (Zhou et al., 2024), which misses a class
+            that lies at the origin.
     """
 
     name = "means"
-    distance: Literal["cosine", "euclidean"] = static(default="cosine")
+    distance: Literal["cosine", "euclidean"] = static(default="euclidean")
 
     def init(self, setup: Setup) -> Means:
         """Start with no class's mean."""
@@ -151,6 +154,68 @@ class RandomRidge(Part):
         return weights.with_head(head.only(own.counts > 0))
 
 
+class AngleHead(Head):
+    projection: Array  # [features + 1, size]
+    lift: Array
+
+    def logits(self, features: Array) -> Array:
+        return random_features(features, self.projection, self.lift) @ self.kernel + self.bias
+
+
+class Scatter(NamedTuple):
+    projection: Array
+    classes: Means
+    root: Array  # [size, size] root rootᵀ = (S + λI)⁻¹
+
+
+class RandomLDA(Part):
+    """`Discriminant`'s rule on `RandomRidge`'s features, near to KLDA (Momeni et al., 2025).
+
+        h = relu(unit([f, √features / 2]) R)        Σ = S + λI        d_c = μ_c − mean_c μ_c
+        score_c = (h − mean_c μ_c)ᵀ Σ⁻¹ d_c / sqrt(d_cᵀ Σ⁻¹ d_c)
+
+    S is the scatter within classes. A class counts the same however few examples it has. The
+    appended number keeps the distance from the centre, which scaling to length 1 would lose.
+
+    Attributes:
+        size: The random features. None is 16 for each feature, from 1,000 to 5,000.
+        ridge: λ.
+    """
+
+    name = "random_lda"
+    size: bounds.PositiveCount | None = static(default=None)
+    ridge: Regulariser = 0.3
+
+    def size_for(self, features: int) -> int:
+        """Count the random features for so many inputs."""
+        return self.size or min(max(16 * features, 1000), 5000)
+
+    def init(self, setup: Setup) -> Scatter:
+        """Draw R, so that ‖h‖ is about 1."""
+        features = setup.feature_count("random_lda")
+        size = self.size_for(features)
+        projection = jax.random.normal(setup.key, (features + 1, size)) * (2 / size) ** 0.5
+        classes = Means(jnp.zeros(setup.classes), jnp.zeros((setup.classes, size)))
+        return Scatter(projection, classes, jnp.eye(size) * lax.rsqrt(jnp.float32(self.ridge)))
+
+    @exactly
+    def after_step(self, update: Update, own: Scatter) -> Scatter:
+        """Move the means, and add the batch to S."""
+        assert update.features is not None
+        h = random_features(update.features, own.projection, lift_for(len(own.projection) - 1))
+        h = jnp.where(_is_new(update), h, 0)
+        classes, deviations = _added(own.classes, update, h)
+        return Scatter(own.projection, classes, _with_rows(own.root, deviations)[0])
+
+    @exactly
+    def eval_weights(self, context: Context, weights: Weights, own: Scatter) -> Weights:
+        """Make the discriminant the head."""
+        counts, means = own.classes
+        kernel, bias = by_angle(counts, means, means @ own.root @ own.root.T)
+        lift = jnp.float32(lift_for(len(own.projection) - 1))
+        return weights.with_head(AngleHead(kernel, bias, own.projection, lift))
+
+
 class MahalanobisHead(Head):
     """Its kernel is [classes, features, features], and whitens each class."""
 
@@ -224,6 +289,29 @@ class ClassCovariances(Part):
         counts, means = own.classes
         head = MahalanobisHead(own.whitening, jnp.zeros_like(counts), means)
         return weights.with_head(head.only(counts > 0))
+
+
+def lift_for(features: int) -> float:
+    """Return half the length of so many standardised features."""
+    return math.sqrt(features) / 2
+
+
+def random_features(features: AnyArray, projection: AnyArray, lift: AnyArray) -> AnyArray:
+    """Turn [rows, features] into [rows, size]."""
+    length = ((features * features).sum(1, keepdims=True) + lift * lift) ** 0.5
+    return (features @ projection[:-1] + lift * projection[-1]).clip(0) / length
+
+
+def by_angle(counts: AnyArray, means: AnyArray, solved: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Return a head's kernel and bias. `means` is [classes, size], and `solved` is means Σ⁻¹."""
+    present = counts > 0
+    shares = present / present.sum().clip(1)
+    centre = shares @ means
+    directions = solved - shares @ solved
+    lengths = (((means - centre) * directions).sum(1).clip(0) + 1e-12) ** 0.5
+    # One factor for all classes, which makes the scores about as large as LDA's logits.
+    kernel = directions.T * (present * counts.sum() * (shares @ lengths) / lengths)
+    return kernel, -centre @ kernel - 1e20 * ~present
 
 
 def _no_means(setup: Setup) -> Means:

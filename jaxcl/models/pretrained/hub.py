@@ -18,12 +18,12 @@ _PICKLED = ".pth", ".pt", ".bin", ".zip"
 _ON_HUB = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 
 
-def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
+def locate(source: str, data_dir: Path, setting: str = "model.weights") -> tuple[Path, Beside]:
     """Return the path of the weights, and a function that finds the files that come with them."""
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in _PICKLED:
         raise InputError(
-            f"model.weights is {source}, and jaxcl reads only .safetensors files. "
+            f"{setting} is {source}, and jaxcl reads only .safetensors files. "
             "tools/convert_pytorchcv.py in its repository converts pytorchcv's MobileNetV1."
         )
     for place in path.absolute(), data_dir / path:
@@ -31,11 +31,11 @@ def locate(source: str, data_dir: Path) -> tuple[Path, Beside]:
         if os.path.isfile(file):
             return file, functools.partial(_beside, file)
         if file != place:
-            raise InputError(f"model.weights is the folder {source}, which has no {_WEIGHTS}.")
+            raise InputError(f"{setting} is the folder {source}, which has no {_WEIGHTS}.")
     named = _ON_HUB.fullmatch(source)
     if path.suffix == ".safetensors" or not named:
         raise InputError(
-            f"model.weights is {source}, and there is nothing at {path.absolute()}. Name a "
+            f"{setting} is {source}, and there is nothing at {path.absolute()}. Name a "
             ".safetensors file, or a model on Hugging Face such as timm/resnet18.a1_in1k."
         )
     # Every model has a config. Its folder is named by its commit, from which the rest must come.
@@ -64,5 +64,5 @@ def _fetched(source: str, repository: str, revision: str | None, name: str) -> P
         reason = f"the Hub answered {status}" if status else "it could not be reached"
     raise InputError(
         f"Could not get {name} of {source} from Hugging Face: {reason}. Check the name and "
-        f"the network, or set model.weights to a folder with its {_WEIGHTS} and {_CONFIG}."
+        f"the network, or name a folder with its {_WEIGHTS} and {_CONFIG}."
     )

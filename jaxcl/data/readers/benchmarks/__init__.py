@@ -12,6 +12,9 @@ from jaxcl.data import downloads
 from jaxcl.data.dataset import Dataset, Origin, Split, rank_in_class
 from jaxcl.data.downloads import Download
 from jaxcl.data.readers.benchmarks import cifar, core50, mini_imagenet, mnist
+from jaxcl.data.readers.images.finder import ImageFinder
+from jaxcl.data.readers.tables import examples
+from jaxcl.data.settings import Reading
 from jaxcl.errors import InputError
 
 
@@ -52,6 +55,21 @@ _FASHION_RAW = "fashion_mnist/raw", "fashion_mnist/FashionMNIST/raw", "FashionMN
 _CIFAR_HOSTS = ("https://www.cs.toronto.edu/~kriz/",)
 _CIFAR10 = "6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce"
 _CIFAR100 = "85cd44d02ba6437773c5bbd22e183051d648de2e7d6b014e1ef29b855ba677a7"
+_BANKING_HOSTS = (
+    "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b/banking_data/",
+)
+_BANKING = {
+    "train.csv": "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b",
+    "test.csv": "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d",
+}
+
+
+def _banking77(folder: Path, _side: int | None) -> Origin | None:
+    tables = {folder / name: name.removesuffix(".csv") for name in _BANKING}
+    if not all(map(Path.is_file, tables)):
+        return None
+    return examples.locate(folder, tables, Reading(text_column="text"), ImageFinder(folder, None))
+
 
 BENCHMARKS = {
     "mnist": Benchmark(
@@ -78,6 +96,7 @@ BENCHMARKS = {
         mini_imagenet.locate, ("mini-imagenet", "miniimagenet"), advice=_MINI_IMAGENET
     ),
     "core50": Benchmark(core50.locate, ("CORe50", ""), advice=core50.ADVICE),
+    "banking77": Benchmark(_banking77, ("banking_data",), Download(_BANKING_HOSTS, _BANKING, 1)),
 }
 
 

@@ -32,8 +32,11 @@ _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "cp1252"
 _HEAD_LINES = 60
 
 
-def read(path: Path, data: Data, head: bool = False) -> TableFile:
-    """Read all its rows, or with `head` the first few."""
+def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> TableFile:
+    """Read all its rows, or with `head` the first few.
+
+    `as_text` leaves each cell as it is written, and keeps a row whose cells are all empty.
+    """
     import chardet
     import clevercsv
 
@@ -48,7 +51,7 @@ def read(path: Path, data: Data, head: bool = False) -> TableFile:
         top = lines[:_HEAD_LINES]
         sample = "\n".join(line.rstrip("\n")[:2000] for line in top)
         dialect = clevercsv.Detector().detect(sample, ",;\t|", method="consistency")
-        separator = (dialect and dialect.delimiter) or " "
+        separator = (dialect and dialect.delimiter) or ("," if as_text else " ")
         rows = [[cell.strip() for cell in _cells(line, separator)] for line in top]
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty.")
@@ -57,7 +60,52 @@ def read(path: Path, data: Data, head: bool = False) -> TableFile:
         return _paths_and_labels(path, data, lines)
     if start is None:  # `TableFile.label_column` will show this line, and ask for the column.
         start = max(range(len(rows)), key=lambda line: sum(map(bool, rows[line])))
-    return _parse(path, data, lines, rows, start, separator)
+    lines = lines[: start + 1] + _records(path, lines, start + 1, separator, head)
+    table = _parse(path, data, lines, rows, start, separator, as_text)
+    _check_quotes(table, lines, separator)
+    return table
+
+
+def _records(path: Path, lines: list[str], start: int, separator: str, head: bool) -> list[str]:
+    """Join the lines from `start` on that quotes span. Blank ones keep the later lines' numbers."""
+    records: list[str] = []
+    while (first := start + len(records)) < len(lines):
+        line = lines[first]
+        count = 1
+        if '"' in line and "\n" in _cells(f"{line.rstrip()}\n", separator)[-1]:
+            rest = (lines[i] for i in range(first, len(lines)))
+            reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+            try:
+                next(reader)
+            except csv.Error:
+                if head:
+                    break
+                raise _open_quote(path, first + 1) from None
+            count = reader.line_num
+        records += ["".join(lines[first : first + count])] + ["\n"] * (count - 1)
+    return records
+
+
+def _check_quotes(table: TableFile, lines: Sequence[str], separator: str) -> None:
+    """Refuse a cell of several lines if those are rows: two stray quotes have taken them in."""
+    spanning = [line for line in table.frame.index if "\n" in lines[line - 1].rstrip("\n")]
+    if not (spanning and table.label_columns()):
+        return
+    label = table.label_columns()[0]
+    labels = set(table.frame[label].astype(str).str.strip())
+    width = len(table.spelling)
+    place = list(table.spelling).index(label)
+    for line in spanning:
+        rows = (text.replace('"', "").split(separator) for text in lines[line - 1].splitlines())
+        ends = (
+            {row[place].strip(), row[place - width].strip()} for row in rows if row[width - 1 :]
+        )
+        if sum(bool(labels & cells) for cells in ends) > 1:
+            raise _open_quote(table.path, line)
+
+
+def _open_quote(path: Path, line: int) -> InputError:
+    return InputError(f"{path}, line {line} opens a quote that it does not close.")
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -80,7 +128,13 @@ def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
 
 
 def _parse(
-    path: Path, data: Data, lines: list[str], rows: Sequence[list[str]], start: int, separator: str
+    path: Path,
+    data: Data,
+    lines: list[str],
+    rows: Sequence[list[str]],
+    start: int,
+    separator: str,
+    as_text: bool,
 ) -> TableFile:
     import pandas
 
@@ -101,18 +155,15 @@ def _parse(
     texts |= {*label_names(data), "split", "id", *IDS, (data.split or "").lower().split("=")[0]}
     if number is not None and str(number) not in names:
         texts.update(names[:width][number:][:1])
-    texts |= set(filter(splits.suggests_split, names))
+    texts |= {*filter(splits.suggests_split, names), (data.text_column or "").strip().lower()}
     skipped = start + has_header
-    for line, text in enumerate(lines[skipped:], skipped + 1):
-        if '"' in text and "\n" in _cells(f"{text.rstrip()}\n", separator)[-1]:  # It takes in rows.
-            raise InputError(f"{path}, line {line} opens a quote that it does not close.")
     with reading(path), warnings.catch_warnings(action="ignore"):
         frame = pandas.read_csv(
             io.StringIO("\n" * skipped + "".join(lines[skipped:])),
             sep=separator,
             names=names,
             index_col=False,
-            dtype=dict.fromkeys(texts, object),  # NA and 007 may be labels.
+            dtype=dict.fromkeys(names if as_text else texts, object),  # NA and 007 may be labels.
             keep_default_na=False,
             na_values=[""],
             skip_blank_lines=False,
@@ -120,7 +171,9 @@ def _parse(
             decimal="," if data.decimal == "comma" else ".",
         )
     frame.index = pandas.RangeIndex(1, len(frame) + 1, name="line")
-    frame = frame.copy().dropna(how="all")  # A copy has its columns in a few blocks, for speed.
+    frame = frame.copy()  # A copy has its columns in a few blocks, for speed.
+    written_lines = [n for n, line in enumerate(lines[skipped:], skipped + 1) if line.strip()]
+    frame = frame.loc[written_lines] if as_text else frame.dropna(how="all")
     long = frame.index[frame[names[width:]].notna().any(axis=1)]
     if len(long):
         raise InputError(f"{path}, line {long[0]} has more cells than the header. Quote its text.")

@@ -1,4 +1,4 @@
-"""Make a data set of tables whose rows are its examples: features, images, or paths of images.
+"""Make a data set of tables whose rows are examples: features, sentences, images, or their paths.
 
 Of a folder's tables or lists, one is chosen for training and one for testing.
 """
@@ -13,14 +13,22 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxcl.data import texts
 from jaxcl.data.dataset import Dataset, Origin
 from jaxcl.data.files import relative_name
+from jaxcl.data.inputs import select
 from jaxcl.data.readers import splits
 from jaxcl.data.readers.assembly import assemble, assemble_images
 from jaxcl.data.readers.images import decoding
 from jaxcl.data.readers.images.finder import ImageFinder, check_listed_once
-from jaxcl.data.readers.tables import csv_files, parquet
-from jaxcl.data.readers.tables.table import IDS, TableFile, choose_features, read_features
+from jaxcl.data.readers.tables import csv_files, json_lines, parquet
+from jaxcl.data.readers.tables.table import (
+    IDS,
+    TableFile,
+    choose_features,
+    has_sentences,
+    read_features,
+)
 from jaxcl.data.settings import Data, Reading
 from jaxcl.errors import InputError
 
@@ -34,13 +42,15 @@ _SHARD = re.compile(
 )
 
 
+_READERS = {kind: own for own in (csv_files, json_lines, parquet) for kind in own.SUFFIXES}
+
+
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in (*csv_files.SUFFIXES, *parquet.SUFFIXES)
+    return path.suffix.lower() in _READERS
 
 
 def read_table(path: Path, data: Data, head: bool = False) -> TableFile:
-    reader = parquet if path.suffix.lower() in parquet.SUFFIXES else csv_files
-    return reader.read(path, data, head)
+    return _READERS.get(path.suffix.lower(), csv_files).read(path, data, head)
 
 
 def locate(place: Path, files: Mapping[Path, str], data: Reading, finder: ImageFinder) -> Origin:
@@ -100,6 +110,12 @@ def _dataset(
     if images:
         files = {role: [images[row] for row in own.tolist()] for role, own in rows.items()}
         dataset = assemble_images(place, files, columns, data)
+    elif data.text_column or (len(inputs) == 1 and has_sentences(first, inputs[0])):
+        sentences = texts.as_rows([text for table, _ in tables for text in table.texts(inputs[0])])
+        by_role = {role: select(sentences, own) for role, own in rows.items()}
+        dataset = dataclasses.replace(
+            assemble(str(place), by_role, columns), text_columns=(*inputs,)
+        )
     else:
         x = np.concatenate([read_features(table, inputs) for table, _ in tables])
         dataset = assemble(str(place), {role: x[own] for role, own in rows.items()}, columns)
@@ -133,13 +149,22 @@ def _ids(tables: Tables, split: str, with_tasks: bool) -> dict[str, np.ndarray]:
 
 
 def _input_columns(tables: Sequence[TableFile]) -> list[str]:
-    """Return the column of images or of their paths, or else the columns of features."""
+    """Return the column of sentences, images or their paths, or else the columns of features."""
     import pandas
 
     first = tables[0]
     for table in tables:
         if table.class_names != first.class_names:
             raise InputError(f"{first.path} and {table.path} give their labels other class names.")
+    if first.data.text_column:
+        column = first.data.text_column.strip().lower()
+        for table in tables:
+            if column not in table.kept or column == table.label_column():
+                raise InputError(
+                    f"data.text_column={first.data.text_column}: besides its labels, {table.path} "
+                    "has no such column."
+                )
+        return [column]
     holders = *first.images, first.file_column()
     pictures = [name for name in first.kept if name in holders]
     if len(pictures) > 1:
@@ -181,9 +206,9 @@ def _with_names(dataset: Dataset, names: list[str] | None) -> Dataset:
 def by_split(root: Path, files: Sequence[Path]) -> FilesBySplit:
     """Group the Parquet files, or else the text files near the top, by the split in their paths."""
     shards = [path for path in files if path.suffix.lower() in parquet.SUFFIXES]
-    texts = [path for path in filter(is_table, files) if root in path.parents[:2]]
+    near = [path for path in filter(is_table, files) if root in path.parents[:2]]
     found: FilesBySplit = collections.defaultdict(list)
-    for path in dict.fromkeys([*shards, *texts]):
+    for path in dict.fromkeys([*shards, *near]):
         folders = () if path.suffix == ".txt" else path.parent.parts[len(root.parts) :]
         above = filter(splits.is_split, folders)
         split = splits.named_in(path.stem) or next(map(splits.named_in, above), "")

@@ -23,6 +23,7 @@ FILE_COLUMNS = {"filename", "file", "path", "filepath", "image", "img", "fname"}
 FILE_COLUMNS |= {a + b for a in ("image", "img", "file") for b in ("id", "name", "path", "file")}
 _SPREADSHEET_ERRORS = "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"
 _ROW_NUMBERS = re.compile(r"id|idx|index|row|unnamed: \d+|__index_level_\d+__|.*[_ ]id")
+_WORD = re.compile(r"[^\W\d_eE]")
 _WITH_COMMA = r"[-+\d.]*,[-+\d.,eE]+\s*"
 _GROUPED = r"[-+]?[1-9]\d?\d?({}\d\d\d)+([.,]\d*)?\s*"  # In thousands, by the mark given.
 
@@ -108,7 +109,7 @@ class TableFile:
         """Return the column that names each row's image file, if the table is a list of images."""
         others = "split", *IDS, *label_names(self.data)
         rest = [name for name in self.kept if name not in others]
-        if self.images or self.frame.empty:
+        if self.images or self.frame.empty or self.data.text_column:
             return None
         first = dict(zip(self.frame.columns, self.frame.iloc[:1].to_numpy(object)[0], strict=True))
         found = [name for name in rest if name == "filename"]
@@ -199,9 +200,15 @@ def choose_features(table: TableFile, columns: Sequence[str]) -> list[str]:
     return list(filter(is_feature, columns))
 
 
+def has_sentences(table: TableFile, column: str) -> bool:
+    """Tell whether most of a column's cells have letters, and so are no numbers in any style."""
+    cells = table.frame[column].dropna()
+    return 2 * sum(isinstance(c, str) and bool(_WORD.search(c)) for c in cells) > len(cells)
+
+
 def read_features(table: TableFile, columns: Sequence[str]) -> np.ndarray:
     """Return [rows, features] float32. A cell may hold a vector."""
-    frame = _with_decimal_points(table, table.frame[list(columns)])
+    frame = with_decimal_points(table, table.frame[list(columns)])
     if all(dtype.kind in "biuf" for dtype in frame.dtypes):
         with np.errstate(over="ignore"):
             values = frame.to_numpy(np.float32, na_value=np.nan)
@@ -210,7 +217,7 @@ def read_features(table: TableFile, columns: Sequence[str]) -> np.ndarray:
     return np.hstack([_numbers(table, frame[name]) for name in columns])
 
 
-def _with_decimal_points(table: TableFile, frame: Frame) -> Frame:
+def with_decimal_points(table: TableFile, frame: Frame) -> Frame:
     """Read 1,5 as 1.5. Where a comma may mark thousands instead, `data.decimal` must say."""
     unparsed = frame.select_dtypes(exclude=["number", "bool", "datetime"])
     cells = {n: own.astype(str) for n, own in unparsed.items() if type(own.iloc[0]) in (str, float)}
@@ -254,7 +261,8 @@ def _numbers(table: TableFile, column: Frame) -> np.ndarray:
         raise InputError(
             f"{table.where(row)} has {what} in the column {column.name}, which needs a finite "
             f"number such as 1234.5. Fill or delete such rows ({len(faulty):,} in all) or, if that "
-            f"is no feature, set data.exclude={column.name}.{header}"
+            f"is no feature, set data.exclude={column.name}. To learn from its sentences alone, "
+            f"set data.text_column={column.name}.{header}"
         )
     return values
 
