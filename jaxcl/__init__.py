@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxcl.config.loading import load_config as load_config
     from jaxcl.monitor.avalanche import AvalanchePlugin as AvalanchePlugin
     from jaxcl.monitor.monitor import Monitor as Monitor
+    from jaxcl.monitor.trainer import TransformersCallback as TransformersCallback
     from jaxcl.report.report import Report as Report
     from jaxcl.results.results import Results as Results
     from jaxcl.results.results import load as load
@@ -39,6 +40,7 @@ _HOMES = {
     "Chunk": "results.tracking",
     "Monitor": "monitor.monitor",
     "AvalanchePlugin": "monitor.avalanche",
+    "TransformersCallback": "monitor.trainer",
     "Algorithm": "serving.algorithm",
     "Learner": "serving.learner",
     "Predictor": "serving.predictor",

@@ -107,7 +107,8 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
     flag("--task", metavar="N", type=int, help="the task to follow, from 0")
     flag("--classes", metavar="A,B", help="names or numbers of classes to follow in its place")
     flag("--span", metavar="FIRST-LAST", type=_span, help="show only the steps of these tasks")
-    flag("--metrics", metavar="A,B", default="acc,wc_acc", help="to draw against swept fields")
+    flag("--metrics", metavar="A,B", help="to draw against swept fields; default: acc,wc_acc")
+    flag("--tolerance", metavar="X", type=float, help="harm to a score that is safe; default: 1%%")
     flag("--no-files", action="store_true", help="only print the tables")
     flag = report.add_argument_group("for a paper").add_argument
     flag("--methods", metavar="A,B", help="only these, in this order")

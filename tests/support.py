@@ -9,6 +9,7 @@ from pathlib import Path
 import chex
 import jax
 import numpy as np
+import pandas
 import pytest
 
 import jaxcl
@@ -105,11 +106,18 @@ def assert_matches_numpy(results, config, rtol=1e-4, atol=0):
 
 
 def traces(results):
-    """Every run's arrays, without the names of its checkpoints."""
+    """Every run's arrays, without the names of its checkpoints or its time."""
     return {
-        record.id: {k: v for k, v in vars(record).items() if "checkpoint" not in k}
+        record.id: {
+            k: v for k, v in vars(record).items() if "checkpoint" not in k and k != "seconds"
+        }
         for record in results._records
     }
+
+
+def untimed(folder="work"):
+    """results.csv, less the one column that never repeats."""
+    return pandas.read_csv(Path(folder, "results.csv")).drop(columns="seconds")
 
 
 def outcome(results):

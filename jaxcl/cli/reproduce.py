@@ -102,7 +102,7 @@ def _lines(target: Target, results: Results | None) -> Iterator[list[str]]:
             verdict = "undefined"
         else:
             verdict = "within" if abs(difference) <= margin else "outside"
-        measured = label, TITLES[metric], str(len(done)), str(now)
+        measured = label, TITLES.get(metric, metric), str(len(done)), str(now)
         shown = "-" if math.isnan(difference) else f"{difference:+z.1f}"
         yield [*measured, str(figure), target.expected.source, shown, f"{margin:.1f}", verdict]
 

@@ -55,6 +55,7 @@ class Evaluation:
         test_every: Tasks between evaluations of the test set. The last always has one.
         gradients: Record the norms of the plasticity and stability gradients, and their cosine.
         logits: Record histograms of old and new classes' logits at task ends.
+        loss: Record the probe's cross-entropy too, whenever its accuracy is.
     """
 
     every: Count = 1
@@ -67,6 +68,7 @@ class Evaluation:
     test_every: Count = 1
     gradients: bool = False
     logits: bool = False
+    loss: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

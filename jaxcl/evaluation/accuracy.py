@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jaxcl.core.state import Weights
@@ -24,6 +25,13 @@ class Scoring(Node):
     domains: int = static(default=1)
     # [classes] If given, a prediction chooses only among the classes of the example's own task.
     task_of_class: Array | np.ndarray | None = None
+    loss: bool = static(default=False)  # Whether it is summed too.
+
+    def zeros(self, classes: int, *leading: int) -> Array:
+        """Return zeros like the result of `count_correct`, or like so many of them."""
+        if self.loss:
+            return jnp.zeros((*leading, 2, self.domains * classes), jnp.float32)
+        return jnp.zeros((*leading, self.domains * classes), jnp.int32)
 
 
 def count_correct(
@@ -40,16 +48,24 @@ def count_correct(
 
     `rows` is traced: one program serves every task, and does no work for those not yet seen.
     With `blocks`, it passes over so many whatever `rows` is, and its loop is static.
+    With `scoring.loss` the result is [2, cells] floats: the hits, and the summed cross-entropy.
     """
     task = scoring.task_of_class
 
     def add(counts: Array, logits: Array, cells: Array, real: Array) -> Array:
         labels = cells % network.classes
         allowed = seen if task is None else seen & (task == task[labels, None])
-        hit = (masked(logits, allowed).argmax(-1) == labels) & seen[labels] & real
-        return counts.at[cells].add(hit.astype(counts.dtype))
+        logits = masked(logits, allowed)
+        counted = seen[labels] & real
+        found = (logits.argmax(-1) == labels) & counted
+        if scoring.loss:
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            # A class that a task has brought, but no batch yet, is as likely as a guess.
+            losses = jnp.where(seen[labels], losses, jnp.log(1 + seen.sum()))
+            found = jnp.stack([found, jnp.where(real, losses, 0)])
+        return counts.at[..., cells].add(found.astype(counts.dtype))
 
-    none = jnp.zeros(scoring.domains * network.classes, jnp.int32)
+    none = scoring.zeros(network.classes)
     return fold(add, none, network, weights, data, index, rows, blocks)
 
 

@@ -17,7 +17,7 @@ from jaxcl.results.results import Results
 from jaxcl.storage import files
 from jaxcl.storage.description import FORMAT_VERSION, Description, completed
 from jaxcl.storage.locks import Lock
-from jaxcl.storage.trace import Record, Trace
+from jaxcl.storage.trace import Measure, Record, RunId, Trace
 from jaxcl.storage.workdir import Workdir
 from jaxcl.utils.text import csv_text
 
@@ -29,9 +29,21 @@ def stored_labels(workdir: Workdir) -> dict[str, list[Any]]:
     return (workdir._stored() or {}).get("monitor", {})
 
 
-def describe(scorer: Scorer, method: str, seed: int) -> Description:
+def stored_domains(workdir: Workdir, own: RunId) -> tuple[str, ...]:
+    """Return the domains that another run of the directory has scores for, if one does."""
+    methods = (workdir._stored() or {}).get("methods", ())
+    paths = (path for method in methods for path in workdir.run_paths(method) if path != own.path)
+    heads = (found[0] for found in map(workdir.head, paths) if found)
+    return next((head.domain_names for head in heads if len(head.baseline)), ())
+
+
+def describe(scorer: Scorer | Measure, method: str, seed: int) -> Description:
     """Return the config.json of a directory with only this run."""
-    labels = {"classes": scorer.classes, "domains": scorer.domains}
+    labels: dict[str, Any] = {"classes": [], "domains": []}
+    if isinstance(scorer, Measure):
+        labels["metric"] = scorer._asdict()
+    else:
+        labels = {"classes": scorer.classes, "domains": scorer.domains}
     runs = {"methods": [method], "seeds": [seed], "recipes": {}, "data_fingerprint": None}
     return completed({"format_version": FORMAT_VERSION, "monitor": labels, **runs})
 
@@ -81,6 +93,8 @@ def _rows(workdir: Workdir, config: Description, path: str) -> list[dict[str, An
     if found is None:
         return []
     head, parts = found
+    if head.metric and head.status == "done":  # Its trace is small.
+        return Results(workdir.path, config, [workdir.record(path) or head]).rows
     # `at_chance` reads the last evaluation, which may lie in a part.
     backwards = itertools.chain([head], (workdir.part(head, name) for name in reversed(parts)))
     record = next((piece for piece in backwards if len(piece.step)), head)

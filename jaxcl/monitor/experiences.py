@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from jaxcl.errors import InputError
 from jaxcl.monitor import predicting
+from jaxcl.monitor.generators import same_random_numbers
 
 _TaskCells = tuple[list[int], list[int] | None]  # A task's classes, and its domains if any.
 
@@ -69,7 +70,7 @@ class _EvaluationSet:
     def __init__(self, given: list[Any], strategy: Any):
         self._given = given
         self._with_tasks = hasattr(strategy.experience, "task_labels")
-        with predicting.same_random_numbers(strategy.device):
+        with same_random_numbers(strategy.device):
             found = [_read_labels(each, strategy.eval_mb_size) for each in given]
         self.labels, self._task_labels = np.hstack(found)
         self.places = np.repeat(np.arange(len(given)), [each.shape[1] for each in found])

@@ -62,12 +62,16 @@ def as_label_list(given: Any, what: str) -> list[Any]:
     return as_labels(np.atleast_1d(as_array(given, what)), what).tolist()
 
 
-def as_loss(given: Any) -> float:
-    array = as_array(given, "loss")
+def as_number(given: Any, what: str) -> float:
+    array = as_array(given, what)
     if array.size != 1 or array.dtype.kind not in "fiu":
-        raise InputError(f"loss must be one number, not {array.dtype} of shape {array.shape}.")
+        raise InputError(f"{what} must be one number, not {array.dtype} of shape {array.shape}.")
+    return float(array.item())
+
+
+def as_loss(given: Any) -> float:
     with np.errstate(over="ignore"):  # Traces hold float32.
-        return array.astype(np.float32).item()
+        return float(np.float32(as_number(given, "loss")))
 
 
 def as_count(given: Any, what: str, least: int, most: int) -> int:

@@ -96,7 +96,7 @@ class Journal:
         _OPEN[self._key] = self
 
     def append(self, table: Record, loss: float, correct: np.ndarray | None) -> None:
-        """Add an update and any [cells] hits of it. `table` has any task that it starts."""
+        """Add an update and any [models, cells] of it. `table` has any task that it starts."""
         if self._failed:
             self.save()  # Raises here, where the caller can see it, unless the cause has passed.
         counts = len(self._counts) * len(table.probe_size)
@@ -108,10 +108,10 @@ class Journal:
             self.update(table, correct)
 
     def update(self, table: Record, correct: np.ndarray | None = None) -> None:
-        """Replace the table, and perhaps the latest update's [cells] hits."""
+        """Replace the table, and perhaps the latest update's [models, cells] evaluation."""
         with self._changing:
             if correct is not None:
-                self._counts[self.step] = correct.astype(table.probe_correct.dtype)
+                self._counts[self.step] = np.atleast_2d(correct).astype(table.probe_correct.dtype)
                 self.evaluated = self.step
             self.table = table
             self._changes += 1
@@ -119,7 +119,7 @@ class Journal:
     def save(self) -> None:
         with self._writing:
             changes = self._changes
-            if changes != self._saved_changes:
+            if changes != self._saved_changes and self.step:
                 latest = self._latest()
                 self._lock.check()
                 self._workdir.write_record(latest, self._parts)
@@ -156,7 +156,7 @@ class Journal:
                 "a restart from a checkpoint, give its number of updates as resume_at. "
                 "resume_at=0 replaces the whole run, and another method or seed keeps it."
             )
-        if not np.array_equal(stored.probe_size, self.table.probe_size):
+        if not (stored.metric or np.array_equal(stored.probe_size, self.table.probe_size)):
             raise InputError(
                 f"The probe has other numbers of rows of each class than {self._name} had. "
                 "Go on with the same probe, or start again with resume_at=0."
@@ -179,13 +179,13 @@ class Journal:
         latest = self._workdir.part(head, later[0]) if later else head
         self._losses = latest.loss[: self.step - self._steps_in_parts].tolist()
         kept = latest.step <= step
-        counts = latest.probe_correct[kept, 0].astype(self.table.probe_correct.dtype)
+        counts = latest.probe_correct[kept].astype(self.table.probe_correct.dtype)
         self._counts = dict(zip(latest.step[kept].tolist(), counts, strict=True))
         self.evaluated = max(self._counts, default=0)
         for name in reversed(self._parts):
             self.evaluated = self.evaluated or self._workdir.part(head, name).step.max(initial=0)
-        no_steps = {key: vars(self.table)[key] for key in ("loss", "step", "probe_correct")}
-        self.update(tasks.rewound(head, self.step).replace(**no_steps))
+        none = {"loss": head.loss[:0], "step": head.step[:0], "probe_correct": counts[:0]}
+        self.update(tasks.rewound(head, self.step).replace(**none))
         self.save()
         self._workdir.remove_parts(self.table, keep=self._parts)
         if step > stored_steps:
@@ -211,7 +211,7 @@ class Journal:
         return table.replace(
             loss=np.array(losses, np.float32),
             step=np.array(list(counts), np.int64),
-            probe_correct=correct.reshape(len(counts), 1, len(table.probe_size)),
+            probe_correct=correct.reshape(len(counts), *table.probe_correct.shape[1:]),
         )
 
     def _move_to_part(self) -> None:
@@ -236,6 +236,7 @@ class Journal:
             loss=latest.loss[: until - before],
             step=latest.step[kept] - before,
             probe_correct=latest.probe_correct[kept],
+            baseline=latest.baseline * (np.nan if before else 1),
         )
         chunk = tracking.chunk(shifted, max(self._tracked - before, 0), {})
         scalars = {  # A loss that was not given is NaN.

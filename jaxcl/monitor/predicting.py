@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from jaxcl.errors import InputError
 from jaxcl.monitor.avalanche import AvalanchePlugin
+from jaxcl.monitor.generators import same_random_numbers
 
 Restore = Callable[[], object]
 
@@ -91,17 +92,6 @@ def _loss_if_any(criterion: Callable[[], Any], device: torch.device) -> Any:
 
 def _joined(labels: list[torch.Tensor]) -> np.ndarray:
     return torch.cat(labels).cpu().numpy() if labels else np.zeros(0, np.int64)
-
-
-@contextlib.contextmanager
-def same_random_numbers(device: torch.device) -> Iterator[None]:
-    """Put the global generators back. Even a DataLoader that does not shuffle draws a number."""
-    devices = [] if device.type == "cpu" else [device]
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            yield
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ A task has ended once it has its line of `test_correct`. Until then, its `task_e
 import numpy as np
 
 from jaxcl.errors import InputError
-from jaxcl.storage.trace import Record
+from jaxcl.storage.trace import Measure, Record
 from jaxcl.utils import bounds
 
 
@@ -22,10 +22,17 @@ def empty(method: str, seed: int, probe_size: np.ndarray, domains: int) -> Recor
         test_size=np.zeros_like(probe_size),
         loss=np.zeros(0, np.float32),
         step=np.zeros(0, np.int64),
-        probe_correct=np.zeros((0, 1, cells), np.min_scalar_type(probe_size.max())),
+        probe_correct=np.zeros((0, 1, cells), np.min_scalar_type(probe_size.max(initial=0))),
         test_correct=np.zeros((0, 1, cells), np.int32),
         domains=domains,
     )
+
+
+def empty_with_scores(method: str, seed: int, measure: Measure) -> Record:
+    """Make the table of a run that has a metric. Its domains are not known yet."""
+    name, lower_is_better, unit = measure
+    record = empty(method, seed, np.zeros(0, int), 0).replace(probe_correct=np.zeros((0, 1, 0)))
+    return record.replace(metric=name, lower_is_better=lower_is_better, unit=unit)
 
 
 def is_open(record: Record) -> bool:
@@ -64,7 +71,7 @@ def ended(record: Record, step: int) -> Record:
     """End any open task at `step`, untested."""
     if not is_open(record):
         return record
-    skipped = np.full((1, 1, len(record.probe_size)), -1, np.int32)
+    skipped = np.full((1, len(record.models), len(record.probe_size)), -1, np.int32)
     return at_step(record, step).replace(test_correct=np.vstack([record.test_correct, skipped]))
 
 
@@ -110,5 +117,5 @@ def rewound(record: Record, step: int) -> Record:
 
 def _tested_cells(record: Record) -> np.ndarray:
     """Mark the [cells] that had started by the latest test."""
-    tests = np.flatnonzero(record.test_correct[:, 0, 0] >= 0)
+    tests = np.flatnonzero((record.test_correct >= 0).any((1, 2)))
     return started_cells(record, tests.max(initial=-1) + 1)

@@ -62,7 +62,7 @@ class Trips(NamedTuple):
 
 class Log(Node):
     loss: AnyArray  # [lines]
-    correct: AnyArray  # [lines, models, cells]
+    correct: AnyArray  # [lines, models, ...] As `count_correct` gives them.
     finite: AnyArray  # Whether the student's weights are, after the last step.
     scalars: dict[str, AnyArray]  # [lines]
 
@@ -156,7 +156,7 @@ def chunk(
             names = logged(state) if debugging() else jax.eval_shape(logged, state)
         lines = trips.lines if trips else len(rows.index)
         zeros = jnp.zeros(lines, jnp.float32)
-        none = jnp.zeros((lines, *_counts_shape(run)), jnp.int32)
+        none = run.scoring.zeros(run.network.classes, lines, len(run.models))
         start = state, Info(zeros, dict.fromkeys(names, zeros)), none
         turns = lines if trips else needed * schedule.steps
         state, info, correct = lax.fori_loop(0, turns, one_step, start)
@@ -289,14 +289,10 @@ def _probed(
         test = functools.partial(count_correct, run.network, run.scoring)
         return jnp.stack([test(weights, seen, data, probe, due, blocks) for weights in models])
 
-    none = functools.partial(jnp.zeros, _counts_shape(run), jnp.int32)
+    none = functools.partial(run.scoring.zeros, run.network.classes, len(run.models))
     if blocks is not None:
         return count() if blocks else none()
     return lax.cond(due > 0, count, none) if run.traits.changes_evaluated else count()
-
-
-def _counts_shape(run: Run) -> tuple[int, int]:
-    return len(run.models), run.scoring.domains * run.network.classes
 
 
 def _gather(run: Run, data: Examples, index: Array, valid: Array) -> Batch:

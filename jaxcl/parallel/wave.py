@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl.core.state import Output, State, Weights
-from jaxcl.evaluation.accuracy import count_correct
+from jaxcl.evaluation.accuracy import Scoring, count_correct
 from jaxcl.evaluation.diagnostics import count_logits
 from jaxcl.parallel import compiled, shortcuts, static_calls
 from jaxcl.parallel.compiled import Examples, Log, RowNumbers, Schedule, Trips
@@ -23,6 +23,7 @@ from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.storage.trace import Record, joined
 from jaxcl.streams.stream import TaskStream
 from jaxcl.utils import branching
+from jaxcl.utils.stopwatch import Stopwatch
 
 Tasks = Mapping[int, int]  # The number of a task for some runs, by their place in the wave.
 _Piece = tuple[Examples, RowNumbers, int]  # To evaluate, with the number of its rows that count.
@@ -107,6 +108,18 @@ class Wave:
         ending = {i: by_run[i].task(start) for i in self.live if by_run[i].end(start) == end}
         if ending:
             self._boundary(ending)
+
+    def advance_at_a_cost(self, steps: int) -> None:
+        """Advance, and add what that has cost to the records of the runs that took part."""
+        live = self.live
+        with Stopwatch() as watch:
+            self.advance(steps)
+        for i in live:
+            record = self.records[i]
+            costs = {"seconds": record.seconds + watch.seconds / len(live)}
+            if record.status == "done":
+                costs["train_flops"] = self._experiment.train_flops(record.task_end)
+            self.records[i] = record.replace(**costs)
 
     def _window(self, start: int) -> _Window:
         by_run = {i: self._indices[i] for i in self.live if self._indices[i].steps > start}
@@ -211,18 +224,21 @@ class Wave:
     def _probe_anew(self, models: list[Weights], tasks: Tasks, live: Array) -> None:
         due = max(self._indices[i].probe_rows[self.step - 1] for i in tasks)
         rows = self._probe.replace(live=live)
-        correct = self._count_correct(models, [(self._probe_data, rows, due)])
+        correct = self._count_correct(self._specs.scoring, models, [(self._probe_data, rows, due)])
         for i, task in tasks.items():
             line = correct[i, None] * self._indices[i].stream.started[task]
-            earlier = self.records[i].probe_correct[:-1]
-            self.records[i] = self.records[i].replace(probe_correct=joined(earlier, line))
+            record = self.records[i]
+            self.records[i] = _with_evaluations(
+                record.at_evaluations(slice(-1)), record.step[-1:], line
+            )
 
     def _test(self, models: list[Weights], tasks: Tasks) -> dict[int, np.ndarray]:
         """Count each run's `[models, cells]` test hits. Of domains, the next is tested too."""
         stream = self._experiment.stream
         if stream.settings.by_domain:
             tasks = {i: min(task + 1, stream.tasks - 1) for i, task in tasks.items()}
-        correct = self._count_correct(models, self._test_set(tasks))
+        scoring = self._specs.scoring.replace(loss=False)
+        correct = self._count_correct(scoring, models, self._test_set(tasks))
         return {i: correct[i] for i in tasks}
 
     def _count_logits(self, models: list[Weights], tasks: Tasks) -> dict[int, np.ndarray]:
@@ -244,9 +260,11 @@ class Wave:
             if not left:
                 return
 
-    def _count_correct(self, models: list[Weights], pieces: Iterable[_Piece]) -> np.ndarray:
+    def _count_correct(
+        self, scoring: Scoring, models: list[Weights], pieces: Iterable[_Piece]
+    ) -> np.ndarray:
         seen = self._specs.active_classes(self._states)
-        by_model = [(self._specs.scoring, weights, seen) for weights in models]
+        by_model = [(scoring, weights, seen) for weights in models]
         return self._count(count_correct, by_model, pieces)
 
     def _count(self, counter: Any, by_model: list[Any], pieces: Iterable[_Piece]) -> Any:
@@ -285,6 +303,15 @@ def _with_test(record: Record, stream: TaskStream, correct: np.ndarray | None) -
     return record.replace(test_correct=_appended(record.test_correct, started))
 
 
+def _with_evaluations(record: Record, steps: np.ndarray, counts: np.ndarray) -> Record:
+    """Add `[steps, models, ...]` results of `count_correct`."""
+    if record.probe_loss.shape[-1]:
+        record = record.replace(probe_loss=joined(record.probe_loss, counts[:, :, 1]))
+        counts = counts[:, :, 0].astype(np.int32)
+    correct = joined(record.probe_correct, counts)
+    return record.replace(step=np.concatenate([record.step, steps]), probe_correct=correct)
+
+
 def _extended(record: Record, log: Log, evaluated: np.ndarray) -> Record:
     """Add a chunk to `record`. A diverged run's trace ends with the step that failed."""
     healthy = np.isfinite(log.loss)
@@ -294,11 +321,10 @@ def _extended(record: Record, log: Log, evaluated: np.ndarray) -> Record:
     names = sorted(log.scalars)
     scalars = np.array([log.scalars[name] for name in names], np.float32).T
     scalars = scalars.reshape(len(healthy), len(names))[: good + 1]
+    record = _with_evaluations(record, len(record.loss) + lines + 1, log.correct[lines])
     return record.replace(
         scalar_names=tuple(names),
         scalars=np.concatenate([record.scalars.reshape(len(record.loss), len(names)), scalars]),
         loss=np.concatenate([record.loss, log.loss[: good + 1]]),
-        step=np.concatenate([record.step, len(record.loss) + lines + 1]),
-        probe_correct=joined(record.probe_correct, log.correct[lines]),
         status="unfinished" if healthy.all() else "diverged",
     )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,14 +14,15 @@ from jaxcl.config.schema import Config, Memory, method_named
 from jaxcl.core.augmentation import Augmentation
 from jaxcl.core.optimizer import for_batch
 from jaxcl.core.replay_buffer import Quantization
-from jaxcl.core.state import State
+from jaxcl.core.state import Batch, State
 from jaxcl.data import sources
 from jaxcl.engine import replay
 from jaxcl.engine.batch_plan import BatchPlan, passes
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
-from jaxcl.evaluation import schedule
+from jaxcl.evaluation import flops, schedule
 from jaxcl.evaluation.accuracy import Scoring
+from jaxcl.kernels.normalisation import portable
 from jaxcl.methods import switches
 from jaxcl.methods.base import needs_of
 from jaxcl.methods.method import Traits, parts_with
@@ -32,6 +33,7 @@ from jaxcl.prepare.model import PreparedModel
 from jaxcl.prepare.model_checks import find_doubt
 from jaxcl.storage.trace import LOGIT_EDGES, Record, RunId
 from jaxcl.streams.stream import TaskStream
+from jaxcl.utils import branching
 from jaxcl.utils.pytree import size_in_bytes
 
 _FEW_STEPS = 10  # A shipped experiment's batches may be far too large for a user's data.
@@ -135,6 +137,30 @@ class Experiment:
         rows = (plan.stream.started @ plan.stream.probe_size)[task]
         return np.where(due | (step == plan.task_end[task]), rows, 0).astype(np.int32)
 
+    def train_flops(self, task_end: np.ndarray) -> float:
+        """Count the products in a run's updates, whichever shortcuts and kernels compute them."""
+        alone, full = self._step_flops
+        first = 0 if self.spec.online else task_end[0]
+        return float(first * alone + (task_end[-1] - first) * full)
+
+    @functools.cached_property
+    def _step_flops(self) -> tuple[float, float]:
+        """Count a step of the first task, which has no teacher and no replay, and a later one."""
+        spec = self.spec.replace(frozen=self.model.given.frozen, log_gradients=False)
+        plan = self.batch_plan().batches(0)
+        rows = plan.index.shape[1]
+        x = jax.ShapeDtypeStruct((rows, *self.example.shape), self.example.dtype)
+        slot = None if plan.slot is None else plan.slot[0]
+        batch = Batch(x, np.zeros(rows, np.int32), plan.valid[0], slot)  # type: ignore[arg-type]
+        skips = bool(spec.replay_rows) and not (
+            spec.stores_each_step or spec.traits.composes_batches
+        )
+        position: Any = None if spec.online else np.array([0, 1], np.int32)
+        step = functools.partial(engine.step, position=position, skip_padding=skips)
+        with portable(), branching.kept():
+            program = jax.make_jaxpr(step)(spec, self.state_shapes, batch, np.True_).jaxpr
+        return flops.count(program, min), flops.count(program, max)
+
     def work(self, starts: Sequence[int] = (0,), stop: int | None = None) -> np.ndarray:
         """Estimate the `[2]` costs of training and of evaluating, in forward passes of a row.
 
@@ -174,6 +200,7 @@ class ResolvedRun:
         if self.experiment.config.evaluation.task_incremental:
             has = stream.for_seed(self.seed).task_cells
             scoring = Scoring(1, np.where(has.any(0), has.argmax(0), -1).astype(np.int32))
+        scoring = scoring.replace(loss=self.experiment.config.evaluation.loss)
         return self.experiment.spec.replace(seed=self.seed, scoring=scoring)
 
     def empty_record(self) -> Record:
@@ -182,6 +209,7 @@ class ResolvedRun:
         models = self.experiment.spec.models
         no_counts = np.zeros((0, len(models), stream.cells.count), np.int32)
         bins = (len(LOGIT_EDGES) - 1) * self.experiment.config.evaluation.logits
+        losses = stream.cells.count * self.experiment.config.evaluation.loss
         return Record(
             **self.id._asdict(),
             models=models,
@@ -194,7 +222,10 @@ class ResolvedRun:
             loss=np.zeros(0, np.float32),
             step=np.zeros(0, np.int64),
             probe_correct=no_counts,
+            probe_loss=np.zeros((0, len(models), losses), np.float32),
             test_correct=no_counts,
+            seconds=0.0,
+            parameters=self.experiment.network.parameters,
             logit_counts=np.zeros((0, len(models), 2, bins), np.int32),
             next_correct=np.zeros((0, len(models) * stream.settings.by_domain), np.int32),
         )

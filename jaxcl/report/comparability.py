@@ -10,19 +10,21 @@ from typing import Any, NamedTuple
 
 from jaxcl.config.schema import is_exact
 from jaxcl.errors import InputError
+from jaxcl.results import dips
 from jaxcl.results.results import Results
 from jaxcl.storage import description, edits
 from jaxcl.storage.description import differences, identity, is_monitored
 from jaxcl.storage.trace import Record
 
 DIRECTORY = "directory"  # A field, where nothing else tells two directories' methods apart.
+OLD_DOMAINS = "old_domains"  # A field, where runs with scores have their dips over different ones.
 
 # The fields that decide which examples are scored. The others are about training.
 SCORED = (
     *("data.classes", "data.train_per_class", "evaluation.probe", "evaluation.task_incremental"),
     *("stream.scenario", "stream.tasks", "stream.first_task_classes", "stream.classes_per_task"),
     *("stream.task_classes", "stream.visits", "stream.rotation", "stream.run"),
-    *("stream.class_order", "stream.domain_order", "stream.disjoint"),
+    *("stream.class_order", "stream.domain_order", "stream.disjoint", OLD_DOMAINS),
 )
 
 
@@ -34,6 +36,7 @@ class _RunTasks(NamedTuple):
 def varying_fields(loaded: Sequence[Results]) -> list[str]:
     """List the fields that are swept or differ. Raises `InputError` if accuracies don't compare."""
     fields = [path for results in loaded for path in results._swept]
+    _check_same_scores(loaded)
     for a, b in itertools.combinations(loaded, 2):
         if is_monitored(a.config) or is_monitored(b.config):
             _check_same_tasks(a, b)
@@ -45,6 +48,9 @@ def varying_fields(loaded: Sequence[Results]) -> list[str]:
         counts = {len(record.task_end) for record in results._records if record.status == "done"}
         if is_monitored(results.config) and len(counts) > 1:
             fields.append("stream.tasks")  # Such runs have no one mean.
+    scored = [r for each in loaded for r in each._records if r.metric and r.status == "done"]
+    if len(set(map(dips.old_domains, scored))) > 1:
+        fields.append(OLD_DOMAINS)
     return list(dict.fromkeys(fields))
 
 
@@ -68,6 +74,24 @@ def seeds_disagree(loaded: Sequence[Results]) -> bool:
                 if _difference(ours.get(record.seed, tasks), tasks):
                     return True
     return False
+
+
+def _check_same_scores(loaded: Sequence[Results]) -> None:
+    measures = {results._measure: results.workdir for results in loaded}
+    runs = ((results, r) for results in loaded for r in results._records if len(r.baseline))
+    domains = {tuple(sorted(r.domain_names)): f"{r.method} in {own.workdir}" for own, r in runs}
+    if len(measures) > 1:
+        (a, first), (b, second), *_ = measures.items()
+        raise InputError(
+            f"The runs of {first} and {second} cannot be compared: they have {a.title()} and "
+            f"{b.title()}, or another direction. Report on each alone."
+        )
+    if len(domains) > 1:
+        (ours, one), (theirs, other), *_ = domains.items()
+        raise InputError(
+            f"{one} and {other} cannot be compared: only one has the domain "
+            f"{min(set(ours) ^ set(theirs))!r}. Report on each alone."
+        )
 
 
 def _differing_fields(a: Results, b: Results) -> list[str]:
@@ -144,6 +168,8 @@ def _class_names(results: Results, other: Results) -> list[str]:
 
 
 def _tasks_in(results: Results, other: Results) -> list[tuple[_RunTasks, Record]]:
+    if results._measure.name:  # It has no classes.
+        return []
     names = _class_names(results, other)
     found = []
     for record in results._records:

@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxcl.errors import unknown
 from jaxcl.report import curves
-from jaxcl.report.comparability import DIRECTORY, SCORED, varying_fields
+from jaxcl.report.comparability import DIRECTORY, OLD_DOMAINS, SCORED, varying_fields
 from jaxcl.report.options import Options
+from jaxcl.results import dips
 from jaxcl.results.results import Results
 from jaxcl.results.settings import at, field_of, without_repeats
 from jaxcl.storage.description import is_monitored
@@ -27,6 +28,8 @@ class StoredRun(NamedTuple):
         """Return a config field's value in this run. Another method's hyperparameter is NaN."""
         if path == DIRECTORY:
             return str(self.results.workdir)
+        if path == OLD_DOMAINS:
+            return dips.old_domains(self.record) if len(self.record.baseline) else np.nan
         if path == "stream.tasks" and is_monitored(self.results.config):
             return len(self.record.task_end)
         return self.results._value(self.record, path)
@@ -111,12 +114,14 @@ class Series:
 
     def values(self, metric: str) -> dict[int, float]:
         """Return a metric of each finished run, by seed."""
-        return {r.seed: results._metrics(r, self.model)[metric] for results, r in self.done}
+        return {r.seed: own._metrics(r, self.model).get(metric, np.nan) for own, r in self.done}
 
     @functools.cached_property
     def score(self) -> float:
         """Rank it among its method's: by validation accuracy, but last if a run is not done."""
         final = list(self.values("val_acc").values())
+        if self.runs[0].record.metric:  # A monitored method has no settings to rank.
+            return 0.0
         return float(np.mean(final)) - (len(final) < len(self.runs)) if final else -2.0
 
     def differing(self, others: Sequence["Series"]) -> list[str]:
@@ -138,6 +143,10 @@ class Comparison:
         self.loaded = [_only(results, chosen) for results in sources] if chosen else sources
         self.has_choices = any(results._choices for results in self.loaded)
         self.fields = varying_fields(self.loaded)
+        self.measure = sources[0]._measure
+        self.metrics = sources[0]._names
+        extras = (name for results in self.loaded for name in results._extras)
+        self.columns = list(dict.fromkeys([*self.metrics, *extras]))
         self.series = self._gather()
         if chosen:
             self.series.sort(key=lambda series: chosen.index(series.method))
@@ -149,6 +158,9 @@ class Comparison:
             raise unknown("baseline", str(options.baseline), self.methods)
         default = "er" if "er" in self.methods else next(iter(self.methods), None)
         self.baseline = options.baseline or default
+
+    def in_percent(self, column: str) -> bool:
+        return column in self.metrics and not self.measure.name
 
     def at_stage(self, stage: str) -> list[Series]:
         return [series for series in self.series if series.stage == stage]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcl.results import dips
 from jaxcl.storage.trace import Record
 
-RECOVERED = 0.9  # The share of a dip's depth that is to be made up.
 BEFORE = 10  # Steps of a close-up, up to the switch.
 
 
@@ -25,8 +25,8 @@ class Band(NamedTuple):
     def at(self, points: np.ndarray) -> "Band":
         return Band(*(a[points] for a in self))
 
-    def in_percent(self) -> "Band":
-        return Band(self.time, 100 * self.mean, 100 * self.deviation)
+    def scaled(self, factor: float) -> "Band":
+        return Band(self.time, factor * self.mean, factor * self.deviation)
 
 
 class Switches(NamedTuple):
@@ -54,11 +54,8 @@ def measure_switches(record: Record, accuracy: np.ndarray) -> Switches:
         means = accuracy[near, :old].mean(1)
         close_up.append(np.interp(np.arange(1 - BEFORE, end - start + 1), since, means, np.nan))
         since, means = (a[switch - 1 - near.start :] for a in (since, means))
-        fall = (means[0] - means).round(12)
-        lowest = fall.argmax()
-        back = lowest + np.flatnonzero(fall[lowest:] <= (1 - RECOVERED) * fall[lowest] + 1e-9)
-        recovery = since[back[0]] if lowest and len(back) else np.nan
-        rows.append((fall[lowest], fall[-1], recovery, since[1]))
+        dip = dips.dip((means[0] - means).round(12), since)
+        rows.append((dip.depth, dip.lasting, dip.recovery, since[1]))
     depth, lasting, recovery, first = np.reshape(rows, (-1, 4)).T + 0.0  # No negative zeros.
     return Switches(depth, lasting, recovery, close_up, first)
 

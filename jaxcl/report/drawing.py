@@ -41,10 +41,10 @@ def sheet(rows: int, columns: int, height: float, **shared: Any) -> tuple[Figure
     return figure, axes
 
 
-def panels(labels: Sequence[str], height: float) -> tuple[Figure, list[Axes]]:
-    """Make a figure with a panel for each label, in two columns and on common scales."""
+def panels(labels: Sequence[str], height: float, sharey: bool = True) -> tuple[Figure, list[Axes]]:
+    """Make a figure with a panel for each label, in two columns."""
     columns = min(2, len(labels))
-    figure, grid = sheet(math.ceil(len(labels) / 2), columns, height, sharex=True, sharey=True)
+    figure, grid = sheet(math.ceil(len(labels) / 2), columns, height, sharex=True, sharey=sharey)
     if grid.size > len(labels):
         grid[-1, -1].remove()
         grid[-2, -1].tick_params(labelbottom=True)

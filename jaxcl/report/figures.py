@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from jaxcl.errors import InputError
 from jaxcl.report import curves, drawing
-from jaxcl.report.comparability import DIRECTORY
+from jaxcl.report.comparability import DIRECTORY, OLD_DOMAINS
 from jaxcl.report.comparison import Comparison, Series
 from jaxcl.report.curves import Band
 from jaxcl.report.drawing import ROUND, SMALL
@@ -24,10 +24,13 @@ from jaxcl.storage.trace import LOGIT_EDGES
 _MOST_OVERLAID = 4  # More lines hide one another, as do two of one colour.
 _HEAT_COLUMNS = 400  # Fewer than a panel has pixels, so that none is dropped.
 _MOST_HISTOGRAMS = 4
+_SWEPT_METRICS = "acc", "wc_acc"
 _MOST_TICKS = 7
+_MOST_PANELS = 12
 
 
 def accuracy(plot: PlotData) -> Figure:
+    _require_accuracy(plot)
     drawn = {line: curve for line in plot.lines if (curve := plot.followed(line))}
     _require(drawn, "an evaluation")
     figure = _compare(plot, drawn, functools.partial(drawing.over_time, plot))
@@ -35,7 +38,57 @@ def accuracy(plot: PlotData) -> Figure:
     return drawing.labelled(figure, plot.time_title, plot.followed_title, drawing.caption(plot))
 
 
+def current_task(plot: PlotData) -> Figure:
+    drawn = {line: curve for line in plot.lines if np.isfinite((curve := line.current).mean).any()}
+    _require(drawn, "an evaluation of a task that is being learnt")
+    figure = _compare(plot, drawn, functools.partial(drawing.over_time, plot))
+    drawing.mark_time(plot, figure.axes)
+    y = plot.measure.title("on the current task")
+    return drawing.labelled(figure, plot.time_title, y, drawing.caption(plot))
+
+
+def score(plot: PlotData) -> Figure:
+    _require(plot.domain_names, "the scores of a Monitor with a metric")
+    drawn = {name: {line: line.domain(name) for line in plot.lines} for name in plot.domain_names}
+    return _in_panels(plot, drawn, plot.measure.title(), plot.measure.lower_is_better)
+
+
+def probe_loss(plot: PlotData) -> Figure:
+    found = {line: curve for line in plot.lines if (curve := line.probe_loss)}
+    _require(found, "evaluation.loss=true")
+    drawn = {f"task {plot.task}": {line: own.column(plot.task) for line, own in found.items()}}
+    return _in_panels(plot, drawn, "loss on the probe", peaks=True)
+
+
+def scalars(plot: PlotData, names: Sequence[str] = ()) -> Figure:
+    lines = [line for line in plot.lines if line.series.is_served]
+    drawn = {
+        name: {line: line.scalar(name) for line in lines if name in line.scalar_names}
+        for name in names or plot.scalar_names[1:]
+    }
+    _require(drawn, "a part that logs something")
+    return _in_panels(plot, drawn, "", peaks=True)
+
+
+def _in_panels(
+    plot: PlotData, drawn: dict[str, dict[PlotLine, Band]], y: str, peaks: bool
+) -> Figure:
+    """Draw each quantity's lines in a panel with a scale of its own."""
+    shown = list(drawn)[:_MOST_PANELS]
+    figure, axes = drawing.panels(shown, 2.2 if len(shown) == 1 else 1.6, sharey=False)
+    for ax, name in zip(axes, shown, strict=True):
+        for line, curve in drawn[name].items():
+            drawing.over_time(plot, ax, curve, line.pen, peaks)
+    drawing.mark_time(plot, axes)
+    lines = dict.fromkeys(line for name in shown for line in drawn[name])
+    drawing.legend(figure, [(line.label, line.pen) for line in lines])
+    cut = [f"The first {len(shown)} of {len(drawn)}."] if len(drawn) > len(shown) else []
+    caption = drawing.caption(plot, "peak" if peaks else "lowest")
+    return drawing.labelled(figure, plot.time_title, y, caption + cut)
+
+
 def switches(plot: PlotData) -> Figure:
+    _require_accuracy(plot)
     drawn = {line: curve for line in plot.lines if (curve := plot.close_up(line))}
     _require(drawn, "a second task that has ended, with evaluations within it")
     figure = _compare(plot, drawn, drawing.draw)
@@ -59,11 +112,13 @@ def _compare(plot: PlotData, drawn: dict[PlotLine, Band], draw: Callable[..., No
         drawing.legend(figure, [(line.label, line.pen) for line in drawn])
     for ax, (line, curve) in zip(axes, drawn.items(), strict=True):
         draw(ax, curve, Pen(line.pen.colour) if apart else line.pen)
-        ax.set_ylim(-2, 102)
+        if not plot.measure.name:
+            ax.set_ylim(-2, 102)
     return figure
 
 
 def worst_case(plot: PlotData) -> Figure:
+    _require_accuracy(plot)
     _require(plot.lines, "an evaluation")
     figure, _ = drawing.sheet(2, 1, 1.7, sharex=True, sharey=True)
     upper, lower = figure.axes
@@ -79,6 +134,7 @@ def worst_case(plot: PlotData) -> Figure:
 
 
 def heat_map(plot: PlotData) -> Figure:
+    _require_accuracy(plot)
     _require(plot.lines, "an evaluation")
     labels = [line.label for line in plot.lines]
     figure, axes = drawing.panels(labels, 2.6 if len(labels) == 1 else 1.7)
@@ -176,15 +232,20 @@ def sweep(plot: PlotData) -> Figure:
     drawn = [series for lines in found.values() for line in lines for series in line]
     by_name = {series.name: series for series in drawn}
     pens = dict(zip(by_name, plot.pens(list(by_name.values())), strict=True))
-    figure, axes = drawing.sheet(len(found), len(plot.options.metrics), 2.2)
+    metrics = plot.options.metrics or (
+        comparison.metrics[:2] if plot.measure.name else _SWEPT_METRICS
+    )
+    figure, axes = drawing.sheet(len(found), len(metrics), 2.2)
     for row, (axis, lines) in zip(axes, found.items(), strict=True):
         name = ", with ".join(path.removeprefix("recipes.") for path in axis)
-        for ax, metric in zip(row, plot.options.metrics, strict=True):
+        for ax, metric in zip(row, metrics, strict=True):
+            factor = 100 if comparison.in_percent(metric) else 1
             x = _place(ax, {series: series.setting[axis[0]] for line in lines for series in line})
             for line in lines:
-                _draw_points(ax, x, sorted(line, key=x.__getitem__), metric, pens[line[0].name])
+                ordered = sorted(line, key=x.__getitem__)
+                _draw_points(ax, x, ordered, metric, factor, pens[line[0].name])
             ax.set_xlabel(drawing.text(name, 40), fontsize=SMALL)
-            drawing.title(ax, f"{TITLES[metric]}, %")
+            drawing.title(ax, TITLES.get(metric, metric) + (", %" if factor > 1 else ""))
     drawing.legend(figure, list(pens.items()))
     caption = ["Mean ± deviation over seeds."]
     if any(series.is_chosen for series in drawn):
@@ -206,7 +267,9 @@ def _sweep_axes(comparison: Comparison) -> list[tuple[str, ...]]:
         return field_of(path) if field_of(path) in comparison.fields else path
 
     swept = [tuple(axis["values"]) for each in comparison.loaded for axis in each.config["sweep"]]
-    others = [(path,) for path in comparison.fields if path not in sum(swept, (DIRECTORY,))]
+    others = [
+        (path,) for path in comparison.fields if path not in sum(swept, (DIRECTORY, OLD_DOMAINS))
+    ]
     return list(dict.fromkeys(tuple(map(shared, axis)) for axis in [*swept, *others]))
 
 
@@ -245,11 +308,16 @@ def _place(ax: Axes, values: dict[Series, Any]) -> dict[Series, float]:
 
 
 def _draw_points(
-    ax: Axes, places: dict[Series, float], line: Sequence[Series], metric: str, pen: Pen
+    ax: Axes,
+    places: dict[Series, float],
+    line: Sequence[Series],
+    metric: str,
+    factor: int,
+    pen: Pen,
 ) -> None:
     x = np.array([places[series] for series in line], float)
     cells = [estimate(list(series.values(metric).values())) for series in line]
-    mean, std = 100 * np.array([(cell.value, cell.spread["std"]) for cell in cells]).T
+    mean, std = factor * np.array([(cell.value, cell.spread["std"]) for cell in cells]).T
     ax.errorbar(x, mean, np.nan_to_num(std), color=pen.colour, ls=pen.dash, linewidth=1.1)
     faces = [pen.colour if len(series.done) == len(series.runs) else "white" for series in line]
     ax.scatter(x, mean, 14, faces, edgecolors=pen.colour, zorder=3)
@@ -259,12 +327,19 @@ def _draw_points(
     ax.scatter(x[failed], mean[failed], 40, pen.colour, marker="x", zorder=3)
 
 
+def _require_accuracy(plot: PlotData) -> None:
+    _require(not plot.measure.name, 'accuracies. For another metric there is "score"')
+
+
 def _require(found: Any, what: str) -> None:
     if not found:
         raise InputError(f"This figure needs {what}.")
 
 
-FIGURES = {
+FIGURES: dict[str, Callable[..., Figure]] = {
     figure.__name__: figure
-    for figure in (accuracy, worst_case, switches, heat_map, gradients, logits, sweep)
+    for figure in (
+        *(accuracy, worst_case, switches, heat_map, score, current_task, probe_loss),
+        *(gradients, logits, scalars, sweep),
+    )
 }

@@ -26,28 +26,31 @@ class Cell(NamedTuple):
 ABSENT = Cell(math.nan, "-")
 
 
-def estimate(values: Sequence[float] | np.ndarray) -> Cell:
-    """Make the cell of some fractions' mean and standard deviation, which are shown in %."""
+def number(value: float, in_percent: bool, sign: str = "") -> str:
+    if math.isnan(value):
+        return "-"
+    if in_percent:
+        return f"{100 * value:{sign}.1f}"
+    return f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
+
+
+def estimate(values: Sequence[float] | np.ndarray, in_percent: bool = True) -> Cell:
+    """Make the cell of some values' mean and standard deviation."""
     mean = float(np.mean(values)) if len(values) else math.nan
     std = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
-    spread = "" if math.isnan(std) else f" ± {100 * std:.1f}"
-    return Cell(mean, "-" if math.isnan(mean) else f"{100 * mean:.1f}{spread}", {"std": std})
+    spread = "" if math.isnan(std) else f" ± {number(std, in_percent)}"
+    return Cell(mean, number(mean, in_percent) + spread, {"std": std})
 
 
-def interval(values: Sequence[float]) -> Cell:
-    """Make the cell of some fractions' mean and its 95% interval by Student's t, shown in %."""
+def interval(values: Sequence[float], in_percent: bool = True) -> Cell:
+    """Make the cell of some values' mean and its 95% interval by Student's t."""
     mean, _, spread, _ = estimate(values)
     n = len(values)
-    half = (
-        float(scipy.special.stdtrit(n - 1, 0.975)) * spread["std"] / math.sqrt(n)
-        if n > 1
-        else math.nan
-    )
-    low = mean - half
-    high = mean + half
-    ends = "" if math.isnan(half) else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
-    text = "-" if math.isnan(mean) else f"{100 * mean:+.1f}{ends}"
-    return Cell(mean, text, {"low": low, "high": high})
+    quantile = float(scipy.special.stdtrit(n - 1, 0.975)) if n > 1 else math.nan
+    half = quantile * spread["std"] / math.sqrt(n or 1)
+    middle, low, high = (number(v, in_percent, "+") for v in (mean, mean - half, mean + half))
+    ends = "" if math.isnan(half) else f" [{low}, {high}]"
+    return Cell(mean, middle + ends, {"low": mean - half, "high": mean + half})
 
 
 class ReportTable(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcl.evaluation import schedule
 from jaxcl.report.comparability import seeds_disagree
 from jaxcl.report.comparison import Comparison, Series, StoredRun
-from jaxcl.results import metrics, settings
+from jaxcl.results import dips, metrics, settings
 from jaxcl.results.results import Choice, Results
 from jaxcl.storage.description import is_monitored, overrides_in, stand_in
 from jaxcl.storage.trace import Record
@@ -21,7 +21,7 @@ def classes_return(runs: Iterable[StoredRun]) -> bool:
 
 
 def see_within_tasks(runs: Iterable[StoredRun]) -> bool:
-    return all(metrics.sees_within_tasks(r.evaluations, r.task_end) for _, r in runs)
+    return all(dips.sees_within_tasks(r.evaluations, r.task_end) for _, r in runs)
 
 
 def on_seeds(chosen: Sequence[Series]) -> list[str]:
@@ -32,6 +32,15 @@ def on_metrics(comparison: Comparison) -> list[str]:
     done = comparison.done
     if not done:
         return []
+    measure = comparison.measure
+    if measure.name:
+        return [
+            f"The {measure.title()}, mean ± standard deviation over seeds, where "
+            f"{'lower' if measure.lower_is_better else 'higher'} is better.",
+            "final_score is the mean over all domains. A dip is the mean harm to those that the",
+            "last task did not train on.",
+            *on_caveats(comparison),
+        ]
     sizes = np.concatenate([record.task_classes @ record.probe_size for _, record in done])
     tested = "ACC and class ACC are" if classes_return(done) else "ACC is"
     monitored = any(is_monitored(results.config) for results, _ in done)
@@ -46,6 +55,10 @@ def on_metrics(comparison: Comparison) -> list[str]:
 def on_caveats(comparison: Comparison) -> Iterator[str]:
     """Say what keeps the metrics from comparing as they seem to."""
     done = comparison.done
+    if comparison.measure.name:
+        yield "jaxcl.Monitor cannot know whether the runs had the same data, probes or settings."
+        yield from on_schedule(comparison, "dips may be deeper")
+        return
     if _probes_test_set(done):
         yield "With evaluation.probe=test, that probe is a part of the test set."
     for method, run in sorted({run.record.method: run for run in done}.items()):
@@ -228,7 +241,8 @@ def _when_evaluated(run: StoredRun) -> str | None:
     if not is_monitored(results.config):
         fields = "every", "dense_steps", "last_pass_only"
         return schedule.in_words(*(run.value(f"evaluation.{field}") for field in fields))
-    return f"at only some steps of {record.method}" if len(record.step) < len(record.loss) else None
+    whose = "" if record.metric else f" of {record.method}"  # Scores are seldom taken at each step.
+    return f"at only some steps{whose}" if len(record.step) < len(record.loss) else None
 
 
 def _by_directory(

@@ -1,14 +1,15 @@
 """The options of a report, and the checks of what a user gave for them."""
 
 import collections
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from jaxcl.errors import InputError, unknown
-from jaxcl.results import metrics
 from jaxcl.results.results import Results
+from jaxcl.results.settings import is_number
 from jaxcl.storage import files
 
 
@@ -19,7 +20,7 @@ class Options(NamedTuple):
     task: int | None = None
     classes: Sequence[str] | None = None
     span: tuple[int, int] | None = None
-    metrics: Sequence[str] = ()
+    metrics: Sequence[str] | None = None
     methods: Sequence[str] | None = None
     names: Mapping[str, str] = {}
     columns: Sequence[str] | None = None
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     overlay: bool = False
     caption: bool = True
     settings: bool = True
+    tolerance: float | None = None
 
 
 def as_names(items: Any) -> list[str] | None:
@@ -55,9 +57,13 @@ def check(options: Options, loaded: Sequence[Results], directories: Sequence[str
     if options.task is not None and options.classes is not None:
         raise InputError("Choose a task or some classes to follow, not both.")
     methods = list(dict.fromkeys(m for results in loaded for m in results.config["methods"]))
-    _check_known("metric", options.metrics, metrics.NAMES)
+    measured = list(dict.fromkeys(name for own in loaded for name in (*own._names, *own._extras)))
+    _check_known("metric", options.metrics, measured)
+    tolerance = options.tolerance
+    if tolerance is not None and not (is_number(tolerance) and 0 <= tolerance < math.inf):
+        raise InputError(f"tolerance must be a number from 0, not {tolerance!r}.")
     _check_known("method", options.methods, methods)
-    _check_known("column", options.columns, [*metrics.NAMES, "seeds", "memory_bytes"])
+    _check_known("column", options.columns, [*measured, "seeds", "memory_bytes"])
     for key, name in options.names.items():
         _check_known("method to name", [str(key)], [*methods, *map(str, directories)])
         if not isinstance(name, str) or not name.strip():

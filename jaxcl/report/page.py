@@ -96,12 +96,17 @@ def _chart(plot: PlotData) -> dict[str, Any]:
 
 
 def _views(plot: PlotData, line: PlotLine) -> dict[str, Band | None]:
+    scalars = {name: line.scalar(name) for name in line.scalar_names}
+    if plot.measure.name:
+        on = {plot.measure.title(f"on {name}"): line.domain(name) for name in plot.domain_names}
+        return {**on, **{f"training {name}": curve for name, curve in scalars.items()}}
     tasks = np.linspace(0, plot.span[-1], _MOST_TASKS).round().astype(int)
     return {
         plot.followed_title: plot.followed(line),
         "WC-ACC, %": line.worst_case,
         "average accuracy, %": line.average,
-        **{name: line.scalar(name) for name in line.scalar_names},
+        "accuracy on the current task, %": line.current,
+        **scalars,
         **{f"accuracy on task {task}, %": line.task(task) for task in tasks},
     }
 

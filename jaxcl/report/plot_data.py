@@ -43,6 +43,7 @@ class PlotLine:
     series: Series
     label: str
     pen: Pen
+    records: Sequence[Record]
 
     @functools.cached_property
     def _accuracy(self) -> Band:
@@ -51,7 +52,7 @@ class PlotLine:
             overall = curves.mean_so_far(by_task), curves.worst_case(by_task, record.task)
             return np.column_stack([*overall, by_task])
 
-        return curves.band(self.series.drawn, columns).in_percent()
+        return curves.band(self.records, columns).scaled(100)
 
     @property
     def average(self) -> Band:
@@ -69,15 +70,41 @@ class PlotLine:
         return self.tasks.column(number) if number < self.tasks.mean.shape[1] else None
 
     @property
+    def current(self) -> Band:
+        """Return the accuracy on the task that is being learnt, or its domains' mean score."""
+
+        def own(record: Record) -> np.ndarray:
+            return record.task_accuracy(self.series.model)[np.arange(len(record.step)), record.task]
+
+        return curves.band(self.records, own).scaled(self.records[0].measure.factor)
+
+    def domain(self, name: str) -> Band:
+        """Return one domain's score, from any baseline on."""
+        records = self.records
+        model = self.series.model
+        curve = curves.band(records, lambda r: r.scores(model)[:, r.domain_names.index(name)])
+        before = [record.baseline[record.domain_names.index(name)] for record in records]
+        first = 0, np.mean(before), np.std(before, ddof=min(1, len(before) - 1))
+        return Band(*map(np.append, first, curve)) if np.isfinite(first[1]) else curve
+
+    @property
+    def probe_loss(self) -> Band | None:
+        """Return the `[points, tasks]` loss on the probe, if it was recorded."""
+        records = self.records
+        if not all(record.probe_loss.shape[-1] for record in records):
+            return None
+        return curves.band(records, lambda record: record.task_loss(self.series.model))
+
+    @property
     def scalar_names(self) -> tuple[str, ...]:
-        return "loss", *self.series.drawn[0].scalar_names
+        return "loss", *self.records[0].scalar_names
 
     def scalar(self, name: str) -> Band:
         def values(record: Record) -> np.ndarray:
             logged = record.scalar_names
             return record.loss if name == "loss" else record.scalars[:, logged.index(name)]
 
-        return curves.band(self.series.drawn, values, every_step=True)
+        return curves.band(self.records, values, every_step=True)
 
 
 class PlotData:
@@ -89,10 +116,16 @@ class PlotData:
     def __init__(self, comparison: Comparison):
         self.comparison = comparison
         self.options = options = comparison.options
+        self.measure = comparison.measure
         chosen = [series for series in self.shown if len(series.drawn[0].step)]
         labels = [self._label(series, chosen) for series in chosen]
-        self.lines = list(map(PlotLine, chosen, labels, self.pens(chosen)))
-        self.records = [record for series in chosen for record in series.drawn]
+        drawn = [series.drawn for series in chosen]
+        if all(len(record.task_end) == 1 for own in drawn for record in own):
+            # With no switches to line up, time stays in steps however long each run is.
+            longest = np.array([max((r.task_end[0] for own in drawn for r in own), default=0)])
+            drawn = [[record.replace(task_end=longest) for record in own] for own in drawn]
+        self.lines = list(map(PlotLine, chosen, labels, self.pens(chosen), drawn))
+        self.records = [record for own in drawn for record in own]
         ends = [record.task_end for record in self.records]
         # Time is in steps only where all runs agree on them.
         alike = ends and all(np.array_equal(end, ends[0]) for end in ends)
@@ -119,6 +152,14 @@ class PlotData:
                 best = {series.problem: series.setting for series in reversed(ranked)}
                 hidden |= {series for series in own if series.setting != best[series.problem]}
         return [series for series in reported if series not in hidden]
+
+    @property
+    def scalar_names(self) -> list[str]:
+        return list(dict.fromkeys(name for line in self.lines for name in line.scalar_names))
+
+    @property
+    def domain_names(self) -> tuple[str, ...]:
+        return self.records[0].domain_names if self.records else ()
 
     def pens(self, chosen: Sequence[Series]) -> list[Pen]:
         """Give each series its method's colour, and a dash that differs from that colour's last."""
@@ -150,7 +191,7 @@ class PlotData:
 
         if not self.classes:
             return line.task(self.task)
-        return curves.band(line.series.drawn, mean).in_percent()
+        return curves.band(line.records, mean).scaled(100)
 
     @functools.cached_property
     def novel(self) -> np.ndarray:
@@ -179,7 +220,7 @@ class PlotData:
             return None  # It would be a line between two evaluations.
         means = [np.mean([c[:length] for c in views if len(c) >= length], 0) for views in by_seed]
         deviation = np.std(means, 0, ddof=min(1, len(means) - 1))
-        return Band(time, np.mean(means, 0), deviation).in_percent()
+        return Band(time, np.mean(means, 0), deviation).scaled(100)
 
     @functools.cached_property
     def caption(self) -> list[str]:
@@ -225,6 +266,8 @@ def _classes(wanted: Sequence[str], comparison: Comparison) -> dict[int, str]:
     """Map the classes' numbers to names. A name counts before a number, as in `class_order`."""
     if not wanted:
         raise InputError("Name at least one class to follow.")
+    if comparison.measure.name:
+        raise InputError(f"Runs with a {comparison.measure.name} have no classes to follow.")
     check_same_numbering(comparison.loaded)
     records = [record for series in comparison.series for _, record in series.runs]
     count = min((len(record.probe_size) // record.domains for record in records), default=0)

@@ -33,11 +33,14 @@ class Report:
         task: The task, from 0, whose accuracy is followed. By default the first.
         classes: Names or numbers of classes to follow in its place.
         span: The first and the last task that the figures over time show.
-        metrics: The metrics that the figure `sweep` draws against each swept field.
+        metrics: The metrics that the figure `sweep` draws against each swept field. By default
+            `acc` and `wc_acc`.
+        tolerance: The harm to a domain's score that is safe, in its unit. By default 1% of it.
         methods: Only these methods, in this order.
         names: What to call methods, as in `{"derpp": "DER++"}`, and directories that stand side by
             side, by their paths.
-        columns: The tables' metrics, in this order. `"seeds"` and `"memory_bytes"` are columns too.
+        columns: The tables' metrics, in this order. `"seeds"`, `"memory_bytes"`, the costs and
+            what a part logs are columns too.
         bold: Set each metric's best mean in bold.
         side_by_side: Make one table, with a group of columns for each directory, and no figures.
             The directories may have any data.
@@ -58,7 +61,8 @@ class Report:
         task: int | None = None,
         classes: Sequence[str | int] | None = None,
         span: tuple[int, int] | None = None,
-        metrics: Sequence[str] = ("acc", "wc_acc"),
+        metrics: Sequence[str] | None = None,
+        tolerance: float | None = None,
         methods: Sequence[str] | None = None,
         names: Mapping[str, str] | None = None,
         columns: Sequence[str] | None = None,
@@ -79,7 +83,8 @@ class Report:
             task=as_task(task),
             classes=as_names(classes),
             span=as_span(span),
-            metrics=as_names(metrics) or (),
+            metrics=as_names(metrics),
+            tolerance=tolerance,
             methods=as_names(methods),
             names=dict(names or {}),
             columns=as_names(columns),
@@ -102,8 +107,8 @@ class Report:
         Args:
             name: `"summary"` for each metric's mean and deviation over seeds, `"selected"` for the
                 same without a selection's tuning, `"differences"` for paired differences from the
-                baseline, `"switches"` for the old tasks' dip in accuracy at each task switch, or
-                `"dips"` for the same over all switches.
+                baseline, `"switches"` for the old tasks' dip in accuracy at each task switch,
+                `"dips"` for the same over all switches, or `"domains"` for each domain's score.
 
         Returns:
             A pandas `DataFrame` with the columns of the table's CSV file. Metrics are fractions.
@@ -117,12 +122,13 @@ class Report:
             raise unknown("table", name, self._tables)
         return pandas.DataFrame(self._tables[name].records())
 
-    def figure(self, name: str = "accuracy") -> "Figure":
+    def figure(self, name: str | None = None) -> "Figure":
         """Draw one of the report's figures.
 
         Args:
-            name: `"accuracy"`, `"worst_case"`, `"switches"`, `"heat_map"`, `"gradients"`,
-                `"logits"` or `"sweep"`.
+            name: `"accuracy"`, `"worst_case"`, `"switches"`, `"heat_map"`, `"current_task"`,
+                `"score"`, `"probe_loss"`, `"gradients"`, `"logits"`, `"scalars"`, `"sweep"`, or one
+                scalar's, such as `"loss"`. By default `"accuracy"`, or else `"score"`.
 
         Returns:
             A new matplotlib figure, as the file of this name under `figures/` has it.
@@ -130,13 +136,14 @@ class Report:
         Raises:
             InputError: If there is no such figure, or the runs have not recorded what it needs.
         """
-        from jaxcl.report.figures import FIGURES
+        from jaxcl.report.figures import FIGURES, scalars
 
-        if name not in FIGURES:
-            raise unknown("figure", name, FIGURES)
         if not self._plot:
             raise InputError("A table side by side has no figures. Report on each directory alone.")
-        figure = FIGURES[name](self._plot)
+        name = name or ("score" if self._plot.measure.name else "accuracy")
+        if name not in (*FIGURES, *self._plot.scalar_names):
+            raise unknown("figure", name, [*FIGURES, *self._plot.scalar_names])
+        figure = FIGURES[name](self._plot) if name in FIGURES else scalars(self._plot, [name])
         if not self._plot.options.caption:
             figure.suptitle("").set_in_layout(False)
         return figure
@@ -177,7 +184,7 @@ class Report:
     def __str__(self) -> str:
         if not self._plot:
             return formats.as_text(self._tables["summary"])
-        others = (self._tables[name] for name in ("differences", "dips"))
+        others = (self._tables[name] for name in ("differences", "dips", "domains"))
         blocks = [formats.as_text(table) for table in others if table.rows]
         return "\n\n".join([tables.closing_text(self._plot.comparison), *blocks])
 

@@ -10,16 +10,17 @@ from rich.filesize import decimal
 
 from jaxcl.report import notes
 from jaxcl.report.comparison import Comparison, Series, StoredRun
-from jaxcl.report.curves import RECOVERED
 from jaxcl.report.formats import ABSENT, Cell, ReportTable, estimate, interval, paragraphs
 from jaxcl.report.options import Options
-from jaxcl.results import metrics
+from jaxcl.results import dips, metrics
+from jaxcl.results.dips import RECOVERED
 from jaxcl.results.results import Results
 from jaxcl.results.settings import without_repeats
 from jaxcl.storage.description import is_monitored
+from jaxcl.storage.trace import Record
 from jaxcl.utils.text import aligned
 
-TITLES = {name: name for name in metrics.NAMES} | {
+TITLES = {
     "acc": "ACC",
     "min_acc": "min-ACC",
     "wc_acc": "WC-ACC",
@@ -31,6 +32,9 @@ TITLES = {name: name for name in metrics.NAMES} | {
     "at_chance": "at chance",
     "task": "into task",
     "recovery": "steps",
+    "worst_step": "at step",
+    "recovery_step": "back at",
+    "safe_step": "last safe",
 }
 
 
@@ -58,7 +62,10 @@ def all_tables(comparison: Comparison) -> dict[str, ReportTable]:
     swept = summary(comparison, comparison.at_stage("sweep"), bold=not comparison.has_choices)
     if comparison.has_choices:  # People see the reruns in `selected`. Programs find them here too.
         remark = "These are the runs of the tuning, whose best is partly luck. Report `selected`."
-        every = [_identity(comparison, series) | _measured(series) for series in comparison.series]
+        every = [
+            _identity(comparison, series) | _measured(comparison, series)
+            for series in comparison.series
+        ]
         swept = swept._replace(notes=[remark, *swept.notes], all_rows=every)
     return {
         "selected": summary(comparison, comparison.reported if comparison.has_choices else []),
@@ -66,15 +73,16 @@ def all_tables(comparison: Comparison) -> dict[str, ReportTable]:
         "differences": _differences(comparison),
         "dips": _dips(comparison, each=False),
         "switches": _dips(comparison, each=True),
+        "domains": _domains(comparison),
     }
 
 
 def summary(comparison: Comparison, chosen: Sequence[Series], bold: bool = True) -> ReportTable:
     """Tabulate each metric's mean over seeds. With `bold` false, no option sets any in bold."""
     options = comparison.options
-    rows = [_identity(comparison, series) | _measured(series) for series in chosen]
+    rows = [_identity(comparison, series) | _measured(comparison, series) for series in chosen]
     if bold and options.bold:
-        _embolden_best(chosen, rows)
+        _embolden_best(comparison, chosen, rows)
     memory = ["memory_bytes"] if any(_memory_matters(s.runs[0]) for s in chosen) else []
     keys = ["seeds", *_failures(rows), *_metrics(comparison), *memory]
     if options.columns:  # No choice of columns hides that runs have failed.
@@ -87,12 +95,14 @@ def summary(comparison: Comparison, chosen: Sequence[Series], bold: bool = True)
 
 def side_by_side(by_title: Mapping[str, Results], options: Options) -> ReportTable:
     """Join some directories' summaries: a row for each method, and columns for each directory."""
-    keys = options.columns or ("acc", "wc_acc")
+    has_scores = any(results._measure.name for results in by_title.values())
+    keys = options.columns or (("dip_depth", "dip_lasting") if has_scores else ("acc", "wc_acc"))
     options = options._replace(columns=keys)
     compared = {title: Comparison([results], options) for title, results in by_title.items()}
     parts = {title: summary(each, each.reported) for title, each in compared.items()}
     failed = _failures([row for part in parts.values() for row in part.rows])
-    not_run = dict.fromkeys(metrics.NAMES, estimate([])) | {"seeds": 0, "memory_bytes": ABSENT}
+    measured = [name for each in compared.values() for name in each.columns]
+    not_run = dict.fromkeys(measured, estimate([])) | {"seeds": 0, "memory_bytes": ABSENT}
     not_run |= dict.fromkeys(failed, 0)
     blank = {f"{title}/{key}": cell for title in parts for key, cell in not_run.items()}
     columns = {"method": "method"}
@@ -106,22 +116,26 @@ def side_by_side(by_title: Mapping[str, Results], options: Options) -> ReportTab
             label = ", ".join([series.name, *setting])
             names = {"method": Cell(series.method, label), "model": series.model, "row": label}
             row = rows.setdefault(label, names | blank)
-            row |= {f"{title}/{key}": cells[key] for key in not_run}
+            row |= {f"{title}/{key}": cells.get(key, not_run[key]) for key in not_run}
         remarks += [f"{title}:", *parts[title].notes] if parts[title].notes else []
     order = options.methods or [row["method"].value for row in rows.values()]
     ordered = sorted(rows.values(), key=lambda row: order.index(row["method"].value))
     return ReportTable(columns, ordered, remarks, groups=list(parts))
 
 
-def _measured(series: Series) -> dict[str, Any]:
+def _measured(comparison: Comparison, series: Series) -> dict[str, Any]:
+    def cell(name: str) -> Cell:
+        return estimate(list(series.values(name).values()), comparison.in_percent(name))
+
     size = series.runs[0].record.memory_bytes
     return {
         "seeds": len(series.done),
         "diverged": len(series.with_status("diverged")),
         "unfinished": len(series.with_status("unfinished")),
         "at_chance": len(series.at_chance),
-        **{name: estimate(list(series.values(name).values())) for name in metrics.NAMES},
+        **{name: cell(name) for name in comparison.metrics},
         "memory_bytes": Cell(size, decimal(size)) if size > 0 else ABSENT,
+        **{name: cell(name) for name in comparison.columns[len(comparison.metrics) :]},
     }
 
 
@@ -130,14 +144,18 @@ def _failures(rows: Sequence[dict[str, Any]]) -> list[str]:
     return [key for key in ("diverged", "unfinished", "at_chance") if any(row[key] for row in rows)]
 
 
-def _embolden_best(chosen: Sequence[Series], rows: Sequence[dict[str, Any]]) -> None:
+def _embolden_best(
+    comparison: Comparison, chosen: Sequence[Series], rows: Sequence[dict[str, Any]]
+) -> None:
     """Mark each metric's best means, as they print, among the rows that score the same examples."""
     rivals = collections.defaultdict(list)
     for series, row in zip(chosen, rows, strict=True):
         rivals[series.problem].append(row)
-    for group, key in itertools.product(rivals.values(), metrics.NAMES):
-        means = [round(100 * row[key].value, 1) for row in group]
-        best = (np.fmin if key in metrics.LOWER_IS_BETTER else np.fmax).reduce(means)
+    measure = comparison.measure
+    lower = *metrics.LOWER_IS_BETTER, "final_score" if measure.lower_is_better else ""
+    for group, key in itertools.product(rivals.values(), comparison.metrics):
+        means = [round(100 * row[key].value, 12 if measure.name else 1) for row in group]
+        best = (np.fmin if key in lower else np.fmax).reduce(means)
         for row, mean in zip(group, means, strict=True):
             row[key] = row[key]._replace(bold=mean == best)
 
@@ -153,13 +171,15 @@ def _differences(comparison: Comparison) -> ReportTable:
         seeds = sorted(series.values("acc").keys() & base.values("acc").keys())
         failed = {r.seed for _, r in series.at_chance + base.at_chance if r.seed in seeds}
         cells = {"baseline": Cell(own, named), "pairs": len(seeds), "at_chance": len(failed)}
-        for name in metrics.NAMES:
+        for name in comparison.columns:
             ours = series.values(name)
             theirs = base.values(name)
-            cells[name] = interval([ours[seed] - theirs[seed] for seed in seeds])
+            changes = [ours[seed] - theirs[seed] for seed in seeds]
+            cells[name] = interval(changes, comparison.in_percent(name))
         rows.append(_SeriesRow(series, cells, series.is_tuning or base.is_tuning))
+    unit = "" if comparison.measure.name else "in points, "
     remarks = [
-        "Each method less the baseline, in points, paired by the seeds that both finished,",
+        f"Each method less the baseline, {unit}paired by the seeds that both finished,",
         "with Student's 95% confidence interval.",
     ]
     if any(row.cells["pairs"] == 1 for row in rows if not row.of_tuning):
@@ -176,7 +196,9 @@ def _differences(comparison: Comparison) -> ReportTable:
 
 def _dips(comparison: Comparison, each: bool) -> ReportTable:
     """Tabulate the dip at `each` switch, or else each series' mean over its switches."""
-    finished = [series for series in comparison.series if series.done]
+    finished = [
+        series for series in comparison.series if series.done and not comparison.measure.name
+    ]
     rows = []
     for series in finished:
         # [depth, lasting and recovery; seeds; switches]
@@ -215,6 +237,62 @@ def _dip(depth: np.ndarray, lasting: np.ndarray, recovery: np.ndarray) -> dict[s
     }
 
 
+def _domains(comparison: Comparison) -> ReportTable:
+    """Tabulate what became of each domain's score. A run counts as far as it has come."""
+    tolerance = comparison.options.tolerance
+    rows = []
+    for series in comparison.series if comparison.measure.name else ():
+        records = [record for record in series.drawn if len(record.step)]
+        by_seed = [dips.by_domain(record, series.model, tolerance) for record in records]
+        for name in by_seed[0] if by_seed else ():
+            cells = _domain(name, [own[name] for own in by_seed], records)
+            rows.append(_SeriesRow(series, cells, False))
+        at_risk = list(map(dips.at_risk, by_seed))
+        if at_risk and all(at_risk):
+            safe = [_last_safe(own, r) for own, r in zip(at_risk, records, strict=True)]
+            cells = dict.fromkeys(rows[-1].cells, ABSENT) | {"domain": "all old", "at_chance": 0}
+            rows.append(_SeriesRow(series, cells | {"safe_step": _median(safe)}, False))
+    allowed = f"{dips.USUAL_TOLERANCE:.0%} of it" if tolerance is None else f"{tolerance:g}"
+    remarks = [
+        f"The {comparison.measure.title()}. A domain's reference is its score at the end of its",
+        "last earlier task, or else its baseline. Depth and lasting are the harm at its worst and",
+        f"at the end. It is back once {RECOVERED:.0%} of the depth is made up, and safe where its",
+        f"harm is at most {allowed}. Steps are medians over seeds. * was trained on last.",
+        *notes.on_schedule(comparison, "depths are lower bounds"),
+    ]
+    keys = ["domain", "reference", "worst", "worst_step", "last", "depth", "lasting"]
+    return _without_tuning(comparison, rows, [*keys, "recovery_step", "safe_step"], remarks)
+
+
+def _domain(
+    name: str, by_seed: Sequence[dips.DomainDip], records: Sequence[Record]
+) -> dict[str, Any]:
+    reference, worst, last, depth, lasting, worst_step, recovery = zip(
+        *((own.reference, own.worst, own.last, *own.dip) for own in by_seed), strict=True
+    )
+    scores = {"reference": reference, "worst": worst, "last": last}
+    scores |= {"depth": depth, "lasting": lasting}
+    safe = [_last_safe([own], record) for own, record in zip(by_seed, records, strict=True)]
+    return {
+        "domain": Cell(name, f"{name}*" if by_seed[0].trained else name),
+        "at_chance": 0,
+        **{key: estimate(values, in_percent=False) for key, values in scores.items()},
+        "worst_step": _median(worst_step),
+        "recovery_step": _median(recovery),
+        "safe_step": _median(safe) if np.isfinite(lasting).all() else ABSENT,
+    }
+
+
+def _last_safe(domains: Sequence[dips.DomainDip], record: Record) -> int:
+    return record.step[np.all([own.is_safe for own in domains], 0)].max(initial=0)
+
+
+def _median(steps: Sequence[float]) -> Cell:
+    """Take the median of some steps, of which NaN is one that never came."""
+    median = float(np.median(np.nan_to_num(steps, nan=np.inf)))
+    return Cell(median, f"{median:,.0f}") if median < np.inf else ABSENT
+
+
 def _without_tuning(
     comparison: Comparison, rows: Sequence[_SeriesRow], keys: list[str], remarks: list[str]
 ) -> ReportTable:
@@ -247,7 +325,9 @@ def _columns(comparison: Comparison, chosen: Sequence[Series], keys: list[str]) 
 
 
 def _metrics(comparison: Comparison) -> list[str]:
-    chosen = [key for key in comparison.options.columns or () if key in metrics.NAMES]
+    chosen = [key for key in comparison.options.columns or () if key in comparison.columns]
+    if comparison.measure.name:
+        return chosen or list(comparison.metrics)
     # Stability can be bought by not learning, so the minima never stand alone.
     usual = ["acc", "min_acc", "wc_acc", "aaa", "plasticity"]
     # Where classes return, most tasks bring nothing new, and the papers count by class.

@@ -7,19 +7,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxcl.storage.trace import Trace
+from jaxcl.results import dips
+from jaxcl.storage.trace import Record, Trace
 
 NAMES = (
     *("acc", "class_acc", "val_acc", "plasticity", "min_acc", "wc_acc", "class_min_acc", "aaa"),
     *("forgetting", "wf10", "wf100", "wp10", "wp100"),
     *("forgetting_from_best", "forward_transfer", "class_min_acc_inclusive"),
+    *("dip_depth", "dip_lasting"),
 )
-LOWER_IS_BETTER = "forgetting", "forgetting_from_best", "wf10", "wf100"
+OF_SCORES = "final_score", "dip_depth", "dip_lasting"  # For a run that has another metric.
+COSTS = "train_flops", "seconds", "parameters"
+LOWER_IS_BETTER = "forgetting", "forgetting_from_best", "wf10", "wf100", "dip_depth", "dip_lasting"
 # Each windowed metric's length, and the sign that makes a drop of what it looks for.
 _WINDOWS = {"wf10": (10, 1), "wf100": (100, 1), "wp10": (10, -1), "wp100": (100, -1)}
 _LONGEST_WINDOW = 100
 # From task ends alone these would be other metrics: plasticity, for one, the learning accuracy.
-_WITHIN_TASKS = "plasticity", "aaa", "class_min_acc_inclusive"
+_WITHIN_TASKS = "plasticity", "aaa", "class_min_acc_inclusive", "dip_depth"
 
 
 def compute(blocks: Iterable[Trace]) -> dict[str, float]:
@@ -42,6 +46,7 @@ def compute(blocks: Iterable[Trace]) -> dict[str, float]:
     ends = np.searchsorted(step, trace.task_end, "right")
     during = np.split(np.arange(len(step)), ends[:-1])
     minima = [seen.lowest[i + 1 :, i].min() for i in old_tasks]
+    before = own[ends[:-1] - 1]
     values = {
         "acc": test[-1].mean(),
         "class_acc": np.nanmean(by_class) if np.isfinite(by_class).any() else np.nan,
@@ -51,6 +56,8 @@ def compute(blocks: Iterable[Trace]) -> dict[str, float]:
         "wc_acc": _mean([*minima, last[-1]]),
         "class_min_acc": _class_min_acc(seen.class_lowest),
         "class_min_acc_inclusive": _mean(m for m in np.fmin.reduce(seen.class_lowest) if m == m),
+        "dip_depth": _mean(before - minima),
+        "dip_lasting": _mean(before - last[:-1]),
         "aaa": np.average(average, weights=span),
         "forgetting": _mean(test[i, i] - test[-1, i] for i in old_tasks),
         "forgetting_from_best": _mean(test[i:-1, i].max() - test[-1, i] for i in old_tasks),
@@ -60,6 +67,23 @@ def compute(blocks: Iterable[Trace]) -> dict[str, float]:
         values["forward_transfer"] = _mean(trace.next_accuracy - 1 / len(by_class))
     values |= dict.fromkeys(undefined(np.diff(ends, prepend=0), trace.task_end), np.nan)
     return {name: float(values.get(name, np.nan)) for name in NAMES}
+
+
+def of_scores(record: Record, model: str) -> dict[str, float]:
+    """Compute each metric of `OF_SCORES`, in the run's own unit."""
+    domains = dips.by_domain(record, model)
+    return {
+        "final_score": _mean(own.last for own in domains.values()),
+        "dip_depth": _mean(own.dip.depth for own in dips.at_risk(domains)),
+        "dip_lasting": _mean(own.dip.lasting for own in dips.at_risk(domains)),
+    }
+
+
+def of_any_run(record: Record) -> dict[str, float]:
+    """Return its `COSTS`, and the mean of each scalar that its parts log, where that is defined."""
+    logged = zip(record.scalar_names, record.scalars.T, strict=True)
+    means = {name: _mean(values[values == values].astype(float)) for name, values in logged}
+    return means | {name: getattr(record, name) for name in COSTS}
 
 
 class _Summary:
@@ -92,15 +116,9 @@ class _Summary:
 
 def undefined(evaluations: np.ndarray, task_end: np.ndarray) -> tuple[str, ...]:
     """Return the metrics that so many `[tasks]` evaluations cannot give."""
-    if not sees_within_tasks(evaluations, task_end):
+    if not dips.sees_within_tasks(evaluations, task_end):
         return *_WITHIN_TASKS, *_WINDOWS
     return tuple(_WINDOWS) if evaluations.sum() < task_end[-1] else ()
-
-
-def sees_within_tasks(evaluations: np.ndarray, task_end: np.ndarray) -> bool:
-    """Tell whether at least half of the tasks of several steps were evaluated more than once."""
-    seen = evaluations[np.diff(task_end, prepend=0) > 1] > 1
-    return bool(2 * seen.sum() >= len(seen))
 
 
 def at_chance(class_accuracy: np.ndarray, answers: int = 1) -> bool:

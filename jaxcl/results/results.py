@@ -15,7 +15,7 @@ from jaxcl.results import metrics, settings
 from jaxcl.storage import files
 from jaxcl.storage.description import swept_fields
 from jaxcl.storage.files import AnyPath
-from jaxcl.storage.trace import Record, RunId, Trace, seeds_by_method
+from jaxcl.storage.trace import Measure, Record, RunId, Trace, seeds_by_method
 from jaxcl.storage.workdir import Workdir
 from jaxcl.utils.text import csv_text
 
@@ -53,7 +53,8 @@ class Results:
         """List the rows of `results.csv`: a dict for each evaluated model of each ended run.
 
         The keys are `method`, `seed`, `model`, each swept field, `status` (`"done"` or
-        `"diverged"`), the metrics as fractions, `memory_bytes`, `at_chance` and, after `select`,
+        `"diverged"`), the metrics as fractions or in a score's own unit, `memory_bytes`,
+        `at_chance`, the costs, the mean of each scalar that a part logs and, after `select`,
         `stage`. A value that is undefined is NaN. `at_chance` is true for a model that finished
         no better than a constant answer, as when its units have died.
         """
@@ -99,13 +100,28 @@ class Results:
     @functools.cached_property
     def _columns(self) -> list[str]:
         stage = ["stage"] if self.config["selected"] else []
-        measured = *metrics.NAMES, "memory_bytes", "at_chance"
-        return ["method", "seed", "model", *self._swept, "status", *measured, *stage]
+        measured = *self._names, "memory_bytes", "at_chance", *self._extras
+        every = "method", "seed", "model", *self._swept, "status", *measured, *stage
+        return list(dict.fromkeys(every))
+
+    @functools.cached_property
+    def _measure(self) -> Measure:
+        return Measure(**self.config.get("monitor", {}).get("metric", {}))
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return metrics.OF_SCORES if self._measure.name else metrics.NAMES
+
+    @functools.cached_property
+    def _extras(self) -> tuple[str, ...]:
+        """Name the columns that are neither accuracies nor scores."""
+        logged = {name for record in self._records for name in record.scalar_names}
+        return *metrics.COSTS, *sorted(logged.difference(metrics.NAMES, metrics.COSTS))
 
     def _row(self, record: Record, model: str) -> dict[str, Any]:
         row = {"method": record.method, "seed": record.seed, "model": model}
         row |= self._setting(record) | {"status": record.status, "stage": self._stage(record)}
-        row |= self._metrics(record, model) | {"at_chance": self._at_chance(record, model)}
+        row = self._metrics(record, model) | row | {"at_chance": self._at_chance(record, model)}
         row["memory_bytes"] = record.memory_bytes if record.memory_bytes >= 0 else math.nan
         return {column: row.get(column, math.nan) for column in self._columns}
 
@@ -128,13 +144,17 @@ class Results:
 
     def _metrics(self, record: Record, model: str) -> dict[str, float]:
         if record.status == "done" and (record, model) not in self._computed:
-            self._computed[record, model] = metrics.compute([record.trace(model)])
+            if record.metric:
+                own = metrics.of_scores(record, model)
+            else:
+                own = metrics.compute([record.trace(model)])
+            self._computed[record, model] = metrics.of_any_run(record) | own
         return self._computed.get((record, model), {})
 
     def _at_chance(self, record: Record, model: str) -> bool:
-        if record.status != "done":
+        if record.status != "done" or record.metric:
             return False
-        last = record.replace(step=record.step[-1:], probe_correct=record.probe_correct[-1:])
+        last = record.at_evaluations(slice(-1, None))
         is_told_task = self._value(record, "evaluation.task_incremental") is True
         answers = len(record.task_end) if is_told_task else 1
         return metrics.at_chance(last.class_accuracy(model), answers)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcl.errors import InputError
 from jaxcl.storage import files
-from jaxcl.storage.trace import Record
+from jaxcl.storage.trace import Record, Trace
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,8 @@ class Chunk:
         setting: The run's values of the swept fields, by dotted path.
         status: `"unfinished"`, and in the run's last chunk `"done"` or `"diverged"`.
         scalars: By step, from 1, and then by name: `loss`, what the method's parts log, and at
-            evaluations accuracies such as `student_probe/average` and `student_test/task_0`.
+            evaluations accuracies such as `student_probe/average` and `student_test/task_0`, and
+            with `evaluation.loss` such as `student_probe_loss/average`.
     """
 
     method: str
@@ -47,21 +48,33 @@ def chunk(record: Record, since: int, setting: Mapping[str, Any]) -> Chunk:
     found = {step: {"loss": float(record.loss[step - 1])} for step in steps}
     for step, values in enumerate(record.scalars[since:].tolist(), since + 1):
         found[step].update(zip(record.scalar_names, values, strict=True))
-    new = slice(np.searchsorted(record.step, since, "right"), None)
-    latest = record.replace(step=record.step[new], probe_correct=record.probe_correct[new])
+    latest = record.at_evaluations(slice(np.searchsorted(record.step, since, "right"), None))
+    metric = record.metric
     for model in record.models:
         trace = latest.trace(model)
-        probed = zip(trace.step, trace.accuracy, strict=True)
-        tested = zip(trace.task_end, trace.test_accuracy, strict=False)
-        for kind, rows in ("probe", probed), ("test", tested):
-            for step, row in rows:
-                if step > since and (row == row).any():
-                    tasks = np.flatnonzero(row == row)
-                    found[step][f"{model}_{kind}/average"] = float(row[tasks].mean())
-                    found[step] |= {f"{model}_{kind}/task_{i}": float(row[i]) for i in tasks}
+        columns = record.domain_names or [f"task_{i}" for i in range(len(record.task_end))]
+        for kind, (at, table) in _by_kind(trace, metric).items():
+            for step, row in zip(at, table, strict=False):
+                if (step > since or (metric and not since)) and (row == row).any():
+                    known = np.flatnonzero(row == row)
+                    named = {"average": row[known].mean()} | {columns[i]: row[i] for i in known}
+                    own = {f"{model}_{kind}/{name}": float(value) for name, value in named.items()}
+                    found.setdefault(int(step), {}).update(own)
+    found = dict(sorted(found.items()))
     return Chunk(
         method=record.method, seed=record.seed, setting=setting, status=record.status, scalars=found
     )
+
+
+def _by_kind(trace: Trace, metric: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return each kind of evaluation's [n] steps, and its [n, tasks or domains] values."""
+    if trace.score is not None and trace.baseline is not None:
+        baseline = trace.baseline.reshape(-1, trace.score.shape[1] or 1)
+        steps = np.append(np.zeros(len(baseline), int), trace.step)
+        return {metric: (steps, np.array([*baseline, *trace.score]))}
+    kinds = {"probe": (trace.step, trace.accuracy), "test": (trace.task_end, trace.test_accuracy)}
+    losses = {} if trace.probe_loss is None else {"probe_loss": (trace.step, trace.probe_loss)}
+    return kinds | losses
 
 
 class TensorBoard:

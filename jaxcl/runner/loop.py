@@ -151,7 +151,7 @@ class Trainer:
             if self._job.stop is not None:
                 steps = min(steps, self._job.stop - start)
             began = time.monotonic()
-            yield functools.partial(wave.advance, steps)
+            yield functools.partial(wave.advance_at_a_cost, steps)
             now = time.monotonic()
             steps = _chunk_steps((wave.step - start) / max(now - began, 1e-6))
             self._bar.advance(self._training, left - self._work_left(group, wave.records))

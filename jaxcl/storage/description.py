@@ -204,6 +204,9 @@ def _conflict_with_monitor(stored: Description, wanted: Description) -> str | No
         return f"runs that jaxcl.Monitor recorded. Choose another --workdir: {together}"
     if not is_monitored(stored):
         return f"jaxcl's own runs. Give the Monitor another directory: {together}"
+    metrics = [each["monitor"].get("metric", "accuracy") for each in (stored, wanted)]
+    if metrics[0] != metrics[1]:
+        return f"runs scored by {metrics[0]}, and not {metrics[1]}. Choose another directory."
     for kind, there, here in differences(stored["monitor"], wanted["monitor"]):
         odd = min(set(there) ^ set(here), key=str)
         return (

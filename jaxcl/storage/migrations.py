@@ -67,6 +67,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
             **dict.fromkeys(("split", "repeats", "trust", "sample", "text_column", "encoder")),
         },
         "stream": {"drop_last": False},
+        "evaluation": {"loss": False},
         "model": {"prompt_init": "wide", "attention_heads": None, "input_dtype": None},
         "optimizer": {"base_batch_size": None},
     },
@@ -135,11 +136,11 @@ def upgraded(stored: Description) -> Description:
     if description.is_monitored(new):
         return new
     new["compute"] = _EXACT_ENCODER | new.get("compute", {})
-    if version >= 7:
-        return new
-    for later in range(version + 1, FORMAT_VERSION + 1):
+    for later in range(min(version + 1, FORMAT_VERSION), FORMAT_VERSION + 1):
         for section, fields in _ADDED[later].items():
             new[section] = fields | new.get(section, {})
+    if version >= 7:
+        return new
     new["recipes"] = {name: _upgraded_recipe(old) for name, old in new["recipes"].items()}
     # Of format 6's three hashes of the source, only that of the files can still be computed.
     entries = new["code_fingerprints"].items()

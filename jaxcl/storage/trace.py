@@ -14,6 +14,27 @@ from jaxcl.errors import InputError
 LOGIT_EDGES = np.linspace(-64, 64, 513)  # A logit beyond them counts in the outermost bin.
 
 
+class Measure(NamedTuple):
+    """What a run is scored by. Without a name it is accuracy, which people see in %."""
+
+    name: str = ""
+    lower_is_better: bool = False
+    unit: str = ""
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.lower_is_better else 1
+
+    @property
+    def factor(self) -> int:
+        return 1 if self.name else 100
+
+    def title(self, of: str = "") -> str:
+        """Name an axis, as in "accuracy on task 0, %"."""
+        name, unit = (self.name, self.unit) if self.name else ("accuracy", "%")
+        return ", ".join(filter(None, [f"{name} {of}".strip(), unit]))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
     """The accuracies and the loss of one model of one run, over time. See `Results.trace`.
@@ -39,6 +60,12 @@ class Trace:
         logit_edges: `[bins + 1]` The edges of those bins, or None likewise.
         next_accuracy: `[finished tasks but the last]` At each task's end, the next task's accuracy
             on the test set. None unless the tasks are domains.
+        probe_loss: `[evaluations, tasks]` Each task's mean cross-entropy on the probe. None without
+            `evaluation.loss`.
+        score: `[evaluations, domains]` What a `Monitor` with a `metric` was given, or else None.
+            Such a run's accuracies are NaN.
+        baseline: `[domains]` Those scores before training, or NaN.
+        domain_names: The names of those domains.
     """
 
     step: np.ndarray
@@ -53,6 +80,10 @@ class Trace:
     logit_counts: np.ndarray | None = None
     logit_edges: np.ndarray | None = None
     next_accuracy: np.ndarray | None = None
+    probe_loss: np.ndarray | None = None
+    score: np.ndarray | None = None
+    baseline: np.ndarray | None = None
+    domain_names: tuple[str, ...] = ()
 
 
 _BUFFERS = weakref.WeakValueDictionary[int, np.ndarray]()  # `joined`'s buffers, by id.
@@ -107,7 +138,8 @@ def seeds_by_method(runs: Iterable[RunId]) -> dict[str, list[int]]:
 class Record:
     """One run. The fields are the arrays of its trace file, which needs no config to be read.
 
-    Counts are by cell: domain × classes + class.
+    Counts are by cell: domain × classes + class. With a `metric`, a cell is a domain of one row,
+    and `probe_correct` has its scores.
     """
 
     method: str
@@ -137,6 +169,20 @@ class Record:
     )
     # [finished tasks but the last, models] Hits on the next task's test set, or -1. For domains.
     next_correct: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0), np.int32))
+    # [evaluations, models, cells] Summed over the rows. It is empty unless it is asked for.
+    probe_loss: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0, 0), "f4"))
+    train_flops: float = np.nan
+    seconds: float = np.nan
+    parameters: float = np.nan
+    metric: str = ""  # This and the next two are a `Measure`.
+    lower_is_better: bool = False
+    unit: str = ""
+    domain_names: tuple[str, ...] = ()
+    baseline: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # [domains]
+
+    @property
+    def measure(self) -> Measure:
+        return Measure(self.metric, self.lower_is_better, self.unit)
 
     @property
     def id(self) -> RunId:
@@ -153,15 +199,17 @@ class Record:
         """Cut an unfinished run back to its checkpoint, as traces are written more often."""
         step = int(self.checkpoint.split("-")[1]) if self.checkpoint else 0
         tasks = np.count_nonzero(self.task_end <= step)
-        return self.replace(
+        return self.at_evaluations(slice(np.count_nonzero(self.step <= step))).replace(
             loss=self.loss[:step],
             scalars=self.scalars[:step],
             logit_counts=self.logit_counts[:tasks],
-            step=self.step[self.step <= step],
-            probe_correct=self.probe_correct[self.step <= step],
             test_correct=self.test_correct[:tasks],
             next_correct=self.next_correct[:tasks],
         )
+
+    def at_evaluations(self, kept: slice) -> Self:
+        step, correct, loss = (a[kept] for a in (self.step, self.probe_correct, self.probe_loss))
+        return self.replace(step=step, probe_correct=correct, probe_loss=loss)
 
     def with_checkpoint(self, name: str, row: int) -> Self:
         """Point to a new checkpoint. An unfinished run also keeps the one before."""
@@ -195,7 +243,11 @@ class Record:
     def trace(self, model: str) -> Trace:
         """Turn one model's counts into accuracies."""
         which = self.models.index(model)
-        optional = {}
+        if self.metric:
+            return self._scored_trace(model)
+        optional: dict[str, Any] = {}
+        if self.probe_loss.shape[-1]:
+            optional["probe_loss"] = self.task_loss(model)
         if self.logit_counts.shape[-1]:
             optional["logit_counts"] = self.logit_counts[:, which].copy()
             optional["logit_edges"] = LOGIT_EDGES.copy()
@@ -234,6 +286,15 @@ class Record:
         correct = self.probe_correct[:, self.models.index(model)]
         return self._by_task(correct, self.probe_size, self.task)
 
+    def task_loss(self, model: str) -> np.ndarray:
+        """Compute the mean loss on the probe: [evaluations, tasks]."""
+        summed = self.probe_loss[:, self.models.index(model)]
+        return self._by_task(summed, self.probe_size, self.task)
+
+    def scores(self, model: str) -> np.ndarray:
+        """Return the `metric`: [evaluations, domains]."""
+        return self.probe_correct[:, self.models.index(model)]
+
     def latest_accuracy(self) -> np.ndarray:
         """Compute the first model's last accuracy [tasks so far], cheaply enough for each chunk."""
         started = self.task_classes[: np.searchsorted(self.task_end, self.step[-1]) + 1]
@@ -246,6 +307,22 @@ class Record:
         """Compute the accuracy on the probe: [evaluations, classes]."""
         correct = self.probe_correct[:, self.models.index(model)]
         return self._by_class(correct, self.probe_size, self.task, classes)
+
+    def _scored_trace(self, model: str) -> Trace:
+        evaluations, tasks, tests = map(len, (self.step, self.task_end, self.test_correct))
+        return Trace(
+            step=self.step.copy(),
+            task=self.task,
+            accuracy=np.full((evaluations, tasks), np.nan),
+            class_accuracy=np.zeros((evaluations, 0)),
+            loss=self.loss.copy(),
+            test_accuracy=np.full((tests, tasks), np.nan),
+            test_class_accuracy=np.zeros((tests, 0)),
+            task_end=self.task_end.copy(),
+            score=self.scores(model).copy(),
+            baseline=self.baseline.copy(),
+            domain_names=self.domain_names,
+        )
 
     def _by_task(self, correct: np.ndarray, size: np.ndarray, task: np.ndarray) -> np.ndarray:
         """Turn `correct` [n, cells], counted in `task` [n], into accuracies [n, tasks]."""

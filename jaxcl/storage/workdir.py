@@ -238,10 +238,11 @@ def _parsed(content: bytes) -> tuple[Record, list[str]]:
     parts = stored["parts"].tolist() if "parts" in stored else []
     arrays = {f.name: stored[f.name] for f in dataclasses.fields(Record) if f.name in stored}
     values = {name: array if array.ndim else array.item() for name, array in arrays.items()}
-    for name in {"models", "scalar_names"} & set(values):
+    for name in {"models", "scalar_names", "domain_names"} & set(values):
         values[name] = tuple(values[name].tolist())
     record = Record(**values)
-    if record.status != "unfinished":  # The counts are most of a trace, and mostly fit in a byte.
+    if record.status != "unfinished" and not record.metric:
+        # The counts are most of a trace, and mostly fit in a byte.
         smallest = np.min_scalar_type(record.probe_size.max())
         record = record.replace(probe_correct=record.probe_correct.astype(smallest))
     return record, parts

@@ -4,7 +4,9 @@ There the host runs each branch and loop, and must first fetch its condition: th
 its queue, and stands idle until the host has filled it again. A CPU and a TPU branch for free.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 
 import jax
 import optax
@@ -12,10 +14,22 @@ from jax import Array, lax
 
 from jaxcl.utils.pytree import Tree
 
+_KEPT = contextvars.ContextVar("kept", default=False)
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Trace every branch as one, for a program that is only read."""
+    token = _KEPT.set(True)
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
 
 def stalls() -> bool:
     """Tell whether a traced condition or trip count makes the device wait for the host."""
-    return jax.default_backend() == "gpu"
+    return jax.default_backend() == "gpu" and not _KEPT.get()
 
 
 def cond(condition: Array | bool, work: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:

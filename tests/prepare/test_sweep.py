@@ -31,6 +31,7 @@ from tests.support import (
     run,
     tiny,
     traces,
+    untimed,
 )
 
 RATE, WEIGHT = "optimizer.learning_rate", "recipes.er_ed.distillation.weight"
@@ -123,7 +124,7 @@ def test_the_table_has_a_column_for_each_swept_field():
     grid = {WEIGHT: [2, 1], "memory.batch_size": [None, 16]}
     results = run(tiny({"methods": "er,er_ed", "sweep": grid}), runs_per_device=2)
     rows = list(csv.reader(Path("work/results.csv").read_text().splitlines()))
-    measured = *metrics.NAMES, "memory_bytes", "at_chance"
+    measured = *metrics.NAMES, "memory_bytes", "at_chance", *metrics.COSTS
     assert rows[0] == ["method", "seed", "model", *grid, "status", *measured]
     assert [(row[0], *row[3:5]) for row in rows[1::2]] == [
         (method, weight, size)
@@ -233,7 +234,7 @@ def test_shards_are_disjoint_and_merge(waves):
     assert "Nothing saved" not in summary(parts[2])
     assert sorted(run for wave in waves for run in wave) == sorted(Sweep(config).runs)
     assert_same(traces(jaxcl.load("work")), traces(run(config, "whole")))
-    assert Path("work/results.csv").read_text() == Path("whole/results.csv").read_text()
+    assert untimed().equals(untimed("whole"))
     assert len(run(config, shard=(99, 100)).rows) == 12
 
 

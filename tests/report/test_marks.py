@@ -94,6 +94,7 @@ def test_task_ends_alone_leave_the_means_over_steps_undefined(every):
     (sparse, _) = run(tiny({"evaluation.every": every})).rows
     lost = {name for name in metrics.NAMES if math.isnan(sparse[name]) != math.isnan(dense[name])}
     assert lost == {
+        "dip_depth",
         "plasticity",
         "aaa",
         "class_min_acc_inclusive",

@@ -19,7 +19,7 @@ from jaxcl.report.report import replace_files
 from jaxcl.storage.description import identity
 from jaxcl.storage.trace import RunId
 from jaxcl.storage.workdir import Workdir
-from tests.support import TINY_FLAGS, example, run, tiny
+from tests.support import TINY_FLAGS, example, run, tiny, untimed
 from tools.benchmark.report import RATE, fill, made_up
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -38,7 +38,7 @@ def test_a_run_ends_with_a_report_that_names_its_command():
     assert main(arguments) == 0
     assert {path.name for path in Path("a b/figures").iterdir()} == {
         f"{name}.{suffix}"
-        for name in ("accuracy", "worst_case", "heat_map")
+        for name in ("accuracy", "worst_case", "heat_map", "current_task")
         for suffix in ("png", "pdf")
     }
     page = Path("a b/report.html").read_text("utf-8")
@@ -54,8 +54,7 @@ def test_the_command_of_a_run_from_python_makes_the_same_run():
     assert main([*shlex.split(command)[1:], "--workdir=again", "--no-report"]) == 0
     assert identity(jaxcl.load("again").config) == identity(results.config)
     assert jaxcl.load("again").config["recipes"] == results.config["recipes"]
-    again = jaxcl.load("again").to_pandas()
-    pandas.testing.assert_frame_equal(again, results.to_pandas(), rtol=1e-5)
+    pandas.testing.assert_frame_equal(untimed("again"), untimed("work"), rtol=1e-5)
 
 
 def test_the_manuals_example():

@@ -69,6 +69,8 @@ def test_two_tasks_of_uneven_classes():
         class_min_acc=(0 + 0.4) / 2,
         class_min_acc_inclusive=(0 + 0.1 + 0.5) / 3,  # Not the .7 from before the third's task.
         aaa=(0.1 + 0.9 + 0.4 + 0.7) / 4,
+        dip_depth=0.9 - 0.3,
+        dip_lasting=0.9 - 0.6,
         forgetting=1 - 0.8,
         forgetting_from_best=1 - 0.8,
         **windows(drop=(0.6 + 0) / 2, rise=(0.8 + 0.3) / 2),
@@ -79,6 +81,7 @@ THREE = [[5, 0, 0], [9, 0, 0], [4, 1, 0], [7, 2, 0], [3, 6, 5], [8, 7, 10]]
 THREE_TEST = [[9, 0, 0], [10, 4, 0], [6, 7, 8]]
 FINAL = {"acc": 0.7, "class_acc": 0.7, "val_acc": 2.5 / 3, "forgetting": (0.3 - 0.3) / 2}
 FINAL |= {"forgetting_from_best": (0.4 - 0.3) / 2, "class_min_acc_inclusive": (0.3 + 0.1 + 0.5) / 3}
+FINAL |= {"dip_depth": (0.6 - 0.4) / 2, "dip_lasting": (0.1 - 0.5) / 2}
 
 
 def test_three_tasks():

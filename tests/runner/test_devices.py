@@ -19,7 +19,7 @@ from jaxcl.parallel import planning
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.runner import hosts
 from jaxcl.storage.trace import RunId
-from tests.support import MODULE, TINY_FLAGS, posix, run, tiny, wait_until
+from tests.support import MODULE, TINY_FLAGS, posix, run, tiny, untimed, wait_until
 
 pytestmark = posix
 RATE = "optimizer.learning_rate"
@@ -196,7 +196,7 @@ def test_two_hosts_finish_a_sweep_through_a_kill_and_a_signal():
     assert ["Selected on the probe" in output for output in outputs] == [True, False]
     expected = run(tiny(changes | {"sweep": {RATE: [0.001, 0.002]}}), "alone", select="val_acc")
     assert_close(jaxcl.load("work"), expected)
-    assert Path("work/results.csv").read_text() == Path("alone/results.csv").read_text()
+    assert untimed().equals(untimed("alone"))
     commands = json.loads(Path("work/provenance.json").read_text())["commands"]
     assert {(c["process"][0], *c["runs"]["er"]) for c in commands} == {
         (0, 0, 1), (1, 0, 1), (0, 1000), (1, 1001)
@@ -220,7 +220,7 @@ def test_methods_side_by_side_on_two_hosts_give_one_devices_rows_after_a_kill():
         codes, outputs = ended(processes)
     assert codes == [0, 0] and not any("warning" in out.lower() for out in outputs), outputs
     assert_close(jaxcl.load("work"), run(tiny(changes), "alone"))
-    assert Path("work/results.csv").read_text() == Path("alone/results.csv").read_text()
+    assert untimed().equals(untimed("alone"))
 
 
 ONE_FAILS = """

@@ -20,7 +20,7 @@ def test_what_a_run_leaves():
     stored = json.loads(Path("work/config.json").read_text())
     assert (stored["format_version"], stored["memory"]["size"], stored["seeds"]) == (7, 20, [0, 1])
     rows = list(csv.DictReader(Path("work/results.csv").read_text().splitlines()))
-    measured = *metrics.NAMES, "memory_bytes", "at_chance"
+    measured = *metrics.NAMES, "memory_bytes", "at_chance", *metrics.COSTS
     assert list(rows[0]) == ["method", "seed", "model", "status", *measured]
     assert [tuple(row.values())[:4] for row in rows] == [
         ("er", seed, model, "done") for seed in "01" for model in ("student", "ema")
@@ -116,9 +116,10 @@ def test_one_run_diverges_and_its_neighbours_finish():
     results = run(tiny(rates))
     assert [row["status"] for row in results.rows] == ["done"] * 4 + ["diverged"] * 4
     healthy = run(tiny(rates | {"sweep": {"optimizer.learning_rate": [0.01, 0.05]}}), "healthy")
-    assert results.rows[:4] == healthy.rows[4:]
+    for ours, theirs in zip(results.rows[:4], healthy.rows[4:], strict=True):
+        assert ours | {"seconds": 0} == theirs | {"seconds": 0}
     assert (
-        "er,0,student,1e+20,diverged" + "," * 17 + "1360,False\n"
+        "er,0,student,1e+20,diverged" + "," * 19 + "1360,False,,,\n"
         in Path("work/results.csv").read_text()
     )
     trace = results.trace(seed=0, where={"optimizer.learning_rate": 1e20})

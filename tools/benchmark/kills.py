@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas
 
 import jaxcl
 from tools.benchmark.processes import jaxcl_command
@@ -69,10 +70,11 @@ def kill_once(flags: list[str], workdir: Path, chance: random.Random, span: floa
 
 
 def arrays(workdir: Path) -> dict[str, bytes]:
-    found = {"results.csv": (workdir / "results.csv").read_bytes()}
+    table = pandas.read_csv(workdir / "results.csv", dtype=str).drop(columns="seconds")
+    found = {"results.csv": table.to_csv().encode()}
     for file in workdir.glob("traces/**/seed-*.npz"):
         with np.load(file) as trace:
-            names = [name for name in trace if "checkpoint" not in name]
+            names = [name for name in trace if "checkpoint" not in name and name != "seconds"]
             found |= {f"{file.relative_to(workdir)}:{n}": trace[n].tobytes() for n in names}
     return found
 

@@ -86,7 +86,7 @@ def _seeds(found: Sequence[LedgerLine]) -> str:
 
 def _printed(table: Table, lines: Sequence[LedgerLine]) -> list[list[str]]:
     """Lay a table out as `jaxcl run` prints it."""
-    cells = [["method", "seeds", *(TITLES[metric] for metric in table.columns)]]
+    cells = [["method", "seeds", *(TITLES.get(metric, metric) for metric in table.columns)]]
     for row in table.rows:
         found = runs(row, lines)
         name = row.method + (" (ema)" if any(line.model == "ema" for line in found) else "")
