@@ -124,14 +124,19 @@ def _without_locations() -> Iterator[None]:
         jax.config.update(option, before)
 
 
-def _check_folder(folder: AnyPath, replace: bool) -> None:
-    """Refuse a place that cannot take a model, before the work of making one."""
+def check_room(folder: AnyPath, name: str, replace: bool) -> None:
+    """Refuse a place that is no folder, or that has this file and is to keep it."""
     if os.path.isfile(folder):
         raise InputError(f"{folder} is a file. A model is exported to a folder.")
+    if not replace and files.exists(folder / name):
+        raise _taken(folder, name)
+
+
+def _check_folder(folder: AnyPath, replace: bool) -> None:
+    """Refuse a place that cannot take a model, before the work of making one."""
+    check_room(folder, WEIGHTS, replace)
     if not files.exists(folder / WEIGHTS):
         return
-    if not replace:
-        raise _taken(folder, WEIGHTS)
     if bundles.kind_of(files.read(folder / WEIGHTS) or b"") != "model":
         raise InputError(
             f"{folder / WEIGHTS} is not a model that jaxcl exported, so it is not replaced. "

@@ -169,9 +169,12 @@ def checked_batch(
 ) -> Labelled:
     """Convert inputs and their [rows] labels, which are for the probe or else for training."""
     whose = "the probe's " if is_probe else ""
-    texts = checked_sentences(x, f"{whose}x") if isinstance(reader, Sentences) else None
-    if reader:
-        x = reader.features(texts or x, f"{whose}x")
+    texts = None
+    if isinstance(reader, Sentences):
+        texts = checked_sentences(x, f"{whose}x")
+        x = reader.encoder.features(texts)
+    elif reader:
+        x = reader.features(x, f"{whose}x")
     else:
         x = checked_inputs(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")
     y = arrays.as_array(f"{whose}y", y, may_be_empty=True)

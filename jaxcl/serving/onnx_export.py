@@ -21,7 +21,7 @@ from jax import Array
 
 from jaxcl.errors import InputError
 from jaxcl.kernels.normalisation import portable
-from jaxcl.serving import tables
+from jaxcl.serving import exporting, tables
 from jaxcl.serving.labelling import label_array
 from jaxcl.serving.predictor import Manner, Trained
 from jaxcl.serving.readers import Sentences
@@ -41,10 +41,7 @@ def export(
     replace: bool = False,
 ) -> AnyPath:
     place = files.locate(folder)
-    if os.path.isfile(place):
-        raise InputError(f"{place} is a file. A model is exported to a folder.")
-    if files.exists(place / MODEL) and not replace:
-        raise InputError(f"{place} already has a {MODEL}. Remove it, or choose another folder.")
+    exporting.check_room(place, MODEL, replace)
     if not all(map(importlib.util.find_spec, ("cloudpickle", "jax2onnx"))):
         raise InputError('format="onnx" needs jaxcl\'s extra of that name: pip install ".[onnx]".')
     import cloudpickle  # It can hand over a network that a script or a notebook defines.

@@ -156,23 +156,25 @@ class LearnerState(NamedTuple):
         if not policy.hold_out:
             return self, rows, NO_ROWS
         names = self.latest.class_names
-        rows = rows.only(~np.isin(rows.keys, self.whole_probe().rows.keys))
+        probe = self.whole_probe().rows
+        rows = rows.without(probe.keys)
         units = rows.units(names)
         is_new = units >= len(self.served.version.class_names)
-        probed = self.whole_probe().rows.units(names)
+        probed = probe.units(names)
         room = policy.hold_out - np.bincount(probed[probed >= 0], minlength=len(names))
+        has_room = (room[units] > 0).any()
         agrees = np.ones(len(units), bool)
-        if policy.max_drop is not None and (room[units] > 0).any():
+        if policy.max_drop is not None and has_room:
             agrees = is_new | self.served.hits(rows)  # It cannot contradict a class that it lacks.
         is_fresh = np.zeros(len(units), bool)
-        if (room[units] > 0).any():
+        if has_room:
             is_fresh[np.unique(rows.keys, return_index=True)[1]] = True
             is_fresh &= ~ledger.has(self.latest.ledger, rows.keys)
         held = np.zeros(len(units), bool)
         held[is_fresh], tally = held_out(units[is_fresh], agrees[is_fresh], self.latest.tally, room)
         waiting = self.waiting.joined(rows.only(held & is_new))
         now = self._replace(latest=self.latest._replace(tally=tally), waiting=waiting)
-        return now, rows.only(~np.isin(rows.keys, rows.keys[held])), rows.only(held & ~is_new)
+        return now, rows.without(rows.keys[held]), rows.only(held & ~is_new)
 
     def noting_skipped(self, skipped: Labelled, held: np.ndarray) -> Self:
         """Enter rows that were not trained on, so that they can be forgotten with their batch."""

@@ -67,9 +67,9 @@ class Standalone:
         self.state_bytes = _checked_size(run, self.example, rows)
         self.run = run.replace(frozen=jax.device_put(weights.frozen))
         part, *others = run.method.parts
-        is_alone = type(part) is RandomLDA and not others and self.config.model.tuning == "head"
+        is_alone = not others and self.config.model.tuning == "head"
         # A learner fits it by `exact_head`.
-        self.head = part if is_alone and isinstance(part, RandomLDA) else None
+        self.head = part if is_alone and type(part) is RandomLDA else None
 
     @classmethod
     def for_sample(

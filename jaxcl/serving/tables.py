@@ -149,7 +149,7 @@ def _column(name: object, cells: np.ndarray, is_category: bool) -> Column:
 
     present = cells[~pandas.isna(cells)]
     if not len(present):
-        raise InputError(f"The sample's column {name} has no value. Add rows that have one.")
+        raise _no_value(name)
     if any(isinstance(cell, list | tuple | dict | np.ndarray) for cell in present):
         raise InputError(f"The sample's column {name} has lists. Give each number a column.")
     times = datetime.date, datetime.time, datetime.timedelta, pandas.Period
@@ -163,7 +163,7 @@ def _column(name: object, cells: np.ndarray, is_category: bool) -> Column:
         numbers = _numbers(cells, f"The sample's column {name}")
         known = numbers[numbers == numbers]
         if not len(known):
-            raise InputError(f"The sample's column {name} has no value. Add rows that have one.")
+            raise _no_value(name)
         std = float(np.float32(known.std())) or 1.0
         return Column(float(known.mean()), std, len(known) < len(cells), None)
     values, counts = np.unique(_category_names(cells), return_counts=True)
@@ -180,6 +180,10 @@ def _column(name: object, cells: np.ndarray, is_category: bool) -> Column:
         )
     commonest = values[np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]]
     return Column(0.0, 1.0, False, commonest.tolist())
+
+
+def _no_value(name: object) -> InputError:
+    return InputError(f"The sample's column {name} has no value. Add rows that have one.")
 
 
 def _is_number(cell: Any) -> bool:

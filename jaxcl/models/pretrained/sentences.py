@@ -98,13 +98,8 @@ def _params(file: TensorFile, size: BertDimensions) -> dict[str, Any]:
     def table(name: str, columns: int = width) -> np.ndarray:
         return file.take(f"{name}.weight", (file.shape(f"{name}.weight")[0], columns))
 
-    def dense(name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
-        kernel = file.take(f"{name}.weight", (outputs, inputs)).T.copy()
-        return {"kernel": kernel, "bias": file.take(f"{name}.bias", (outputs,))}
-
     def norm(name: str) -> dict[str, np.ndarray]:
-        scale = file.take(f"{name}.LayerNorm.weight", (width,))
-        return {"scale": scale, "bias": file.take(f"{name}.LayerNorm.bias", (width,))}
+        return file.layer_norm(f"{name}.LayerNorm", width)
 
     words = file.take("embeddings.word_embeddings.weight", (size.vocabulary, width))
     positions = table("embeddings.position_embeddings")[-size.positions :]
@@ -117,11 +112,11 @@ def _params(file: TensorFile, size: BertDimensions) -> dict[str, Any]:
     for i in range(size.depth):
         layer = f"encoder.layer.{i}"
         for role in "query", "key", "value":
-            params[f"{role}{i}"] = dense(f"{layer}.attention.self.{role}", width, width)
-        params[f"output{i}"] = dense(f"{layer}.attention.output.dense", width, width)
+            params[f"{role}{i}"] = file.dense(f"{layer}.attention.self.{role}", width, width)
+        params[f"output{i}"] = file.dense(f"{layer}.attention.output.dense", width, width)
         params[f"first{i}"] = norm(f"{layer}.attention.output")
-        params[f"up{i}"] = dense(f"{layer}.intermediate.dense", width, size.hidden)
-        params[f"down{i}"] = dense(f"{layer}.output.dense", size.hidden, width)
+        params[f"up{i}"] = file.dense(f"{layer}.intermediate.dense", width, size.hidden)
+        params[f"down{i}"] = file.dense(f"{layer}.output.dense", size.hidden, width)
         params[f"second{i}"] = norm(f"{layer}.output")
     file.check_none_left("a plain BERT or MPNet", ("pooler.", "embeddings.position_ids"))
     return params

@@ -78,6 +78,15 @@ class TensorFile:
             raise InputError(f"{where} has impossible values. Replace the file with a fresh copy.")
         return array.reshape(shape)
 
+    def dense(self, name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
+        """Take PyTorch's `Linear`, in Flax's layout."""
+        kernel = self.take(f"{name}.weight", (outputs, inputs)).T.copy()
+        return {"kernel": kernel, "bias": self.take(f"{name}.bias", (outputs,))}
+
+    def layer_norm(self, name: str, width: int) -> dict[str, np.ndarray]:
+        scale = self.take(f"{name}.weight", (width,))
+        return {"scale": scale, "bias": self.take(f"{name}.bias", (width,))}
+
     def check_none_left(self, network: str, unused: tuple[str, ...] = ()) -> None:
         for name in sorted(self.tensors):
             if not name.startswith(unused) and not name.endswith("num_batches_tracked"):

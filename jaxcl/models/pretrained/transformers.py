@@ -165,24 +165,18 @@ def _oddities(config: dict[str, Any]) -> list[str]:
 def _layers(file: TensorFile, size: Dimensions, grid: int) -> dict[str, Any]:
     width = size.width
 
-    def dense(name: str, inputs: int, outputs: int) -> dict[str, np.ndarray]:
-        kernel = file.take(f"{name}.weight", (outputs, inputs)).T.copy()
-        return {"kernel": kernel, "bias": file.take(f"{name}.bias", (outputs,))}
-
-    def norm(name: str) -> dict[str, np.ndarray]:
-        scale = file.take(f"{name}.weight", (width,))
-        return {"scale": scale, "bias": file.take(f"{name}.bias", (width,))}
-
     def block(name: str) -> dict[str, Any]:
-        layers: dict[str, Any] = {"norm1": norm(f"{name}.norm1"), "norm2": norm(f"{name}.norm2")}
+        layers: dict[str, Any] = {
+            norm: file.layer_norm(f"{name}.{norm}", width) for norm in ("norm1", "norm2")
+        }
         is_joined = f"{name}.attn.qkv.weight" in file.tensors
-        joined = dense(f"{name}.attn.qkv", width, 3 * width) if is_joined else {}
+        joined = file.dense(f"{name}.attn.qkv", width, 3 * width) if is_joined else {}
         for i, role in enumerate(("query", "key", "value")):
             thirds = {key: np.split(array, 3, -1)[i].copy() for key, array in joined.items()}
-            layers[role] = thirds or dense(f"{name}.attn.{role}", width, width)
-        layers["output"] = dense(f"{name}.attn.proj", width, width)
-        layers["up"] = dense(f"{name}.mlp.fc1", width, 4 * width)
-        layers["down"] = dense(f"{name}.mlp.fc2", 4 * width, width)
+            layers[role] = thirds or file.dense(f"{name}.attn.{role}", width, width)
+        layers["output"] = file.dense(f"{name}.attn.proj", width, width)
+        layers["up"] = file.dense(f"{name}.mlp.fc1", width, 4 * width)
+        layers["down"] = file.dense(f"{name}.mlp.fc2", 4 * width, width)
         for i in (1, 2) if size.layer_scale else ():
             layers[f"scale{i}"] = file.take(f"{name}.ls{i}.gamma", (width,))
         return layers
@@ -195,7 +189,7 @@ def _layers(file: TensorFile, size: Dimensions, grid: int) -> dict[str, Any]:
         "positions": file.take("pos_embed", (1, 1 + grid * grid, width))[0],
     }
     layers = {"00": embedding} | {f"{i + 1:02}": block(f"blocks.{i}") for i in range(size.depth)}
-    layers[f"{size.depth:02}"]["norm"] = norm("norm")
+    layers[f"{size.depth:02}"]["norm"] = file.layer_norm("norm", width)
     return layers
 
 

@@ -208,7 +208,7 @@ def has_sentences(table: TableFile, column: str) -> bool:
 
 def read_features(table: TableFile, columns: Sequence[str]) -> np.ndarray:
     """Return [rows, features] float32. A cell may hold a vector."""
-    frame = with_decimal_points(table, table.frame[list(columns)])
+    frame = _with_decimal_points(table, table.frame[list(columns)])
     if all(dtype.kind in "biuf" for dtype in frame.dtypes):
         with np.errstate(over="ignore"):
             values = frame.to_numpy(np.float32, na_value=np.nan)
@@ -217,7 +217,7 @@ def read_features(table: TableFile, columns: Sequence[str]) -> np.ndarray:
     return np.hstack([_numbers(table, frame[name]) for name in columns])
 
 
-def with_decimal_points(table: TableFile, frame: Frame) -> Frame:
+def _with_decimal_points(table: TableFile, frame: Frame) -> Frame:
     """Read 1,5 as 1.5. Where a comma may mark thousands instead, `data.decimal` must say."""
     unparsed = frame.select_dtypes(exclude=["number", "bool", "datetime"])
     cells = {n: own.astype(str) for n, own in unparsed.items() if type(own.iloc[0]) in (str, float)}
