@@ -66,8 +66,9 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
         required=True,
         metavar="FILE[:VARIANT]",
         help="a Python file with get_config(), or one of digits, split_mnist, rotated_mnist, "
-        "permuted_mnist, cifar10, cifar100, cifar100_survey, mini_imagenet, core50, cifar100_nic "
-        "and cifar100_vit; variants such as online, single_pass and small combine with commas",
+        "permuted_mnist, cifar10, cifar100, cifar100_survey, cifar100_full_width, mini_imagenet, "
+        "core50, cifar100_nic, cifar100_vit and banking77; variants such as online, single_pass "
+        "and small combine with commas",
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
     flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")
