@@ -55,8 +55,9 @@ def steady() -> Method:
     `random_lda`.
     """
     augmenting = methods.RandAugment(recolor=False)
+    head = methods.Discriminant(shrinkage=0.2, momentum=0.995, share=0.11)
     return Method(
-        (methods.SmoothedCrossEntropy(0.3), augmenting, methods.Discriminant(momentum=0.995)),
+        (methods.SmoothedCrossEntropy(0.3), augmenting, head),
         ema=Ema(0.998, share=0.11),
         serve_ema=True,
         augment=True,

@@ -79,6 +79,7 @@ _ADDED_TO_METHODS = {"repeats": 1, **dict.fromkeys(_SWITCHES, False)}
 _ASYMMETRIC = {"new_weight": 0.5, "replay_weight": 0.5, "keep_unseen": False}
 _ADDED_TO_PARTS: dict[str, tuple[set[str], dict[str, Any]]] = {
     "rand_augment": ({"operations", "magnitude"}, {"recolor": True}),
+    "discriminant": ({"shrinkage", "window", "momentum"}, {"share": None}),
     "contrast": ({"temperature", "resized_crop"}, {"one_pass": False}),
     "interference": ({"candidates"}, {"other_classes": False}),
     "cross_entropy": (set(_ASYMMETRIC), _ASYMMETRIC),
@@ -101,12 +102,15 @@ _ADDED_TO_HEADERS: dict[str, dict[str, Any]] = {
 # What `steady`, `scr` and `l2p` did before format 7, in fields that no command could then set.
 _FORMER = {
     "rand_augment.recolor": True,
+    "discriminant.share": None,
     "contrast.one_pass": False,
     "means.distance": "cosine",
     "on_frozen_features": "ranpac",
     "model.prompt_init": "wide",
     "optimizer.base_batch_size": None,
 }
+# A command could set this one, so it goes back only as a part of `steady`'s former head.
+_FORMER_SHRINKAGE = "discriminant.shrinkage", 0.5, 0.2
 _EXACT_ENCODER = {"exact_encoder": True}  # What holds wherever the field was not stored.
 # Each with its former default, and today's.
 _COMPUTE = {"matmul_precision": ("highest", "default"), "exact_encoder": (True, False)}
@@ -176,8 +180,10 @@ def as_begun(stored: Description, wanted: Description, redo: Sequence[str]) -> d
         if (stored["compute"][field], wanted["compute"][field]) == (former, present):
             settings[f"compute.{field}"] = former
     for name, changes in description.method_differences(stored, wanted, redo).items():
-        for path, there, _ in changes:
-            if (path, there) in _FORMER.items():
+        is_steadys = ("discriminant.share", None, 0.11) in changes
+        for path, there, here in changes:
+            shrinks_less = is_steadys and (path, there, here) == _FORMER_SHRINKAGE
+            if (path, there) in _FORMER.items() or shrinks_less:
                 settings[f"recipes.{name}.{path}"] = there
     return settings
 

@@ -73,6 +73,11 @@ def _as_matrix(kernel: Tensor) -> Tensor:
     return kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
 
 
+def _least_rate(step: int) -> float:
+    """Keep a moving average within 11% of the steps so far."""
+    return 1 / (1 + 0.11 * (step + 1))
+
+
 class Discriminant:
     """The head of `jaxcl.methods.Discriminant`."""
 
@@ -81,7 +86,7 @@ class Discriminant:
         self._counts = torch.zeros(classes, device=pytorch.DEVICE)
         self._covariance = torch.zeros(features, features, device=pytorch.DEVICE)
 
-    def add(self, f: Tensor, y: Tensor, new_rows: int) -> None:
+    def add(self, f: Tensor, y: Tensor, new_rows: int, step: int) -> None:
         used = functional.one_hot(y, len(self._counts)).float()
         used[:new_rows] *= ~used[new_rows:].any(0)
         earlier = self._counts.clamp(max=45)
@@ -89,14 +94,15 @@ class Discriminant:
         sums = torch.addmm(earlier[:, None] * self._means, used.T, f)
         self._means = sums / self._counts.clamp(min=1)[:, None]
         residuals = f - self._means[y]
-        self._covariance.addmm_(residuals.T, residuals, beta=0.995, alpha=0.005 / len(f))
+        rate = max(0.005, _least_rate(step))
+        self._covariance.addmm_(residuals.T, residuals, beta=1 - rate, alpha=rate / len(f))
 
     def predict(self, f: Tensor) -> Tensor:
         present = self._counts > 0
         centre = self._means.sum(0) / present.sum()
         d = (self._means - centre).T
-        sigma = 0.5 * self._covariance
-        sigma.diagonal().add_(sigma.trace() / len(sigma) + 1e-12)
+        sigma = 0.8 * self._covariance
+        sigma.diagonal().add_(0.2 * self._covariance.trace() / len(sigma) + 1e-12)
         w = torch.cholesky_solve(d, torch.linalg.cholesky_ex(sigma).L)
         scores = (f - centre) @ w * ((d * w).sum(0) + 1e-12).rsqrt()
         return scores.masked_fill_(~present, -torch.inf).argmax(1)
@@ -163,8 +169,8 @@ def _train(
         torch.lerp(functional.nll_loss(log_p, labels), even, 0.3).backward()
         muon.step()
         with torch.inference_mode():
-            head.add(features(x), labels, len(new))
-            torch._foreach_lerp_(moved, moving, max(0.002, 1 / (1 + 0.11 * (step + 1))))
+            head.add(features(x), labels, len(new), step)
+            torch._foreach_lerp_(moved, moving, max(0.002, _least_rate(step)))
             if probed:
                 hits = head.predict(features(data["probe_x"][:probed])) == data["probe_y"][:probed]
         if (step + 1) % plan.epochs == 0:  # The race ends before the memory is full.

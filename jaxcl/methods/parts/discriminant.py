@@ -1,5 +1,6 @@
 """The head of `stable`: fitted in closed form, so that it neither lags nor favours new classes."""
 
+import dataclasses
 from typing import Annotated, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ from jax import Array
 from pydantic import Field
 
 from jaxcl.methods import Context, Head, Needs, Part, Setup, Update, Weights, bounds, unit
+from jaxcl.methods.teachers import within_share
 
 
 class ClassMoments(NamedTuple):
@@ -30,12 +32,15 @@ class Discriminant(Part):
         shrinkage: Of Σ, towards a multiple of I.
         window: The most earlier examples that a running mean stands for.
         momentum: Of Σ, for each step.
+        share: Lower that so that Σ spans at most this share of the steps so far. Early features
+            vary the most, and would otherwise fill Σ long after the network has left them behind.
     """
 
     needs = Needs(state_per_model=True)
     shrinkage: Annotated[float, Field(ge=0.001, le=1)] = 0.5  # With less, float32 fails.
     window: bounds.Ceiling = 45.0
     momentum: bounds.Fraction = 0.95
+    share: bounds.Positive | None = dataclasses.field(default=None, kw_only=True)
 
     def init(self, setup: Setup) -> ClassMoments:
         """Start the class means, their counts and Σ at zero."""
@@ -59,7 +64,10 @@ class Discriminant(Part):
         means = sums / jnp.where(counts > 0, counts, 1)[:, None]
         residuals = f - member @ means
         batch = residuals.T @ residuals / jnp.maximum(forward.valid.sum(), 1)
-        return ClassMoments(means, counts, batch + self.momentum * (own.covariance - batch))
+        momentum = self.momentum
+        if self.share is not None:
+            momentum = within_share(momentum, self.share, forward.step)
+        return ClassMoments(means, counts, batch + momentum * (own.covariance - batch))
 
     @jax.default_matmul_precision("highest")
     def eval_weights(self, context: Context, weights: Weights, own: ClassMoments) -> Weights:
