@@ -8,7 +8,7 @@ jaxcl run --config cifar100_full_width:small         # a few minutes a run
 `er`'s optimiser and augmentation and the reservoir are those of S6MOD's code (Liu et al., 2024).
 """
 
-from jaxcl.config import Augmentation, Config, Data, Evaluation, Memory, Model, Optimizer, Stream
+from jaxcl.config import Augmentation, Config, Data, Memory, Model, Optimizer, Stream
 
 _SPARSE = {"evaluation.dense_steps": 4, "evaluation.test_every": 0}
 VARIANTS = {

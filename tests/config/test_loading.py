@@ -35,6 +35,14 @@ def test_shipped_experiments(name, settings):
     assert "er_mt_ed" in online.methods
 
 
+@pytest.mark.parametrize(("variant", "memory"), [("", 2000), (":sparse,memory5000", 5000)])
+def test_the_full_width_protocol(variant, memory):
+    c = load_config(f"cifar100_full_width{variant}")
+    assert (c.model.name, c.model.width, c.stream.tasks) == ("full_resnet18", None, 10)
+    assert (c.stream.online, c.stream.epochs, c.stream.batch_size) == (True, 1, 10)
+    assert (c.memory.size, c.memory.batch_size, c.memory.policy) == (memory, 64, "reservoir")
+
+
 @pytest.mark.parametrize(
     ("path", "given", "expected"),
     [

@@ -11,6 +11,7 @@ from jaxcl import InputError, methods
 from jaxcl.config import Config, Memory, Model
 from jaxcl.config.fields import for_method
 from jaxcl.main import main
+from jaxcl.methods.parts.discriminant import ClassMoments
 from jaxcl.prepare.sweep import Sweep
 from tests.methods import colors
 from tests.serving.blobs import TEST, blobs
@@ -22,6 +23,24 @@ def test_the_average_spans_a_share_of_the_steps_up_to_its_limit():
     for step in 0, 1, 90, 4000, 5000:
         momentum = ema.update(np.float32(1), jax.numpy.float32(0), step)
         assert momentum == pytest.approx(min(0.998, 1 - 9 / (10 + step)), abs=1e-6)
+
+
+def test_the_heads_covariance_forgets_the_first_features_of_a_short_run():
+    def variances(head):
+        """Of one class, which varies along one axis for 30 steps and then along another."""
+        own = ClassMoments(np.zeros((1, 3)), np.zeros(1), np.zeros((3, 3)))
+        rows = {"y": np.zeros(2, int), "valid": np.ones(2, bool), "replayed": np.ones(2, bool)}
+        for step in range(100):
+            features = np.array([[4.0, 3, 0], [4, -3, 0]])[:, [0, 1, 2] if step < 30 else [0, 2, 1]]
+            update = methods.Update(forward_with(step=step, **rows), None, None, features)
+            own = head.after_step(update, own)
+        return np.diag(own.covariance)[1:] / 0.6**2
+
+    head = methods.steady().parts[2]
+    left = np.prod([0.11 * n / (1 + 0.11 * n) for n in range(31, 101)])
+    np.testing.assert_allclose(variances(head), [left, 1 - left], rtol=1e-3)
+    early, late = variances(head.replace(share=None))
+    assert left < 0.001 and early / late == pytest.approx(1 / 3, abs=0.01)
 
 
 @pytest.mark.parametrize("frozen", [{"model.tuning": "head"}, {"model.name": "linear"}])
@@ -106,7 +125,7 @@ def operations_with(changes):
     return experiment.spec.method.parts[1].operations
 
 
-def test_only_colour_photographs_are_augmented_strongly():
+def test_only_images_of_bytes_are_augmented_strongly():
     def changed(shape, dtype=np.uint8, **settings):
         x = np.random.default_rng(0).integers(0, 256, (16, *shape)).astype(dtype)
         batch = methods.Batch(x, np.zeros(16, int), np.ones(16, bool))
@@ -115,6 +134,8 @@ def test_only_colour_photographs_are_augmented_strongly():
         return (after != x).reshape(16, -1).any(1).sum()
 
     assert changed((8, 8, 3)) > 8
+    assert changed((8, 8, 1), recolor=False) == changed((8, 8, 4), recolor=False) == 16
+    assert not changed((8, 8, 1), np.float32, recolor=False)
     assert not any([changed((8, 8, 1)), changed((3,)), changed((8, 8, 3), np.float32)])
     assert not changed((8, 8, 3), operations=0)
     for scenario, operations in ("rotated", 1), ("permuted", 0):

@@ -23,7 +23,7 @@ from jaxcl.config.fields import as_dict
 from jaxcl.config.schema import Compute
 from jaxcl.prepare.sweep import Sweep
 from jaxcl.report.comparability import varying_fields
-from jaxcl.storage.migrations import upgraded
+from jaxcl.storage.migrations import as_begun, upgraded
 from jaxcl.storage.workdir import Workdir
 from tests.storage.former_defaults import X, Y, config
 from tests.support import assert_same, run, traces
@@ -50,8 +50,7 @@ def test_a_method_goes_on_as_it_began_until_it_is_redone(expected):
             results = run(config("digits"), "digits", stop_after=stop)
     assert_losses(results, expected["digits"])
     assert re.findall(r"--redo (\w+)", " ".join(str(w.message) for w in warned)) == [
-        "steady",  # For its colours, and for its head on frozen features.
-        "steady",
+        *["steady"] * 4,  # For its colours, its head's two fields, and its head on frozen features.
         "scr",
     ]
     run(config("digits"), "digits", redo=["steady", "scr"])
@@ -84,6 +83,22 @@ def test_a_report_tells_precisions_apart_only_where_they_count(device, fields, e
         path = Path("other", f"{file}.json")
         path.write_text(path.read_text().replace(f'"{old}"', f'"{new}"'))
     assert varying_fields([jaxcl.load("digits"), jaxcl.load("other")]) == fields
+
+
+@pytest.mark.parametrize(
+    ("changes", "restored"),
+    [
+        ({}, {"shrinkage": 0.5, "share": None}),
+        ({"shrinkage": 0.3}, {"share": None}),  # The user's own, which is then refused.
+        ({"share": None}, {}),
+    ],
+)
+def test_only_steadys_default_head_goes_back(changes, restored, expected):
+    head = "recipes.steady.discriminant."
+    wanted = config("digits", {head + field: value for field, value in changes.items()})
+    stored = upgraded(json.loads(Path("digits/config.json").read_text()))
+    settings = as_begun(stored, Sweep(wanted).description, ())
+    assert {p.removeprefix(head): v for p, v in settings.items() if head in p} == restored
 
 
 def test_a_new_directory_takes_no_setting_from_its_runs():

@@ -12,9 +12,9 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class RandAugment(Part):
-    """RandAugment (Cubuk et al., 2020) on the step's new and replayed rows, if they are RGB bytes.
+    """RandAugment (Cubuk et al., 2020) on the step's new and replayed images, if they are bytes.
 
-    A stored photograph is replayed dozens of times, and shifts alone let it be learnt by heart.
+    A stored image is replayed dozens of times, and shifts alone let it be learnt by heart.
     It is applied after the config's `augmentation`. Other inputs, and permuted images, are left
     as they are.
 
@@ -22,10 +22,10 @@ class RandAugment(Part):
         operations: For each image. 0 switches it off.
         magnitude: Their strength, from 0 to 30.
         recolor: Draw from all 14 operations, eight of which change colours, and so would change a
-            class that is a colour or a brightness. With False, as in `steady`, there are only
-            shears, shifts and turns, and then a patch is hidden (DeVries and Taylor, 2017).
-            Only a convolutional network or a transformer gets those, and only if the config has no
-            augmentation of its own.
+            class that is a colour or a brightness. That needs RGB. With False, as in `steady`,
+            there are only shears, shifts and turns, and then a patch is hidden (DeVries and Taylor,
+            2017). Those suit any channels. Only a convolutional network or a transformer gets them,
+            and only if the config has no augmentation of its own.
     """
 
     operations: Annotated[int, Field(ge=0, le=100)] = static(default=1)
@@ -35,7 +35,9 @@ class RandAugment(Part):
     def transform_batch(self, context: Context, batch: Batch, own: None) -> Batch:
         """Change each image in its own way."""
         x = batch.x
-        if x.ndim != 4 or x.dtype != jnp.uint8 or x.shape[-1] != 3 or not self.operations:
+        if x.ndim != 4 or x.dtype != jnp.uint8 or not self.operations:
+            return batch
+        if self.recolor and x.shape[-1] != 3:
             return batch
         augmentation = Augmentation(rand_augment=self.operations, magnitude=self.magnitude)
         apply = augmentation.apply if self.recolor else augmentation.apply_keeping_colors
