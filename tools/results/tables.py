@@ -44,7 +44,8 @@ def _sparse(steps: int) -> dict[str, str]:
 
 
 def _recolored(method: str) -> dict[str, str]:
-    return _own(method, rand_augment__recolor="true")
+    head = {"discriminant__share": None, "discriminant__shrinkage": 0.5}
+    return _own(method, rand_augment__recolor="true", **head)
 
 
 def _control(experiment: str, rate: float, momentum: float) -> Row:
