@@ -162,6 +162,12 @@ _ABLATION = [
         "no_fitted_head": "Without the fitted head",
     }.items()
 ]
+_FULL_WIDTH = [
+    Row(
+        "cifar100_full_width:sparse,memory5000", name, published_as="cifar100_full_width:memory5000"
+    )
+    for name in ("er", "steady")
+]
 _TUNED = "cifar100_vit:small,tuned"
 _SURVEY_COLUMNS = "aaa", "wc_acc", "plasticity"
 _BESIDE_PAPER = "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"
@@ -182,6 +188,7 @@ TABLES = {
     "survey": Table(("Method", "Seeds", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _SURVEY),
     "ablation": Table(("Method", *_BRIEF), _ABLATION),
     "survey_small": Table(("Method", *_BRIEF), _SURVEY_SMALL),
+    "full_width": Table(("Method", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _FULL_WIDTH),
     "distillation": Table((*_NAMED, *_BESIDE_PAPER), _DISTILLATION),
     "baselines": Table(("Experiment", "Method", *_BRIEF), _BASELINES),
     "reduced": Table((*_NAMED, *_BRIEF), _REDUCED),
