@@ -188,7 +188,7 @@ TABLES = {
     "survey": Table(("Method", "Seeds", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _SURVEY),
     "ablation": Table(("Method", *_BRIEF), _ABLATION),
     "survey_small": Table(("Method", *_BRIEF), _SURVEY_SMALL),
-    "full_width": Table(("Method", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _FULL_WIDTH),
+    "full_width": Table(("Method", "Seeds", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _FULL_WIDTH),
     "distillation": Table((*_NAMED, *_BESIDE_PAPER), _DISTILLATION),
     "baselines": Table(("Experiment", "Method", *_BRIEF), _BASELINES),
     "reduced": Table((*_NAMED, *_BRIEF), _REDUCED),
