@@ -117,6 +117,7 @@ _COMPUTE = {"matmul_precision": ("highest", "default"), "exact_encoder": (True, 
 # The fields in which a shipped experiment or method has changed. A refusal gives their flags.
 _CHANGED = (
     *_FORMER,
+    "discriminant.shrinkage",
     "stream.drop_last",
     "augmentation.crop_padding",
     "augmentation.flip",

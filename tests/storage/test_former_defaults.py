@@ -101,6 +101,12 @@ def test_only_steadys_default_head_goes_back(changes, restored, expected):
     assert {p.removeprefix(head): v for p, v in settings.items() if head in p} == restored
 
 
+@pytest.mark.filterwarnings("ignore:.*(go on so|for itself)")
+def test_half_of_the_former_head_is_refused_with_the_other_half(expected):
+    with pytest.raises(InputError, match=r"with --config\.recipes\.steady\.\w+\.shrinkage=0\.5$"):
+        run(config("digits", {"recipes.steady.discriminant.share": None}), "digits")
+
+
 def test_a_new_directory_takes_no_setting_from_its_runs():
     former = config("digits", {"recipes.steady.rand_augment.recolor": True})
     Workdir("work").open(Sweep(former).description)
