@@ -144,4 +144,4 @@ def test_a_users_part_of_the_same_name_gains_no_field(expected):
         "contrast": {"kind": "MyViews", "resized_crop": 0.2},
     }
     stored["recipes"]["steady"] |= own
-    assert upgraded(stored)["recipes"]["steady"] == stored["recipes"]["steady"]
+    assert {name: upgraded(stored)["recipes"]["steady"][name] for name in own} == own

@@ -64,9 +64,9 @@ class Discriminant(Part):
         means = sums / jnp.where(counts > 0, counts, 1)[:, None]
         residuals = f - member @ means
         batch = residuals.T @ residuals / jnp.maximum(forward.valid.sum(), 1)
-        momentum = self.momentum
+        momentum: float | Array = self.momentum
         if self.share is not None:
-            momentum = within_share(momentum, self.share, forward.step)
+            momentum = within_share(self.momentum, self.share, forward.step)
         return ClassMoments(means, counts, batch + momentum * (own.covariance - batch))
 
     @jax.default_matmul_precision("highest")
