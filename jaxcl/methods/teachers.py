@@ -30,19 +30,17 @@ class Ema(Node):
     warmup_steps: Count = 100
     share: Positive | None = dataclasses.field(default=None, kw_only=True)
 
+    def momentum_at(self, step: Array) -> Array:
+        """Return m. `step` counts the updates before this one."""
+        if self.share is not None:
+            return jnp.minimum(self.momentum, 1 - 1 / (1 + self.share * (step + 1)))
+        return jnp.where(step < self.warmup_steps, self.warmup_momentum, self.momentum)
+
     def update(self, average: Weights, student: Weights, step: Array) -> Weights:
         """Move the average towards the student. `step` counts the updates before this one."""
-        momentum = jnp.where(step < self.warmup_steps, self.warmup_momentum, self.momentum)
-        if self.share is not None:
-            momentum = within_share(self.momentum, self.share, step)
-        moved = optax.incremental_update(student, average, 1 - momentum)
+        moved = optax.incremental_update(student, average, 1 - self.momentum_at(step))
         # A user's network may keep a counter, which has no average.
         return jax.tree.map(lambda a, new: a if a.dtype == new.dtype else new, moved, student)
-
-
-def within_share(momentum: float, share: float, step: Array) -> Array:
-    """Lower a moving average's momentum, so that it spans at most `share` of the steps so far."""
-    return jnp.minimum(momentum, 1 - 1 / (1 + share * (step + 1)))
 
 
 class Teacher(Node):

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
 
-from jaxcl.methods import Context, Head, Needs, Part, Setup, Update, Weights, bounds, unit
-from jaxcl.methods.teachers import within_share
+from jaxcl.methods import Context, Ema, Head, Needs, Part, Setup, Update, Weights, bounds, unit
 
 
 class ClassMoments(NamedTuple):
@@ -64,9 +63,7 @@ class Discriminant(Part):
         means = sums / jnp.where(counts > 0, counts, 1)[:, None]
         residuals = f - member @ means
         batch = residuals.T @ residuals / jnp.maximum(forward.valid.sum(), 1)
-        momentum: float | Array = self.momentum
-        if self.share is not None:
-            momentum = within_share(self.momentum, self.share, forward.step)
+        momentum = Ema(self.momentum, warmup_steps=0, share=self.share).momentum_at(forward.step)
         return ClassMoments(means, counts, batch + momentum * (own.covariance - batch))
 
     @jax.default_matmul_precision("highest")
