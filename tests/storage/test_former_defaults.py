@@ -144,4 +144,6 @@ def test_a_users_part_of_the_same_name_gains_no_field(expected):
         "contrast": {"kind": "MyViews", "resized_crop": 0.2},
     }
     stored["recipes"]["steady"] |= own
-    assert {name: upgraded(stored)["recipes"]["steady"][name] for name in own} == own
+    recipe = stored["recipes"]["steady"]
+    built_in = {"discriminant": recipe["discriminant"] | {"share": None}}
+    assert upgraded(stored)["recipes"]["steady"] == recipe | built_in
