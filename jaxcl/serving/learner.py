@@ -1,7 +1,6 @@
 """`jaxcl.Learner`: one run on a stream that arrives from outside, which predicts as it learns."""
 
 import dataclasses
-import math
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,16 +9,15 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from jaxcl.config.schema import Config
-from jaxcl.core.state import State
 from jaxcl.data import labels
-from jaxcl.data.readers.arrays import ColumnNames, column_names
+from jaxcl.data.readers.arrays import column_names
 from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.errors import unknown as unknown_name
 from jaxcl.methods.method import parts_with
 from jaxcl.serving import (
+    beginning,
     defaults,
-    exact_head,
     exporting,
     guard,
     inputs,
@@ -30,16 +28,14 @@ from jaxcl.serving import (
     saving,
     update,
 )
-from jaxcl.serving.exact_head import Fit
 from jaxcl.serving.finished import FinishedRun
 from jaxcl.serving.history import Callback, History, Observed, describe_call, write_workdir
-from jaxcl.serving.inputs import NO_ROWS, Labelled, units_of
+from jaxcl.serving.inputs import Labelled
 from jaxcl.serving.predictor import Manner, Predictor, encoded, predictor_for
 from jaxcl.serving.probe import LearnerProbe
-from jaxcl.serving.publishing import LearnerState, Policy, Served, checked_count, checked_policy
+from jaxcl.serving.publishing import LearnerState, Policy, checked_count, checked_policy
 from jaxcl.serving.saving import Path
-from jaxcl.serving.standalone import Standalone, single_run
-from jaxcl.serving.tables import Table
+from jaxcl.serving.standalone import Standalone
 from jaxcl.serving.update import ModelVersion, Updates
 from jaxcl.utils import runtime
 
@@ -100,9 +96,7 @@ class Learner:
         setup = defaults.setup_for(sample, classes, method, config, seed, encoder)
         if half_life and not setup.head:
             raise InputError(f"half_life is for random_lda, and {method} trains a network here.")
-        state = _first_state(setup)
-        now = _before_any_call(setup, state, (), column_names(sample))
-        self._begin(setup, policy, log, now, probe)
+        self._begin(setup, policy, log, beginning.untrained(setup, column_names(sample)), probe)
 
     @classmethod
     @runtime.training()
@@ -132,17 +126,7 @@ class Learner:
         policy = checked_policy(max_drop, hold_out)
         log = History(history, callback)
         run = FinishedRun.open(workdir, method, seed, where, config, saving.REMEDY, trains=True)
-        if run.config.stream.scenario == "permuted" and len(run.blueprint.shape) == 1:
-            raise InputError("The run's memory holds permuted features, which no input is like.")
-        config = single_run(run.config, run.record.method, run.record.seed)
-        blueprint = saving.widened(run.blueprint, classes or None)
-        setup = Standalone(config, blueprint, run.given, run.reader)
-        stored = {"task": np.int32(len(run.record.task_end)), **run.state}
-        state: Any = saving.grown(setup, stored, "the run's checkpoint")
-        if setup.head:
-            own = state.parts[setup.head.name]
-            state = exact_head.from_run(own, len(run.class_names), int(state.step))
-        now = _before_any_call(setup, state, run.class_names, run.columns)
+        setup, now = beginning.from_run(run, classes)
         self = cls.__new__(cls)
         self._begin(setup, policy, log, now, probe)
         return self
@@ -247,22 +231,7 @@ class Learner:
         with self._lock:
             if self._policy.half_life:
                 raise InputError("With half_life, rows fade by themselves and cannot be forgotten.")
-            now = self._now
-            rows = self._rows(x, y, is_probe=False)
-            before = now.latest
-            latest = revising.without_rows(self._setup, before, rows)
-            held = np.intersect1d(rows.keys, ledger.held_out(before.ledger))
-
-            def of_version(own: ModelVersion) -> ModelVersion:
-                if own is before:
-                    return latest
-                return revising.without_those_it_has(self._setup, own, rows, latest)
-
-            now = now.revised(of_version, lambda own: own.without(held))
-            units = units_of(rows.names, latest.class_names)
-            for name, unit in zip(rows.names, units, strict=True):
-                if self._setup.head and unit >= 0 and not latest.state.seen[unit]:
-                    now = self._without_class(now, name, keeps_probe=True)
+            now = revising.forget(self._setup, self._now, self._rows(x, y, is_probe=False))
             reason = "The rows were forgotten."
             if not now.is_published:
                 now, reason = now.judged(now.whole_probe(), self._policy.max_drop)
@@ -273,7 +242,8 @@ class Learner:
         """Drop a class from the model, the memory and the probe, at once, and free its room."""
         with self._lock:
             name = self._known(label)
-            self._commit(self._without_class(self._now, name), f"{name!r} was forgotten.")
+            now = revising.forget_class(self._setup, self._now, name)
+            self._commit(now, f"{name!r} was forgotten.")
 
     @runtime.training()
     def rename(self, old: Any, new: Any) -> None:
@@ -281,18 +251,9 @@ class Learner:
         with self._lock:
             before = self._known(old)
             (after,), _ = labels.encode({"new": np.array([new], object)}, whole=True)
-            now = self._now
-            if before == after:
-                return
-            if after in now.latest.class_names and not now.is_published:
-                raise InputError("Call publish() or rollback() before two classes are merged.")
-
-            def of_version(own: ModelVersion) -> ModelVersion:
-                has_it = before in own.class_names
-                return revising.merged(self._setup, own, before, after) if has_it else own
-
-            now = now.revised(of_version, lambda rows: rows.renamed(before, after))
-            self._commit(now, f"{before!r} became {after!r}.")
+            if before != after:
+                now = revising.rename(self._setup, self._now, before, after)
+                self._commit(now, f"{before!r} became {after!r}.")
 
     @runtime.training()
     def make_room(self, classes: int) -> None:
@@ -460,18 +421,6 @@ class Learner:
             raise unknown_name("class", name, self._now.latest.class_names)
         return name
 
-    def _without_class(
-        self, now: LearnerState, name: str, keeps_probe: bool = False
-    ) -> LearnerState:
-        def of_version(own: ModelVersion) -> ModelVersion:
-            return (
-                revising.without_class(self._setup, own, name) if name in own.class_names else own
-            )
-
-        return now.revised(
-            of_version, lambda rows: rows.only((rows.units([name]) < 0) | keeps_probe)
-        )
-
     def _commit(self, now: LearnerState, reason: str, updates: Updates | None = None) -> Observed:
         kept = min(_MOST_EARLIER, max(1, _EARLIER_BYTES // self._setup.state_bytes))
         now = now._replace(earlier=now.earlier[-kept:])
@@ -548,19 +497,3 @@ class Learner:
         now = self._ready()
         _, trained, names, *_ = now.served.version
         return predictor_for(trained, names, self._manner(now, calibrated))
-
-
-def _first_state(setup: Standalone) -> State | Fit:
-    if not setup.head:
-        return update.init(setup.run, setup.example, setup.initial)
-    features = math.prod(setup.blueprint.network.input_shape)
-    columns = len(setup.reader.columns) if isinstance(setup.reader, Table) else features
-    return exact_head.empty(setup.head, features, columns, setup.config.seeds[0])
-
-
-def _before_any_call(
-    setup: Standalone, state: State | Fit, names: Sequence[str], columns: ColumnNames
-) -> LearnerState:
-    version = update.version_of(setup, state, names)
-    served = Served(version, LearnerProbe(NO_ROWS, setup.run, grows=False))
-    return LearnerState(version, served, NO_ROWS, columns)

@@ -12,15 +12,52 @@ from jaxcl.errors import InputError
 from jaxcl.methods.method import parts_with
 from jaxcl.serving import exact_head, ledger, update
 from jaxcl.serving.exact_head import Fit
-from jaxcl.serving.inputs import NO_ROWS, Labelled
+from jaxcl.serving.inputs import NO_ROWS, Labelled, units_of
 from jaxcl.serving.probe import LearnerProbe, Tally
+from jaxcl.serving.publishing import LearnerState
 from jaxcl.serving.standalone import NO_WEIGHTS, Standalone, first_state
 from jaxcl.serving.update import ModelVersion
 
 _SAME_ROW = 0.02  # Of its length. A stored row may have been rounded to bytes.
 
 
-def without_rows(setup: Standalone, version: ModelVersion, rows: Labelled) -> ModelVersion:
+def forget(setup: Standalone, now: LearnerState, rows: Labelled) -> LearnerState:
+    """Take rows out of the latest model, the served one and the probe."""
+    before = now.latest
+    latest = _without_rows(setup, before, rows)
+    held = np.intersect1d(rows.keys, ledger.held_out(before.ledger))
+
+    def of_version(own: ModelVersion) -> ModelVersion:
+        return latest if own is before else _without_those_it_has(setup, own, rows, latest)
+
+    now = now.revised(of_version, lambda own: own.without(held))
+    units = units_of(rows.names, latest.class_names)
+    for name, unit in zip(rows.names, units, strict=True):
+        if setup.head and unit >= 0 and not latest.state.seen[unit]:
+            now = forget_class(setup, now, name, keeps_probe=True)
+    return now
+
+
+def forget_class(
+    setup: Standalone, now: LearnerState, name: str, keeps_probe: bool = False
+) -> LearnerState:
+    def of_version(own: ModelVersion) -> ModelVersion:
+        return _without_class(setup, own, name) if name in own.class_names else own
+
+    return now.revised(of_version, lambda rows: rows.only((rows.units([name]) < 0) | keeps_probe))
+
+
+def rename(setup: Standalone, now: LearnerState, old: str, new: str) -> LearnerState:
+    if new in now.latest.class_names and not now.is_published:
+        raise InputError("Call publish() or rollback() before two classes are merged.")
+
+    def of_version(own: ModelVersion) -> ModelVersion:
+        return _merged(setup, own, old, new) if old in own.class_names else own
+
+    return now.revised(of_version, lambda rows: rows.renamed(old, new))
+
+
+def _without_rows(setup: Standalone, version: ModelVersion, rows: Labelled) -> ModelVersion:
     if not len(rows.y):
         return version
     state = version.state
@@ -38,7 +75,7 @@ def without_rows(setup: Standalone, version: ModelVersion, rows: Labelled) -> Mo
     return update.with_state(setup, version, state)
 
 
-def without_those_it_has(
+def _without_those_it_has(
     setup: Standalone, version: ModelVersion, rows: Labelled, later: ModelVersion
 ) -> ModelVersion:
     """Take out of an earlier version those of the rows that a `later` one has just lost."""
@@ -46,16 +83,16 @@ def without_those_it_has(
         units = rows.units(later.class_names)
         had, has = (ledger.has_labelled(own.ledger, rows.keys, units) for own in (version, later))
         rows = rows.only(had & ~has)
-    return without_rows(setup, version, rows)
+    return _without_rows(setup, version, rows)
 
 
-def without_class(setup: Standalone, version: ModelVersion, name: str) -> ModelVersion:
+def _without_class(setup: Standalone, version: ModelVersion, name: str) -> ModelVersion:
     if parts_with(setup.run.method, "loss"):
         _warn_of_weights(setup, f"{name!r} is no longer predicted or replayed")
     return _without_unit(setup, version, version.class_names.index(name), -1)
 
 
-def merged(setup: Standalone, version: ModelVersion, old: str, new: str) -> ModelVersion:
+def _merged(setup: Standalone, version: ModelVersion, old: str, new: str) -> ModelVersion:
     """Give the rows of the class `old` to `new`, which need not exist yet."""
     names = version.class_names
     if new not in names:
