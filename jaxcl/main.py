@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from jaxcl.errors import InputError
-from jaxcl.utils import machine
+from jaxcl.utils import machine, paths
 
 BAD_INPUT = 2
 
@@ -65,10 +65,8 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="FILE[:VARIANT]",
-        help="a Python file with get_config(), or one of digits, split_mnist, rotated_mnist, "
-        "permuted_mnist, cifar10, cifar100, cifar100_survey, cifar100_full_width, mini_imagenet, "
-        "core50, cifar100_nic, cifar100_vit and banking77; variants such as online, single_pass "
-        "and small combine with commas",
+        help=f"a Python file with get_config(), or one of {', '.join(paths.shipped())}; variants "
+        "such as online, single_pass and small combine with commas",
     )
     flag("--methods", metavar="A,B", help="run these in place of the experiment's list")
     flag("--seeds", metavar="0-5", help="an inclusive range, or a list with commas")

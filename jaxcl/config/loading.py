@@ -22,7 +22,7 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.methods.recipes import er_ace, mir, rar
 from jaxcl.results import ledger, metrics
 from jaxcl.results.ledger import Figure
-from jaxcl.utils.paths import EXPERIMENTS
+from jaxcl.utils.paths import EXPERIMENTS, shipped
 
 # The usual online protocol: each row is seen once, in batches of 10 + 10, with plain SGD.
 _SINGLE_PASS = {
@@ -62,10 +62,6 @@ def load_config(
     for message in _without_effect(config, overrides or {}):
         warnings.warn(message, stacklevel=2)
     return config
-
-
-def shipped() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(EXPERIMENTS.glob("*.py"))}
 
 
 def _split_variants(experiment: str) -> tuple[str, list[str]]:

@@ -29,6 +29,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
+def shipped() -> dict[str, Path]:
+    """Return the shipped experiments' files, by name."""
+    return {path.stem: path for path in sorted(EXPERIMENTS.glob("*.py"))}
+
+
 def cache() -> Path:
     """Return the folder for what can be made again: decoded data and compiled programs."""
     return absolute(os.environ.get("JAXCL_CACHE_DIR") or platformdirs.user_cache_dir("jaxcl"))

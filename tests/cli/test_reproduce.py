@@ -8,8 +8,8 @@ import pytest
 import jaxcl
 from jaxcl.config import loading
 from jaxcl.config.fields import for_method
-from jaxcl.config.loading import shipped
 from jaxcl.main import main
+from jaxcl.utils.paths import shipped
 from tests.support import run, tiny
 
 FILE = """from tests.support import tiny
