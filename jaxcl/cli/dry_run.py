@@ -8,6 +8,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from jaxcl.parallel import planning, scheduling
+from jaxcl.parallel.workload import Workload
 from jaxcl.prepare.experiment import Experiment, ResolvedRun
 from jaxcl.results.results import load
 from jaxcl.runner.job import Job
@@ -62,7 +63,7 @@ def _plan(
         ends[share.devices] = ends[share.devices].max() + waves
         manner = f"vectorised {layout.block} at a time" if layout.block > 1 else "taking turns"
         disk = len(records) * _disk(experiment)
-        training, evaluation = experiment.work(stop=job.stop)
+        training, evaluation = Workload(experiment, layout.block > 1).left(stop=job.stop)
         yield (
             f"  {planning.label(share.runs)}: {_count(len(records), 'run')} in "
             f"{_count(waves, 'wave')} of up to {layout.width} on "

@@ -15,7 +15,6 @@ from jaxcl.engine.spec import Run
 from jaxcl.parallel import compiled
 from jaxcl.parallel.compiled import RowNumbers
 from jaxcl.parallel.feeding import DeviceData
-from jaxcl.parallel.sharding import Layout
 from jaxcl.prepare.experiment import Experiment
 from jaxcl.utils import branching
 from jaxcl.utils.pytree import size_in_bytes
@@ -30,11 +29,11 @@ class Shortcuts(NamedTuple):
     tabulate_teacher: bool  # Pass it once over a task and the memory, and keep its outputs.
 
 
-def choose(experiment: Experiment, layout: Layout) -> Shortcuts:
+def choose(experiment: Experiment, vectorised: bool) -> Shortcuts:
     run = experiment.spec
     stream = experiment.stream
     # Vectorised runs would take both sides of a branch, and could not make their tables in turn.
-    if run.stores_each_step or run.traits.plans_tasks or layout.block > 1:
+    if run.stores_each_step or run.traits.plans_tasks or vectorised:
         return Shortcuts(False, False)
     least = _WORTHWHILE.get(jax.default_backend(), _WORTHWHILE["other"])
     steps = np.diff(stream.task_end, prepend=0) * run.method.repeats

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -160,26 +160,6 @@ class Experiment:
         with portable(), branching.kept():
             program = jax.make_jaxpr(step)(spec, self.state_shapes, batch, np.True_).jaxpr
         return flops.count(program, min), flops.count(program, max)
-
-    def work(self, starts: Sequence[int] = (0,), stop: int | None = None) -> np.ndarray:
-        """Estimate the `[2]` costs of training and of evaluating, in forward passes of a row.
-
-        They are summed over runs that have made `starts` steps, and go on to step `stop`.
-        """
-        so_far = self._cumulative_work[: None if stop is None else stop + 1]
-        return (so_far[-1] - so_far.take(np.array(starts, int), axis=0, mode="clip")).sum(0)
-
-    @functools.cached_property
-    def _cumulative_work(self) -> np.ndarray:
-        spec = self.spec
-        plan = self.batch_plan()
-        rows = self.stream.batch_size + (0 if spec.traits.composes_batches else spec.replay_rows)
-        passes = 3 + 2 * (spec.traits.splits_gradient or spec.log_gradients) + spec.traits.distils
-        evaluated = self.probe_rows(plan).astype(float)
-        evaluated += (evaluated > 0) * spec.memory_size * spec.traits.memory_passes
-        evaluated[plan.task_end - 1] += plan.stream.started @ plan.stream.test_size * self.tested
-        by_step = np.stack([np.full(len(evaluated), rows * passes), evaluated * len(spec.models)])
-        return np.cumsum(np.vstack([(0, 0), by_step.T]), axis=0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

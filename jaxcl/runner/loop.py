@@ -24,6 +24,7 @@ from jaxcl.parallel.feeding import DeviceData
 from jaxcl.parallel.planning import Group
 from jaxcl.parallel.scheduling import Share
 from jaxcl.parallel.wave import Wave
+from jaxcl.parallel.workload import Workload
 from jaxcl.prepare.experiment import ResolvedRun
 from jaxcl.results import tracking
 from jaxcl.runner.hosts import Stopped
@@ -60,6 +61,7 @@ class Trainer:
         self._bar = ProgressBar(job.shown)
         # It counts work rather than steps, since a step costs more the more tasks it evaluates.
         self._training = self._bar.add_task("")
+        self._workload = functools.cache(Workload)
         self._held = 0  # Bytes, by the shares that are training.
         self._trace_seconds = _TRACE_SECONDS
         self._device_data: DeviceData | None = None  # That of the last share to end.
@@ -187,7 +189,7 @@ class Trainer:
 
     def _work_left(self, group: Group, records: Sequence[Record]) -> float:
         steps = [len(record.loss) for record in records if record.status == "unfinished"]
-        return float(group[0].experiment.work(steps, self._job.stop).sum())
+        return float(self._workload(group[0].experiment).left(steps, self._job.stop).sum())
 
     def _stop_if_asked(self) -> None:
         if self._stopping():

@@ -7,11 +7,11 @@ from flax import nnx
 
 from jaxcl.parallel import shortcuts
 from jaxcl.parallel.shortcuts import Shortcuts
+from jaxcl.parallel.workload import Workload
 from tests.support import (
     SMALL_RESNET,
     assert_same,
     finish,
-    on_one_device,
     prepare,
     run,
     small_resnet,
@@ -29,8 +29,8 @@ def always(monkeypatch):
     return lambda: monkeypatch.setattr(shortcuts, "_WORTHWHILE", {"other": 0})
 
 
-def of(changes, layout=None):
-    return shortcuts.choose(prepare(tiny(changes)), layout or on_one_device(2))
+def of(changes, vectorised=False):
+    return shortcuts.choose(prepare(tiny(changes)), vectorised)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,18 @@ def test_they_apply_only_where_they_are_exact(always):
     assert not of(
         ER_ED | {"stream.epochs": 1, "memory.size": 120}
     ).tabulate_teacher  # It would cost more.
-    assert of(ER_ED | {"stream.online": True}) == of(ER_ED, on_one_device(1, 2)) == (False, False)
+    assert of(ER_ED | {"stream.online": True}) == of(ER_ED, vectorised=True) == (False, False)
+
+
+def test_the_work_left_leaves_out_the_passes_that_are_not_made(always):
+    # Three tasks of 40 rows, with six steps of 16 + 16 rows each, and a memory of 20.
+    experiment = prepare(tiny(ER_ED))
+    assert Workload(experiment).left()[0] == 18 * 32 * 3 + 12 * 32
+    assert Workload(prepare(tiny(ER_ED | {"stream.online": True}))).left()[0] == 18 * 32 * 4
+    always()
+    workload = Workload(experiment)
+    assert workload.left(stop=6)[0] == 6 * 16 * 3
+    assert workload.left(starts=[6, 12])[0] == (12 + 6) * 32 * 3 + (2 + 1) * (20 + 40)
 
 
 def test_multiplications_are_counted():

@@ -17,6 +17,7 @@ import numpy as np
 
 import jaxcl
 from jaxcl.parallel import planning
+from jaxcl.parallel.workload import Workload
 from jaxcl.prepare.sweep import Sweep
 from tools.benchmark import stopwatch
 from tools.benchmark.processes import Spent, measure_run
@@ -82,7 +83,7 @@ def multiplications(overrides: dict[str, Any]) -> float:
     """Count the multiplications of all the run's passes, in training and in evaluation."""
     sweep = Sweep(jaxcl.load_config("digits", overrides))
     experiment = sweep.experiment(sweep.runs[0])
-    return float(experiment.work().sum() * experiment.network.multiplications)
+    return float(Workload(experiment).left().sum() * experiment.network.multiplications)
 
 
 def whole_commands(names: list[str], folder: str) -> None:
