@@ -175,6 +175,7 @@ _BRIEF = "acc", "wc_acc", "plasticity"
 _HEADLINES = [
     Row(_SPARSE, "er", published_as="cifar100_survey"),
     Row(_SPARSE, "steady"),
+    *_FULL_WIDTH,
     *_DISTILLATION[:2],
 ]
 _BASELINES = [
