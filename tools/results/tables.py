@@ -124,13 +124,12 @@ _TWO_PASSES = _own(
     augmentation__flip="true",
     optimizer__learning_rate=0.0818,
 )
-_OTHER_SCR = "`scr`, with other views and rate"
 _SURVEY = [
     Row(_SPARSE, "er", label="`er`, as shipped", published_as="cifar100_survey"),
     Row(_SPARSE, "steady", label="`steady`, as shipped"),
     Row(_SPARSE, "er", _KEPT, model="student", also=_BOTH_MODELS),
     *_rows(_SPARSE, "er_ace", _KEPT),
-    Row(_SPARSE, "scr", _KEPT | _TWO_PASSES, _OTHER_SCR),
+    Row(_SPARSE, "scr", _KEPT | _TWO_PASSES, "`scr`, with other views and rate"),
     _varied(_SPARSE, "lpr", _KEPT, "recipes.lpr.proximal.rows=200"),
     _varied(_SPARSE, "ocar", _KEPT, _ESTIMATED),
     Row(_SPARSE, "er", _BOTH_MODELS, "`er` with averaged weights", model="ema"),
@@ -145,9 +144,7 @@ _SURVEY = [
     ),
 ]
 _SURVEY_SMALL = [
-    *_rows("cifar100_survey:small", "er er_ace"),
-    Row("cifar100_survey:small", "scr", _TWO_PASSES, _OTHER_SCR),
-    *_rows("cifar100_survey:small", "lpr mkd stable"),
+    *_rows("cifar100_survey:small", "er er_ace scr lpr mkd stable"),
     Row("cifar100_survey:small", "ocar", _own("ocar", curvature__samples=None)),
     _varied("cifar100_survey:small", "ocar", {}, _ESTIMATED),
 ]
@@ -168,7 +165,6 @@ _FULL_WIDTH = [
     )
     for name in ("er", "steady")
 ]
-_TUNED = "cifar100_vit:small,tuned"
 _SURVEY_COLUMNS = "aaa", "wc_acc", "plasticity"
 _BESIDE_PAPER = "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"
 _BRIEF = "acc", "wc_acc", "plasticity"
@@ -200,10 +196,7 @@ TABLES = {
     ),
     "vit_tiny": Table(
         ("Method", "acc", "min_acc", "plasticity"),
-        [
-            *_rows(_TUNED, "ncm slda ranpac fecam er lora lora_er_ed"),
-            _varied(_TUNED, "l2p", {}, "recipes.l2p.model.prompt_init=wide"),
-        ],
+        _rows("cifar100_vit:small,tuned", "ncm slda ranpac fecam er lora lora_er_ed l2p"),
     ),
     "latent": Table(("Method", "class_acc", "class_min_acc", "plasticity"), _LATENT),
     "memories": Table(("Experiment", "Method", *_PAIRED), _MEMORIES),
