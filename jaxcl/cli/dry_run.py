@@ -61,9 +61,9 @@ def _plan(
         records = share.records(remaining)
         waves = len(planning.waves(records, layout.width))
         ends[share.devices] = ends[share.devices].max() + waves
-        manner = f"vectorised {layout.block} at a time" if layout.block > 1 else "taking turns"
+        manner = f"vectorised {layout.block} at a time" if layout.vectorised else "taking turns"
         disk = len(records) * _disk(experiment)
-        training, evaluation = Workload(experiment, layout.block > 1).left(stop=job.stop)
+        training, evaluation = Workload(experiment, layout.vectorised).left(stop=job.stop)
         yield (
             f"  {planning.label(share.runs)}: {_count(len(records), 'run')} in "
             f"{_count(waves, 'wave')} of up to {layout.width} on "

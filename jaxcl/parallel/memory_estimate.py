@@ -38,7 +38,7 @@ class _AbstractWave:
         self._experiment = run.experiment
         self._feed = device_data
         self._layout = device_data.layout
-        self._shortcuts = shortcuts.choose(run.experiment, self._layout.block > 1)
+        self._shortcuts = shortcuts.choose(run.experiment, self._layout.vectorised)
         self._indices = BatchIndices(run.experiment, 0, self._shortcuts.tabulate_teacher)
         frozen = self._shared(run.spec.network.frozen_shapes)
         self._specs = self._stacked(run.spec).replace(frozen=frozen)

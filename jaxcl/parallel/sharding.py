@@ -35,6 +35,10 @@ class Layout:
         return self.blocks * self.block
 
     @property
+    def vectorised(self) -> bool:
+        return self.block > 1
+
+    @property
     def width(self) -> int:
         return len(self.devices) * self.per_device
 
@@ -124,11 +128,11 @@ class Layout:
             def one_block(states: Tree, item: tuple[Array, Array, Tree]) -> tuple[Tree, Tree]:
                 i, live, args = item
                 block = functools.partial(one_run, live.any())
-                block = jax.vmap(block) if self.block > 1 else block
+                block = jax.vmap(block) if self.vectorised else block
                 state, output = block(jax.tree.map(lambda a: _take(a, i), states), *args)
                 return jax.tree.map(lambda a, new: _put(a, new, i), states, state), output
 
-            shape = (self.blocks, self.block) if self.block > 1 else (self.blocks,)
+            shape = (self.blocks, self.block) if self.vectorised else (self.blocks,)
             states, live, args = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), stacked)
             result = lax.scan(one_block, states, (jnp.arange(self.blocks), live, args))
             axes = len(shape)

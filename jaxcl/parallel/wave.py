@@ -55,7 +55,7 @@ class Wave:
         self._layout = layout = device_data.layout
         self._experiment = experiment = runs[0].experiment  # For what the runs have in common.
         self._traits = experiment.spec.traits
-        self._shortcuts = shortcuts.choose(experiment, layout.block > 1)
+        self._shortcuts = shortcuts.choose(experiment, layout.vectorised)
         tabulates = self._shortcuts.tabulate_teacher
         self._indices = [BatchIndices(run.experiment, run.seed, tabulates) for run in runs]
         self._teacher_table: Output | None = None

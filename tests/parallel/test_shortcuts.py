@@ -12,6 +12,7 @@ from tests.support import (
     SMALL_RESNET,
     assert_same,
     finish,
+    on_one_device,
     prepare,
     run,
     small_resnet,
@@ -29,8 +30,8 @@ def always(monkeypatch):
     return lambda: monkeypatch.setattr(shortcuts, "_WORTHWHILE", {"other": 0})
 
 
-def of(changes, vectorised=False):
-    return shortcuts.choose(prepare(tiny(changes)), vectorised)
+def of(changes, layout=None):
+    return shortcuts.choose(prepare(tiny(changes)), (layout or on_one_device(2)).vectorised)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_they_apply_only_where_they_are_exact(always):
     assert not of(
         ER_ED | {"stream.epochs": 1, "memory.size": 120}
     ).tabulate_teacher  # It would cost more.
-    assert of(ER_ED | {"stream.online": True}) == of(ER_ED, vectorised=True) == (False, False)
+    assert of(ER_ED | {"stream.online": True}) == of(ER_ED, on_one_device(1, 2)) == (False, False)
 
 
 def test_the_work_left_leaves_out_the_passes_that_are_not_made(always):
