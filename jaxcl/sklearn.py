@@ -1,5 +1,6 @@
 """`Learner` as an estimator of scikit-learn."""
 
+import copy
 from typing import Any, Self
 
 import numpy as np
@@ -38,12 +39,29 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Forget all, and learn these rows."""
-        self.__dict__.pop("classes_", None)
-        return self.partial_fit(X, y, sample_weight=sample_weight)
+        return self._learn(X, y, None, sample_weight, is_first=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn these rows too. Any `classes` get their columns in `predict_proba` at once."""
-        is_first = not hasattr(self, "classes_")
+        return self._learn(X, y, classes, sample_weight, not hasattr(self, "classes_"))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the `[rows]` labels."""
+        best = self._logits(X).argmax(1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return `[rows, classes]` probabilities, which are not calibrated."""
+        return probabilities(self._logits(X), 1.0)
+
+    def _learn(self, X: Any, y: Any, classes: Any, sample_weight: Any, is_first: bool) -> Self:
+        """Change a copy first, so that a refused batch leaves no trace."""
+        changed = copy.copy(self)
+        changed._add(X, y, classes, sample_weight, is_first)
+        self.__dict__ = vars(changed)
+        return self
+
+    def _add(self, X: Any, y: Any, classes: Any, sample_weight: Any, is_first: bool) -> None:
         x, y = validate_data(self, X, y, reset=is_first, dtype=np.float64, copy=True)
         check_classification_targets(y)
         weights = _checked_weights(sample_weight, len(y))
@@ -54,26 +72,17 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             self._numbers: dict[Any, int] = {}
             self._early: list[tuple[np.ndarray, ...]] = []
             self._rows = self._scaled_by = 0
+        self._numbers = dict(self._numbers)
         numbers = np.array([self._numbers.setdefault(n, len(self._numbers)) for n in y.tolist()])
         self._rows += len(y)
         if self._scaled_by < _SETTLED:
-            self._early.append((x, numbers, weights))
+            self._early = [*self._early, (x, numbers, weights)]
         if self._early and self._rows >= min(2 * self._scaled_by, _SETTLED):
             x, numbers, weights = map(np.concatenate, zip(*self._early, strict=True))
             self._start_anew(x, weights)
         self.learner_.make_room(max(_ROOM, 1 << (len(self._numbers) - 1).bit_length()))
         self.learner_.observe(self._standardised(x), numbers, weights)
         self.classes_ = labels
-        return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the `[rows]` labels."""
-        best = self._logits(X).argmax(1)
-        return self.classes_[best]
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return `[rows, classes]` probabilities, which are not calibrated."""
-        return probabilities(self._logits(X), 1.0)
 
     def _start_anew(self, x: np.ndarray, weights: np.ndarray) -> None:
         self._mean = np.average(x, 0, weights)

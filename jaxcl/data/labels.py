@@ -1,6 +1,7 @@
 """Turn labels and ids of any type into names, and numbers from 0."""
 
 import datetime
+import decimal
 import math
 import re
 import unicodedata
@@ -47,10 +48,17 @@ def normalise_accents(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def as_whole(name: str) -> str:
+    """Spell 1.0 as 1, and leave any name that is no whole number. Programs write floats so."""
+    if not re.fullmatch(r"-?[0-9]+\.0+|-?[0-9]\.[0-9]+e\+[0-9][0-9]", name):
+        return name
+    number = decimal.Decimal(name)
+    return str(int(number)) if number == int(number) else name
+
+
 def _shortest(name: str, every: set[str]) -> str:
     """Return 1 for 1.0, where both occur."""
-    short = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name)
-    return short if short in every else name
+    return as_whole(name) if as_whole(name) in every else name
 
 
 def _flat(where: str, column: np.ndarray) -> np.ndarray:

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcl.errors import InputError
 from jaxcl.methods.parts.streaming_heads import RandomLDA, Scatter, lift_for, random_features
 
 _BLOCK = 256  # Rows of one update, which costs their cube.
 _PENDING = 1 / 16  # Of the size. Writing the inverse costs as much as reading it for many rows.
 _NONE = 1e-9  # The share of a class's weight that is taken for rounding.
+_EXACT_UP_TO = 1e12  # Of peak² / the weight that remains, with which the inverse's error grows.
 
 
 class Fit(NamedTuple):
@@ -29,6 +31,7 @@ class Fit(NamedTuple):
     step: np.ndarray
     # In half-lives, below 1. Old rows do not fade within it: new ones weigh 2 ** age instead.
     age: np.ndarray
+    peak: np.ndarray  # The largest sum of weights that rows were taken out of.
 
     @property
     def seen(self) -> np.ndarray:
@@ -52,12 +55,25 @@ def from_run(own: Scatter, classes: int, step: int) -> Fit:
 
 
 def added(fit: Fit, features: np.ndarray, units: np.ndarray, weights: np.ndarray) -> Fit:
-    """Add [rows, features]. Negative weights take out rows that were added with positive ones."""
+    """Add [rows, features]."""
     for start in range(0, len(units), _BLOCK):
         rows = slice(start, start + _BLOCK)
         h = random_features(features[rows].astype(float), fit.projection, fit.lift)
         fit = _with_points(fit, h, units[rows], weights[rows])
     return fit
+
+
+def removed(fit: Fit, features: np.ndarray, units: np.ndarray, weights: np.ndarray) -> Fit:
+    """Take out rows that were added with these weights."""
+    peak = max(float(fit.peak), fit.counts.sum())
+    rest = fit.counts.sum() - weights.sum()
+    if peak**2 > _EXACT_UP_TO * (1 + rest):
+        raise InputError(
+            f"Of a total weight of {peak:.3g}, only {abs(rest):.3g} would remain, and rounding "
+            "would swamp that. Nothing was forgotten. Teach a new Learner the other rows."
+        )
+    # Each row could be read back from `left`.
+    return _folded(added(fit._replace(peak=np.array(peak)), features, units, -weights))
 
 
 def faded_and_added(
@@ -86,7 +102,7 @@ def merged(fit: Fit, unit: int, into: int) -> Fit:
 def without(fit: Fit, unit: int) -> Fit:
     """Delete a class, so that the later ones move up. Its scatter stays in Σ."""
     counts, means, solved = (np.delete(a, unit, 0) for a in (fit.counts, fit.means, fit.solved))
-    return fit._replace(counts=counts, means=means, solved=solved)
+    return _folded(fit._replace(counts=counts, means=means, solved=solved))
 
 
 def with_classes(fit: Fit, classes: int) -> Fit:
@@ -144,4 +160,5 @@ def _fit(
     none = np.zeros((0, len(inverse)))
     fixed = projection.astype(np.float32), np.array(lift, np.float32)
     solved = means @ inverse
-    return Fit(*fixed, counts, means, solved, inverse, none, none, np.array(step), np.array(0.0))
+    zero = np.array(0.0)
+    return Fit(*fixed, counts, means, solved, inverse, none, none, np.array(step), zero, zero)

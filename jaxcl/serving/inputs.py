@@ -174,7 +174,7 @@ def checked_batch(
         texts = checked_sentences(x, f"{whose}x")
         x = reader.encoder.features(texts)
     elif reader:
-        x = reader.features(x, f"{whose}x")
+        x = reader.named(columns).features(x, f"{whose}x")
     else:
         x = checked_inputs(x, blueprint.shape, blueprint.dtype, columns, f"{whose}x")
     y = arrays.as_array(f"{whose}y", y, may_be_empty=True)
@@ -233,7 +233,7 @@ def new_classes(known: Sequence[str], batch: Labelled, y: Any, room: int) -> tup
     if is_first_word:
         warnings.warn(
             f"The classes so far are numbers, and {new_words[0]!r} is a name. It becomes a class "
-            "of its own, and predict then returns text.",
+            "of its own.",
             stacklevel=1,
         )
     return new

@@ -20,16 +20,23 @@ def type_of(y: Any) -> LabelType:
 
 @functools.lru_cache(16)
 def label_array(names: tuple[str, ...], label_type: LabelType = None) -> np.ndarray:
-    """Convert class names to [names] labels, or leave them as text if the type cannot hold all."""
+    """Convert class names to [names] labels. Those that the type cannot hold stay text."""
     dtype = np.dtype(label_type or "int64")
-    if not all(re.fullmatch(_FITS.get(dtype.kind, "(?!)"), name) for name in names):
-        return np.array(names, str)
+    labels = [_label(name, dtype) for name in names]
+    are_text = [isinstance(label, str) for label in labels]
+    if any(are_text):
+        is_mixed = label_type and not all(are_text)
+        return np.array(labels, object) if is_mixed else np.array(names, str)
+    values = np.array(labels, np.int64)
+    return values.astype(dtype) if (values.astype(dtype) == values).all() else values
+
+
+def _label(name: str, dtype: np.dtype) -> str | int:
+    if not re.fullmatch(_FITS.get(dtype.kind, "(?!)"), name):
+        return name
     if dtype.kind == "b":
-        return np.array(names, str) == "True"
-    if not all(-(2**63) <= int(name) < 2**63 for name in names):
-        return np.array(names, str)
-    numbers = np.array(names, np.int64)
-    return numbers.astype(dtype) if (numbers.astype(dtype) == numbers).all() else numbers
+        return name == "True"
+    return int(name) if -(2**63) <= int(name) < 2**63 else name
 
 
 def is_number(name: str) -> bool:

@@ -24,6 +24,7 @@ from jaxcl.serving import (
     labelling,
     ledger,
     onnx_export,
+    readers,
     revising,
     saving,
     update,
@@ -300,7 +301,7 @@ class Learner:
         """Add rows to the probe, of any classes. They should never be trained on."""
         with self._lock:
             served = self._now.served.extended(self._rows(x, y, is_probe=True))
-            self._now = self._now._replace(served=served).with_columns_of(x)
+            self._now = self._now._replace(served=served).with_columns_of(x, self._setup.reader)
 
     def predict(self, x: Any, unknown: Any = None) -> np.ndarray:
         """Return the published model's `[rows]` labels, as `Predictor.predict` does."""
@@ -399,7 +400,7 @@ class Learner:
             now, reason = now.judged(probe, self._policy.max_drop)
             if now.is_published:
                 now = now._replace(served=now.served.extended(for_probe))
-            return self._commit(now.with_columns_of(x), reason, updates)
+            return self._commit(now.with_columns_of(x, self._setup.reader), reason, updates)
 
     def _updated(
         self, run: Run, before: ModelVersion, rows: Labelled, probe: LearnerProbe
@@ -437,6 +438,9 @@ class Learner:
         self._online_run = setup.run.replace(online=True)
         self._policy = policy
         self._history = log
+        if now.latest.class_names and not now.label_type:  # A run's classes have only names.
+            given = labelling.label_array(now.latest.class_names)
+            now = now._replace(label_type=labelling.type_of(given))
         self._now = now
         self._lock = threading.RLock()
         stored = LearnerProbe(now.served.probe.rows, setup.run, grows=policy.hold_out > 0)
@@ -445,7 +449,7 @@ class Learner:
             if not (isinstance(probe, tuple | list) and len(probe) == 2):
                 raise InputError("probe must be a pair (x, y).")
             served = served.replaced(self._rows(probe[0], probe[1], is_probe=True))
-            now = now.with_columns_of(probe[0])
+            now = now.with_columns_of(probe[0], setup.reader)
         is_guarded = policy.max_drop is not None
         if is_guarded and not (len(served.probe) or policy.hold_out):
             raise InputError(
@@ -491,7 +495,8 @@ class Learner:
 
     def _manner(self, now: LearnerState, calibrated: bool) -> Manner:
         calibration = now.served.calibration if calibrated else ()
-        return Manner(now.columns, self._setup.reader, now.label_type, *calibration)
+        reader = readers.named(self._setup.reader, now.columns)
+        return Manner(now.columns, reader, now.label_type, *calibration)
 
     def _predictor(self, calibrated: bool = False) -> Predictor:
         now = self._ready()

@@ -14,6 +14,7 @@ ENTRY = np.dtype([("key", np.uint64), ("unit", np.int32), ("weight", np.float32)
 HELD_OUT = -1  # In place of a weight. Any other row that was not trained on has 0.
 
 Ledger = tuple[np.ndarray, ...]  # Entries in their order, in pages that versions share.
+Row = tuple[np.uint64, np.int32]  # Its key and its unit.
 
 
 def keys_of(rows: Iterable[bytes]) -> np.ndarray:
@@ -44,9 +45,15 @@ def has(ledger: Ledger, keys: np.ndarray) -> np.ndarray:
     return found
 
 
-def has_labelled(ledger: Ledger, keys: np.ndarray, units: np.ndarray) -> np.ndarray:
-    every = entries(ledger)
-    return np.isin(keys + units.astype(np.uint64), every["key"] + every["unit"].astype(np.uint64))
+def surplus(ledger: Ledger, other: Ledger, keys: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Mark each of the [rows] as many times as `ledger` has more copies of it than `other`."""
+    ours, theirs = (_places(entries(own), keys) for own in (ledger, other))
+    met = collections.Counter[Row]()
+    marked = []
+    for row in zip(keys, units, strict=True):
+        met[row] += 1
+        marked.append(met[row] <= len(ours[row]) - len(theirs[row]))
+    return np.array(marked, bool)
 
 
 def held_out(ledger: Ledger) -> np.ndarray:
@@ -57,9 +64,7 @@ def held_out(ledger: Ledger) -> np.ndarray:
 def without_rows(ledger: Ledger, keys: np.ndarray, units: np.ndarray) -> tuple[Ledger, np.ndarray]:
     """Strike out the latest entry of each row, and return the [rows] weights that they had."""
     every = entries(ledger)
-    places = collections.defaultdict(list)
-    for place in np.flatnonzero(np.isin(every["key"], keys)):
-        places[every["key"][place], every["unit"][place]].append(place)
+    places = _places(every, keys)
     struck = []
     for row, wanted in enumerate(zip(keys, units, strict=True)):
         if not places[wanted]:
@@ -76,3 +81,11 @@ def renumbered(ledger: Ledger, units: np.ndarray) -> Ledger:
     every = entries(ledger)
     every["unit"] = units[every["unit"]]
     return (every[every["unit"] >= 0],)
+
+
+def _places(every: np.ndarray, keys: np.ndarray) -> dict[Row, list[int]]:
+    """Find the entries that have these keys. A row that has none gets an empty list."""
+    places = collections.defaultdict(list)
+    for place in np.flatnonzero(np.isin(every["key"], keys)).tolist():
+        places[every["key"][place], every["unit"][place]].append(place)
+    return places

@@ -95,7 +95,7 @@ def _hashable(padding: Any) -> Any:
 
 def _labels(class_names: Sequence[str], manner: Manner) -> np.ndarray:
     labels = label_array(tuple(class_names), manner.label_type)
-    return labels.astype(object) if labels.dtype.kind == "U" else labels
+    return np.array(class_names, object) if labels.dtype.kind in "OU" else labels  # One type.
 
 
 def _front(trained: Trained, manner: Manner) -> tuple[Inputs, Callable[..., Array], dict[str, Any]]:

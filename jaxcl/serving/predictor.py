@@ -124,7 +124,7 @@ class Predictor:
 
         Args:
             x: The inputs.
-            unknown: The label for inputs that are further from every class than 95% of the probe.
+            unknown: The label for inputs whose best logit is below that of 95% of the probe.
         """
         if unknown is not None and self._manner.threshold is None:
             raise InputError(

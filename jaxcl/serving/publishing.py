@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxcl.core.state import State
-from jaxcl.data.readers.arrays import ColumnNames, column_names
+from jaxcl.data.readers.arrays import ColumnNames, are_unnamed, column_names
 from jaxcl.errors import InputError
-from jaxcl.serving import guard, ledger
+from jaxcl.serving import guard, ledger, tables
 from jaxcl.serving.exact_head import Fit
 from jaxcl.serving.guard import BestHits
 from jaxcl.serving.inputs import NO_ROWS, Labelled
 from jaxcl.serving.labelling import LabelType
 from jaxcl.serving.predictor import fit_temperature, fit_threshold
 from jaxcl.serving.probe import LearnerProbe, held_out
+from jaxcl.serving.readers import Reader
 from jaxcl.serving.update import ModelVersion
 
 
@@ -145,8 +146,12 @@ class LearnerState(NamedTuple):
         """Return the probe with the rows that are waiting."""
         return self.served.probe.with_rows(self.served.probe.rows.joined(self.waiting))
 
-    def with_columns_of(self, x: Any) -> Self:
-        return self._replace(columns=self.columns or column_names(x))
+    def with_columns_of(self, x: Any, reader: Reader) -> Self:
+        """Keep the names of the first table that has any."""
+        if not are_unnamed(self.columns):
+            return self
+        names = tables.names_in(x) if isinstance(reader, tables.Table) else column_names(x)
+        return self._replace(columns=names or self.columns)
 
     def hold_out(self, rows: Labelled, policy: Policy) -> tuple[Self, Labelled, Labelled]:
         """Split a batch into rows to train on, and rows for the probe if its call is published.

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
+from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.data.readers.images import decoding
 from jaxcl.errors import InputError
 from jaxcl.models.sentences import SentenceEncoder
@@ -27,6 +28,10 @@ class Sentences:
 Reader = Table | Sentences | None
 
 
+def named(reader: Reader, columns: ColumnNames) -> Reader:
+    return reader.named(columns) if isinstance(reader, Table) else reader
+
+
 def are_sentences(sample: Any) -> bool:
     """Tell a column of sentences from one of images' paths."""
     is_column = isinstance(sample, list | tuple) or getattr(sample, "ndim", 0) == 1
@@ -37,7 +42,7 @@ def are_sentences(sample: Any) -> bool:
 
 
 def checked_sentences(x: Any, where: str) -> list[str]:
-    if isinstance(x, str) or not np.iterable(x) or getattr(x, "ndim", 1) != 1:
+    if isinstance(x, str | Mapping | Set) or not np.iterable(x) or getattr(x, "ndim", 1) != 1:
         raise InputError(f"{where} must be a list of sentences, with one for each row.")
     sentences = list(x)
     for row, sentence in enumerate(sentences):

@@ -64,7 +64,7 @@ def _without_rows(setup: Standalone, version: ModelVersion, rows: Labelled) -> M
     units = rows.units(version.class_names)
     if isinstance(state, Fit):
         entries, weights = ledger.without_rows(version.ledger, rows.keys, units)
-        state = exact_head.added(state, setup.head_features(rows.x), units, -weights)
+        state = exact_head.removed(state, setup.head_features(rows.x), units, weights)
         return update.with_state(setup, version._replace(ledger=entries), state)
     _require_gradients(setup, "forget rows")
     found = np.zeros(0, bool)
@@ -81,8 +81,7 @@ def _without_those_it_has(
     """Take out of an earlier version those of the rows that a `later` one has just lost."""
     if setup.head:
         units = rows.units(later.class_names)
-        had, has = (ledger.has_labelled(own.ledger, rows.keys, units) for own in (version, later))
-        rows = rows.only(had & ~has)
+        rows = rows.only(ledger.surplus(version.ledger, later.ledger, rows.keys, units))
     return _without_rows(setup, version, rows)
 
 

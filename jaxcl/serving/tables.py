@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxcl.data.labels import name_of
+from jaxcl.data.labels import as_whole, name_of
 from jaxcl.data.readers import arrays
 from jaxcl.data.readers.arrays import ColumnNames
 from jaxcl.data.readers.tables import csv_files, examples
@@ -57,6 +57,11 @@ class Table:
     @classmethod
     def from_about(cls, about: Mapping[str, Any]) -> Self:
         return cls(tuple(about["names"] or ()) or None, [Column(*c) for c in about["columns"]])
+
+    def named(self, names: ColumnNames) -> Self:
+        """Give the columns these names, if the sample gave them none."""
+        is_open = names and arrays.are_unnamed(self.names)
+        return dataclasses.replace(self, names=names) if is_open else self
 
     def about(self) -> dict[str, Any]:
         return {"names": self.names, "columns": self.columns}
@@ -105,6 +110,11 @@ def is_table(x: Any) -> bool:
     array = arrays.as_array("sample", x)
     has_gaps = array.dtype.kind == "f" and np.isnan(array).any()
     return array.ndim == 2 and (array.dtype.kind in "OUT" or bool(has_gaps))
+
+
+def names_in(x: Any) -> ColumnNames:
+    """Return the column names of a table in any form."""
+    return _by_column(x, "x", None)[0]
 
 
 def digest(category: str) -> np.ndarray:
@@ -164,7 +174,8 @@ def _column(name: object, cells: np.ndarray, is_category: bool) -> Column:
         known = numbers[numbers == numbers]
         if not len(known):
             raise _no_value(name)
-        std = float(np.float32(known.std())) or 1.0
+        # Equal float32s have an exact mean in float64, and so a deviation of exactly 0.
+        std = float(np.float32(known.astype(np.float32).std(dtype=float))) or 1.0
         return Column(float(known.mean()), std, len(known) < len(cells), None)
     values, counts = np.unique(_category_names(cells), return_counts=True)
     gaps = sum(isinstance(cell, str) and _plain(cell) == "nan" for cell in present)
@@ -239,9 +250,12 @@ def _category_features(cells: np.ndarray, categories: tuple[str, ...]) -> np.nda
 def _vector(name: str, categories: tuple[str, ...]) -> np.ndarray:
     """Give a category that the sample lacked a direction by its hash, so that no state changes."""
     vector = np.zeros(len(categories) + CODE, np.float32)
+    whole = tuple(map(as_whole, categories))  # One gap makes pandas write 7 as 7.0.
     if name in categories:
         vector[categories.index(name)] = 1
+    elif as_whole(name) in whole:
+        vector[whole.index(as_whole(name))] = 1
     else:
-        code = digest(name) + 0.5
+        code = digest(as_whole(name)) + 0.5
         vector[-CODE:] = code / np.linalg.norm(code)
     return vector

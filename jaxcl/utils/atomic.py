@@ -1,6 +1,8 @@
 """Write a file so that it appears whole or not at all."""
 
+import contextlib
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -11,6 +13,8 @@ def write(path: Path, content: bytes) -> None:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with temporary.open("wb") as file:
+            with contextlib.suppress(OSError):  # A file that was made private stays so.
+                shutil.copymode(path, temporary)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxcl
 from jaxcl import InputError, Learner
@@ -63,6 +64,44 @@ def test_forgetting_half_or_nearly_all_is_never_having_seen_them(rows):
     rest = np.setdiff1d(np.arange(1, rows, 2), kept)
     own.forget(x[rest], y[rest])
     assert_is_solution(own, x[kept], y[kept], weights[kept])
+
+
+@pytest.mark.parametrize("whole_class", [False, True])
+def test_a_file_has_no_trace_of_a_forgotten_row(whole_class):
+    x, y = data(30)  # So few that they would still wait to be folded into the inverse.
+    files = []
+    for secret in TEST[:2]:
+        own = taught(x, y)
+        own.observe([secret], [5])
+        own.forget_class(5) if whole_class else own.forget([secret], [5])
+        own.save("saved")
+        files.append(safetensors.numpy.load_file("saved"))
+    for name, array in files[0].items():
+        np.testing.assert_allclose(array, files[1][name], atol=1e-9, err_msg=name)
+
+
+def test_heavy_rows_are_forgotten_exactly_or_not_at_all():
+    (x, y), (heavy, labels) = data(100), data(300, 3)
+    own = taught(x, y)
+    own.observe(heavy, labels, np.full(300, 1e3))
+    own.forget(heavy, labels)
+    assert_is_solution(own, x, y)
+    own.observe(heavy, labels, np.full(300, 1e6))
+    own.forget(heavy[1:], labels[1:])
+    own.save("saved")
+    with pytest.raises(InputError, match="only 100 would remain"):
+        Learner.load("saved").forget(heavy[:1], labels[:1])
+
+
+def test_each_copy_of_a_row_leaves_the_served_model():
+    x, y = data(300)
+    twice = np.r_[:300, 0]
+    own = taught(x[twice], y[twice], probe=data(500, 4), max_drop=0.05)
+    assert not own.observe(data(600, 3)[0], np.zeros(600, int)).published
+    own.forget(x[:1], y[:1])
+    assert_is_solution(own, x, y)
+    own.forget(x[:1], y[:1])
+    assert_is_solution(own, x[1:], y[1:])
 
 
 def test_rows_that_were_not_learnt_cannot_be_forgotten():
@@ -183,6 +222,17 @@ def test_labels_come_back_in_their_type(labels):
     own.export("model")
     for model in own, copy.deepcopy(own), jaxcl.load_model("model"):
         assert model.predict(x).dtype == y.dtype and (model.predict(x) == y).mean() > 0.8
+
+
+@pytest.mark.parametrize("labels", [[False, True], [0, 1]])
+def test_labels_keep_their_type_beside_a_name(labels):
+    x, y = data(100)
+    own = taught(x, np.array(labels)[y % 2])
+    before = own.predict(x).tolist()
+    own.rename(labels[1], "fraud")
+    after = own.predict(x).tolist()
+    assert after == ["fraud" if label else label for label in before]
+    assert set(map(type, after)) == {str, type(labels[0])}
 
 
 @pytest.mark.parametrize("method", ["steady", "er"])

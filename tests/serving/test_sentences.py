@@ -24,7 +24,8 @@ def test_it_learns_forgets_and_is_stored_with_its_encoder(sentence_encoder, monk
     own.observe(NEW, ["other"] * 4)
     own.forget(NEW[::-1], ["other"] * 4)
     np.testing.assert_allclose(own.logits(NEW), before, atol=1e-3 * before.std())
-    for x, message in ("one", "a list of sentences"), (["one", None], "Row 1 of x is None"):
+    bad = [(x, "a list of sentences") for x in ("one", {"text": "one"}, {"one", "two"})]
+    for x, message in *bad, (["one", None], "Row 1 of x is None"):
         with pytest.raises(InputError, match=message):
             own.predict(x)
     own.export("model")

@@ -19,3 +19,17 @@ def test_a_stream_that_starts_with_one_row_and_keeps_adding_classes():
         model.partial_fit(reused := x[rows], y[rows])
         reused[:] = 0
     assert model.classes_.tolist() == sorted(set(y)) and model.score(x, y) > 0.97
+
+
+@pytest.mark.parametrize("rows", [10, 100])  # With 100, it would be scaled anew.
+@pytest.mark.parametrize("call", ["fit", "partial_fit"])
+def test_a_refused_batch_leaves_no_trace(rows, call):
+    y = np.arange(200) % 2
+    x = np.random.default_rng(0).normal(size=(200, 3)) + y[:, None]
+    model, clean = (ContinualClassifier().fit(x[:100], y[:100]) for _ in range(2))
+    with pytest.raises(ValueError, match="sample_weight"):
+        getattr(model, call)(x[:rows], y[:rows] + 1, sample_weight=np.full(rows, 1e7))
+    np.testing.assert_array_equal(model.predict_proba(x), clean.predict_proba(x))
+    for each in model, clean:
+        each.partial_fit(x[100:], y[100:])
+    np.testing.assert_array_equal(model.predict_proba(x), clean.predict_proba(x))

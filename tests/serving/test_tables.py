@@ -76,6 +76,37 @@ def test_a_file_keeps_its_text_and_its_empty_rows():
         own.predict(x.assign(size="1,234"))
 
 
+def test_codes_are_the_same_where_a_gap_has_made_them_floats():
+    x = pd.DataFrame({"zip": [10115, 20095, 80331, 99999] * 5, "size": 1.0})
+    own = Learner(x[:3].astype({"zip": "category"}), 4)
+    own.observe(x, x["zip"])
+    x.loc[0, "zip"] = np.nan
+    x.to_csv("gap.csv", index=False)
+    assert "99999.0" in Path("gap.csv").read_text()
+    assert own.predict("gap.csv")[1:].tolist() == x["zip"][1:].tolist()
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.to_dict("records")])
+@pytest.mark.parametrize("sample", [lambda x: np.vstack([x, [np.nan] * 2]), pd.DataFrame])
+def test_the_first_names_hold_where_the_sample_had_none(sample, form):
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["a", "b"])
+    own = Learner(sample(x.to_numpy()), 2)
+    with pytest.warns(UserWarning, match="taken in the order"):
+        own.observe(x, x["a"] > 0)
+    own.observe(form(x[["b", "a"]]), x["a"] > 0)
+    own.export("model")
+    own.save("saved")
+    for model in own, jaxcl.load_model("model"), Learner.load("saved"):
+        assert (model.predict(form(x[["b", "a"]])) == (x["a"] > 0)).mean() > 0.95
+
+
+def test_a_column_that_is_constant_in_the_sample_keeps_its_later_values():
+    own = Learner(pd.DataFrame({"fee": [0.1] * 300}), 2)  # In float64, its deviation is 1e-17.
+    x = pd.DataFrame({"fee": [1.1, 3.1]})
+    own.observe(x, [0, 1])
+    assert own.predict(x).tolist() == [0, 1]
+
+
 def test_intervals_are_categories():
     age = np.arange(1, 90)
     x = pd.DataFrame({"age": pd.cut(age, [0, 45, 90])})

@@ -214,9 +214,9 @@ def reorder_columns(
         return array
     place = {name: i for i, name in enumerate(given)}
     known = set(wanted or ())
-    if known.isdisjoint(given) and _are_positions(given):
+    if known.isdisjoint(given) and are_unnamed(given):
         return array
-    if wanted is None or (known.isdisjoint(given) and _are_positions(wanted)):
+    if wanted is None or (known.isdisjoint(given) and are_unnamed(wanted)):
         warnings.warn(
             f"{where} has named columns, and the first data had none, so they are taken in the "
             "order that they have.",
@@ -240,6 +240,6 @@ def reorder_columns(
     return array[:, [place[name] for name in wanted]]
 
 
-def _are_positions(names: Sequence[str]) -> bool:
-    """Tell whether the names are 0, 1, 2 and so on, as pandas calls an array's columns."""
-    return all(name == str(place) for place, name in enumerate(names))
+def are_unnamed(names: ColumnNames) -> bool:
+    """Tell whether there are none, or 0, 1, 2 and so on, as pandas calls an array's columns."""
+    return all(name == str(place) for place, name in enumerate(names or ()))
