@@ -117,6 +117,8 @@ class Monitor:
         tracker = None if tensorboard is None else TensorBoard(tensorboard, place.path.name)
         self._journal = Journal(place, empty, tracker)
         self._journal.open(wanted, resume_at)
+        if self._scorer and self._journal.table.columns_are_labels and classes is None:
+            self._scorer.take_columns_for_labels()
         self._started = tasks.started_cells(self._journal.table)
         self._announced: np.ndarray | None = None  # The cells of a task that has no update yet.
         # Until its next update, a restarted loop may repeat calls that it made before.
@@ -320,7 +322,13 @@ class Monitor:
             warnings.warn(f"The run stays unfinished. {error}", stacklevel=3)
             return
         status = "diverged" if self._journal.diverged else "done"
-        self._journal.update(tasks.ended(table, self.step).replace(status=status))
+        ended = tasks.ended(table, self.step)
+        self._journal.update(ended.replace(status=status, ended_by_close=tasks.is_open(table)))
+
+    def _evaluate_latest(self, scores: Any = None, ema_scores: Any = None) -> None:
+        """Give the latest update its scores, while its task goes on. Without any, it diverged."""
+        self._journal.update(*self._scored(self._journal.table, scores, ema_scores))
+        self._journal.diverged = scores is None
 
     def _table_for_update(self) -> Record:
         """Return the table of tasks, with any that the next update starts."""
@@ -365,7 +373,9 @@ class Monitor:
     def _scored(
         self, table: Record, scores: Any, ema_scores: Any, is_baseline: bool = False
     ) -> tuple[Record, np.ndarray | None]:
-        """Return the table with the domains and models of any scores, and those as an array."""
+        """Return the table with what the evaluations have shown, and any scores as an array."""
+        if self._scorer and self._scorer.columns_are_labels and not table.columns_are_labels:
+            table = table.replace(columns_are_labels=True)
         if scores is None and ema_scores is None:
             return table, None
         if self._scorer:

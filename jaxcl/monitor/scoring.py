@@ -47,6 +47,14 @@ class Scorer:
             self._layout = _columns_in(listed, self.classes), 1, len(listed)
             self._known = set(listed)
 
+    @property
+    def columns_are_labels(self) -> bool:
+        return self._layout is not None and self._layout[2] == np.inf
+
+    def take_columns_for_labels(self) -> None:
+        """Go on as the run began, whatever width its head has grown to."""
+        self._layout = self._label_layout()
+
     def rows(self, labels: Any, domains: Any, kind: str) -> ScoredRows:
         """Find the cells of [rows] labels and domains. `kind` is "probe" or "test"."""
         labels = inputs.as_labels(labels, f"{kind}_labels")
@@ -124,12 +132,15 @@ class Scorer:
         self._layout = layout
         return columns
 
+    def _label_layout(self) -> tuple[np.ndarray, int, float]:
+        return np.array(self.classes), 1, np.inf  # Column j is label j. The head may grow.
+
     def _only_layout(self, width: int, what: str) -> tuple[np.ndarray, int, float]:
         """Return the layout of logits where `classes` is not given, unless there could be two."""
         ordered = _ordered(self.classes)
         indices = isinstance(ordered[0], int) and ordered[0] >= 0 and ordered[-1] < 2**31
         if indices and (width != len(ordered) or ordered[-1] < width):
-            layout = np.array(self.classes), 1, np.inf  # Column j is label j. The head may grow.
+            layout = self._label_layout()
         else:
             layout = _columns_in(ordered, self.classes), len(ordered), len(ordered)
         rivals = {}

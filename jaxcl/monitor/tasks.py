@@ -102,15 +102,16 @@ def tested(record: Record, step: int, size: np.ndarray, correct: np.ndarray) -> 
 
 
 def rewound(record: Record, step: int) -> Record:
-    """Go back to `step` updates, from 1. A task that ended right then stays ended."""
+    """Go back to `step` updates, from 1. A task that the loop ended then stays ended."""
     count = int(np.searchsorted(record.task_end, step)) + 1
     kept = record.replace(
         status="unfinished",
+        ended_by_close=False,
         task_end=record.task_end[:count],
         task_classes=record.task_classes[:count],
         test_correct=record.test_correct[:count],
     )
-    if kept.task_end[-1] != step:
+    if kept.task_end[-1] != step or (record.ended_by_close and count == len(record.task_end)):
         return at_step(reopened(kept), step)
     return kept.replace(test_size=kept.test_size * _tested_cells(kept))
 

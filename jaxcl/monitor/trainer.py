@@ -36,6 +36,7 @@ class TransformersCallback:
         method: The run's name in reports.
         seed: Tells the runs of one method apart. By default the trainer's.
         trains_on: The probes of the domains that this run trains on, which count in no mean dip.
+            A run that resumes with others starts a new task.
         ema: Also score a moving average of the trained weights, which keeps this share of itself
             at each step, such as 0.99.
         share: Of the training time, about the most that evaluation takes. It decides `dense_steps`,
@@ -120,12 +121,12 @@ class TransformersCallback:
         except InputError as error:
             raise InputError(_in_the_trainers_terms(str(error))) from error
         self._has_diverged = False
-        if not step:  # A resumed run goes on with its one task.
+        if not step:
             self._monitor.baseline(self._probes.losses())
-            self._monitor.start_task(domains=self._trains_on)
         elif ("ema" in self._monitor._journal.table.models) != bool(self._decay):
             self._monitor.close(finished=False)
             raise InputError("Resume with ema= if the run began with it, and else without.")
+        self._monitor.start_task(domains=self._trains_on)  # The same ones continue a resumed task.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Record the update."""
@@ -138,11 +139,12 @@ class TransformersCallback:
         self._before_a_checkpoint(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Evaluate a run that stops early, before the trainer loads its best model."""
-        if self._monitor and control.should_training_stop and not self._is_evaluated:
-            scores = self._scores()
-            if scores:
-                self._monitor.end_task(**scores)
+        """Evaluate a run that may stop early, before the trainer loads its best model."""
+        # Early stopping decides after the trainer's own evaluation, which is yet to come.
+        may_stop = control.should_training_stop or control.should_evaluate
+        if self._monitor and may_stop and not self._is_evaluated:
+            self._monitor._evaluate_latest(**self._scores())
+            self._is_evaluated = True
         self._before_a_checkpoint(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -1,6 +1,6 @@
 """Find the fields in which work directories differ, and refuse those that cannot be compared.
 
-Runs that `jaxcl.Monitor` recorded have no config, so they are compared by their tasks' classes.
+Runs that `jaxcl.Monitor` recorded have no config, so they are compared by their tasks.
 """
 
 import itertools
@@ -30,6 +30,7 @@ SCORED = (
 
 class _RunTasks(NamedTuple):
     classes: tuple[frozenset[str], ...]  # Of each task.
+    domains: tuple[frozenset[str], ...]  # Likewise. Empty, unless both sides have such names.
     complete: bool  # A monitored run that has not finished may have more to come.
 
 
@@ -44,10 +45,9 @@ def varying_fields(loaded: Sequence[Results]) -> list[str]:
                 fields.append(DIRECTORY)  # Nothing shows that a name means one method in both.
         else:
             fields += _differing_fields(a, b)
-    for results in loaded:
-        counts = {len(record.task_end) for record in results._records if record.status == "done"}
-        if is_monitored(results.config) and len(counts) > 1:
-            fields.append("stream.tasks")  # Such runs have no one mean.
+    monitored = [r for each in loaded if is_monitored(each.config) for r in each._records]
+    if len({len(record.task_end) for record in monitored if record.status == "done"}) > 1:
+        fields.append("stream.tasks")  # Such runs have no one mean.
     scored = [r for each in loaded for r in each._records if r.metric and r.status == "done"]
     if len(set(map(dips.old_domains, scored))) > 1:
         fields.append(OLD_DOMAINS)
@@ -74,6 +74,13 @@ def seeds_disagree(loaded: Sequence[Results]) -> bool:
                 if _difference(ours.get(record.seed, tasks), tasks):
                     return True
     return False
+
+
+def sizes_differ(results: Results) -> bool:
+    """Tell whether monitored runs with as many tasks have other numbers of classes in them."""
+    tasks = {own for own, _ in _tasks_in(results, results)}
+    pairs = itertools.combinations(tasks, 2)
+    return any(len(a.classes) == len(b.classes) and _difference(a, b, True) for a, b in pairs)
 
 
 def _check_same_scores(loaded: Sequence[Results]) -> None:
@@ -141,6 +148,12 @@ def _recipe(results: Results, name: str) -> dict[str, Any]:
 
 
 def _check_same_tasks(a: Results, b: Results) -> None:
+    lone = set(_domain_names(a, b)) ^ set(_domain_names(b, a))
+    if lone:
+        raise InputError(
+            f"The runs of {a.workdir} and {b.workdir} cannot be compared: only one has the domain "
+            f"{min(lone)!r}. Report on each alone."
+        )
     ours = dict(_tasks_in(a, b))
     theirs = dict(_tasks_in(b, a))
     # Another loop cannot be expected to shuffle the classes as a seed of jaxcl does.
@@ -167,16 +180,25 @@ def _class_names(results: Results, other: Results) -> list[str]:
     return list(map(str, range(count))) if numbered or len(names) < count else names
 
 
+def _domain_names(results: Results, other: Results) -> list[str]:
+    """Name the domains if both are monitored. Those of jaxcl's own runs may be mere angles."""
+    if not (is_monitored(results.config) and is_monitored(other.config)):
+        return []
+    return list(map(str, results.config["monitor"]["domains"]))
+
+
 def _tasks_in(results: Results, other: Results) -> list[tuple[_RunTasks, Record]]:
     if results._measure.name:  # It has no classes.
         return []
-    names = _class_names(results, other)
+    class_names = _class_names(results, other)
+    domain_names = _domain_names(results, other)
     found = []
     for record in results._records:
-        by_class = record.task_classes.reshape(len(record.task_end), record.domains, -1).max(1)
-        classes = tuple(frozenset(itertools.compress(names, task)) for task in by_class)
+        cells = record.task_classes.reshape(len(record.task_end), record.domains, -1)
+        classes = tuple(frozenset(itertools.compress(class_names, task)) for task in cells.max(1))
+        domains = tuple(frozenset(itertools.compress(domain_names, task)) for task in cells.max(2))
         complete = record.status == "done" or not is_monitored(results.config)
-        found.append((_RunTasks(classes, complete), record))
+        found.append((_RunTasks(classes, domains, complete), record))
     return found
 
 
@@ -186,13 +208,15 @@ def _is_shuffled(results: Results, tasks: dict[_RunTasks, Record]) -> bool:
 
 
 def _difference(one: _RunTasks, other: _RunTasks, sizes_only: bool = False) -> str | None:
-    """Say how two runs' tasks differ, if they do: in their classes, or only in how many."""
+    """Say how two runs' tasks differ, if they do: in classes or domains, or only in how many."""
     counts = len(one.classes), len(other.classes)
     shorter = one if counts[0] < counts[1] else other
     if counts[0] != counts[1] and shorter.complete:
         return f"the number of tasks is {counts[0]} in the first and {counts[1]} in the second"
-    for task, (ours, theirs) in enumerate(zip(one.classes, other.classes, strict=False)):
-        if len(ours) != len(theirs) or (ours != theirs and not sizes_only):
-            first, second = (", ".join(sorted(classes)) for classes in (ours, theirs))
-            return f"task {task} has the classes {first} in the first and {second} in the second"
+    for kind in "classes", "domains":
+        pairs = zip(getattr(one, kind), getattr(other, kind), strict=False)
+        for task, (ours, theirs) in enumerate(pairs):
+            if len(ours) != len(theirs) or (ours != theirs and not sizes_only):
+                first, second = (", ".join(sorted(names)) for names in (ours, theirs))
+                return f"task {task} has the {kind} {first} in the first and {second} in the second"
     return None

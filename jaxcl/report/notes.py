@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxcl.evaluation import schedule
-from jaxcl.report.comparability import seeds_disagree
+from jaxcl.report.comparability import seeds_disagree, sizes_differ
 from jaxcl.report.comparison import Comparison, Series, StoredRun
 from jaxcl.results import dips, metrics, settings
 from jaxcl.results.results import Choice, Results
@@ -28,7 +28,8 @@ def on_seeds(chosen: Sequence[Series]) -> list[str]:
     return [f"Seeds: {_span((len(series.done) for series in chosen), ' to ')}."] if chosen else []
 
 
-def on_metrics(comparison: Comparison) -> list[str]:
+def on_metrics(comparison: Comparison, tested: Sequence[str]) -> list[str]:
+    """Say how the metrics were measured. `tested` has the titles of those on the test set."""
     done = comparison.done
     if not done:
         return []
@@ -42,12 +43,14 @@ def on_metrics(comparison: Comparison) -> list[str]:
             *on_caveats(comparison),
         ]
     sizes = np.concatenate([record.task_classes @ record.probe_size for _, record in done])
-    tested = "ACC and class ACC are" if classes_return(done) else "ACC is"
     monitored = any(is_monitored(results.config) for results, _ in done)
     probe = "a probe" if monitored or _probes_test_set(done) else "a held-out probe"
+    verb = "is" if len(tested) == 1 else "are"
+    on_test = f" {' and '.join(tested)} {verb} on the test set;" if tested else ""
+    rest = "the others" if tested else "They"
     return [
-        f"In %, mean ± standard deviation over seeds. {tested} on the test set;",
-        f"the others are on {probe} of {_span(sizes, ' to ')} rows a task.",
+        f"In %, mean ± standard deviation over seeds.{on_test}",
+        f"{rest} are on {probe} of {_span(sizes, ' to ')} rows a task.",
         *on_caveats(comparison),
     ]
 
@@ -173,7 +176,9 @@ def _on_monitored(loaded: Sequence[Results]) -> Iterator[str]:
     yield "data, probe, network or settings, whether the probe was held out, or whether equal seeds"
     yield "make a pair."
     if seeds_disagree(loaded):
-        yield "Runs of one seed differ in their tasks' classes."
+        yield "Runs of one seed differ in their tasks' classes or domains."
+    if any(sizes_differ(each) for each in loaded if is_monitored(each.config)):
+        yield "The runs' tasks differ in their numbers of classes or domains."
     untested = _methods(r for r in records if r.status == "done" and r.test_correct[-1, 0, 0] < 0)
     if untested:
         yield f"No ACC without test predictions at the end: {untested}."

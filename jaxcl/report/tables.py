@@ -54,7 +54,7 @@ def closing_text(comparison: Comparison) -> str:
         table = summary(comparison, comparison.at_stage(stage))
         return aligned(table.lines()) if table.rows else []
 
-    below = notes.on_metrics(comparison) + on_runs
+    below = _on_metrics(comparison) + on_runs
     return paragraphs(block("sweep"), notes.on_selection(comparison), block("selected"), below)
 
 
@@ -88,7 +88,7 @@ def summary(comparison: Comparison, chosen: Sequence[Series], bold: bool = True)
     if options.columns:  # No choice of columns hides that runs have failed.
         keys = [*options.columns, *_failures(rows)]
     remarks = [] if "seeds" in keys else notes.on_seeds(chosen)
-    remarks += notes.on_metrics(comparison) + notes.on_selection(comparison)
+    remarks += _on_metrics(comparison) + notes.on_selection(comparison)
     remarks += notes.on_runs(comparison, tuning=any(series.is_tuning for series in chosen))
     return ReportTable(_columns(comparison, chosen, keys), rows, remarks)
 
@@ -334,6 +334,11 @@ def _metrics(comparison: Comparison) -> list[str]:
     if notes.classes_return(series.runs[0] for series in comparison.series):
         usual += ["class_acc", "class_min_acc"]
     return chosen or usual
+
+
+def _on_metrics(comparison: Comparison) -> list[str]:
+    tested = [key for key in _metrics(comparison) if key in metrics.ON_THE_TEST_SET]
+    return notes.on_metrics(comparison, [TITLES.get(key, key) for key in tested])
 
 
 def _memory_matters(run: StoredRun) -> bool:

@@ -16,6 +16,7 @@ NAMES = (
     *("forgetting_from_best", "forward_transfer", "class_min_acc_inclusive"),
     *("dip_depth", "dip_lasting"),
 )
+ON_THE_TEST_SET = "acc", "class_acc", "forgetting", "forgetting_from_best", "forward_transfer"
 OF_SCORES = "final_score", "dip_depth", "dip_lasting"  # For a run that has another metric.
 COSTS = "train_flops", "seconds", "parameters"
 LOWER_IS_BETTER = "forgetting", "forgetting_from_best", "wf10", "wf100", "dip_depth", "dip_lasting"

@@ -16,14 +16,13 @@ from jaxcl.prepare.sweep import Sweep
 from jaxcl.results import metrics
 from jaxcl.results.results import Results
 
-_ON_THE_TEST_SET = "acc", "class_acc", "forgetting", "forgetting_from_best", "forward_transfer"
 _NEED_TWO_TASKS = "min_acc", "class_min_acc"
 _FIRST_FRESH_SEED = 1000
 
 
 def check(sweep: Sweep, metric: str) -> None:
-    allowed = [name for name in metrics.NAMES if name not in _ON_THE_TEST_SET]
-    if metric in _ON_THE_TEST_SET:
+    allowed = [name for name in metrics.NAMES if name not in metrics.ON_THE_TEST_SET]
+    if metric in metrics.ON_THE_TEST_SET:
         raise InputError(
             f"--select cannot use {metric}, which is measured on the test set. "
             f"Choose a probe metric: {', '.join(allowed)}."

@@ -179,6 +179,9 @@ class Record:
     unit: str = ""
     domain_names: tuple[str, ...] = ()
     baseline: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # [domains]
+    # What a `Monitor` that resumes could not tell from its calls.
+    ended_by_close: bool = False  # Its last task, which the loop itself did not end.
+    columns_are_labels: bool = False  # Column j of the logits was the label j.
 
     @property
     def measure(self) -> Measure:

@@ -68,7 +68,57 @@ def test_classes_may_be_shuffled_by_seed_or_be_numbers_for_jaxcls_names(own):
     record()
     assert "differ" not in text("work", own)
     record(seed=1, tasks=TASKS[::-1])
-    assert "Runs of one seed differ in their tasks' classes." in text("work", own)
+    assert "Runs of one seed differ in their tasks' classes or domains." in text("work", own)
+
+
+def test_other_domains_are_refused_and_another_order_is_noted():
+    def record_domains(folder, method, order):
+        domains = np.resize(sorted(order), len(PROBE))
+        with jaxcl.Monitor(folder, PROBE, method, probe_domains=domains) as monitor:
+            for domain in order:
+                monitor.start_task(domains=domain)
+                monitor.record(PROBE)
+
+    record_domains("work", "a", ["day", "night"])
+    record_domains("other", "b", ["night", "day"])
+    with pytest.raises(InputError, match="task 0 has the domains day in the first and night"):
+        jaxcl.Report("work", "other")
+    record_domains("work", "b", ["night", "day"])
+    assert "differ in their tasks' classes or domains" in text("work")
+    record_domains("third", "c", ["real", "sim"])
+    with pytest.raises(InputError, match="only one has the domain 'day'"):
+        jaxcl.Report("work", "third")
+
+
+def test_tasks_of_other_sizes_are_noted_within_a_directory():
+    record()
+    record(seed=1, tasks=TASKS[::-1])
+    assert "differ" not in text("work")
+    record(seed=2, tasks=([0], [1, 2], [3, 4, 5]))
+    assert "differ in their numbers of classes" in text("work")
+
+
+def test_scores_of_other_numbers_of_tasks_are_not_paired_across_directories():
+    for method, tasks in {"one": "b", "two": "ab"}.items():
+        with jaxcl.Monitor(method, method=method, metric="loss", lower_is_better=True) as monitor:
+            monitor.baseline({"a": 1, "b": 1})
+            for domain in tasks:
+                monitor.start_task(domains=domain)
+                monitor.record(scores={"a": 2, "b": 2})
+    assert jaxcl.Report("one", "two").table("differences").empty
+
+
+@pytest.mark.parametrize(
+    ("columns", "note"),
+    [
+        (None, "seeds. ACC is on the test set; the others are on a probe"),
+        ("val_acc,forgetting,class_acc", "seeds. forgetting and class ACC are on the test set;"),
+        ("val_acc", "seeds. They are on a probe"),
+    ],
+)
+def test_the_note_says_which_of_the_columns_are_on_the_test_set(columns, note):
+    record()
+    assert note in " ".join(str(jaxcl.Report("work", columns=columns)).split())
 
 
 def test_classes_are_not_followed_where_their_columns_differ(own):

@@ -171,3 +171,19 @@ def test_processes_share_a_directory_and_one_that_never_closes_is_saved():
     assert sorted(line[:3] for line in lines) == ["a,0", "a,1", "b,0", "b,1"]
     assert len(results.rows) == 4 and len(results.trace("c").loss) == 7
     assert not list(Path("work/locks").iterdir())
+
+
+@pytest.mark.parametrize("step", [5, 17])
+def test_a_loop_that_leaves_its_block_within_a_task_goes_on_with_that_task(expected, step):
+    with jaxcl.Monitor("work", PROBE) as monitor:
+        loop(monitor, until=step)
+    assert_same(record(resume_at=step), expected)
+
+
+def test_a_growing_head_keeps_its_columns_when_it_is_as_wide_as_there_are_labels():
+    labels = np.arange(1, 6)
+    for step, (task, width) in enumerate([([1, 2], 3), ([3, 4], 5)]):
+        with jaxcl.Monitor("work", labels, resume_at=step) as monitor:
+            monitor.start_task(task)
+            monitor.record(np.eye(6)[labels, :width])
+    assert jaxcl.load("work").trace().accuracy[-1].tolist() == [1, 1]

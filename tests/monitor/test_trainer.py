@@ -43,7 +43,11 @@ def trainer(*callbacks, lora=False, **changes):
     settings |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
     arguments = transformers.TrainingArguments("out", use_cpu=True, **settings | changes)
     return transformers.Trainer(
-        model, arguments, train_dataset=rows(40, 20), callbacks=[*callbacks]
+        model,
+        arguments,
+        train_dataset=rows(40, 20),
+        eval_dataset=rows(4, 0),
+        callbacks=[*callbacks],
     )
 
 
@@ -139,6 +143,26 @@ def test_a_run_that_stops_early_is_evaluated_at_its_end_and_goes_on_as_one_task(
     trainer(callback(trains_on="new")).train(resume_from_checkpoint=True)
     trace = jaxcl.load("work").trace()
     assert trace.task_end.tolist() == [12] and trace.step.tolist() == [1, 2, 4, 7, 8, 12]
+
+
+def test_a_run_that_stops_after_an_epochs_evaluation_is_evaluated_at_its_end():
+    stopping = transformers.EarlyStoppingCallback(1, early_stopping_threshold=100)
+    by_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch", "max_steps": 50}
+    own = trainer(callback(), stopping, metric_for_best_model="loss", **by_epoch)
+    own.train()
+    trace = jaxcl.load("work").trace()
+    assert trace.step[-1] == own.state.global_step == 20
+    np.testing.assert_allclose(trace.score[-1], evaluated(own), rtol=1e-5)
+
+
+def test_a_run_that_resumes_on_other_data_starts_a_task():
+    trainer(callback(trains_on="old"), max_steps=5).train()
+    trainer(callback(trains_on="new")).train(resume_from_checkpoint=True)
+    results = jaxcl.load("work")
+    trace = results.trace()
+    old = trace.score[trace.step >= 5, trace.domain_names.index("old")]
+    assert trace.task_end.tolist() == [5, 12]
+    assert results.rows[0]["dip_lasting"] == pytest.approx(old[-1] - old[0])
 
 
 def test_a_loss_that_is_not_finite_ends_the_record_and_not_the_run():
