@@ -186,6 +186,7 @@ def _add_data_actions(data: argparse.ArgumentParser) -> None:
     flag("--exclude", metavar="A,B", help="as data.exclude: folders, files or columns")
     flag("--header", choices=("true", "false"), help="as data.header")
     flag("--decimal", choices=("point", "comma"), help="as data.decimal")
+    flag("--encoding", metavar="NAME", help="as data.encoding")
     flag("--split", metavar="HOW", help="as data.split: random, names or COLUMN=VALUE")
     flag("--repeats", choices=("drop", "keep"), help="as data.repeats")
     flag("--trust", metavar="A,B", help="as data.trust: columns, masks or scales")

@@ -27,7 +27,7 @@ from jaxcl.data.files import check_memory, reading
 from jaxcl.data.inputs import Inputs, block_rows, row_bytes
 from jaxcl.utils import atomic, paths
 
-_VERSION = 1  # Raise it when a reader would give other arrays or notes for the same files.
+_VERSION = 2  # Raise it when a reader would give other arrays or notes for the same files.
 _TEXTS = "class_names", "domain_names", "notes", "feature_names", "text_columns"
 
 

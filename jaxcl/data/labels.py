@@ -33,7 +33,7 @@ def encode(
 def sort_names(names: Iterable[str]) -> list[str]:
     """Sort numbers by value, also within text: "day2" comes before "day10"."""
     listed = sorted(names)
-    if all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", name) for name in listed):
+    if all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+(e[-+][0-9][0-9])?)?", name) for name in listed):
         return sorted(listed, key=float)
     return sorted(listed, key=natural_key)
 

@@ -38,7 +38,7 @@ def check_columns(dataset: Dataset, place: str, data: Data) -> None:
         raise InputError(
             f"In {place}, the column {listed} gives the label away: {found[leaking[0]]}. If it is "
             f"an id, a counter or made from the label, {remove}. If it is a true feature, set "
-            f"data.trust={listed}."
+            f"data.trust={listed}. If it says which rows belong together, make it the group."
         )
 
 

@@ -63,6 +63,14 @@ def _split(value: Any) -> str:
     return value
 
 
+def _encoding(value: Any) -> str:
+    try:
+        "".encode(str(value))
+    except LookupError:
+        raise ValueError("it should be the name of an encoding, such as cp1252 or gbk") from None
+    return str(value)
+
+
 Layout = Annotated[str, PlainValidator(_layout)]
 Patterns = Annotated[str | Sequence[str], PlainValidator(_patterns)]
 
@@ -95,11 +103,13 @@ class Data:
         header: Whether a table's first row names its columns. By default it does, unless
             `label_column` is a number.
         decimal: `"point"` or `"comma"`: a table's decimal mark, where the other marks thousands.
+        encoding: That of a CSV file, by Python's name for it, such as `"cp1251"`. By default it is
+            UTF-8 or UTF-16, or Windows-1252 where only names depend on that.
         split: Where the test set comes from, if the source leaves that in doubt: `"random"`,
             `"names"` for the words train and test in the images' paths, or `"COLUMN=VALUE"`.
         repeats: `"drop"` or `"keep"` the examples that repeat a training example, however many.
         trust: What was refused as a likely mistake, and is right: columns that are features, by
-            name or number, `masks`, or `scales`. It is a list, like `exclude`.
+            name or number, `masks`, `scales`, or `labels` such as NA. It is a list, like `exclude`.
         exclude: Folders, files and columns that are not to be read, as a list or as in
             `"masks,*.bmp"`.
     """
@@ -116,6 +126,7 @@ class Data:
     exclude: Patterns | None = None
     header: bool | None = None
     decimal: Literal["point", "comma"] | None = None
+    encoding: Annotated[str, PlainValidator(_encoding)] | None = None
     split: Annotated[str, PlainValidator(_split)] | None = None
     repeats: Literal["drop", "keep"] | None = None
     trust: Patterns | None = None

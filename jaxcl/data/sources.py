@@ -18,6 +18,7 @@ from jaxcl.errors import InputError, unknown
 from jaxcl.utils import paths
 
 NAMES = "digits", *benchmarks.BENCHMARKS
+_FOR_PATHS = "layout", "label_column", "text_column", "exclude", "header", "decimal", "encoding"
 
 
 def load(
@@ -35,7 +36,7 @@ def load(
     if source in NAMES and os.path.exists(str(source)) and paths.data(data_dir) != Path.cwd():
         warnings.warn(f"{source} is the benchmark. For the folder, write ./{source}.", stacklevel=1)
     if not is_own(data) or isinstance(source, Arrays):
-        for name in ("layout", "label_column", "text_column", "exclude", "header", "decimal"):
+        for name in _FOR_PATHS:
             if getattr(data, name) not in (None, ()):
                 raise InputError(f"data.{name} is for a path, and data.source is {source}.")
     reading = Reading(**vars(data), network_side=None if source in NAMES else side)
@@ -73,7 +74,15 @@ def _prepare(origin: Origin, data: Data, is_published: bool, is_new: bool) -> Da
     if is_new and not (dataset.has_images or dataset.text_columns):
         leaks.check_columns(dataset, place, data)
     at_random = data.sample == "random" if data.sample else not is_published
+    given = len(dataset.train.y)
     dataset = dataset.subset(data.classes, data.train_per_class, at_random)
+    if len(dataset.train.y) < given and not is_published:  # A shipped experiment may have set it.
+        limits = {name: getattr(data, name) for name in ("classes", "train_per_class")}
+        settings = " and ".join(f"data.{name}={n}" for name, n in limits.items() if n)
+        dataset = dataset.with_notes(
+            f"With {settings}, only {len(dataset.train.y):,} of the {given:,} training "
+            f"{dataset.noun} of {place} are used. None keeps all."
+        )
     if data.image_size:
         dataset = dataset.with_inputs(functools.partial(decoding.resize, side=data.image_size))
     dataset.check(place)

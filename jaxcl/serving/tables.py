@@ -149,6 +149,7 @@ def _read(path: Path) -> Any:
     settings = Data(header=True, label_column="0")
     if path.suffix.lower() in csv_files.SUFFIXES:  # The sample says what each column is.
         table = csv_files.read(path, settings, as_text=True)
+        table.check_encoding(table.kept, "pass a DataFrame")
     else:
         table = examples.read_table(path, settings)
     return table.frame.rename(columns=table.spelling)

@@ -22,7 +22,7 @@ _MAPS = (
 # The fields of `data` that only say where it is and how to read it.
 _READING = (
     *("source", "image_size", "layout", "label_column", "exclude", "header", "decimal"),
-    *("split", "repeats", "trust", "text_column", "encoder"),
+    *("split", "repeats", "trust", "text_column", "encoder", "encoding"),
 )
 # Like recipes, they may hold the user's code.
 CODE_FIELDS = "model.network", "optimizer.transform", "optimizer.schedule", "augmentation.transform"

@@ -63,7 +63,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     },
     7: {
         "data": {
-            **dict.fromkeys(("layout", "label_column", "exclude", "header", "decimal")),
+            **dict.fromkeys(("layout", "label_column", "exclude", "header", "decimal", "encoding")),
             **dict.fromkeys(("split", "repeats", "trust", "sample", "text_column", "encoder")),
         },
         "stream": {"drop_last": False},

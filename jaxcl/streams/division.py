@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl.data.dataset import rank_in_class
-from jaxcl.data.labels import normalise_accents
+from jaxcl.data.labels import as_whole, normalise_accents
 from jaxcl.errors import InputError, unknown
 from jaxcl.streams.cells import Cells
 from jaxcl.streams.purposes import StreamPurpose, generator
@@ -193,8 +193,9 @@ def _order(kind: str, order: Order, names: Sequence[str], seed: int) -> np.ndarr
 
 def _numbers(kind: str, given: Iterable[str | int], names: Sequence[str]) -> np.ndarray:
     """Look classes or domains up by name or, unless some name is itself a number, by index."""
-    places = {name: place for place, name in enumerate(names)}
-    if not any(name.isdecimal() for name in names):
+    places = {as_whole(name): place for place, name in enumerate(names)}
+    places |= {name: place for place, name in enumerate(names)}
+    if not any(name.isdecimal() for name in places):
         places |= {str(place): place for place in range(len(names))}
     wanted = [normalise_accents(str(item)) for item in given]
     for name in wanted:

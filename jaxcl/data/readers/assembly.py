@@ -80,8 +80,8 @@ def read_with_test_set(origin: Origin, split: str | None) -> Dataset:
     signs = *dataset.signs, *origin.signs
     if signs and not split:
         raise InputError(
-            f"{source} shows signs of a split that jaxcl has not read. {signs[0]} To split "
-            "off a fifth of each class instead, set data.split=random."
+            f"{source} shows signs of a split or of groups that jaxcl has not read. {signs[0]} To "
+            "split off a fifth of each class instead, set data.split=random."
         )
     return _split_off(dataset, source)
 

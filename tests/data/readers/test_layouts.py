@@ -43,7 +43,7 @@ class Download:
 
     def read(self, **fields):
         """The data set, and the class of each training file and of each test file."""
-        dataset = load(self.root, trust=f"scales,{fields.pop('trust', '')}", **fields)
+        dataset = load(self.root, trust=f"scales,labels,{fields.pop('trust', '')}", **fields)
         return dataset, *(
             {
                 self.images[256 * int(x[0, 0, 0]) + int(x[0, 0, 1])]: dataset.class_names[y]

@@ -26,8 +26,9 @@ def test_every_kind_of_file_gives_the_sentences_as_written():
     TABLE.to_parquet("table.parquet")
     lines = TABLE.to_json(orient="records", lines=True, force_ascii=False)
     Path("lines.jsonl").write_text(lines + "\n", "utf-8-sig", newline="\r\n")
-    for source in "plain.csv", "excel.csv", "tabs.tsv", "table.parquet", "lines.jsonl":
+    for source in "plain.csv", "tabs.tsv", "table.parquet", "lines.jsonl":
         assert pairs(source) == sorted(zip(X, Y, strict=True))
+    assert pairs("excel.csv", encoding="cp1252") == pairs("plain.csv")
 
 
 def test_text_beside_other_columns_must_be_named():

@@ -17,7 +17,7 @@ from tests.data.writers import SAVED_AS, idx, noise, write_images
 from tests.support import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-X, Y = noise(18, 2) / 4, np.array(["007", "7", "NA"] * 6)
+X, Y = noise(18, 2) / 4, np.array(["007", "7", "None"] * 6)
 IMAGES, NUMBERS = noise(18, 4, 4), np.arange(18) % 3
 
 
@@ -37,7 +37,7 @@ def table(header="a,b,label", line="{a},{b},{y}", rows=range(18)):
 WAYS = {way: save for way, save in SAVED_AS.items() if way != "other columns"} | {
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ",").encode(),
     "spaces": lambda text: text.replace(",", " ").encode(),
-    "joined": lambda text: text.replace(",NA\n", ",NA\na,b,label\n", 1).encode(),
+    "joined": lambda text: text.replace(",None\n", ",None\na,b,label\n", 1).encode(),
 }
 
 
@@ -45,7 +45,7 @@ WAYS = {way: save for way, save in SAVED_AS.items() if way != "other columns"} |
 def test_a_table_as_people_save_it_is_the_arrays(way):
     Path("t.csv").write_bytes(WAYS[way](table()))
     dataset = load("t.csv")
-    assert dataset.fingerprint == as_arrays(X, Y) and dataset.class_names == ("007", "7", "NA")
+    assert dataset.fingerprint == as_arrays(X, Y) and dataset.class_names == ("007", "7", "None")
 
 
 def test_row_numbers_and_excluded_columns_are_no_features():
@@ -258,12 +258,12 @@ def test_the_labels_in_another_form_are_no_feature():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("name", ["é", "Ü", "año", "€5"])
 def test_names_keep_their_letters_in_any_encoding(encoding, name):
-    Path("t.csv").write_bytes(table().replace("NA", name).encode(encoding))
+    Path("t.csv").write_bytes(table().replace("None", name).encode(encoding))
     assert set(load("t.csv").class_names) == {"007", "7", name}
 
 
 def test_each_line_that_is_no_row_is_mentioned():
-    text = "Export of 3 May\nClass,all\n\n" + table().replace("NA\n", "NA\na,b,label\n", 2)
+    text = "Export of 3 May\nClass,all\n\n" + table().replace("None\n", "None\na,b,label\n", 2)
     Path("t.csv").write_text(text)
     dataset = load("t.csv")
     assert dataset.fingerprint == as_arrays(X, Y)
@@ -290,7 +290,7 @@ def test_a_table_without_a_header_keeps_its_first_row(way, line, number):
     with pytest.raises(InputError, match="if that line is no header, to its number"):
         load("t.csv")
     dataset = load("t.csv", label_column=number)
-    assert dataset.fingerprint == as_arrays(X, Y) and dataset.class_names == ("007", "7", "NA")
+    assert dataset.fingerprint == as_arrays(X, Y) and dataset.class_names == ("007", "7", "None")
 
 
 @pytest.mark.parametrize("header", ["0,1,2", "a,b,kind"])

@@ -130,6 +130,20 @@ def check_classes_by_name(root: Path, train: Sequence[ImageFolder]) -> None:
         )
 
 
+def signs_of_groups(train: Sequence[ImageFolder]) -> list[str]:
+    """Describe each class with several folders, whose images may be the frames of one clip."""
+    inner = collections.defaultdict(list)
+    for place in train:
+        if len(place.images) > 1:
+            inner[place.levels[0]].append(place.levels[-1].name)
+    return [
+        f"{folder} has images in {some(names)}. To keep each such folder on one side of every "
+        "split, set data.layout=class/group."
+        for folder, names in inner.items()
+        if len(names) > 1
+    ]
+
+
 def check_none_lost(root: Path, folders: set[Path], files: Sequence[Path], data: Data) -> None:
     """Refuse a class that would be merged with another, or lose images for their type."""
     counts = collections.Counter((f.parent, normalise_accents(f.name).strip()) for f in folders)

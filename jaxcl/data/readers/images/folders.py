@@ -72,6 +72,8 @@ def locate(
     signs = [sign for each in listed for sign in each.signs]
     if splits.divide(named.values()):
         signs.append(splits.NAMES_SIGN)
+    if not data.layout:
+        signs += folder_tree.signs_of_groups(training)
     read = [each.path for each in listed if each.labels or each.splits]
     used = list(itertools.chain(read, *by_role.values()))
     return Origin(root, used, lambda: _dataset(root, by_role, data), signs=signs)

@@ -1,6 +1,7 @@
 """Read a text file as a table. Libraries find its encoding and its separator, and parse it."""
 
 import csv
+import dataclasses
 import io
 import itertools
 import re
@@ -46,7 +47,8 @@ def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> T
         searched = 2**20 if head else len(content) + 1
         found = chardet.detect(content, max_bytes=searched, include_encodings=_ENCODINGS)
         errors = "replace" if head else "strict"
-        text = io.TextIOWrapper(io.BytesIO(content), found["encoding"] or "utf-8", errors)
+        encoding = data.encoding or found["encoding"] or "utf-8"
+        text = io.TextIOWrapper(io.BytesIO(content), encoding, errors)
         lines = list(itertools.islice(text, _HEAD_LINES if head else None))
         top = lines[:_HEAD_LINES]
         sample = "\n".join(line.rstrip("\n")[:2000] for line in top)
@@ -55,6 +57,7 @@ def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> T
         rows = [[cell.strip() for cell in _cells(line, separator)] for line in top]
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty.")
+    rows = _uncommented(rows, data)
     start = _first_row(rows, data)
     if start is None and (max(map(len, rows)) == 1 or any(map(_match_path, top))):
         return _paths_and_labels(path, data, lines)
@@ -63,7 +66,25 @@ def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> T
     lines = lines[: start + 1] + _records(path, lines, start + 1, separator, head)
     table = _parse(path, data, lines, rows, start, separator, as_text)
     _check_quotes(table, lines, separator)
-    return table
+    is_known = bool(data.encoding) or encoding.lower().startswith("utf")
+    return dataclasses.replace(table, encoding_is_known=is_known)
+
+
+def _uncommented(rows: Sequence[list[str]], data: Data) -> list[list[str]]:
+    """Drop the "# " that NumPy writes before a header, where it would shift or hide a name."""
+    width = _usual_width(rows)
+
+    def uncommented(row: list[str]) -> list[str]:
+        if row[:1] == ["#"] and sum(map(bool, row)) > width:  # Or else it numbers the rows.
+            return row[1:]
+        hides_label = row and row[0].lower() in [f"# {name}" for name in label_names(data)]
+        return [row[0][2:], *row[1:]] if hides_label else row
+
+    return list(map(uncommented, rows))
+
+
+def _usual_width(rows: Sequence[list[str]]) -> float:
+    return float(np.median([sum(map(bool, row)) for row in rows if any(row)]))
 
 
 def _records(path: Path, lines: list[str], start: int, separator: str, head: bool) -> list[str]:
@@ -115,7 +136,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
     """Find the header by a name in it, or else the first row that is no title."""
     wanted = {*label_names(data), *FILE_COLUMNS, "split"}
-    usual = np.median([sum(map(bool, row)) for row in rows if any(row)])
+    usual = _usual_width(rows)
     for line, row in enumerate(rows):
         names = {cell.lower() for cell in row if cell}
         filled = sum(map(bool, row))

@@ -111,12 +111,16 @@ def _dataset(
         files = {role: [images[row] for row in own.tolist()] for role, own in rows.items()}
         dataset = assemble_images(place, files, columns, data)
     elif data.text_column or (len(inputs) == 1 and has_sentences(first, inputs[0])):
+        for table, _ in tables:
+            table.check_encoding(inputs, "set data.encoding")
         sentences = texts.as_rows([text for table, _ in tables for text in table.texts(inputs[0])])
         by_role = {role: select(sentences, own) for role, own in rows.items()}
         dataset = dataclasses.replace(
             assemble(str(place), by_role, columns), text_columns=(*inputs,)
         )
     else:
+        if "test" in chosen:
+            _check_no_feature_is_lost(tables)
         x = np.concatenate([read_features(table, inputs) for table, _ in tables])
         dataset = assemble(str(place), {role: x[own] for role, own in rows.items()}, columns)
         if x.shape[1] == len(inputs):  # A column of lists has one name for many features.
@@ -139,7 +143,7 @@ def _ids(tables: Tables, split: str, with_tasks: bool) -> dict[str, np.ndarray]:
     for whole, in_splits in tables:
         table = dataclasses.replace(whole, frame=whole.frame[np.array(in_splits) == split])
         label = table.label_column()
-        found["y"].append(table.cells(label))
+        found["y"].append(table.labels())
         for name in IDS:
             is_used = name in table.kept and name != label and (with_tasks or name != "task")
             if is_used and table.frame[name].notna().any():
@@ -191,6 +195,20 @@ def _input_columns(tables: Sequence[TableFile]) -> list[str]:
     if not inputs:
         raise InputError(f"{first.path} has labels, but no column of features or images.")
     return inputs
+
+
+def _check_no_feature_is_lost(tables: Tables) -> None:
+    """Refuse a column that is named like a split, as stress_test is, though it is not the split."""
+    first, in_splits = tables[0]
+    training = first.frame[np.array(in_splits) == "train"]
+    used = "split", (first.data.split or "").lower().partition("=")[0]
+    for name in first.split_columns():
+        is_in_all = all(name in table.spelling for table, _ in tables)
+        if name not in used and is_in_all and training[name].nunique() > 1:
+            raise InputError(
+                f"The column {name} of {first.path} is named like a split, and the test set is "
+                f"another. If it is a feature, set data.trust={name}, or else data.exclude={name}."
+            )
 
 
 def _with_names(dataset: Dataset, names: list[str] | None) -> Dataset:

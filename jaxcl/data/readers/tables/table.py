@@ -22,7 +22,9 @@ _LABELS = "label", "labels", "class", "target", "category", "y"
 FILE_COLUMNS = {"filename", "file", "path", "filepath", "image", "img", "fname"}
 FILE_COLUMNS |= {a + b for a in ("image", "img", "file") for b in ("id", "name", "path", "file")}
 _SPREADSHEET_ERRORS = "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"
-_ROW_NUMBERS = re.compile(r"id|idx|index|row|unnamed: \d+|__index_level_\d+__|.*[_ ]id")
+_MISSING = "NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NULL", "null", "\\N", "?"
+_ID = re.compile(r"id|.*[_ ]id")
+_ROW_NUMBERS = re.compile(rf"{_ID.pattern}|idx|index|row|unnamed: \d+|__index_level_\d+__")
 _WORD = re.compile(r"[^\W\d_eE]")
 _WITH_COMMA = r"[-+\d.]*,[-+\d.,eE]+\s*"
 _GROUPED = r"[-+]?[1-9]\d?\d?({}\d\d\d)+([.,]\d*)?\s*"  # In thousands, by the mark given.
@@ -50,6 +52,7 @@ class TableFile:
     notes: Sequence[str] = ()
     images: Sequence[str] = ()  # The columns that hold encoded images.
     class_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+    encoding_is_known: bool = True
 
     @functools.cached_property
     def kept(self) -> list[str]:
@@ -69,6 +72,29 @@ class TableFile:
             only = "" if values.isna().iloc[row] else f", only {values.iloc[row]}"
             raise InputError(f"{self.where(row)} has no value in the column {column}{only}.")
         return values.to_numpy(object)
+
+    def labels(self) -> np.ndarray:
+        """Return each row's label, unless one may stand for a missing value."""
+        column = self.label_column()
+        in_doubt = self.frame[column].isin(_MISSING)
+        if in_doubt.any() and not matches("labels", self.data.trust):
+            row = in_doubt.argmax()
+            raise InputError(
+                f"{self.where(row)} has the label {self.frame[column].iloc[row]}, which may mean "
+                f"that it has none. Delete such rows ({in_doubt.sum():,} in all) or, if that is a "
+                "class, set data.trust=labels."
+            )
+        return self.cells(column)
+
+    def check_encoding(self, columns: Sequence[str], remedy: str) -> None:
+        """Refuse inputs whose letters depend on an encoding that the bytes do not tell."""
+        for column in () if self.encoding_is_known else columns:
+            for row, cell in enumerate(self.frame[column]):
+                if not str(cell).isascii():
+                    raise InputError(
+                        f"{self.where(row)} is not in UTF-8, so its letters are in doubt: in "
+                        f"cp1252 it has {cell!r:.60}. Save it as UTF-8, or {remedy}."
+                    )
 
     def texts(self, column: str) -> list[str]:
         """Return such a column as text, with a ClassLabel's names in place of its numbers."""
@@ -147,7 +173,7 @@ class TableFile:
         return ["train" if cell in splits.TRAIN_NAMES else cell for cell in cells]
 
     def signs(self) -> list[str]:
-        """Describe each column that may hold a split, with the settings that decide."""
+        """Describe each column that may hold a split or groups, with the settings that decide."""
         signs = []
         for name in self.split_columns():
             values = self.class_names.get(name) or sorted(set(map(str, self.frame[name])))
@@ -157,7 +183,22 @@ class TableFile:
                     f"of the test rows, as data.split={name}=VALUE, or if it is a "
                     f"feature, set data.trust={name}."
                 )
-        return signs
+        return signs + [
+            f"The column {name} repeats, so its rows may belong together. To keep them on one side "
+            f"of every split, rename it group, with {self.path} as the source."
+            for name in self._possible_groups()
+        ]
+
+    def _possible_groups(self) -> list[str]:
+        """Return the ids that rows share, as those of one patient do, unless groups are given."""
+        labels = self.label_columns()
+        if "group" in self.kept or not labels:
+            return []
+        classes = self.frame[labels[0]].nunique()
+        ids = (name for name in self.kept if _ID.fullmatch(name) and name not in self.images)
+        ids = (name for name in ids if not matches(name, self.data.trust))
+        counts = {name: self.frame[name].dropna().astype(str).value_counts() for name in ids}
+        return [name for name, own in counts.items() if classes < len(own) < 0.9 * own.sum()]
 
     def _may_be_split(self, name: str) -> bool:
         """Tell a split from a test_score of many values, valid and invalid, or bus and train."""
