@@ -58,7 +58,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         """Change a copy first, so that a refused batch leaves no trace."""
         changed = copy.copy(self)
         changed._add(X, y, classes, sample_weight, is_first)
-        self.__dict__ = vars(changed)
+        self.__dict__ = changed.__dict__
         return self
 
     def _add(self, X: Any, y: Any, classes: Any, sample_weight: Any, is_first: bool) -> None:
