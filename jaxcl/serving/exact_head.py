@@ -31,7 +31,7 @@ class Fit(NamedTuple):
     step: np.ndarray
     # In half-lives, below 1. Old rows do not fade within it: new ones weigh 2 ** age instead.
     age: np.ndarray
-    peak: np.ndarray  # The largest sum of weights that rows were taken out of.
+    peak: np.ndarray = np.array(0.0)  # The largest sum of weights that rows were taken out of.
 
     @property
     def seen(self) -> np.ndarray:
@@ -160,5 +160,4 @@ def _fit(
     none = np.zeros((0, len(inverse)))
     fixed = projection.astype(np.float32), np.array(lift, np.float32)
     solved = means @ inverse
-    zero = np.array(0.0)
-    return Fit(*fixed, counts, means, solved, inverse, none, none, np.array(step), zero, zero)
+    return Fit(*fixed, counts, means, solved, inverse, none, none, np.array(step), np.array(0.0))

@@ -148,10 +148,13 @@ class LearnerState(NamedTuple):
 
     def with_columns_of(self, x: Any, reader: Reader) -> Self:
         """Keep the names of the first table that has any."""
-        if not are_unnamed(self.columns):
+        table = reader if isinstance(reader, tables.Table) else None
+        known = self.columns or (table.names if table else None)
+        if not are_unnamed(known):
             return self
-        names = tables.names_in(x) if isinstance(reader, tables.Table) else column_names(x)
-        return self._replace(columns=names or self.columns)
+        names = tables.names_in(x) if table else column_names(x)
+        was_by_position = names and set(names).isdisjoint(known or ())
+        return self._replace(columns=names) if was_by_position else self
 
     def hold_out(self, rows: Labelled, policy: Policy) -> tuple[Self, Labelled, Labelled]:
         """Split a batch into rows to train on, and rows for the probe if its call is published.

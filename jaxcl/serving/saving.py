@@ -109,7 +109,8 @@ def load(
     def version(key: str, header: Mapping[str, Any]) -> ModelVersion:
         state: State | Fit
         if setup.head:
-            state = Fit(*(arrays[f"{key}-{field}"] for field in Fit._fields))
+            names = {field: f"{key}-{field}" for field in Fit._fields}
+            state = Fit(**{field: arrays[name] for field, name in names.items() if name in arrays})
         else:
             state = bundles.filled({key: like}, arrays, path)[key]
             state = grown(setup, named(state), path) if grows else state

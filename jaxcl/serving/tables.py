@@ -239,7 +239,8 @@ def _category_names(cells: np.ndarray) -> list[str]:
     import pandas
 
     gaps = pandas.isna(cells)
-    return ["" if gap else name_of(c) or str(c).strip() for c, gap in zip(cells, gaps, strict=True)]
+    names = (as_whole(name_of(c)) or str(c).strip() for c in cells)  # A gap makes 7 into 7.0.
+    return ["" if gap else name for name, gap in zip(names, gaps, strict=True)]
 
 
 def _category_features(cells: np.ndarray, categories: tuple[str, ...]) -> np.ndarray:
@@ -251,12 +252,9 @@ def _category_features(cells: np.ndarray, categories: tuple[str, ...]) -> np.nda
 def _vector(name: str, categories: tuple[str, ...]) -> np.ndarray:
     """Give a category that the sample lacked a direction by its hash, so that no state changes."""
     vector = np.zeros(len(categories) + CODE, np.float32)
-    whole = tuple(map(as_whole, categories))  # One gap makes pandas write 7 as 7.0.
     if name in categories:
         vector[categories.index(name)] = 1
-    elif as_whole(name) in whole:
-        vector[whole.index(as_whole(name))] = 1
     else:
-        code = digest(as_whole(name)) + 0.5
+        code = digest(name) + 0.5
         vector[-CODE:] = code / np.linalg.norm(code)
     return vector

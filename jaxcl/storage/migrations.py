@@ -198,7 +198,8 @@ def how_to_go_on(stored: Description, wanted: Description, redo: Sequence[str]) 
         return (
             " If the files are the same, the stored runs had their repeats and, for a pretrained "
             "network, smaller images: go on with --config.data.repeats=keep, or with "
-            "--config.data.image_size set to the side in provenance.json."
+            "--config.data.image_size set to the side in provenance.json. CHANGELOG.md lists "
+            "the few files that were misread, whose runs cannot go on."
         )
     found = [("", change) for change in description.shared_differences(stored, wanted)]
     for name, changes in description.method_differences(stored, wanted, redo).items():

@@ -193,9 +193,8 @@ def _order(kind: str, order: Order, names: Sequence[str], seed: int) -> np.ndarr
 
 def _numbers(kind: str, given: Iterable[str | int], names: Sequence[str]) -> np.ndarray:
     """Look classes or domains up by name or, unless some name is itself a number, by index."""
-    places = {as_whole(name): place for place, name in enumerate(names)}
-    places |= {name: place for place, name in enumerate(names)}
-    if not any(name.isdecimal() for name in places):
+    places = {name: place for place, name in enumerate(names)}
+    if not any(as_whole(name).isdecimal() for name in names):
         places |= {str(place): place for place in range(len(names))}
     wanted = [normalise_accents(str(item)) for item in given]
     for name in wanted:

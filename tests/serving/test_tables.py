@@ -100,6 +100,14 @@ def test_the_first_names_hold_where_the_sample_had_none(sample, form):
         assert (model.predict(form(x[["b", "a"]])) == (x["a"] > 0)).mean() > 0.95
 
 
+def test_columns_that_are_named_by_number_keep_their_order():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)))
+    own = Learner(x, 2)
+    own.observe(x[[1, 0]], x[0] > 0)
+    own.observe([{0: 1.0}], [True])
+    assert (own.predict(x) == (x[0] > 0)).mean() > 0.95
+
+
 def test_a_column_that_is_constant_in_the_sample_keeps_its_later_values():
     own = Learner(pd.DataFrame({"fee": [0.1] * 300}), 2)  # In float64, its deviation is 1e-17.
     x = pd.DataFrame({"fee": [1.1, 3.1]})

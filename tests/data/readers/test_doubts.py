@@ -7,7 +7,7 @@ import pandas
 import pytest
 from PIL import Image
 
-from jaxcl import InputError, Learner
+from jaxcl import InputError, Learner, load_config
 from jaxcl.data import texts
 from jaxcl.streams.cells import ProbeChoice
 from jaxcl.streams.settings import Stream
@@ -34,9 +34,18 @@ def test_numpys_header_does_not_shift_the_columns(delimiter, columns):
     assert load("t.txt").fingerprint == load("clean.csv").fingerprint
 
 
-def test_a_column_named_hash_stays_a_column():
-    TABLE.rename(columns={"rooms": "#"})[["#", "size", "label"]].to_csv("t.csv", index=False)
-    assert load("t.csv").feature_names == ("#", "size")
+def test_numpys_header_does_not_hide_the_groups():
+    columns = np.c_[np.arange(ROWS) % 36, TABLE]
+    np.savetxt("t.csv", columns, delimiter=",", header="group,label,rooms,size")
+    assert load("t.csv").feature_names == ("rooms", "size")
+
+
+@pytest.mark.parametrize("separator", [" ", ","])
+def test_a_column_named_hash_stays_a_column(separator):
+    table = TABLE.rename(columns={"rooms": "#"})[["#", "size", "label"]]
+    table.assign(notes=["old"] + [None] * (ROWS - 1)).to_csv("t.csv", index=False, sep=separator)
+    dataset = load("t.csv", exclude="notes")
+    assert dataset.feature_names == ("#", "size") and dataset.class_names == ("0", "1", "2")
 
 
 @pytest.mark.parametrize("written", ["%.1f", "%.18e"])
@@ -45,7 +54,10 @@ def test_whole_labels_that_are_written_as_floats_go_by_their_values(written):
     table.to_csv("t.csv", index=False, float_format=written)
     dataset = load("t.csv")
     assert list(map(float, dataset.class_names)) == list(range(1, 13))
-    stream = TaskStream.build(dataset, Stream(task_classes=((1, 2), (10, 12))), ProbeChoice())
+    with pytest.raises(InputError, match="Unknown class '1'"):  # It could be a position.
+        TaskStream.build(dataset, Stream(task_classes=((1, 2), (10, 11))), ProbeChoice())
+    named = {"stream.task_classes": f"{written},{written}/{written},{written}" % (1, 2, 10, 12)}
+    stream = TaskStream.build(dataset, load_config("digits", named).stream, ProbeChoice())
     assert [np.flatnonzero(task).tolist() for task in stream.task_cells] == [[0, 1], [9, 11]]
 
 
@@ -96,16 +108,19 @@ def test_a_feature_that_is_named_like_a_split_is_not_dropped():
     assert load("./both", exclude="stress_test").feature_names == ("rooms", "size")
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Где карта"), ("gbk", "我的卡在哪里")])
+# The last has bytes that cp1252 lacks.
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1251", "Где карта"), ("gbk", "我的卡"), ("cp932", "はい、どこ。")]
+)
 def test_the_encoding_of_inputs_is_not_guessed(encoding, text):
     table = pandas.DataFrame({"text": [f"{text} a{i}" for i in range(ROWS)], "label": TABLE.label})
     table.to_csv("t.csv", index=False, encoding=encoding)
-    with pytest.raises(InputError, match=r"line 2 is not in UTF-8.*data\.encoding"):
+    with pytest.raises(InputError, match=r"is not in UTF-8.*data\.encoding"):
         load("t.csv")
     assert set(texts.from_rows(load("t.csv", encoding=encoding).train.x[:])) < set(table.text)
     cities = pandas.DataFrame({"city": [text, "Oslo"], "size": [1, 2]})
     cities.to_csv("cities.csv", index=False, encoding=encoding)
-    with pytest.raises(InputError, match="line 2 is not in UTF-8"):
+    with pytest.raises(InputError, match="is not in UTF-8"):
         Learner(cities, 2).observe("cities.csv", [0, 1])
 
 

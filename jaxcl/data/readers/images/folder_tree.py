@@ -138,7 +138,7 @@ def signs_of_groups(train: Sequence[ImageFolder]) -> list[str]:
             inner[place.levels[0]].append(place.levels[-1].name)
     return [
         f"{folder} has images in {some(names)}. To keep each such folder on one side of every "
-        "split, set data.layout=class/group."
+        "split, give every class three or more, and set data.layout=class/group."
         for folder, names in inner.items()
         if len(names) > 1
     ]

@@ -49,7 +49,13 @@ def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> T
         errors = "replace" if head else "strict"
         encoding = data.encoding or found["encoding"] or "utf-8"
         text = io.TextIOWrapper(io.BytesIO(content), encoding, errors)
-        lines = list(itertools.islice(text, _HEAD_LINES if head else None))
+        try:
+            lines = list(itertools.islice(text, _HEAD_LINES if head else None))
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} is not in {data.encoding or 'UTF-8'}, or is damaged ({error}). Save it "
+                "as UTF-8, or set data.encoding."
+            ) from error
         top = lines[:_HEAD_LINES]
         sample = "\n".join(line.rstrip("\n")[:2000] for line in top)
         dialect = clevercsv.Detector().detect(sample, ",;\t|", method="consistency")
@@ -57,7 +63,7 @@ def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> T
         rows = [[cell.strip() for cell in _cells(line, separator)] for line in top]
     if not any(map(any, rows)):
         raise InputError(f"{path} is empty.")
-    rows = _uncommented(rows, data)
+    rows = _uncommented(rows, separator, data)
     start = _first_row(rows, data)
     if start is None and (max(map(len, rows)) == 1 or any(map(_match_path, top))):
         return _paths_and_labels(path, data, lines)
@@ -70,21 +76,17 @@ def read(path: Path, data: Data, head: bool = False, as_text: bool = False) -> T
     return dataclasses.replace(table, encoding_is_known=is_known)
 
 
-def _uncommented(rows: Sequence[list[str]], data: Data) -> list[list[str]]:
+def _uncommented(rows: list[list[str]], separator: str, data: Data) -> list[list[str]]:
     """Drop the "# " that NumPy writes before a header, where it would shift or hide a name."""
-    width = _usual_width(rows)
+    widest = max((len(row) for row in rows if row[:1] != ["#"]), default=0)
+    hidden = [f"# {name}" for name in (*label_names(data), *IDS, "split")]
 
     def uncommented(row: list[str]) -> list[str]:
-        if row[:1] == ["#"] and sum(map(bool, row)) > width:  # Or else it numbers the rows.
+        if separator == " " and row[:1] == ["#"] and len(row) > widest:  # Or else it is a column.
             return row[1:]
-        hides_label = row and row[0].lower() in [f"# {name}" for name in label_names(data)]
-        return [row[0][2:], *row[1:]] if hides_label else row
+        return [row[0][2:], *row[1:]] if row and row[0].lower() in hidden else row
 
     return list(map(uncommented, rows))
-
-
-def _usual_width(rows: Sequence[list[str]]) -> float:
-    return float(np.median([sum(map(bool, row)) for row in rows if any(row)]))
 
 
 def _records(path: Path, lines: list[str], start: int, separator: str, head: bool) -> list[str]:
@@ -136,7 +138,7 @@ def _cells(line: str, separator: str) -> list[str]:
 def _first_row(rows: Sequence[list[str]], data: Data) -> int | None:
     """Find the header by a name in it, or else the first row that is no title."""
     wanted = {*label_names(data), *FILE_COLUMNS, "split"}
-    usual = _usual_width(rows)
+    usual = np.median([sum(map(bool, row)) for row in rows if any(row)])
     for line, row in enumerate(rows):
         names = {cell.lower() for cell in row if cell}
         filled = sum(map(bool, row))
