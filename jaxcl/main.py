@@ -78,7 +78,13 @@ def _add_run_flags(run: argparse.ArgumentParser) -> None:
         help="an axis of the grid, such as optimizer.learning_rate=0.01,0.1; repeatable",
     )
     flag("--select", metavar="METRIC", help="rerun each method's best setting on fresh seeds")
-    flag("--redo", metavar="A,B", default="", help="set these methods' runs aside; run them again")
+    flag(
+        "--redo",
+        metavar="A,B",
+        action="append",
+        default=[],
+        help="set these methods' runs aside; run them again",
+    )
     flag("--accept-edits", action="store_true", help="go on after a harmless edit of your own code")
     flag("--workdir", metavar="DIR", help="a folder or a bucket; by default one under runs/")
     flag("--data-dir", metavar="DIR", help=_DATA_DIR)

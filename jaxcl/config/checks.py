@@ -84,6 +84,7 @@ def _check_settings(config: Config, name: str) -> None:
                 "Set it to None."
             )
     swept = {p for axis in config.sweep if name in (axis.methods or [name]) for p in axis.values}
+    swept = {path.removeprefix(f"recipes.{name}.") for path in swept}
     if config.memory.per_class and "memory.size" in swept:
         raise InputError("memory.per_class takes the place of memory.size. Sweep that instead.")
     if config.optimizer.transform and "optimizer.momentum" in swept:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 import pydantic
 
 from jaxcl.config.schema import Config, method_named
@@ -114,6 +115,8 @@ def as_dict(node: Any) -> Any:
         return {key: as_dict(value) for key, value in node.items()}
     if isinstance(node, Arrays):
         return repr(node)
+    if node is optax.contrib.muon:  # Its bare name stands for jaxcl's own.
+        return "optax.contrib.muon"
     if callable(node):
         return getattr(node, "__qualname__", type(node).__name__)
     if isinstance(node, np.ndarray | np.generic | jax.Array):

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from jaxcl.config.axes import validate_axes, without
+from jaxcl.config.axes import owner, validate_axes, without
 from jaxcl.config.checks import validate
-from jaxcl.config.fields import as_dict, for_method, lost_to_stand_in, names, override
-from jaxcl.config.schema import Config, method_named
+from jaxcl.config.fields import as_dict, for_method, lost_to_stand_in, names, override, value_at
+from jaxcl.config.schema import Axis, Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.recipes import er_ace, mir, rar
 from jaxcl.results import ledger, metrics
@@ -37,6 +37,7 @@ _MANUALS_METRICS = "acc", "wc_acc", "class_acc", "class_min_acc"
 _TRAINING = "data", "stream", "model", "memory", "optimizer", "augmentation"
 _SCORING = "probe", "probe_per_class", "task_incremental"
 _SCHEDULE = "every", "dense_steps", "last_pass_only"
+_NEIGHBOURS: dict[str, str] = {}  # The folder of each module that lay beside an experiment file.
 
 
 def load_config(
@@ -53,8 +54,11 @@ def load_config(
     name, chosen = _split_variants(os.fspath(experiment))
     file = _locate(name)
     defined, config = _execute(file)
-    variants = _variants(defined.get("VARIANTS", {}), file)
+    own = defined.get("VARIANTS", {})
+    if not (isinstance(own, Mapping) and all(isinstance(each, Mapping) for each in own.values())):
+        raise InputError(f'In {file}, VARIANTS must look like {{"small": {{"stream.epochs": 3}}}}.')
     for variant in chosen:
+        variants = _variants(own, config)
         if variant not in variants:
             raise unknown("variant", variant, variants)
         config = _apply(config, variants[variant])
@@ -95,8 +99,10 @@ def _execute(path: Path) -> tuple[dict[str, Any], Config]:
     module = types.ModuleType(f"jaxcl_experiment_{uuid.uuid4().hex}")
     module.__file__ = os.path.abspath(path)
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
-    folder = str(path.parent.absolute())
+    folder = str(path.parent.resolve())
+    _check_no_namesake(folder)
     sys.path.append(folder)  # It may import a file beside it.
+    imported = set(sys.modules)
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         config = module.get_config() if hasattr(module, "get_config") else None
@@ -107,6 +113,8 @@ def _execute(path: Path) -> tuple[dict[str, Any], Config]:
         raise InputError(f"{where}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
+        new = (name for name in set(sys.modules) - imported if _has_module(folder, name))
+        _NEIGHBOURS.update(dict.fromkeys(new, folder))
     if not isinstance(config, Config):
         raise InputError(
             f"{path} needs a function get_config() that returns a jaxcl.config.Config."
@@ -114,14 +122,31 @@ def _execute(path: Path) -> tuple[dict[str, Any], Config]:
     return vars(module), config
 
 
-def _variants(own: Any, path: Path) -> dict[str, Mapping[str, Any]]:
-    """Add the variants that every file has to a file's own."""
-    if not (isinstance(own, Mapping) and all(isinstance(each, Mapping) for each in own.values())):
-        raise InputError(f'In {path}, VARIANTS must look like {{"small": {{"stream.epochs": 3}}}}.')
+def _check_no_namesake(folder: str) -> None:
+    """Refuse a file that would be given another experiment's module in place of its own."""
+    for name, other in _NEIGHBOURS.items():
+        if name in sys.modules and _has_module(folder, name) and other != folder:
+            raise InputError(
+                f"{folder} has a module {name}, and this process has imported that of {other}. "
+                "Rename one, or load each experiment in a process of its own."
+            )
+
+
+def _has_module(folder: str, name: str) -> bool:
+    return Path(folder, f"{name}.py").is_file() or Path(folder, name, "__init__.py").is_file()
+
+
+def _variants(own: Mapping[str, Any], config: Config) -> dict[str, Mapping[str, Any]]:
+    """Add the variants that every file has to a file's own. `config` is as it stands."""
     # A file's own "online" adds to the built-in one, and so cannot forget to switch it on.
     online = {"stream.online": True, **own.get("online", {})}
     single_pass = {**online, **_SINGLE_PASS, **own.get("single_pass", {})}
-    original = {f"recipes.{each.__name__}": each(original=True) for each in (er_ace, mir, rar)}
+    original = {}
+    for recipe in er_ace, mir, rar:  # Each keeps what was set for it, such as a tuned rate.
+        method = recipe(original=True)
+        so_far = method_named(config.recipes, recipe.__name__)
+        overrides = dict(method.overrides) | dict(so_far.overrides)
+        original[f"recipes.{recipe.__name__}"] = method.replace(overrides=overrides)
     built_in = {"native": {"compute.matmul_precision": "default"}, "original": original}
     return {**built_in, **own, "online": online, "single_pass": single_pass}
 
@@ -135,6 +160,9 @@ def _apply(config: Config, changes: Mapping[str, Any]) -> Config:
     axes = validate_axes(config)
     for path in changes.keys() - {"recipes"}:  # Other recipes keep the sweeps over their settings.
         axes = without(axes, path)
+    for path in filter(owner, changes):  # A method's own axis takes the place of a shared one.
+        if any(path.split(".", 2)[-1] in axis.values for axis in axes):
+            axes += (Axis({path: (value_at(config, path),)}),)
     return dataclasses.replace(config, sweep=axes)
 
 

@@ -53,8 +53,9 @@ def restored(
             if is_part or callable(value_at(config, field)):
                 raise InputError(f"{field} was {theirs}, and in your code it is {ours}. {remedy}")
             config = override(config, field, theirs)
+    config = override(config, "data.encoder", stored["data"].get("encoder"))  # Part of the model.
     for field, value in changes.items():
-        if not field.startswith("data."):
+        if field == "data.encoder" or not field.startswith("data."):
             config = override(config, field, value)
     return validate(config)
 

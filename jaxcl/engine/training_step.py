@@ -84,11 +84,12 @@ def teacher_output(run: Run, state: State, x: Array) -> Output | None:
     if teacher is None:
         return None
     shapes = run.network.output_shapes
-    return branching.cond(
-        state.known.any(),
-        lambda: run.network.infer(run.with_frozen(teacher), x),
-        lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),
-    )
+    with jax.named_scope("teaches"):  # `train_flops` finds this branch and "replays" by name.
+        return branching.cond(
+            state.known.any(),
+            lambda: run.network.infer(run.with_frozen(teacher), x),
+            lambda: jax.tree.map(lambda a: jnp.zeros((len(x), *a.shape[1:]), a.dtype), shapes),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +111,8 @@ class _Objective:
         if not self.skip_padding:
             return function(all_rows)
         replays = self.rows.valid[self.new_rows :].any()
-        return lax.cond(replays, lambda: function(all_rows), lambda: function(self.new_rows))
+        with jax.named_scope("replays"):
+            return lax.cond(replays, lambda: function(all_rows), lambda: function(self.new_rows))
 
     def differentiate(self, passed: int) -> tuple[Info, Tree, Output, Tree]:
         """Return the loss, its gradient, the network's output and its new statistics."""

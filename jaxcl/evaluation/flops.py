@@ -1,7 +1,7 @@
 """Count the floating-point operations of a program's matrix products and convolutions."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 
 from jax.extend import core
 
@@ -9,17 +9,25 @@ _CONVOLUTION = core.primitives.conv_general_dilated_p
 _PRODUCT = core.primitives.dot_general_p
 
 
-def count(program: core.Jaxpr, of_branches: Callable[[Iterable[float]], float]) -> float:
-    """Count a multiply-add as two, and a loop of unknown length as one turn."""
+def count(program: core.Jaxpr, taken: Mapping[str, bool]) -> float:
+    """Count a multiply-add as two. `taken` says, by its named scope, whether a `cond` holds.
+
+    The count is NaN if it depends on any other branch, or on a loop of unknown length.
+    """
     total = 0.0
     for equation in program.eqns:
         if equation.primitive in (_CONVOLUTION, _PRODUCT):
             total += 2 * _multiplications(equation)
-        inner = [count(each, of_branches) for each in core.jaxprs_in_params(equation.params)]
-        if equation.primitive is core.primitives.cond_p:
-            total += of_branches(inner)
-        else:
+        inner = [count(each, taken) for each in core.jaxprs_in_params(equation.params)]
+        scope = str(equation.source_info.name_stack)
+        if equation.primitive is core.primitives.while_p:
+            total += math.nan if any(inner) else 0
+        elif equation.primitive is not core.primitives.cond_p:
             total += sum(inner) * equation.params.get("length", 1)
+        elif scope in taken:
+            total += inner[taken[scope]]
+        else:
+            total += inner[0] if len(set(inner)) == 1 else math.nan
     return total
 
 

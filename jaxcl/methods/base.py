@@ -28,6 +28,7 @@ class Needs(Node, kw_only=True):
         state_per_model: It fits a head, so it has one state for the student and another for the
             moving average. `start_task` and `end_task` get each in turn as `context.student`.
         memory_pass: Its `eval_weights` runs the network on the whole memory. For the estimates.
+        new_classes: It is undefined on a stream that trains on a class in several tasks.
     """
 
     boundaries: bool = False
@@ -36,6 +37,7 @@ class Needs(Node, kw_only=True):
     all_data: bool = False
     state_per_model: bool = False
     memory_pass: bool = False
+    new_classes: bool = False
 
 
 class Part(Node):

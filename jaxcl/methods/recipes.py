@@ -42,7 +42,7 @@ def er_mt_ed(*, weight: float = 1.0, temperature: float = 1.0, momentum: float =
 
 
 def stable(*, weight: float = 1.0, momentum: float = 0.99) -> Method:
-    """Train `er_mt_ed` with shifts and no boundaries, and serve its teacher with a fitted head."""
+    """Train `er_mt_ed` with shifts and early storing, and serve its teacher with a fitted head."""
     method = _adding(er_mt_ed(weight=weight, momentum=momentum), methods.Discriminant())
     return method.replace(serve_ema=True, augment=True, store_early=True)
 

@@ -26,6 +26,7 @@ from jaxcl.kernels.normalisation import portable
 from jaxcl.methods import switches
 from jaxcl.methods.base import needs_of
 from jaxcl.methods.method import Traits, parts_with
+from jaxcl.methods.teachers import MeanTeacher
 from jaxcl.models.network import Network
 from jaxcl.models.settings import is_cached
 from jaxcl.prepare import preflight
@@ -145,7 +146,7 @@ class Experiment:
 
     @functools.cached_property
     def _step_flops(self) -> tuple[float, float]:
-        """Count a step of the first task, which has no teacher and no replay, and a later one."""
+        """Count a step of the first task, which may lack teacher and replay, and a later one."""
         spec = self.spec.replace(frozen=self.model.given.frozen, log_gradients=False)
         plan = self.batch_plan().batches(0)
         rows = plan.index.shape[1]
@@ -159,7 +160,8 @@ class Experiment:
         step = functools.partial(engine.step, position=position, skip_padding=skips)
         with portable(), branching.kept():
             program = jax.make_jaxpr(step)(spec, self.state_shapes, batch, np.True_).jaxpr
-        return flops.count(program, min), flops.count(program, max)
+        first = {"teaches": isinstance(spec.method.teacher, MeanTeacher), "replays": False}
+        return flops.count(program, first), flops.count(program, dict.fromkeys(first, True))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

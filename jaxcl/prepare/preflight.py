@@ -24,6 +24,7 @@ from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
 from jaxcl.kernels.normalisation import portable
+from jaxcl.methods.base import needs_of
 from jaxcl.methods.method import Traits, parts_with
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage.description import CODE_FIELDS
@@ -41,10 +42,12 @@ _NOT_THE_USERS = "<", *(os.path.join(folder, "") for folder in _LIBRARY_FOLDERS)
 
 
 def check_run(config: Config, stream: TaskStream) -> None:
-    """Refuse a config of one method if its runs are too long, or their traces too large."""
+    """Refuse a config of one method if it does not suit the stream, or its runs are too large."""
     (name,) = config.methods
     method = method_named(config.recipes, name)
     traits = Traits(method)
+    if any(needs_of(part).new_classes for part in method.parts):
+        _check_no_class_returns(name, stream)
     classes = stream.dataset.classes
     rows = stream.task_size.astype(float)  # [tasks] About as many as an epoch has.
     if traits.needs_all_data:
@@ -78,6 +81,17 @@ def check_steps(name: str, steps: float, rows_at_once: float) -> None:
         )
     size = _PER_STEP * steps + _PER_ROW * rows_at_once
     bounds.check_memory(f"The plan of {int(steps):,} steps of {name}", size, remedy)
+
+
+def _check_no_class_returns(name: str, stream: TaskStream) -> None:
+    y = stream.dataset.train.y
+    tasks = np.bincount(np.concatenate([np.unique(y[stream.rows(t)]) for t in range(stream.tasks)]))
+    if tasks.max() > 1:
+        raise InputError(
+            f"{name} needs each class to come in one task, and "
+            f"{stream.dataset.class_names[tasks.argmax()]!r} comes in {tasks.max()}. Leave the "
+            "method out, or use stream.scenario=classes with no stream.blur or stream.visits."
+        )
 
 
 def _count_evaluations(config: Config, steps: np.ndarray, repeats: int) -> float:

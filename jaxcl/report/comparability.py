@@ -117,12 +117,14 @@ def _differing_fields(a: Results, b: Results) -> list[str]:
             f"The runs of {a.workdir} and {b.workdir} cannot be compared: {'; '.join(reasons)}. "
             "Report on each alone, or put them in one table with --side-by-side."
         )
+    edited = False
     for name in a.config["recipes"]:
         if name in b.config["recipes"]:
             found += differences(_recipe(a, name), _recipe(b, name), f"recipes.{name}")
+            edited |= bool(description.order_differences(_recipe(a, name), _recipe(b, name)))
     # Under the same name, a method may have other code, other weights or other parts.
     code = [{*r.config["source_fingerprints"], *r.config["code_fingerprints"]} for r in (a, b)]
-    edited = any(edits.verdict(a.config, b.config, path) == "edited" for path in code[0] & code[1])
+    edited |= any(edits.verdict(a.config, b.config, path) == "edited" for path in code[0] & code[1])
     fields = [DIRECTORY] if edited else []
     both_exact = _is_exact(a) and _is_exact(b)
     for path, one, other in found:

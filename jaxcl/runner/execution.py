@@ -194,9 +194,12 @@ class Execution:
             job.note("Nothing is selected yet. The command that ends the last run will do that.")
             return
         selected, reruns = choice
-        for method in job.sweep.config.methods:
-            if method not in selected:
-                job.note(f"Every setting of {method} diverged on some seed, so none is selected.")
+        selected = dict.fromkeys(job.sweep.config.methods) | selected  # None ends an earlier one.
+        for method in (method for method, own in selected.items() if own is None):
+            job.note(
+                f"Every setting of {method} diverged or has no {metric} on some seed, so "
+                "none is selected."
+            )
         own = self._own(reruns)
         with contextlib.ExitStack() as stack:
             try:

@@ -128,7 +128,7 @@ def _check_positive(flag: str, count: int | None) -> int | None:
 
 
 def _methods_to_redo(methods: Sequence[str], redo: Sequence[str], shards: int) -> list[str]:
-    chosen = list(dict.fromkeys(names(redo) if isinstance(redo, str) else redo))
+    chosen = list(dict.fromkeys(names(redo if isinstance(redo, str) else ",".join(redo))))
     strangers = [name for name in chosen if name not in methods]
     if strangers:
         raise InputError(

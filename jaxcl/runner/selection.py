@@ -16,7 +16,7 @@ from jaxcl.prepare.sweep import Sweep
 from jaxcl.results import metrics
 from jaxcl.results.results import Results
 
-_NEED_TWO_TASKS = "min_acc", "class_min_acc"
+_NEED_TWO_TASKS = "min_acc", "class_min_acc", "dip_depth", "dip_lasting"
 _FIRST_FRESH_SEED = 1000
 
 
@@ -53,8 +53,9 @@ def choose(
 ) -> tuple[dict[str, Any], list[ResolvedRun]] | None:
     """Choose each method's best setting, by its first model's mean over seeds.
 
-    A setting that diverged on any seed is out. A tie goes to the earlier in the grid. Returns the
-    entry `selected` of `config.json` and the runs on fresh seeds, or None until all have ended.
+    A setting that diverged on any seed is out. One that ended at chance on any comes last, since
+    what learns nothing has no dips. A tie goes to the earlier in the grid. Returns the entry
+    `selected` of `config.json` and the runs on fresh seeds, or None until all have ended.
     """
     records = {record.id: record for record in results._records if record.status != "unfinished"}
     if not records.keys() >= set(sweep.runs):
@@ -63,13 +64,17 @@ def choose(
     seeds = fresh_seeds(results.config["seeds"], len(sweep.config.seeds))
     selected: dict[str, Any] = {}
     winners: dict[str, Experiment] = {}
+    ranks: dict[str, tuple[bool, float]] = {}
     for experiment, runs in itertools.groupby(sweep.runs, sweep.experiment):
         method = experiment.method
         by_seed = [records[run] for run in runs]
         if any(record.status != "done" for record in by_seed):
             continue
         score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
-        if method not in selected or sign * score > sign * selected[method]["score"]:
+        learns = not any(results._at_chance(r, r.models[0]) for r in by_seed)
+        rank = learns, sign * score
+        if not np.isnan(score) and (method not in ranks or rank > ranks[method]):
+            ranks[method] = rank
             selected[method] = {"metric": metric, "score": score, "seeds": seeds}
             selected[method]["setting"] = results._setting(by_seed[0])
             winners[method] = experiment

@@ -141,8 +141,15 @@ def method_differences(
         if name in stored["recipes"] and name not in redo:
             paths = list(overrides_in(stored["recipes"][name]) | overrides_in(recipe))
             old, new = (_in_effect(each, name, paths, swept) for each in (stored, wanted))
-            found[name] = list(differences(old, new))
+            found[name] = list(differences(old, new)) or order_differences(old, new)
     return found
+
+
+def order_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
+    """Compare the order of two stored methods' parts, in which their hooks run."""
+    there, here = _part_names(old), _part_names(new)
+    is_reordered = there != here and set(there) == set(here)
+    return [("the order of the parts", there, here)] if is_reordered else []
 
 
 def common_fingerprints(stored: Description, wanted: Description) -> tuple[Description, ...]:
@@ -187,10 +194,12 @@ def merged(stored: Description, wanted: Description, redo: Sequence[str] = ()) -
         "selected": _without(stored["selected"], redo),
         "planned": [grid for grid in stored["planned"] if grid["method"] not in redo],
     }
+    choices = kept["selected"] | wanted["selected"]
     return {
         **wanted,
         **{key: kept[key] + [new for new in wanted[key] if new not in kept[key]] for key in _LISTS},
         **{key: kept[key] | wanted[key] for key in _MAPS},
+        "selected": {name: own for name, own in choices.items() if own is not None},
         "seeds": sorted({*stored["seeds"], *wanted["seeds"]}),
         "data_fingerprint": wanted["data_fingerprint"] or stored["data_fingerprint"],
         "first_format": stored["first_format"],
@@ -243,6 +252,11 @@ def _in_effect(config: Description, method: str, paths: list[str], swept: set[st
         section, field = path.split(".")
         settings[path] = SWEPT if path in swept else config[section][field]
     return settings | overrides
+
+
+def _part_names(recipe: Mapping[str, Any]) -> list[str]:
+    pieces = (name for name, own in recipe.items() if isinstance(own, dict) and "kind" in own)
+    return [name for name in pieces if name != "teacher"]
 
 
 def _users_of(path: str, stored: Description) -> list[str]:

@@ -6,6 +6,8 @@ import pytest
 
 import jaxcl
 from jaxcl import InputError, load_config
+from jaxcl.config import axes
+from jaxcl.config.fields import for_method
 from jaxcl.methods import Method, Part
 
 
@@ -180,3 +182,40 @@ def test_a_clones_path_to_an_experiment_works_until_there_is_such_a_folder():
     Path("experiments").mkdir()
     with pytest.raises(InputError, match="no experiment file"):
         jaxcl.load_config("experiments/digits.py")
+
+
+def test_an_experiment_is_not_given_the_neighbour_of_another():
+    for size in 50, 500:
+        Path(f"{size}").mkdir()
+        Path(f"{size}/shared_size.py").write_text(f"SIZE = {size}")
+        Path(f"{size}/mine.py").write_text(
+            "from jaxcl.config import Config, Memory\nfrom shared_size import SIZE\n"
+            "def get_config(): return Config(memory=Memory(size=SIZE))"
+        )
+    assert load_config("50/mine.py").memory.size == load_config("50/mine.py").memory.size == 50
+    with pytest.raises(InputError, match="has a module shared_size"):
+        load_config("500/mine.py")
+
+
+@pytest.mark.parametrize("variants", ["tuned,original", "original,tuned"])
+def test_the_original_methods_keep_their_tuned_rates(variants):
+    config = for_method(load_config(f"digits:{variants}"), "er_ace")
+    assert (config.optimizer.learning_rate, config.model.cosine_scale) == (0.1, 10)
+
+
+def test_a_methods_own_value_replaces_the_files_axis_for_it_alone():
+    config = load_config("core50", {"recipes.ar1.memory.size": 200})
+    sizes = {
+        name: {
+            for_method(axes.applied(config, each), name).memory.size
+            for each in axes.settings(config, name)
+        }
+        for name in ("ar1", "ar1_undersample")
+    }
+    assert sizes == {"ar1": {200}, "ar1_undersample": {500, 1000, 1500}}
+
+
+def test_a_sweep_without_effect_is_refused_under_a_methods_own_path_too():
+    sweep = {"recipes.steady.optimizer.momentum": (0, 0.5)}
+    with pytest.raises(InputError, match="momentum is SGD's"):
+        load_config("digits", {"methods": "steady", "sweep": sweep})

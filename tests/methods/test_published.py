@@ -8,12 +8,12 @@ import pytest
 from flax import nnx
 
 import jaxcl
-from jaxcl import methods
+from jaxcl import InputError, methods
 from jaxcl.config import Config, Memory, Model, Optimizer
 from jaxcl.config.fields import for_method
 from jaxcl.methods import Method
 from tests import reference
-from tests.support import run, tiny
+from tests.support import prepare, run, tiny
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -345,3 +345,12 @@ def test_ocar():
             ours = jax.jit(sampled.step)(before, X[rows], Y[rows])[0].learnt.parts["curvature"]
             for name, (_, g) in zip(("first", "second", "head"), factors, strict=True):
                 np.testing.assert_allclose(ours.layers[name].g, g, atol=0.02 * g.max())
+
+
+@pytest.mark.parametrize(
+    "stream", [{"stream.blur": 0.2}, {"stream.visits": 2}, {"stream.scenario": "rotated"}]
+)
+def test_icarl_is_refused_where_classes_return(stream):
+    prepare(tiny({"methods": "icarl"}))
+    with pytest.raises(InputError, match="each class to come in one task"):
+        prepare(tiny({"methods": "icarl", **stream}))

@@ -24,7 +24,7 @@ def resnet_layers(width, side=8):
     return [*layers, channels * 6]
 
 
-@pytest.mark.parametrize("method", ["er", "er_ed"])
+@pytest.mark.parametrize("method", ["er", "er_ed", "er_mt_ed"])
 @pytest.mark.parametrize(
     ("name", "layers"), [("mlp", mlp_layers), ("slim_resnet18", resnet_layers)]
 )
@@ -33,8 +33,15 @@ def test_flops_are_those_of_a_count_by_hand(method, name, layers):
     experiment = prepare(tiny(changes | {"memory.size": 50}))
     forward = 2 * sum(layers(20))
     trained = 3 * forward - 2 * layers(20)[0]  # The inputs need no gradient.
-    by_hand = 10 * 16 * trained + 30 * 32 * (trained + forward * (method == "er_ed"))
+    by_hand = 10 * 16 * trained + 30 * 32 * (trained + forward * (method != "er"))
+    by_hand += 10 * 32 * forward * (method == "er_mt_ed")  # It teaches in the first task too.
     assert experiment.train_flops(np.array([10, 25, 40])) == pytest.approx(by_hand, rel=0.01)
+
+
+@pytest.mark.parametrize(("method", "is_known"), [("lpr", False), ("gem", False), ("steady", True)])
+def test_flops_are_not_guessed_where_steps_differ(method, is_known):
+    flops = prepare(tiny({"methods": method})).train_flops(np.array([10, 25, 40]))
+    assert np.isfinite(flops) == is_known
 
 
 def test_costs_and_what_parts_log_are_columns_and_figures():

@@ -11,7 +11,7 @@ from jaxcl.runner import selection
 from tests.support import TINY_FLAGS, assert_same, files, run, tiny
 
 RATE = "optimizer.learning_rate"
-GRID = {"methods": "er,finetune", "sweep": [Axis({RATE: (0.001, 0.1, 1e20)}, methods=["er"])]}
+GRID = {"methods": "er,finetune", "sweep": [Axis({RATE: (0.01, 0.1, 1e20)}, methods=["er"])]}
 
 
 def reruns(results, stage="selected"):
@@ -38,7 +38,7 @@ def test_the_best_setting_on_the_probe_is_rerun_on_fresh_seeds():
             "setting": {RATE: rate},
             "seeds": [1000, 1001],
         }
-    assert winners == {0.001, 0.1}
+    assert winners == {0.01, 0.1}
     alone = run(tiny({RATE: rate, "seeds": "1000,1001"}), "alone")
     assert_same(vars(results.trace("er", 1001)), vars(alone.trace(seed=1001)))
     tuning, choices, final = summary(results).split("\n\n")[:3]
@@ -69,6 +69,15 @@ def test_a_later_selection_supersedes_an_earlier_one():
     assert reruns(results, "superseded") == reruns(earlier) != []
     assert len(summary(results).split("\n\n")[2].splitlines()) == 2
     assert "Not shown: 2 of an earlier" in summary(results)
+
+
+def test_a_setting_that_learns_nothing_does_not_win_by_having_no_dips():
+    results = run(tiny({"sweep": {RATE: (1e-9, 0.1)}}), select="dip_depth")
+    depth = results.to_pandas().query("stage == 'sweep'").groupby(RATE).dip_depth.mean()
+    assert depth[1e-9] < depth[0.1] and {rate for _, rate, _ in reruns(results)} == {0.1}
+    assert not run(tiny({"sweep": {RATE: (1e20, 1e21)}}), select="dip_depth").config["selected"]
+    with pytest.raises(jaxcl.InputError, match="two tasks"):
+        run(tiny({"sweep": {RATE: (0.01, 0.1)}, "stream.tasks": 1}), "one", select="dip_depth")
 
 
 def test_a_method_that_always_diverges_is_not_selected(capsys):

@@ -32,6 +32,7 @@ class BinaryDistillation(Part):
     """
 
     name = "cross_entropy"
+    needs = Needs(new_classes=True)  # One example of an old class would end its distillation.
 
     def init(self, setup: Setup) -> Array:
         """Start the task's count of each class, [classes], at zero."""
@@ -63,7 +64,7 @@ class BinaryDistillation(Part):
 class Herding(Part):
     """Rank a class's examples so that the mean unit feature of the first k is near that of all."""
 
-    needs = Needs(boundaries=True)
+    needs = Needs(boundaries=True, new_classes=True)  # Ranks of two tasks do not compare.
 
     def admit(self, context: Context, rows: Batch, own: None) -> Admission:
         """Rank the task's examples."""
