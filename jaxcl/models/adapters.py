@@ -94,6 +94,7 @@ class NnxAdapter:
         for path, layer in nnx.iter_modules(abstract):
             if isinstance(layer, nnx.BatchNorm | BatchNorm) and lies_in(path, fixed):
                 layer.use_running_average = True
+                layer.jaxcl_fixed = True  # type: ignore[union-attr]
         self._training = nnx.graphdef(abstract)
         abstract.eval()
         self._inference = nnx.graphdef(abstract)
@@ -164,6 +165,9 @@ class LinenAdapter:
 
 class _PaddedBatchNorm(nnx.BatchNorm):
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        if getattr(self, "jaxcl_fixed", False):  # Flax prefers the call's mode to the layer's.
+            args = args[:1]
+            kwargs = kwargs | {"use_running_average": True}
         return super().__call__(*args, **_masking(args, kwargs, VALID.get()))
 
 

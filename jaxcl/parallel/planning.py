@@ -42,8 +42,8 @@ def groups(runs: Iterable[ResolvedRun]) -> list[Group]:
     @functools.cache
     def structure(experiment: Experiment) -> Hashable:
         config = experiment.config
-        tree = jax.tree.structure(experiment.spec)
-        return experiment.method, tree, config.data, config.stream, config.model, config.evaluation
+        inputs = config.data, config.stream, config.model, config.compute  # A group shares them.
+        return experiment.method, jax.tree.structure(experiment.spec), inputs, config.evaluation
 
     alike: dict[Hashable, list[ResolvedRun]] = {}
     for run in runs:

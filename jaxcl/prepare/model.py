@@ -54,6 +54,11 @@ def prepare_model(
 ) -> PreparedModel:
     """Build the network for a stream. `load` gives the pretrained weights for inputs of a shape."""
     data = stream.dataset
+    if stream.settings.scenario == "permuted" and not data.has_images and (model.mean or model.std):
+        raise InputError(
+            "stream.scenario=permuted standardises features before it moves them, so model.mean "
+            "and model.std would apply a second time. Set them to None."
+        )
     if model.input_dtype == "int32":
         data = data.with_inputs(_as_ids).with_summary(data.summary)
         stream = stream.with_dataset(data)

@@ -263,6 +263,12 @@ class NnxNormed(nnx.Module):
         return self.head(x := self.upper(self.lower(x), valid)), x
 
 
+class ToldNormed(NnxNormed):
+    def __call__(self, x, train, valid):
+        features = self.upper(self.lower(x, not train), valid)
+        return self.head(features), features
+
+
 class LinenNormed(linen.Module):
     classes: int
 
@@ -275,13 +281,13 @@ class LinenNormed(linen.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["lower", "lower,upper"])
-@pytest.mark.parametrize("network", [NnxNormed, LinenNormed])
+@pytest.mark.parametrize("network", [NnxNormed, ToldNormed, LinenNormed])
 def test_frozen_normalisation_keeps_and_uses_its_statistics(network, frozen):
     leaves = {"scale": 1, "bias": 0, "mean": 5, "var": 4}
     tensors = {
         f"{n}.{k}": np.full(3, v, "f4") for n in ("lower", "upper") for k, v in leaves.items()
     }
-    if network is NnxNormed:
+    if network is not LinenNormed:
         tensors["upper.variance"] = tensors.pop("upper.var")
     save_file(tensors, "w.safetensors")
     model = Model(network=network, weights="w.safetensors", frozen=frozen, mean=0, std=1)

@@ -150,3 +150,8 @@ def test_a_number_of_runs_below_one_is_refused(capsys):
     assert main(["run", *TINY_FLAGS, "--runs-per-device=0", "--workdir=work"]) == 2
     assert "--runs-per-device must be 1 or more" in capsys.readouterr().err
     assert not Path("work").exists()
+
+
+def test_runs_with_other_encoders_share_no_inputs():
+    sweep = Sweep(tiny({"sweep": {"compute.exact_encoder": (False, True)}}))
+    assert len(planning.groups(sweep.resolve(sweep.runs))) == 2

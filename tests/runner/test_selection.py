@@ -11,7 +11,7 @@ from jaxcl.runner import selection
 from tests.support import TINY_FLAGS, assert_same, files, run, tiny
 
 RATE = "optimizer.learning_rate"
-GRID = {"methods": "er,finetune", "sweep": [Axis({RATE: (0.01, 0.1, 1e20)}, methods=["er"])]}
+GRID = {"methods": "er,finetune", "sweep": [Axis({RATE: (0.02, 0.1, 1e20)}, methods=["er"])]}
 
 
 def reruns(results, stage="selected"):
@@ -38,7 +38,7 @@ def test_the_best_setting_on_the_probe_is_rerun_on_fresh_seeds():
             "setting": {RATE: rate},
             "seeds": [1000, 1001],
         }
-    assert winners == {0.01, 0.1}
+    assert winners == {0.02, 0.1}
     alone = run(tiny({RATE: rate, "seeds": "1000,1001"}), "alone")
     assert_same(vars(results.trace("er", 1001)), vars(alone.trace(seed=1001)))
     tuning, choices, final = summary(results).split("\n\n")[:3]

@@ -12,7 +12,7 @@ from jaxcl.data import texts
 from jaxcl.streams.cells import ProbeChoice
 from jaxcl.streams.settings import Stream
 from jaxcl.streams.stream import TaskStream
-from tests.support import load
+from tests.support import load, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RANDOM = np.random.default_rng(0)
@@ -134,3 +134,10 @@ def test_a_limit_on_your_own_data_is_counted():
     with pytest.warns(UserWarning, match=r"data\.train_per_class=50, only 150 of the 288"):
         load("t.csv", train_per_class=50)
     assert not any("only" in note for note in load("t.csv", train_per_class=96).notes)
+
+
+def test_permuted_features_are_not_standardised_twice():
+    TABLE.to_csv("t.csv", index=False)
+    changes = {"data.source": "t.csv", "stream.scenario": "permuted", "model.mean": 100}
+    with pytest.raises(InputError, match="would apply a second time"):
+        prepare(load_config("digits", changes))
