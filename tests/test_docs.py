@@ -51,7 +51,7 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     first_task = trace.accuracy[:, 0]
     assert first_task[trace.task > 0].min() < 0.5 < first_task[trace.task_end - 1].min()
     assert rows["er"]["min_acc"] < 0.5 and rows["steady"]["min_acc"] > 0.8
-    assert scope["predictions"].tolist() == ["0", "cross"]
+    assert scope["predictions"].tolist() == [0, "cross"]
 
 
 def test_the_tutorial_is_stored_without_outputs():
