@@ -65,13 +65,13 @@ _NAMED = "Experiment", "Method", "Seeds"
 _FIRST_16 = {"evaluation.dense_steps": "16"}
 _DISTILLATION = [
     row
-    for with_boundaries, online in [
-        ("cifar10", "cifar10:online"),
-        ("cifar100", "cifar100:online"),
-        ("mini_imagenet", "mini_imagenet:online"),
+    for data, schedule in [
+        ("cifar10", _FIRST_16),
+        ("cifar100", _FIRST_16),
+        ("mini_imagenet", _sparse(4)),
     ]
-    for name, methods in [(with_boundaries, "er er_ed"), (online, "er er_ed er_mt_ed")]
-    for row in _rows(name, methods, _FIRST_16)
+    for name, methods in [(data, "er er_ed"), (f"{data}:online", "er er_ed er_mt_ed")]
+    for row in _rows(name, methods, schedule)
 ]
 _RECOLORED = "`steady`, recolouring"
 _STABLE = [
@@ -165,6 +165,7 @@ _FULL_WIDTH = [
     )
     for name in ("er", "steady")
 ]
+_SMALLER_MEMORY = Row("cifar100_full_width:sparse", "steady")
 _SURVEY_COLUMNS = "aaa", "wc_acc", "plasticity"
 _BESIDE_PAPER = "acc", f"{PAPER}acc", "wc_acc", f"{PAPER}wc_acc"
 _BRIEF = "acc", "wc_acc", "plasticity"
@@ -185,7 +186,9 @@ TABLES = {
     "survey": Table(("Method", "Seeds", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _SURVEY),
     "ablation": Table(("Method", *_BRIEF), _ABLATION),
     "survey_small": Table(("Method", *_BRIEF), _SURVEY_SMALL),
-    "full_width": Table(("Method", "Seeds", "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), _FULL_WIDTH),
+    "full_width": Table(
+        (*_NAMED, "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), [_SMALLER_MEMORY, *_FULL_WIDTH]
+    ),
     "distillation": Table((*_NAMED, *_BESIDE_PAPER), _DISTILLATION),
     "baselines": Table(("Experiment", "Method", *_BRIEF), _BASELINES),
     "reduced": Table((*_NAMED, *_BRIEF), _REDUCED),
