@@ -77,6 +77,16 @@ def without(axes: Iterable[Axis], path: str) -> tuple[Axis, ...]:
     return tuple(remaining)
 
 
+def pinned(config: Config, path: str) -> Config:
+    """Keep a shared axis from overruling a method's own value at `path`. A later axis still may."""
+    method = owner(path)
+    field = path.removeprefix(f"recipes.{method}.")
+    if not (method and any(field in axis.values for axis in _axes_of(config, method))):
+        return config
+    one_point = Axis({field: (value_at(config, path),)}, methods=(method,))
+    return dataclasses.replace(config, sweep=(*config.sweep, one_point))
+
+
 def validate_axes(config: Config) -> tuple[Axis, ...]:
     """Return `config.sweep` with each value in its field's type. A mapping is an axis per field."""
     given: Any = config.sweep

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import os
 import sys
 import traceback
@@ -14,10 +15,10 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from jaxcl.config.axes import owner, validate_axes, without
+from jaxcl.config.axes import pinned, validate_axes, without
 from jaxcl.config.checks import validate
-from jaxcl.config.fields import as_dict, for_method, lost_to_stand_in, names, override, value_at
-from jaxcl.config.schema import Axis, Config, method_named
+from jaxcl.config.fields import as_dict, for_method, lost_to_stand_in, names, override
+from jaxcl.config.schema import Config, method_named
 from jaxcl.errors import InputError, unknown
 from jaxcl.methods.recipes import er_ace, mir, rar
 from jaxcl.results import ledger, metrics
@@ -37,7 +38,7 @@ _MANUALS_METRICS = "acc", "wc_acc", "class_acc", "class_min_acc"
 _TRAINING = "data", "stream", "model", "memory", "optimizer", "augmentation"
 _SCORING = "probe", "probe_per_class", "task_incremental"
 _SCHEDULE = "every", "dense_steps", "last_pass_only"
-_NEIGHBOURS: dict[str, str] = {}  # The folder of each module that lay beside an experiment file.
+_FOLDERS: set[Path] = set()  # Those of the user's experiments that this process has run.
 
 
 def load_config(
@@ -99,10 +100,12 @@ def _execute(path: Path) -> tuple[dict[str, Any], Config]:
     module = types.ModuleType(f"jaxcl_experiment_{uuid.uuid4().hex}")
     module.__file__ = os.path.abspath(path)
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
-    folder = str(path.parent.resolve())
-    _check_no_namesake(folder)
-    sys.path.append(folder)  # It may import a file beside it.
-    imported = set(sys.modules)
+    folder = path.parent.resolve()
+    if folder != EXPERIMENTS.resolve():  # Shipped experiments import nothing beside them.
+        for other in _FOLDERS - {folder}:
+            _check_no_namesake(folder, other)
+        _FOLDERS.add(folder)
+    sys.path.append(str(folder))  # It may import a file beside it.
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         config = module.get_config() if hasattr(module, "get_config") else None
@@ -112,9 +115,7 @@ def _execute(path: Path) -> tuple[dict[str, Any], Config]:
         where = f"{path}, line {lines[-1]}" if lines else path
         raise InputError(f"{where}: {type(error).__name__}: {error}") from error
     finally:
-        sys.path.remove(folder)
-        new = (name for name in set(sys.modules) - imported if _has_module(folder, name))
-        _NEIGHBOURS.update(dict.fromkeys(new, folder))
+        sys.path.remove(str(folder))
     if not isinstance(config, Config):
         raise InputError(
             f"{path} needs a function get_config() that returns a jaxcl.config.Config."
@@ -122,18 +123,21 @@ def _execute(path: Path) -> tuple[dict[str, Any], Config]:
     return vars(module), config
 
 
-def _check_no_namesake(folder: str) -> None:
+def _check_no_namesake(folder: Path, other: Path) -> None:
     """Refuse a file that would be given another experiment's module in place of its own."""
-    for name, other in _NEIGHBOURS.items():
-        if name in sys.modules and _has_module(folder, name) and other != folder:
+    for name, module in list(sys.modules.items()):
+        theirs = _module_file(folder, name) and _module_file(other, name)
+        if theirs and theirs == os.path.realpath(getattr(module, "__file__", None) or ""):
             raise InputError(
                 f"{folder} has a module {name}, and this process has imported that of {other}. "
                 "Rename one, or load each experiment in a process of its own."
             )
 
 
-def _has_module(folder: str, name: str) -> bool:
-    return Path(folder, f"{name}.py").is_file() or Path(folder, name, "__init__.py").is_file()
+def _module_file(folder: Path, name: str) -> str | None:
+    stem = os.path.join(folder, *name.split("."))
+    files = filter(os.path.isfile, (os.path.join(stem, "__init__.py"), f"{stem}.py"))
+    return next(map(os.path.realpath, files), None)
 
 
 def _variants(own: Mapping[str, Any], config: Config) -> dict[str, Mapping[str, Any]]:
@@ -160,10 +164,8 @@ def _apply(config: Config, changes: Mapping[str, Any]) -> Config:
     axes = validate_axes(config)
     for path in changes.keys() - {"recipes"}:  # Other recipes keep the sweeps over their settings.
         axes = without(axes, path)
-    for path in filter(owner, changes):  # A method's own axis takes the place of a shared one.
-        if any(path.split(".", 2)[-1] in axis.values for axis in axes):
-            axes += (Axis({path: (value_at(config, path),)}),)
-    return dataclasses.replace(config, sweep=axes)
+    config = dataclasses.replace(config, sweep=axes)
+    return functools.reduce(pinned, changes, config)
 
 
 def _without_effect(config: Config, overrides: Mapping[str, Any]) -> Iterator[str]:

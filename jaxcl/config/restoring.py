@@ -47,6 +47,8 @@ def restored(
     config = override(config, path, recipe.replace(overrides=overrides | functions))
 
     now = as_dict(config)
+    for what, ours, theirs in description.order_differences(_at(now, path), _at(stored, path)):
+        raise InputError(f"In {path}, {what} was {theirs}, and in your code it is {ours}. {remedy}")
     for key in (*METHOD_SECTIONS, "evaluation", "compute", path):
         for field, ours, theirs in description.differences(_at(now, key), _at(stored, key), key):
             is_part = field.endswith((".kind", ".overrides")) or dict in (type(ours), type(theirs))

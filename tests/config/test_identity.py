@@ -3,7 +3,7 @@
 import optax
 import pytest
 
-from jaxcl import methods
+from jaxcl import InputError, methods
 from jaxcl.config.restoring import restored
 from jaxcl.main import main
 from jaxcl.prepare.sweep import Sweep
@@ -20,13 +20,20 @@ def test_optaxs_muon_is_not_jaxcls():
     assert "optax.contrib.muon" in conflict(ours, theirs, ())
 
 
+class Idle(methods.Part):
+    pass
+
+
 def test_parts_in_another_order_are_another_method():
-    parts = methods.CrossEntropy(), methods.PlasticityClipping(), methods.Projection()
-    one, other = (
-        described({"recipes.mine": methods.Method(own), "methods": "mine"})
-        for own in (parts, parts[::-1])
-    )
+    parts = methods.CrossEntropy(), methods.PlasticityClipping(), methods.Projection(), Idle()
+    changes = [
+        {"recipes.mine": methods.Method(own), "methods": "mine"} for own in (parts, parts[::-1])
+    ]
+    one, other = map(described, changes)
     assert conflict(one, one, ()) is None and "order of the parts" in conflict(one, other, ())
+    restored(one, "mine", {}, tiny(changes[0]), "")
+    with pytest.raises(InputError, match="order of the parts"):
+        restored(one, "mine", {}, tiny(changes[1]), "")
 
 
 @pytest.mark.parametrize(("changes", "encoder"), [({}, "mine"), ({"data.encoder": "b"}, "b")])

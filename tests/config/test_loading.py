@@ -1,4 +1,6 @@
 import dataclasses
+import importlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import jaxcl
 from jaxcl import InputError, load_config
 from jaxcl.config import axes
+from jaxcl.config.checks import validate
 from jaxcl.config.fields import for_method
 from jaxcl.methods import Method, Part
 
@@ -184,17 +187,32 @@ def test_a_clones_path_to_an_experiment_works_until_there_is_such_a_folder():
         jaxcl.load_config("experiments/digits.py")
 
 
-def test_an_experiment_is_not_given_the_neighbour_of_another():
-    for size in 50, 500:
-        Path(f"{size}").mkdir()
-        Path(f"{size}/shared_size.py").write_text(f"SIZE = {size}")
-        Path(f"{size}/mine.py").write_text(
-            "from jaxcl.config import Config, Memory\nfrom shared_size import SIZE\n"
-            "def get_config(): return Config(memory=Memory(size=SIZE))"
-        )
-    assert load_config("50/mine.py").memory.size == load_config("50/mine.py").memory.size == 50
-    with pytest.raises(InputError, match="has a module shared_size"):
-        load_config("500/mine.py")
+def write_experiment(size, module):
+    """Write an experiment that takes its memory's size from a module beside it."""
+    file = Path(str(size), *module.split(".")).with_suffix(".py")
+    file.parent.mkdir(parents=True)
+    file.write_text(f"SIZE = {size}")
+    Path(f"{size}/mine.py").write_text(
+        f"import jaxcl\nfrom {module} import SIZE\n"
+        "def get_config(): return jaxcl.load_config('digits', {'memory.size': SIZE})"
+    )
+    return f"{size}/mine.py"
+
+
+@pytest.mark.parametrize("module", ["shared_size", "bare_folder.size", "imported_before"])
+def test_an_experiment_is_not_given_the_neighbour_of_another(module, monkeypatch):
+    first, second = (write_experiment(size, module) for size in (50, 500))
+    if module == "imported_before":
+        monkeypatch.syspath_prepend(Path("50").absolute())
+        importlib.import_module(module)
+    assert load_config(first).memory.size == load_config(first).memory.size == 50
+    with pytest.raises(InputError, match=f"has a module {module}"):
+        load_config(second)
+
+
+def test_a_neighbour_may_be_named_like_a_shipped_experiment():
+    file = write_experiment(70, "rotated_mnist")
+    assert [load_config(file).memory.size for _ in range(2)] == [70, 70]
 
 
 @pytest.mark.parametrize("variants", ["tuned,original", "original,tuned"])
@@ -213,6 +231,22 @@ def test_a_methods_own_value_replaces_the_files_axis_for_it_alone():
         for name in ("ar1", "ar1_undersample")
     }
     assert sizes == {"ar1": {200}, "ar1_undersample": {500, 1000, 1500}}
+
+
+def test_a_later_sweep_replaces_a_methods_own_value():
+    config = load_config("core50", {"recipes.ar1.memory.size": 200})
+    config = validate(replace(config, sweep=(*config.sweep, *axes.parse(["memory.size=10,20"]))))
+    grid = (axes.applied(config, each) for each in axes.settings(config, "ar1"))
+    assert {for_method(each, "ar1").memory.size for each in grid} == {10, 20}
+
+
+def test_an_own_value_leaves_the_axes_of_other_methods_alone():
+    Path("grid.py").write_text(
+        "from jaxcl.config import Axis, Config\n"
+        "def get_config(): return Config(sweep=[Axis({'memory.size': (5, 9)}, methods=['er'])])"
+    )
+    changed = load_config("grid.py", {"recipes.er_ed.memory.size": 7})
+    assert changed.sweep == load_config("grid.py").sweep
 
 
 def test_a_sweep_without_effect_is_refused_under_a_methods_own_path_too():
