@@ -9,7 +9,7 @@ import numpy as np
 from jaxcl.evaluation import schedule
 from jaxcl.report.comparability import seeds_disagree, sizes_differ
 from jaxcl.report.comparison import Comparison, Series, StoredRun
-from jaxcl.results import dips, metrics, settings
+from jaxcl.results import dips, settings
 from jaxcl.results.results import Choice, Results
 from jaxcl.storage.description import is_monitored, overrides_in, stand_in
 from jaxcl.storage.trace import Record
@@ -135,24 +135,25 @@ def _at_edge(results: Results, records: Sequence[Record], choice: Choice) -> Ite
 
 def _beaten(results: Results, records: Sequence[Record], choice: Choice) -> Iterator[str]:
     """Name a setting that another command ran, if it beats the choice on all the same seeds."""
-    sign = -1 if choice.metric in metrics.LOWER_IS_BETTER else 1
-    scores: dict[str, dict[int, float]] = collections.defaultdict(dict)  # By setting and seed.
-    chosen: dict[int, float] = {}
+    runs: dict[str, dict[int, Record]] = collections.defaultdict(dict)  # By setting and seed.
+    chosen: dict[int, Record] = {}
     for record in records:
         if record.status == "done" and results._stage(record) == "sweep":
-            score = sign * results._metrics(record, record.models[0])[choice.metric]
-            scores[_setting_in_words(results, record)][record.seed] = score
+            runs[_setting_in_words(results, record)][record.seed] = record
             if record.setting == choice.reruns[0].setting:
-                chosen[record.seed] = score
-    gains = {
-        setting: np.mean([by_seed[seed] - score for seed, score in chosen.items()])
-        for setting, by_seed in scores.items()
-        if chosen and by_seed.keys() >= chosen.keys()
+                chosen[record.seed] = record
+    if not chosen:
+        return
+    ranks = {
+        setting: results._rank([by_seed[seed] for seed in chosen], choice.metric)
+        for setting, by_seed in runs.items()
+        if by_seed.keys() >= chosen.keys()
     }
-    better = [setting for setting, gain in gains.items() if gain > 1e-9]
+    to_beat = results._rank(list(chosen.values()), choice.metric)
+    better = [setting for setting, rank in ranks.items() if rank > to_beat]
     if better:
         yield (
-            f"{max(better, key=gains.__getitem__)} has a better {choice.metric} than its choice. "
+            f"{max(better, key=ranks.__getitem__)} has a better {choice.metric} than its choice. "
             "Select again, with all the values and seeds in one command."
         )
 

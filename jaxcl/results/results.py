@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -158,6 +158,18 @@ class Results:
         is_told_task = self._value(record, "evaluation.task_incremental") is True
         answers = len(record.task_end) if is_told_task else 1
         return metrics.at_chance(last.class_accuracy(model), answers)
+
+    def _rank(self, by_seed: Sequence[Record], metric: str) -> tuple[bool, float]:
+        """Give a key by which the better of two settings is the greater.
+
+        One that ended at chance on any seed comes last, since what learns nothing has no dips.
+        """
+        learns = not any(self._at_chance(record, record.models[0]) for record in by_seed)
+        sign = -1 if metric in metrics.LOWER_IS_BETTER else 1
+        return learns, round(sign * self._score(by_seed, metric), 9)  # Rounding breaks no tie.
+
+    def _score(self, by_seed: Sequence[Record], metric: str) -> float:
+        return float(np.mean([self._metrics(r, r.models[0])[metric] for r in by_seed]))
 
     def _value(self, record: Record, path: str) -> Any:
         return settings.value(self.config, record.id, path)

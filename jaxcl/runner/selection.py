@@ -53,14 +53,12 @@ def choose(
 ) -> tuple[dict[str, Any], list[ResolvedRun]] | None:
     """Choose each method's best setting, by its first model's mean over seeds.
 
-    A setting that diverged on any seed is out. One that ended at chance on any comes last, since
-    what learns nothing has no dips. A tie goes to the earlier in the grid. Returns the entry
-    `selected` of `config.json` and the runs on fresh seeds, or None until all have ended.
+    A setting that diverged on any seed is out. A tie goes to the earlier in the grid. Returns the
+    entry `selected` of `config.json` and the runs on fresh seeds, or None until all have ended.
     """
     records = {record.id: record for record in results._records if record.status != "unfinished"}
     if not records.keys() >= set(sweep.runs):
         return None
-    sign = -1 if metric in metrics.LOWER_IS_BETTER else 1
     seeds = fresh_seeds(results.config["seeds"], len(sweep.config.seeds))
     selected: dict[str, Any] = {}
     winners: dict[str, Experiment] = {}
@@ -70,9 +68,8 @@ def choose(
         by_seed = [records[run] for run in runs]
         if any(record.status != "done" for record in by_seed):
             continue
-        score = float(np.mean([results._metrics(r, r.models[0])[metric] for r in by_seed]))
-        learns = not any(results._at_chance(r, r.models[0]) for r in by_seed)
-        rank = learns, sign * score
+        score = results._score(by_seed, metric)
+        rank = results._rank(by_seed, metric)
         if not np.isnan(score) and (method not in ranks or rank > ranks[method]):
             ranks[method] = rank
             selected[method] = {"metric": metric, "score": score, "seeds": seeds}

@@ -75,6 +75,7 @@ def test_a_setting_that_learns_nothing_does_not_win_by_having_no_dips():
     results = run(tiny({"sweep": {RATE: (1e-9, 0.1)}}), select="dip_depth")
     depth = results.to_pandas().query("stage == 'sweep'").groupby(RATE).dip_depth.mean()
     assert depth[1e-9] < depth[0.1] and {rate for _, rate, _ in reruns(results)} == {0.1}
+    assert "has a better" not in summary(results)
     assert not run(tiny({"sweep": {RATE: (1e20, 1e21)}}), select="dip_depth").config["selected"]
     with pytest.raises(jaxcl.InputError, match="two tasks"):
         run(tiny({"sweep": {RATE: (0.01, 0.1)}, "stream.tasks": 1}), "one", select="dip_depth")
