@@ -64,6 +64,7 @@ class Traits:
         self.composes_batches = self._uses("task_batches")
         self.plans_tasks = self.chooses_rows or self.composes_batches  # On the host.
         self.needs_all_data = any(each.all_data for each in needs)
+        self.needs_new_classes = any(each.new_classes for each in needs)
 
         self.stores_tasks = any(each.task_ids for each in needs)  # With each stored example.
         self.stores_each_step = method.store_early or self._uses("note")

@@ -54,10 +54,11 @@ def prepare_model(
 ) -> PreparedModel:
     """Build the network for a stream. `load` gives the pretrained weights for inputs of a shape."""
     data = stream.dataset
-    if stream.settings.scenario == "permuted" and not data.has_images and (model.mean or model.std):
+    rescales = any(model.mean or ()) or any(std != 1 for std in model.std or ())
+    if stream.settings.scenario == "permuted" and not data.has_images and rescales:
         raise InputError(
             "stream.scenario=permuted standardises features before it moves them, so model.mean "
-            "and model.std would apply a second time. Set them to None."
+            "and model.std would apply a second time. Set them to 0 and 1."
         )
     if model.input_dtype == "int32":
         data = data.with_inputs(_as_ids).with_summary(data.summary)

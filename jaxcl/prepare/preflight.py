@@ -24,7 +24,6 @@ from jaxcl.engine.spec import Run
 from jaxcl.errors import InputError
 from jaxcl.kernels import debugging
 from jaxcl.kernels.normalisation import portable
-from jaxcl.methods.base import needs_of
 from jaxcl.methods.method import Traits, parts_with
 from jaxcl.methods.recipes import BUILT_IN
 from jaxcl.storage.description import CODE_FIELDS
@@ -46,7 +45,7 @@ def check_run(config: Config, stream: TaskStream) -> None:
     (name,) = config.methods
     method = method_named(config.recipes, name)
     traits = Traits(method)
-    if any(needs_of(part).new_classes for part in method.parts):
+    if traits.needs_new_classes:
         _check_no_class_returns(name, stream)
     classes = stream.dataset.classes
     rows = stream.task_size.astype(float)  # [tasks] About as many as an epoch has.

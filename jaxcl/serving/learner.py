@@ -379,6 +379,8 @@ class Learner:
                 rows = inputs.weighted(rows, sample_weight)
             if not len(rows.y):
                 return describe_call(now, "The batch was empty, and nothing changed.")
+            if run.traits.needs_new_classes:
+                self._check_no_class_returns(rows)
             new = inputs.new_classes(known, rows, y, self._setup.blueprint.classes)
             self._warn_of_unprobed(new)
             now = now._replace(latest=now.latest._replace(class_names=known + new))
@@ -401,6 +403,15 @@ class Learner:
             if now.is_published:
                 now = now._replace(served=now.served.extended(for_probe))
             return self._commit(now.with_columns_of(x, self._setup.reader), reason, updates)
+
+    def _check_no_class_returns(self, rows: Labelled) -> None:
+        seen = np.asarray(self._now.state.seen)
+        for unit, name in enumerate(self._now.latest.class_names):
+            if seen[unit] and name in rows.names:
+                raise InputError(
+                    f"{self._setup.name} needs each class to come in one task, and {name!r} came "
+                    "in an earlier one. Leave its rows out, or use another method."
+                )
 
     def _updated(
         self, run: Run, before: ModelVersion, rows: Labelled, probe: LearnerProbe

@@ -206,3 +206,13 @@ def test_it_starts_from_a_finished_run_with_room_for_more():
 def test_misuse_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_icarl_refuses_a_class_that_returns():
+    own = learner("icarl")
+    own.observe_task(X[Y < 2], Y[Y < 2])
+    with pytest.raises(InputError, match="'1' came in an earlier one"):
+        own.observe_task(X[Y > 0], Y[Y > 0])
+    assert own.class_names == ("0", "1")
+    own.observe_task(X[Y > 1], Y[Y > 1])
+    assert len(own.class_names) == 6

@@ -141,3 +141,4 @@ def test_permuted_features_are_not_standardised_twice():
     changes = {"data.source": "t.csv", "stream.scenario": "permuted", "model.mean": 100}
     with pytest.raises(InputError, match="would apply a second time"):
         prepare(load_config("digits", changes))
+    prepare(load_config("digits", changes | {"model.mean": 0, "model.std": 1}))
