@@ -73,6 +73,10 @@ _DISTILLATION = [
     for name, methods in [(data, "er er_ed"), (f"{data}:online", "er er_ed er_mt_ed")]
     for row in _rows(name, methods, schedule)
 ]
+_TASK_FREE = [
+    Row("cifar10:online", method, _FIRST_16, also={"evaluation.every": "0"})
+    for method in ("er", "er_ed", "er_mt_ed")
+]
 _RECOLORED = "`steady`, recolouring"
 _STABLE = [
     *_rows("digits:online", "er er_mt_ed"),
@@ -190,6 +194,7 @@ TABLES = {
         (*_NAMED, "acc", f"{PAPER}acc", *_SURVEY_COLUMNS), [_SMALLER_MEMORY, *_FULL_WIDTH]
     ),
     "distillation": Table((*_NAMED, *_BESIDE_PAPER), _DISTILLATION),
+    "task_free": Table(("Method", "Seeds", "acc", f"{PAPER}acc"), _TASK_FREE),
     "baselines": Table(("Experiment", "Method", *_BRIEF), _BASELINES),
     "reduced": Table((*_NAMED, *_BRIEF), _REDUCED),
     "stable": Table((*_NAMED, "acc", *_SURVEY_COLUMNS), _STABLE),
